@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import config as functorch_config
 from torch.nn import functional as F
 
 from pcformer.config import Config
@@ -34,6 +35,9 @@ class Classifier(TaskModel):
         self.standardise = Standardiser(config.model.width) if config.model.predictive.standardise else nn.Identity()
         self.head = nn.Linear(config.model.width, classes)
         nn.init.normal_(self.head.weight, std=1 / config.model.width)
+        if self.defence.freelb and config.train.compile:
+            # FreeLB goes back through each pass twice, so the first time must not overwrite what the pass has saved.
+            functorch_config.donated_buffer = False
 
     def forward(self, batch: Batch) -> Losses:
         """Free energy is that of the unshifted text, so that the predictors learn what real input looks like."""

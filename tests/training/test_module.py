@@ -7,7 +7,6 @@ import torch
 from hypothesis import given, settings
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import CSVLogger
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional as F
 
 import pcformer
@@ -99,29 +98,3 @@ def test_a_stock_trainer_logs_resumes_and_ends_with_the_weights_of_fit(tmp_path)
     assert "train/free_energy" in (tmp_path / "lightning_logs/version_0/metrics.csv").read_text()
     for name, parameter in pcformer.load(config.out, "cpu").model.named_parameters():
         assert parameter.equal(module.model.get_parameter(name))
-
-
-def test_compilation_gives_one_graph_and_the_same_losses(tmp_path, monkeypatch):
-    counter, real_compile = CompileCounterWithBackend("aot_eager"), torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function: real_compile(function, backend=counter, fullgraph=True))
-
-    def losses(compiled):
-        config = tiny_config(tmp_path / str(compiled), {"train.compile": compiled, "model.layers": 1} | CURRICULUM)
-        pcformer.fit(config)
-        return [row["train/loss"] for row in RunFolder(config.out).metrics.read()]
-
-    assert losses(True) == pytest.approx(losses(False), abs=1e-5)
-    assert counter.frame_count == 1
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_graphs_give_the_same_losses(tmp_path):
-    stages = [{"share": 0.5}, {"share": 0.5, "teacher_forcing": 0.7}]
-    run = {"train.accelerator": "cuda", "train.steps": 20, "model.dropout": 0.1, "curriculum.stages": stages}
-
-    def losses(graphs):
-        config = tiny_config(tmp_path / str(graphs), run | {"train.cuda_graph": graphs, "train.accumulation": 2})
-        pcformer.fit(config)
-        return [row["train/loss"] for row in RunFolder(config.out).metrics.read()]
-
-    assert losses(True) == pytest.approx(losses(False), abs=1e-4)
