@@ -41,7 +41,7 @@ def beam_search(
     Each step keeps a sentence's `beam` likeliest continuations. Of those, the decoder goes on only with the ones
     that have not ended and could still beat the best that has, so its rows dwindle to none.
     """
-    state, best = decoder.start(len(limits), source), _Best(limits, boundary_id)
+    state, best = decoder.start(len(limits), source, room=int(limits.max())), _Best(limits, boundary_id)
     # One row for each live hypothesis: its sentence, its place in that sentence's beam, its log P and its tokens.
     sentences, places = torch.arange(len(limits), device=limits.device), torch.zeros_like(limits)
     totals, ids = torch.zeros(len(limits), device=limits.device), torch.full_like(limits, boundary_id)[:, None]

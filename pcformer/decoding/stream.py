@@ -38,6 +38,6 @@ class Stream:
         index = (lengths - keep)[:, None] + torch.arange(size, device=keep.device)
         kept = vectors[self.rows[:, None], index.clamp(max=vectors.shape[1] - 1)]
         self.window[:, :size] = kept
-        self.state = self.decoder.start(len(kept))
+        self.state = self.decoder.start(len(kept), room=self.context)
         self._output, self._last = self.decoder(kept, None if keep.min() == size else keep, self.state), keep - 1
         self.hidden = self._output.hidden[self.rows, self._last]

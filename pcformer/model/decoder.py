@@ -98,11 +98,11 @@ class Decoder(Stack):
         self.check_length(x.shape[1] if state is None else state.longest)
         return output
 
-    def start(self, rows: int, source: Source | None = None) -> DecoderState:
-        """The state of `rows` sequences that have not begun."""
-        numbers = torch.arange(rows, device=self.positions.frequencies.device)
+    def start(self, rows: int, source: Source | None = None, room: int = 0) -> DecoderState:
+        """The state of `rows` sequences that have not begun. Up to `room` positions, its caches need not grow."""
+        lengths = torch.zeros(rows, dtype=torch.long, device=self.positions.frequencies.device)
         layers = [layer.start(source) for layer in self.layers if isinstance(layer, PredictiveDecoderLayer)]
-        return DecoderState(layers, torch.zeros_like(numbers), None if source is None else source.mask, numbers)
+        return DecoderState(layers, lengths, None if source is None else source.mask, room)
 
     @property
     def error_paths(self) -> list[ErrorPath]:
@@ -120,11 +120,11 @@ class Decoder(Stack):
     def _span(self, x: Tensor, lengths: Tensor | None, state: DecoderState | None, source: Source | None) -> Span:
         size = x.shape[1]
         positions, mask = torch.arange(size, device=x.device)[None], None
-        source_states, source_mask = source or (None, None)
+        (source_states, source_mask), seats, room = source or (None, None), None, 0
         if state is not None:
-            source_mask = state.source_mask
+            source_mask, seats, room = state.source_mask, state.seats, state.room
             positions = positions + (state.lengths[:, None] if state.ragged else state.longest)
             if state.ragged or (state.longest and size > 1):
                 mask = torch.arange(state.longest + size, device=x.device) <= positions[:, None, :, None]
-        drift = None if self.training else self.drift
-        return Span(x, positions, lengths, self.positions.rotation(positions), mask, source_states, source_mask, drift)
+        rotation, drift = self.positions.rotation(positions), None if self.training else self.drift
+        return Span(x, positions, lengths, rotation, mask, source_states, source_mask, drift, seats, room)

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pcformer.config import ModelConfig
+from pcformer.model.linear import Linear
 
 
 class FeedForward(nn.Module):
@@ -16,9 +17,9 @@ class FeedForward(nn.Module):
         inherited = round(config.ffn_ratio * config.width) if config.pretrained else config.own_ffn_width
         hidden = added_units or min(inherited, config.own_ffn_width)
         pre_activations = 2 * hidden if self.activation == "swiglu" else hidden
-        self.up = nn.Linear(config.width, pre_activations, config.bias)
-        self.up_error = None if config.kind == "plain" else nn.Linear(config.error_width, pre_activations, bias=False)
-        self.down = nn.Linear(hidden, config.width, config.bias and not added_units)
+        self.up = Linear(config.width, pre_activations, config.bias)
+        self.up_error = None if config.kind == "plain" else Linear(config.error_width, pre_activations, bias=False)
+        self.down = Linear(hidden, config.width, config.bias and not added_units)
         missing = 0 if added_units else config.own_ffn_width - hidden
         self.added = FeedForward(config, missing) if missing else None
 

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pcformer.config import ModelConfig
+from pcformer.model.linear import Linear
 from pcformer.model.norms import build_norm, full_precision
 from pcformer.model.span import Span
 
@@ -16,11 +17,9 @@ class Predictor(nn.Module):
         super().__init__()
         width, error_width, settings = config.width, config.error_width, config.predictive
         self.norm = build_norm(config)
-        self.head = nn.Linear(width, error_width, config.bias)
-        self.window_heads = nn.ModuleList(
-            nn.Linear(width, error_width, config.bias) for _ in range(settings.window - 1)
-        )
-        self.variance_head = nn.Linear(width, error_width) if settings.precision else None
+        self.head = Linear(width, error_width, config.bias)
+        self.window_heads = nn.ModuleList(Linear(width, error_width, config.bias) for _ in range(settings.window - 1))
+        self.variance_head = Linear(width, error_width) if settings.precision else None
         if self.variance_head is not None:
             nn.init.zeros_(self.variance_head.weight)
             nn.init.zeros_(self.variance_head.bias)

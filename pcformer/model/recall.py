@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from pcformer.config import ModelConfig
 from pcformer.model.attention import attend
+from pcformer.model.linear import Linear
 from pcformer.model.norms import build_norm, full_precision
 from pcformer.model.positions import rotate
 from pcformer.model.recurrence import delayed
@@ -26,10 +27,10 @@ class ErrorRecall(nn.Module):
         super().__init__()
         self.head_shape = heads, _ = config.error_width // config.head_width, config.head_width
         self.norm = build_norm(config)
-        self.cue = nn.Linear(config.width, config.error_width, bias=False)
+        self.cue = Linear(config.width, config.error_width, bias=False)
         self.sharpness = nn.Parameter(torch.full((config.error_width,), INITIAL_SHARPNESS))
-        self.gate = nn.Linear(config.width, heads)
-        self.output = nn.Linear(config.error_width, config.width, bias=False)
+        self.gate = Linear(config.width, heads)
+        self.output = Linear(config.error_width, config.width, bias=False)
 
     def forward(self, h: Tensor, error: Tensor, span: Span, state: LayerState | None) -> Tensor:
         normed = self.norm(h)

@@ -16,6 +16,20 @@ class Source(NamedTuple):
     mask: Tensor  # (B, 1, 1, S), true at real positions
 
 
+class Seats(NamedTuple):
+    """Where each row sits in a table with one line for each source, as the beams of a sentence share theirs."""
+
+    sources: Tensor  # (B,)
+    places: Tensor  # (B,)
+    per_source: int
+
+    @classmethod
+    def of(cls, sources: Tensor) -> "Seats":
+        ordered, order = sources.sort()
+        places = torch.arange(len(sources), device=sources.device) - torch.searchsorted(ordered, ordered)
+        return cls(sources, places[order.argsort()], int(places.max()) + 1)
+
+
 class Rotation(NamedTuple):
     cos: Tensor  # (B or 1, T, 1, 2, E / 2), for the two halves of a head
     signed_sin: Tensor
@@ -35,6 +49,10 @@ class Span:
     source_states: Tensor | None = None
     source_mask: Tensor | None = None
     drift: DriftConfig | None = None
+    seats: Seats | None = None
+    """Which source each row reads; None if row i reads source i."""
+    room: int = 0
+    """The positions for which a new cache makes room."""
 
     def scored(self, horizon: int) -> Tensor:
         """(B, T): the real positions for which a prediction was made `horizon` positions earlier."""

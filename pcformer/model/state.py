@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from pcformer.model.span import Span
+from pcformer.model.span import Seats, Span
 
-# Beam search copies the whole buffer whenever its rows grow in number, so spare room is kept small.
-_GROWTH = 1.25
-_MIN_SPARE = 8
+# Sources that no row needs any more are dropped together, since that copies all the others.
+_LEAST_SHARE_IN_USE = 0.75
 
 
 class KeyValueCache:
@@ -25,25 +24,34 @@ class KeyValueCache:
 
         Padding is stored too. It lies after the row's real tokens, where later tokens overwrite it.
         """
-        new = torch.cat([keys, values], 1)
-        self.used = self.used + new.shape[2] if span.attention_mask is None else span.attention_mask.shape[-1]
-        buffer = self._with_room(new)
-        if span.attention_mask is None:
-            buffer[:, :, self.used - new.shape[2] : self.used] = new
+        new, start, mask = torch.cat([keys, values], 1), self.used, span.attention_mask
+        self.used = start + new.shape[2] if mask is None else mask.shape[-1]
+        buffer = self._with_room(new, span.room)
+        if mask is None:
+            buffer[:, :, start : self.used] = new
         else:
+            buffer[:, :, start : self.used] = 0  # Shorter rows leave this unwritten, and a mask does not hide NaN.
             buffer.scatter_(2, span.positions[:, None, :, None].expand_as(new), new)
         keys, values = buffer[:, :, : self.used].chunk(2, 1)
         return keys, values
 
     def select(self, rows: Tensor, moved: Tensor) -> None:
-        if self.buffer is not None:
-            self.buffer = _selected(self.buffer, rows, moved, self.used)
+        """Unless the rows grow in number, only those that `moved` are copied, in place."""
+        if self.buffer is None:
+            return
+        filled = self.buffer[:, :, : self.used]
+        if len(rows) > len(filled):
+            self.buffer = filled.new_empty(len(rows), *self.buffer.shape[1:])
+            self.buffer[:, :, : self.used] = filled.index_select(0, rows)
+        else:
+            filled.index_copy_(0, moved, filled.index_select(0, rows[moved]))
+            self.buffer = self.buffer[: len(rows)]
 
-    def _with_room(self, new: Tensor) -> Tensor:
+    def _with_room(self, new: Tensor, room: int) -> Tensor:
         old = self.buffer
         if old is not None and old.shape[2] >= self.used:
             return old
-        self.buffer = new.new_zeros(*new.shape[:2], int(_GROWTH * self.used) + _MIN_SPARE, new.shape[3])
+        self.buffer = new.new_empty(*new.shape[:2], room if room >= self.used else 2 * self.used, new.shape[3])
         if old is not None:
             self.buffer[:, :, : old.shape[2]] = old
         return self.buffer
@@ -53,7 +61,7 @@ class KeyValueCache:
 class LayerState:
     caches: dict[str, KeyValueCache] = field(default_factory=lambda: defaultdict(KeyValueCache))
     source: tuple[Tensor, Tensor] | None = None
-    """The source's keys and values."""
+    """The keys and values of each source. Rows with the same source share them."""
     carried: dict[str, Tensor] = field(default_factory=dict)
     """The last predictions, the memory and the like, by name. Each has one row for each sequence."""
 
@@ -66,7 +74,8 @@ class DecoderState:
     lengths: Tensor
     """(B,): the real tokens seen so far."""
     source_mask: Tensor | None = None
-    source_of_row: Tensor | None = None
+    room: int = 0
+    seats: Seats | None = None
     longest: int = 0
     ragged: bool = False
     """Whether any pass has had padding, so that rows may stand at different positions."""
@@ -81,7 +90,7 @@ class DecoderState:
         self.lengths = self.lengths[rows]
         if self.ragged and len(rows):
             self.longest = int(self.lengths.max())
-        moved = _changed(rows, torch.arange(len(rows), device=rows.device))
+        moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero()[:, 0]
         for layer in self.layers:
             for cache in layer.caches.values():
                 cache.select(rows, moved)
@@ -89,26 +98,12 @@ class DecoderState:
         self._select_sources(rows)
 
     def _select_sources(self, rows: Tensor) -> None:
-        if self.source_mask is None or self.source_of_row is None:
+        if self.source_mask is None or not len(rows):
             return
-        # Beams mostly change places within one sentence, and then the sources need no copying.
-        moved = _changed(self.source_of_row[rows], self.source_of_row)
-        self.source_mask, self.source_of_row = self.source_mask[rows], self.source_of_row[rows]
-        for layer in self.layers:
-            if layer.source is not None:
-                layer.source = _selected(layer.source[0], rows, moved), _selected(layer.source[1], rows, moved)
-
-
-def _changed(new: Tensor, old: Tensor) -> Tensor:
-    """The places that both have, and at which they differ."""
-    return (new[: len(old)] != old[: len(new)]).nonzero()[:, 0]
-
-
-def _selected(heads: Tensor, rows: Tensor, moved: Tensor, used: int | None = None) -> Tensor:
-    """heads[rows], for (B, H, T, E). Unless the rows grow in number, only those that `moved` are copied, in place."""
-    if len(rows) > len(heads):
-        return heads.index_select(0, rows)
-    if len(moved):
-        filled = heads[:, :, :used]
-        filled.index_copy_(0, moved, filled.index_select(0, rows[moved]))
-    return heads[: len(rows)]
+        sources = rows if self.seats is None else self.seats.sources[rows]
+        in_use, renumbered = sources.unique(return_inverse=True)
+        if len(in_use) < _LEAST_SHARE_IN_USE * len(self.source_mask):
+            sources, self.source_mask = renumbered, self.source_mask[in_use]
+            for layer in self.layers:
+                layer.source = layer.source and (layer.source[0][in_use], layer.source[1][in_use])
+        self.seats = Seats.of(sources)

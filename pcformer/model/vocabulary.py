@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from pcformer.config import ModelConfig
 from pcformer.model.cross_entropy import summed_cross_entropy, token_losses
+from pcformer.model.linear import linear
 from pcformer.model.norms import full_precision
 
 
@@ -31,7 +32,7 @@ class Vocabulary(nn.Module):
         return (self.untied_output or self.embedding).weight
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return full_precision(hidden @ self.output_weight.T)
+        return full_precision(linear(hidden, self.output_weight))
 
     def summed_loss(self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
         return summed_cross_entropy(hidden, self.output_weight, targets, smoothing)

@@ -68,14 +68,29 @@ def test_cached_decoding_equals_the_parallel_pass(config, cross):
     assert_same(torch.cat([step.squared_errors() for step in steps], -1), parallel.squared_errors())
 
 
+@pytest.fixture
+def _empty_tensors_hold_nan():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @many
-@cases
+@pytest.mark.usefixtures("_empty_tensors_hold_nan")
+@given(config=model_configs, cross=st.booleans(), room=st.sampled_from([0, 12, LENGTH]))
 @torch.no_grad()
-def test_unequal_turns_and_reordered_rows_equal_the_parallel_pass(config, cross):
+def test_unequal_turns_and_reordered_rows_equal_the_parallel_pass(config, cross, room):
     decoder, x, source = build(config, cross)
     parallel = decoder(x, source=source([0, 1, 2])).hidden
-    state, rows, seen = decoder.start(3, source([0, 1, 2])), torch.arange(3), torch.zeros(3, dtype=torch.long)
-    for lengths, order in ([2, 11, 5], [0, 1, 2]), ([7, 0, 1], [2, 0, 0, 1]), (None, [0, 2, 1, 3]), (None, [1, 0]):
+    state, rows, seen = decoder.start(3, source([0, 1, 2]), room), torch.arange(3), torch.zeros(3, dtype=torch.long)
+    turns = (
+        ([2, 11, 5], [0, 1, 2]),
+        ([7, 0, 1], [2, 0, 0, 1]),
+        ([1, 3, 2, 3], [0, 2, 1, 3]),
+        (None, [1, 0]),
+        (None, [0]),
+    )
+    for lengths, order in turns:
         counts = torch.ones_like(seen) if lengths is None else torch.tensor(lengths)
         positions = seen[:, None] + torch.arange(int(counts.max()))
         real = positions < (seen + counts)[:, None]

@@ -9,7 +9,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pcformer
+from pcformer.data.translation import pair_batch
 from pcformer.runs.folder import RunFolder
+from pcformer.tasks.translation import TranslationModel
 from pcformer.training.module import TrainingModule
 from tests.fixtures.make_runs import COMMON, TASKS
 from tests.support import tiny_config
@@ -109,6 +111,16 @@ def test_each_task_compiles_as_a_whole_graph(task, tmp_path, monkeypatch):
     counter = compile_strictly(monkeypatch, "eager")
     pcformer.fit(task_config(task, tmp_path, {"train.compile": True, "train.steps": 1}))
     assert counter.frame_count == 1
+
+
+def test_batches_of_other_shapes_share_one_further_graph(monkeypatch):
+    counter = compile_strictly(monkeypatch, "eager")
+    config = pcformer.load_config(overrides={"model": {"width": 8, "heads": 2, "layers": 1}})
+    model = TranslationModel(config, 10, pcformer.PredictiveDecoderLayer)
+    model.compile()
+    for rows, source, target in (3, 4, 5), (6, 7, 9), (2, 11, 12):
+        model(pair_batch([([2] * source, [3] * target)] * rows, 1, config.model.context))
+    assert counter.frame_count == 2
 
 
 def test_compilation_gives_the_same_losses_and_is_not_repeated(tmp_path, monkeypatch):
