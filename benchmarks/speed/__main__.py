@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 import pcformer
 from benchmarks.speed import decoding, layer_cost, time_to_loss, training
-from benchmarks.speed.harness import Contender, Result, race, results_table
+from benchmarks.speed.harness import Contender, race, results_table
 from benchmarks.speed.shapes import DEVICE, OURS, PEERS, SHAPES
 from pcformer.console import say
 from pcformer.model.sizing import training_flops_per_token
@@ -27,12 +27,7 @@ class Benchmark:
         pcformer.prepare(self.shape.config())
         steps = self.args.steps or (20 if DEVICE.type == "cuda" else 2)
         entrants = self._entrants(lambda compiled: training.contenders(self.shape, steps, compiled, self.scratch))
-        # One race for each mode, since all the contenders at once would need too much memory.
-        for mode in MODES:
-            if racers := {name: contender for name, contender in entrants.items() if name.endswith(mode)}:
-                self._show_training(race(racers, steps * self.shape.batch_tokens, self.args.rounds))
-
-    def _show_training(self, results: dict[str, Result]) -> None:
+        results = race(entrants, steps * self.shape.batch_tokens, self.args.rounds)
         results_table("Training", "tokens/s", results).show()
         if peak := peak_flops(DEVICE):
             shares = [[name, r.median * self._flops_per_token(name) / peak] for name, r in results.items()]
@@ -54,7 +49,7 @@ class Benchmark:
         Table(["length", "ms", "KiB kept"], rows, "Error and scan").show()
 
     def loss(self) -> None:
-        peers = [peer for peer in PEERS if re.search(self.args.only, peer)]
+        peers = [(p, mode == "compiled") for p in PEERS for mode in MODES if re.search(self.args.only, f"{p}, {mode}")]
         rows = []
         for row in time_to_loss.trials(self.shape, peers, self.args.steps or 600, self.scratch):
             say(" ".join(map(str, row)))

@@ -14,6 +14,7 @@ from pcformer import Decoder
 from pcformer.model import Span
 from pcformer.model.error_path import ErrorPath
 from pcformer.report.table import Cell
+from pcformer.training.allocator import reuse_freed_memory
 
 LENGTHS = [1024, 10240]
 
@@ -31,6 +32,7 @@ def flops_rows(shape: Shape) -> Iterator[list[Cell]]:
 
 def length_rows(shape: Shape, rounds: int) -> Iterator[list[Cell]]:
     """Length, median milliseconds of one error path's forward and backward pass, and the KiB kept between them."""
+    reuse_freed_memory()  # As `fit` does.
     path = ErrorPath(shape.config(OURS["predictive"]).model, index=0)
     for length in LENGTHS:
         passes = [_one_pass(path, torch.randn(1, length, shape.width, requires_grad=True)) for _ in range(5 * rounds)]

@@ -1,7 +1,9 @@
 """How long each side trains to reach the final validation loss of a peer with tuned AdamW."""
 
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,14 +12,14 @@ import torch
 import pcformer
 from benchmarks.speed.shapes import DEVICE, OURS, PeerLoss, Shape, autocast
 from benchmarks.speed.training import peer_optimizer, train_step
+from pcformer.data.batch import Batch
 from pcformer.data.language import LanguageData
 from pcformer.data.stdlib import stdlib_files
 from pcformer.runs.folder import RunFolder
 from pcformer.training.allocator import reuse_freed_memory
 from pcformer.training.schedule import Schedule
 
-PEER_RATES = [5e-4, 1e-3, 2e-3]
-OUR_RATES = [2e-3, 4e-3, 8e-3]
+FIRST_PEER_RATE, FIRST_OWN_RATE = 1e-3, 6e-3
 SHARES_OF_THE_STEPS = [0.35, 0.5, 0.7]
 WARMUP_SHARE = 0.1
 VALID_LINES_PER_FILE = 30
@@ -31,23 +33,29 @@ class Trial(NamedTuple):
     seconds: float
 
 
-def trials(shape: Shape, peers: list[str], steps: int, scratch: Path) -> Iterator[Trial]:
-    """Every run follows a whole schedule of its own length. Our rates are tuned at the shortest."""
-    valid, tried = _validation_sample(scratch), []
-    for peer in peers:
-        for rate in PEER_RATES:
-            tried.append(_peer_trial(peer, shape, _settings(steps, rate, valid)))
-            yield tried[-1]
-    goal = min(trial.loss for trial in tried)
+def trials(shape: Shape, peers: list[tuple[str, bool]], steps: int, scratch: Path) -> Iterator[Trial]:
+    """`peers` are (name, compiled). Every run has a whole schedule of its own. Our rates are tuned at the shortest."""
+    valid, goal = _validation_sample(scratch), math.inf
+    for peer, compiled in peers:
+        best = yield from _tune(partial(_peer_trial, peer, compiled, shape, valid, steps), FIRST_PEER_RATE)
+        goal = min(goal, best.loss)
+    shortest, *longer = (round(share * steps) for share in SHARES_OF_THE_STEPS)
     for name in "plain twin", "predictive":
-        rates = OUR_RATES
-        for share in SHARES_OF_THE_STEPS:
-            tried = [_our_trial(name, shape, _settings(round(share * steps), rate, valid), scratch) for rate in rates]
-            yield from tried
-            best = min(tried, key=lambda trial: trial.loss)
-            if best.loss <= goal:
-                break
-            rates = [best.rate]
+        run = partial(_our_trial, name, shape, scratch, valid)
+        best = yield from _tune(partial(run, shortest), FIRST_OWN_RATE)
+        for length in longer:
+            if best.loss > goal:
+                yield (best := run(length, best.rate))
+
+
+def _tune(run: Callable[[float], Trial], rate: float) -> Generator[Trial, None, Trial]:
+    """Halve and double the rate until the best has a worse one on either side."""
+    tried: dict[float, Trial] = {}
+    while untried := [near for near in (rate, rate * 2, rate / 2) if near not in tried]:
+        tried[untried[0]] = run(untried[0])
+        yield tried[untried[0]]
+        rate = min(tried.values(), key=lambda trial: trial.loss).rate
+    return tried[rate]
 
 
 def _validation_sample(scratch: Path) -> Path:
@@ -64,28 +72,38 @@ def _settings(steps: int, rate: float, valid: Path) -> dict[str, Any]:
     return lengths | once | {"train.lr": rate, "train.warmup": round(WARMUP_SHARE * steps)}
 
 
-def _our_trial(name: str, shape: Shape, settings: dict[str, Any], scratch: Path) -> Trial:
-    steps, rate = settings["train.steps"], settings["train.lr"]
-    folder = RunFolder(scratch / f"{name} {steps} {rate}")
+def _our_trial(name: str, shape: Shape, scratch: Path, valid: Path, steps: int, rate: float) -> Trial:
+    folder, settings = RunFolder(scratch / f"{name} {steps} {rate}"), _settings(steps, rate, valid)
     loss = pcformer.fit(shape.config(OURS[name] | settings | {"out": folder.path}))["valid"]["loss"]
     return Trial(f"pcformer {name}", steps, rate, loss, folder.metrics.read()[-1]["train_seconds"])
 
 
-def _peer_trial(peer: str, shape: Shape, settings: dict[str, Any]) -> Trial:
+def _peer_trial(peer: str, compiled: bool, shape: Shape, valid: Path, steps: int, rate: float) -> Trial:
     reuse_freed_memory()
     torch.manual_seed(0)
-    config, model = shape.config(settings), PeerLoss(peer, shape)
-    data, schedule, optimizer = LanguageData(config), Schedule(config), peer_optimizer(model, config.train.lr)
+    config, model = shape.config(_settings(steps, rate, valid)), PeerLoss(peer, shape)
+    data, schedule, optimizer = LanguageData(config), Schedule(config), peer_optimizer(model, rate)
     data.prepare()
+    if compiled:
+        _compile_now(model, data.step_batch(0).micro_batches[0].to(DEVICE))
     began = time.perf_counter()
-    for step in range(config.train.steps):
+    for step in range(steps):
         for group in optimizer.param_groups:
-            group["lr"] = config.train.lr * schedule.at(step).lr_factor
+            group["lr"] = rate * schedule.at(step).lr_factor
         batches = (batch.to(DEVICE) for batch in data.step_batch(step).micro_batches)
         train_step(model, optimizer, lambda batch: model(batch.inputs, batch.targets), batches)
     torch.get_device_module(DEVICE).synchronize()
     seconds = time.perf_counter() - began
-    return Trial(peer, config.train.steps, config.train.lr, _peer_loss(model, data), seconds)
+    return Trial(f"{peer}, {'compiled' if compiled else 'eager'}", steps, rate, _peer_loss(model, data), seconds)
+
+
+def _compile_now(model: PeerLoss, batch: Batch) -> None:
+    """Before the clock starts, so that the peer does not pay for it."""
+    model.compile()
+    with autocast():
+        loss = model(batch.inputs, batch.targets)
+    loss.backward()
+    model.zero_grad()
 
 
 @torch.no_grad()
@@ -94,6 +112,6 @@ def _peer_loss(model: PeerLoss, data: LanguageData) -> float:
     with autocast():
         for batch in data.evaluation_batches("valid"):
             targets = int((batch.targets >= 0).sum())
-            total += targets * model(batch.inputs.to(DEVICE), batch.targets.to(DEVICE)).item()
+            total += targets * model.forward(batch.inputs.to(DEVICE), batch.targets.to(DEVICE)).item()
             count += targets
     return total / count

@@ -29,7 +29,10 @@ def contenders(shape: Shape, steps: int, compiled: bool, scratch: Path) -> dict[
         config = shape.config(settings | ENDLESS | {"out": scratch / f"{name} {compiled}"})
         entries[name] = partial(through_fit, config, steps)
     entries["pcformer predictive in a bare loop"] = partial(own_loop, shape.config(OURS["predictive"] | adamw), steps)
-    return entries
+    if compiled == (DEVICE.type == "cuda"):
+        return entries
+    # In the mode that is our slower one here, fewer take part, so that all fit in memory at once.
+    return {name: entries[name] for name in [*PEERS, "pcformer as gpt2", "pcformer predictive"]}
 
 
 class _PacedData(LanguageData):

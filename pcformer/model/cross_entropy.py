@@ -1,5 +1,6 @@
 """Cross-entropy from hidden states, a few rows at a time, so that the logits are never all held."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,8 +28,8 @@ def summed_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, smooth
 def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
     """The loss at each position, shaped like `targets`, and 0 where the target is ignored."""
     rows = chunk_rows(weight)
-    chunks = zip(hidden.flatten(0, -2).split(rows), targets.flatten().split(rows), strict=True)
-    losses = [_softmax_loss(part, weight, wanted, smoothing)[0] for part, wanted in chunks]
+    chunks = zip(_logits(hidden.flatten(0, -2).split(rows), weight), targets.flatten().split(rows), strict=True)
+    losses = [_softmax_loss(logits, wanted, smoothing)[0] for logits, wanted in chunks]
     return torch.cat(losses).view_as(targets)
 
 
@@ -40,8 +41,9 @@ class _GradientsInForward(torch.autograd.Function):
         rows, device = chunk_rows(weight), weight.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         cast_weight, weight_gradient, hidden_gradients, losses = weight.to(dtype), torch.zeros_like(weight), [], []
-        for part, wanted in zip(hidden.to(dtype).split(rows), targets.split(rows), strict=True):
-            loss, odds, totals = _softmax_loss(part, cast_weight, wanted, smoothing)
+        parts = hidden.to(dtype).split(rows)
+        for part, logits, wanted in zip(parts, _logits(parts, cast_weight), targets.split(rows), strict=True):
+            loss, odds, totals = _softmax_loss(logits, wanted, smoothing)
             losses.append(loss.sum())
             # Dividing by the totals after the products, where rows are narrow, saves a pass over the logits.
             excess = _less_targets(odds, totals, wanted, smoothing).to(dtype)
@@ -64,9 +66,25 @@ def chunk_rows(weight: Tensor) -> int:
     return max(_MIN_CHUNK_ROWS, _CHUNK_LOGITS.get(weight.device.type, _ACCELERATOR_CHUNK_LOGITS) // len(weight))
 
 
-def _softmax_loss(hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor, Tensor]:
+def _logits(parts: Sequence[Tensor], weight: Tensor) -> Iterator[Tensor]:
+    """part @ weight.T for each part. Each may overwrite the one before."""
+    if (
+        not weight.is_cpu
+        or torch.is_grad_enabled()
+        or torch.is_autocast_enabled("cpu")
+        or torch.compiler.is_compiling()
+    ):
+        yield from (full_precision(part @ weight.T) for part in parts)
+        return
+    # A processor is up to twice as fast when the vocabulary comes first, and in memory that it has touched before.
+    scratch = weight.new_empty(len(weight) * len(parts[0]))
+    for part in parts:
+        logits = scratch[: len(weight) * len(part)].view(len(weight), len(part))
+        yield full_precision(torch.mm(weight, part.T, out=logits).T)
+
+
+def _softmax_loss(logits: Tensor, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's loss, its odds against the likeliest token, and their total: softmax is odds / total."""
-    logits = full_precision(hidden @ weight.T)
     wanted = logits.gather(1, targets.clamp(min=0)[:, None])
     if smoothing:
         wanted = wanted.lerp(logits.mean(-1, keepdim=True), smoothing)

@@ -25,7 +25,9 @@ def test_the_chunked_loss_equals_torchs_in_value_and_gradient(smoothing, compile
     torch.testing.assert_close(*gradients, atol=5e-5, rtol=1e-4)
 
 
-def test_token_losses_equal_torchs():
+@pytest.mark.parametrize("with_gradients", [False, True])
+def test_token_losses_equal_torchs(with_gradients):
     hidden, weight, targets = problem()
     expected = F.cross_entropy((hidden @ weight.T).mT, targets, reduction="none")
-    torch.testing.assert_close(token_losses(hidden, weight, targets), expected)
+    with torch.set_grad_enabled(with_gradients):
+        torch.testing.assert_close(token_losses(hidden, weight, targets), expected)
