@@ -21,7 +21,7 @@ from pcformer.training import ranks
 from pcformer.training.allocator import reuse_freed_memory
 from pcformer.training.cluster import OneMachine, find_cluster
 from pcformer.training.finish import draw_report, finish_run
-from pcformer.training.hardware import build_trainer, explaining_out_of_memory, quiet
+from pcformer.training.hardware import build_trainer, explaining_failed_compilation, explaining_out_of_memory, quiet
 from pcformer.training.keeper import RunKeeper
 from pcformer.training.opening import announce, open_folder
 from pcformer.training.start import Start, start_run
@@ -111,7 +111,7 @@ class _Job:
             reuse_freed_memory()
         keeper = RunKeeper(start, self.folder, stop, trainer.is_global_zero)
         trainer.callbacks.append(keeper)  # type: ignore[attr-defined]
-        with stop.deferring():
+        with stop.deferring(), explaining_failed_compilation():
             try:
                 trainer.fit(module, datamodule=start.data)
             finally:

@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from torch._dynamo.exc import BackendCompilerFailed
 
 from pcformer.config import TrainConfig
 from pcformer.console import console
@@ -98,6 +99,15 @@ def explaining_out_of_memory() -> Iterator[None]:
             "Out of memory. Raise train.accumulation or set train.activation_checkpointing, which continue the same "
             "run;\nor lower train.batch_tokens, model.context or model.width."
         ) from None
+
+
+@contextmanager
+def explaining_failed_compilation() -> Iterator[None]:
+    try:
+        yield
+    except BackendCompilerFailed as error:
+        cause = " ".join(str(error.inner_exception).split())
+        raise RunStopped(f"torch could not compile the model: {cause:.300}\nLeave out train.compile.") from None
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import random
 import resource
 import shutil
 import signal
+from functools import partial
 
 import pytest
 import torch
@@ -214,3 +215,13 @@ def test_out_of_memory_names_settings_that_continue_the_run(run):
     with pytest.raises(RunStopped, match=r"Out of memory. Raise train.accumulation or set train.activation_check"):
         run.fit({}, After(4, lambda _: torch.empty(2**60, dtype=torch.uint8)))
     assert run.fit({"train.accumulation": 4, "train.activation_checkpointing": True})["step"] == 6
+
+
+def test_a_failed_compilation_is_explained_and_the_run_goes_on_without_it(run, monkeypatch):
+    def backend(*_):
+        raise OSError("No working C++ compiler")
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    with pytest.raises(RunStopped, match=r"could not compile the model: No working C\+\+ compiler\nLeave out train"):
+        run.fit({"train.compile": True})
+    assert run.fit()["step"] == 6
