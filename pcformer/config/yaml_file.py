@@ -10,6 +10,8 @@ from pcformer.errors import UserError, require
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
+# As in settings that were copied from a web page. YAML would take it for a letter.
+_NO_BREAK_SPACE = re.compile(rb"^ *([\w.]+:)?\xc2\xa0", re.MULTILINE)
 
 
 class _Loader(yaml.SafeLoader):
@@ -73,9 +75,13 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
 def read_yaml_mapping(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            content = parse_yaml(file.read(MAX_BYTES + 1), str(path))
+            text = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    if space := _NO_BREAK_SPACE.search(text):
+        line = text.count(b"\n", 0, space.start()) + 1
+        raise UserError(f"{path}, line {line}: has a no-break space; type an ordinary one in its place.")
+    content = parse_yaml(text, str(path))
     require(content is not None, f"{path} is empty; it should hold settings as `key: value` lines.")
     require(isinstance(content, dict), f"{path} should hold settings as `key: value` lines.")
     return content

@@ -1,7 +1,7 @@
 """Finding the wanted columns among those that a table has."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pcformer.config.data import DataConfig
 from pcformer.errors import UserError, require
@@ -18,12 +18,22 @@ class Column:
     """Whether a table's only column will do, whatever its name."""
     per_row: bool = False
     """Whether each line of JSON may offer another of the names."""
+    paired: bool = False
+    """Whether a later name counts only if the other paired columns also go by theirs."""
 
 
 def text_column(config: DataConfig) -> Column:
     if config.text_column:
         return Column("data.text_column", (config.text_column,))
     return Column("data.text_column", ("text", "sentence"), or_only=True)
+
+
+def pair_columns(config: DataConfig) -> list[Column]:
+    """Beside a column `de`, one called `source` more likely says where a sentence came from."""
+    return [
+        Column("data.source", (config.source, "source"), paired=True),
+        Column("data.target", (config.target, "target"), paired=True),
+    ]
 
 
 def position(column: Column, header: Sequence[str], where: str) -> int | None:
@@ -43,6 +53,10 @@ def positions(columns: Sequence[Column], header: Sequence[str], where: str) -> l
         if index is None:
             raise missing(column, header, where)
         found.append(index)
+    first_names = [replace(column, names=column.names[:1]) for column in columns if column.paired]
+    absent = [column for column in first_names if position(column, header, where) is None]
+    if 0 < len(absent) < len(first_names):
+        raise missing(absent[0], header, where)
     return found
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pcformer.config import DataConfig, expand_home
 from pcformer.console import say
-from pcformer.data.columns import Column
+from pcformer.data.columns import pair_columns
 from pcformer.data.delimited import has_header
 from pcformer.data.hub import hub_files
 from pcformer.data.lines import read_lines
@@ -39,23 +39,19 @@ def split_parts(config: DataConfig, split: Split) -> list[Part]:
 def read_pairs(part: Part, config: DataConfig) -> Iterator[Pair]:
     if len(part) == 2:
         return _aligned_lines(*part, encoding=config.encoding)
-    rows = read_table(part[0], _columns(config), config.encoding, headerless=True)
+    rows = read_table(part[0], pair_columns(config), config.encoding, headerless=True)
     return ((row.cells[0], row.cells[1]) for row in rows)
 
 
 def mention_missing_header(part: Part, config: DataConfig) -> None:
     """A header such as "German, English" cannot be told from a pair, so say how a sound table has been read."""
-    if format_of(part[0]) not in DELIMITED_SUFFIXES or has_header(part[0], _columns(config), config.encoding):
+    if format_of(part[0]) not in DELIMITED_SUFFIXES or has_header(part[0], pair_columns(config), config.encoding):
         return
     for source, target in islice(read_pairs(part, config), 1):
         say(
             f"No header in {part[0]} names {config.source} and {config.target} (data.source, data.target), "
             f"so its first pair is read as {source[:40]!r} to {target[:40]!r}."
         )
-
-
-def _columns(config: DataConfig) -> list[Column]:
-    return [Column("data.source", (config.source, "source")), Column("data.target", (config.target, "target"))]
 
 
 def _files(pattern: str, config: DataConfig) -> list[Path]:

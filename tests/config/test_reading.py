@@ -81,6 +81,8 @@ def test_every_recipe_loads_and_survives_a_round_trip(tmp_path, name):
         ("curriculum: {stages: [{share: 0.5}]}", "add up to 0.5"),
         ("curriculum: {stages: [{shares: 1}]}", "shares"),
         ("seed: 1\nseed: 2", "line 2: seed is set twice"),
+        ("seed: 1\nout:\xa0runs", "line 2: has a no-break space"),
+        ("train:\n\xa0\xa0steps: 8", "line 2: has a no-break space"),
         ("", "is empty"),
         ("- seed", "key: value"),
         ("seed: [1", "line 1"),

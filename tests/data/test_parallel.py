@@ -74,6 +74,19 @@ def test_tables_are_read_by_column_name(tmp_path, capsys, name, content):
     assert not capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.csv", "source,fr,de\nnews,Oui,Ja\n", r"no column en \(it has: source, fr, de\); set data.source"),
+        ("t.jsonl", json.dumps({"en": "Yes", "fr": "Oui", "target": "children"}), "no column de .* set data.target"),
+    ],
+)
+def test_a_language_does_not_pair_with_a_column_called_source_or_target(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(UserError, match=message):
+        read(tmp_path / name)
+
+
 def test_a_table_without_a_header_is_read_in_order_and_says_so_even_from_the_cache(tmp_path, capsys):
     (tmp_path / "t.tsv").write_text("German\tEnglish\nJa\tYes\n")
     for _ in range(2):

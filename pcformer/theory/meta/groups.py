@@ -9,7 +9,7 @@ from numpy.random import Generator
 
 from pcformer.config import Config
 from pcformer.console import say
-from pcformer.data.columns import Column, text_column
+from pcformer.data.columns import Column, pair_columns, text_column
 from pcformer.data.labelled import Example, class_names, find_classes, label_key
 from pcformer.data.sources import Split, reading_config, split_files
 from pcformer.data.tables import is_table, read_table
@@ -73,7 +73,7 @@ def _read_groups(config: Config, split: Split, group_column: str) -> list[Group]
     columns = {
         "language": [text_column(data)],
         "classification": [text_column(data), Column("data.label_column", (data.label_column,))],
-        "translation": [Column("data.source", (data.source, "source")), Column("data.target", (data.target, "target"))],
+        "translation": pair_columns(data),
     }[config.task]
     groups: dict[str, Group] = defaultdict(list)
     for path in files:
