@@ -21,6 +21,11 @@ def say(message: str) -> None:
     console.print(printable(message))
 
 
+def warn(*messages: str) -> None:
+    for message in messages:
+        say(f"Warning: {message}")
+
+
 @contextmanager
 def progress(description: str, total: float | None) -> Iterator[Callable[[float], None]]:
     """Show a passing progress bar on a terminal, and nothing in a log. Yields a function that advances it."""

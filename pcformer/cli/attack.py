@@ -3,8 +3,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pcformer.cli.arguments import Parser
-from pcformer.cli.options import numbers, read_options
-from pcformer.console import printable, say
+from pcformer.cli.options import listed, read_options
+from pcformer.console import printable, warn
 from pcformer.robustness.options import ATTACK_NAMES, ENCODER, MASKED_MODEL, Options
 from pcformer.runs.files import to_json
 
@@ -17,14 +17,19 @@ def add_arguments(parser: Parser) -> None:
         parser.add_argument(f"--{name}", type=kind, default=default, metavar=metavar, help=text + note)
 
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run folders, or a `compare` folder")
-    option("attacks", f"among {', '.join(ATTACK_NAMES)} (default: all that need no further input)", "A,B", names)
+    option(
+        "attacks",
+        f"among {', '.join(ATTACK_NAMES)} (default: all that need no further input)",
+        "A,B",
+        listed(str.lower),
+    )
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--data", metavar="PATH", help="the examples to attack, in any form that data.train takes")
     which.add_argument("--split", choices=["valid", "test"], default="valid", help="one of the first run's splits")
     option("limit", "attack a sample of this many examples (default: about two minutes' worth a run)", "N", int)
-    option("budgets", "the shares of words that text attacks may change", "X,Y", numbers)
+    option("budgets", "the shares of words that text attacks may change", "X,X", listed(float))
     option("headline", "the budget that the verdict is about; fix it beforehand", "X", float)
-    option("radii", "how far pgd may move each embedding, as shares of its norm", "X,Y", numbers)
+    option("radii", "how far pgd may move each embedding, as shares of its norm", "X,X", listed(float))
     option("queries", "the most texts that a search may score for one example", "N", int)
     option("steps", "the steps of pgd", "N", int)
     option("restarts", "the starting points of pgd", "N", int)
@@ -41,10 +46,6 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     parser.add_json()
     parser.settings = ("model.drift.", "data.")
-
-
-def names(text: str) -> list[str]:
-    return [name.strip().lower() for name in text.split(",")]
 
 
 def run(args: Namespace) -> None:
@@ -65,5 +66,4 @@ def run(args: Namespace) -> None:
         checks = [check.passed for run in results.runs for check in run.checks]
         print(*map(printable, tables.verdicts(results)), f"{sum(checks)} of {len(checks)} checks passed.", sep="\n")
         print(f"\nReport: {printable(str(results.folder / PAGE))}")
-    for warning in results.summary["warnings"]:
-        say(f"Warning: {warning}")
+    warn(*results.summary["warnings"])

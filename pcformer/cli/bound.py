@@ -4,8 +4,10 @@ from pathlib import Path
 from pcformer.cli.arguments import Parser, read_config
 from pcformer.cli.options import add_options, read_options
 from pcformer.config import expand_home
+from pcformer.console import warn
 from pcformer.errors import require
-from pcformer.theory.claims import bounds_table, show, show_json
+from pcformer.runs.files import to_json
+from pcformer.theory.claims import bounds_table, show
 from pcformer.theory.options import BoundOptions
 
 _SETTINGS_OF_A_RUN = ("data.", "model.drift.", "seed")
@@ -40,7 +42,7 @@ def run(args: Namespace) -> None:
     else:
         result = certify_run(args.run, args.data, out, options, args.device, args.overrides)
     if args.json:
-        show_json(result, report.warnings(result))
+        print(to_json(result))
     else:
-        notes = [*report.warnings(result), *report.remarks(result)]
-        show(report.tables(result), bounds_table(report.claims_of(result)), notes, out)
+        show(report.tables(result), bounds_table(report.claims_of(result)), report.remarks(result), out)
+    warn(*report.warnings(result))

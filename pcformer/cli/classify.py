@@ -1,14 +1,15 @@
-import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from itertools import islice
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from pcformer.cli.arguments import Parser, load_run
-from pcformer.config import DataConfig, expand_home
-from pcformer.console import printable, say
+from pcformer.cli.piping import input_chunks
+from pcformer.config import DataConfig
+from pcformer.console import printable
 from pcformer.data.columns import text_column
-from pcformer.data.lines import decode_lines, read_lines
+from pcformer.data.lines import read_lines
 from pcformer.data.tables import is_table, read_table
 from pcformer.runs.files import to_json
 
@@ -23,17 +24,12 @@ def add_arguments(parser: Parser) -> None:
 
 def run(args: Namespace) -> None:
     task = load_run(args, "classification")
-    if typed := args.input in (None, "-") and sys.stdin.isatty():
-        say("Type one text on each line. Ctrl-D ends.")
-    texts = _texts(args, task.config.data)
-    while chunk := list(islice(texts, 1 if typed else _CHUNK_TEXTS)):
+    for chunk in input_chunks(args, partial(_texts, task.config.data), _CHUNK_TEXTS, "text"):
         print(*_lines(task, chunk, args.json), sep="\n", flush=True)
 
 
-def _texts(args: Namespace, data: DataConfig) -> Iterator[str]:
-    if args.input in (None, "-"):
-        return decode_lines(sys.stdin.buffer, "stdin", data.encoding if "data.encoding" in args.overrides else "utf-8")
-    if is_table(path := expand_home(args.input)):
+def _texts(data: DataConfig, path: Path) -> Iterator[str]:
+    if is_table(path):
         return (row.cells[0] for row in read_table(path, [text_column(data)], data.encoding))
     return read_lines(path, data.encoding)
 

@@ -2,7 +2,7 @@ from argparse import Namespace
 
 from pcformer.cli.arguments import Parser
 from pcformer.cli.experiment import add_experiment, read_common_config, run_experiment
-from pcformer.cli.options import numbers
+from pcformer.cli.options import listed
 from pcformer.experiments.compare import RATES, SEEDS, VARIANTS, Comparison
 from pcformer.experiments.tables import comparison_tables
 from pcformer.experiments.variants import KINDS, read_variants
@@ -18,7 +18,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--baseline", metavar="NAME", help="what to compare with (default: plain, or else the last)")
     parser.add_argument(
         "--rates",
-        type=numbers,
+        type=listed(float),
         default=",".join(map(str, RATES)),
         metavar="X,X",
         help="multiples of train.lr to try for each variant; 1 means no tuning (default: %(default)s)",

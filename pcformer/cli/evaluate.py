@@ -3,7 +3,7 @@ from typing import Any
 
 from pcformer.cli.arguments import Parser, load_run, print_figures
 from pcformer.config.paths import WITHHELD
-from pcformer.console import say
+from pcformer.console import warn
 from pcformer.errors import require
 from pcformer.report.table import Table
 from pcformer.runs.folder import RunFolder
@@ -61,7 +61,7 @@ def run(args: Namespace) -> None:
         f"{args.run} is an exported model and has no data of its own; name some with --data.",
     )
     if args.data is None and args.split == "valid" and _holds_out_other_data(task, RunFolder(args.run)):
-        say("Warning: the training data has changed, so the part now held out may have been trained on.")
+        warn("the training data has changed, so the part now held out may have been trained on.")
     rollout = _rollout(task, args) if options.pop("rollout", None) is not None else []
     figures = task.evaluate(args.data, args.split, **options)
     title = args.data or {"valid": "Validation", "test": "Test"}[args.split]

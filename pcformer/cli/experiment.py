@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from pcformer.cli.arguments import Parser, print_figures, read_config
 from pcformer.config import Config
-from pcformer.console import printable, say
+from pcformer.console import printable, warn
 from pcformer.errors import RunStopped
 from pcformer.experiments.experiment import Experiment, Results
 from pcformer.experiments.tables import verdicts
@@ -60,5 +60,4 @@ def _show(experiment: Experiment, results: Results, as_json: bool, tables: Calla
             table.show()
             print()
         print(*map(printable, [*verdicts(results), f"Report: {experiment.folder.report}"]), sep="\n", flush=True)
-    for warning in results["warnings"]:
-        say(f"Warning: {warning}")
+    warn(*results["warnings"])

@@ -3,8 +3,10 @@ from argparse import Namespace
 from pcformer.cli.arguments import Parser, read_config
 from pcformer.cli.options import add_options, read_options
 from pcformer.config import expand_home
+from pcformer.console import warn
 from pcformer.errors import require
-from pcformer.theory.claims import bounds_table, show, show_json
+from pcformer.runs.files import to_json
+from pcformer.theory.claims import bounds_table, show
 from pcformer.theory.options import META_MODEL, MetaOptions
 
 _SETTINGS_OF_FAMILY = {"linear": ("seed",), "chains": ("seed", "model."), "groups": ("seed", "model.", "task", "data.")}
@@ -33,7 +35,7 @@ def run(args: Namespace) -> None:
 
     result = meta_learn(args.out, options, config, args.device)
     if args.json:
-        show_json(result, report.warnings(result))
+        print(to_json(result))
     else:
-        notes = [*report.warnings(result), *result["assumptions"]]
-        show(report.tables(result), bounds_table(report.claims_of(result)), notes, args.out)
+        show(report.tables(result), bounds_table(report.claims_of(result)), result["assumptions"], args.out)
+    warn(*report.warnings(result))

@@ -1,6 +1,7 @@
-"""Flags made from the fields of an options dataclass, each of which has its help in its metadata."""
+"""Flags made from the fields of an options dataclass, each with its help in its metadata, and lists as flags."""
 
 from argparse import ArgumentTypeError, Namespace
+from collections.abc import Callable
 from dataclasses import fields
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
@@ -21,11 +22,17 @@ def read_options(args: Namespace, options: Any) -> Any:
     return options(**{field.name: getattr(args, field.name) for field in fields(options)})
 
 
-def numbers(text: str) -> list[float]:
-    try:
-        return [float(word) for word in text.split(",")]
-    except ValueError:
-        raise ArgumentTypeError(f"{text} is not a list of numbers such as 0.5,1,2") from None
+def listed(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    """Reads values with commas between them."""
+
+    def read(text: str) -> list[Any]:
+        try:
+            return [convert(word.strip()) for word in text.split(",")]
+        except ValueError:
+            kind = "whole numbers" if convert is int else "numbers"
+            raise ArgumentTypeError(f"{text} is not a list of {kind}, such as 1,2") from None
+
+    return read
 
 
 def _reading(kind: Any) -> dict[str, Any]:
@@ -34,5 +41,5 @@ def _reading(kind: Any) -> dict[str, Any]:
     if get_origin(kind) is Literal:
         return {"choices": get_args(kind)}
     if get_origin(kind) is list:
-        return {"type": numbers, "metavar": "X,X"}
+        return {"type": listed(float), "metavar": "X,X"}
     return {"type": kind, "metavar": {int: "N", float: "X", str: "TEXT"}[kind]}

@@ -1,11 +1,10 @@
 from argparse import ArgumentTypeError, Namespace
-from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 from pcformer.cli.arguments import Parser
-from pcformer.console import printable, say
+from pcformer.cli.options import listed
+from pcformer.console import printable, warn
 from pcformer.runs.files import to_json
 from pcformer.theory.probes import Probe, depth_advice, preset, run_probe, tables
 from pcformer.theory.probes.catalogue import find_tasks
@@ -17,16 +16,16 @@ def add_arguments(parser: Parser) -> None:
     add, quick = parser.add_argument, Probe()
     add("tasks", nargs="*", metavar="TASK", help="tasks, families or all; see --list")
     add("--preset", choices=list(PRESETS), default="quick", help="where the options below start from (default: quick)")
-    add("--out", type=Path, default=Path("runs/probe"), help="results are kept and reused here (default: runs/probe)")
-    add("--variants", type=_list(str), metavar="A,B", help=f"of {', '.join(VARIANTS)} (default: the first three)")
-    add("--alphas", type=_list(float), metavar="A,B", help="one predictive model for each of these memory decays")
-    add("--layers", type=_list(int), metavar="N,N", help="sweep the depth, and report the smallest that is enough")
-    add("--widths", type=_list(int), metavar="N,N", help="sweep the width")
-    add("--positions", type=_list(str), metavar="A,B", help="sweep among rotary, sinusoidal, learned and none")
+    add("--out", type=Path, default=Path("runs/probe"), metavar="FOLDER", help="for the results (default: runs/probe)")
+    add("--variants", type=listed(str), metavar="A,B", help=f"of {', '.join(VARIANTS)} (default: the first three)")
+    add("--alphas", type=listed(float), metavar="X,X", help="one predictive model for each of these memory decays")
+    add("--layers", type=listed(int), metavar="N,N", help="sweep the depth, and report the smallest that is enough")
+    add("--widths", type=listed(int), metavar="N,N", help="sweep the width")
+    add("--positions", type=listed(str), metavar="A,B", help="sweep among rotary, sinusoidal, learned and none")
     add("--train_lengths", type=_lengths, metavar="LOW-HIGH", help=f"input lengths to train on (quick: {quick.short})")
     add("--test_lengths", type=_lengths, metavar="LOW-HIGH", help=f"longer ones to test on (quick: {quick.long})")
     rates = ",".join(map(str, quick.rates))
-    add("--rates", type=_list(float), metavar="X,X", help=f"multiples of train.lr to tune among (default: {rates})")
+    add("--rates", type=listed(float), metavar="X,X", help=f"multiples of train.lr to tune among (default: {rates})")
     add("--seeds", type=int, metavar="N", help=f"runs of each model at its best rate (default: {quick.seeds})")
     add("--seed", type=int, default=0, help="the first run's seed; the others count up from it (default: 0)")
     add("--examples", type=int, metavar="N", help=f"test examples at each length (quick: {quick.examples})")
@@ -38,17 +37,6 @@ def add_arguments(parser: Parser) -> None:
     parser.settings = "model.", "objective.", "train."
     own = ", ".join(f"{key} {value}" for key, value in DEFAULT_SETTINGS.items() if key.startswith(parser.settings))
     parser.epilog = f"In place of the defaults below, a quick probe has {own}."
-
-
-def _list(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
-    def parse(text: str) -> list[Any]:
-        try:
-            return [convert(word.strip()) for word in text.split(",")]
-        except ValueError:
-            kind = "whole numbers" if convert is int else "numbers"
-            raise ArgumentTypeError(f"{text!r} is not a list of {kind}, such as 1,2") from None
-
-    return parse
 
 
 def _lengths(text: str) -> tuple[int, int]:
@@ -97,5 +85,4 @@ def _run(probe: Probe, args: Namespace) -> None:
             table.show()
             print()
         print(printable(f"Results: {args.out}" if args.no_report else f"Report: {args.out / REPORT}"), flush=True)
-    for warning in results["warnings"]:
-        say(f"Warning: {warning}")
+    warn(*results["warnings"])

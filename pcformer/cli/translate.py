@@ -1,10 +1,10 @@
-import sys
 from argparse import Namespace
-from itertools import islice
+from functools import partial
 
 from pcformer.cli.arguments import Parser, load_run
-from pcformer.console import printable, say
-from pcformer.data.lines import decode_lines, read_lines
+from pcformer.cli.piping import input_chunks
+from pcformer.console import printable
+from pcformer.data.lines import read_lines
 
 _CHUNK_LINES = 10_000
 
@@ -20,12 +20,5 @@ def run(args: Namespace) -> None:
     from pcformer.decoding.beam import Search
 
     search, task = Search(args.beam, args.length_penalty), load_run(args, "translation")
-    from_stdin, encoding = args.input in (None, "-"), task.config.data.encoding
-    if from_stdin:  # How the run's corpus was saved says nothing about a terminal or a pipe.
-        lines = decode_lines(sys.stdin.buffer, "stdin", encoding if "data.encoding" in args.overrides else "utf-8")
-    else:
-        lines = read_lines(args.input, encoding)
-    if typed := from_stdin and sys.stdin.isatty():
-        say("Type one sentence on each line. Ctrl-D ends.")
-    while chunk := list(islice(lines, 1 if typed else _CHUNK_LINES)):
+    for chunk in input_chunks(args, partial(read_lines, encoding=task.config.data.encoding), _CHUNK_LINES, "sentence"):
         print(*map(printable, task.translate(chunk, search.beam, search.length_penalty)), sep="\n", flush=True)

@@ -121,9 +121,9 @@ class TrainConfig:
     precision: Literal["auto", "float32", "bf16"] = "auto"
     """auto is mixed bf16 on a GPU that has it, and float32 elsewhere."""
     compile: bool = False
-    """Compile the model with torch.compile. It takes a minute or so, and pays off in long runs."""
+    """Compile the model with torch.compile. It takes minutes, and pays off in long runs on a GPU."""
     cuda_graph: bool = True
-    """On one GPU, replay the whole step as a CUDA graph when all batches have one shape."""
+    """On one GPU, replay the whole step as a CUDA graph, one for each shape of batch."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
 

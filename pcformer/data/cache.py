@@ -49,11 +49,12 @@ def digest_of(value: Any) -> str:
 
 def digest_of_files(paths: Iterable[Path]) -> str:
     """A hash of the files' bytes. Names and times play no part: a file can change and keep both."""
-    digests = []
-    for path in paths:
-        with reading(path), path.open("rb") as file:
-            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return digest_of(digests)
+    return digest_of([sha256_of(path) for path in paths])
+
+
+def sha256_of(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _wait_for(lock: BaseFileLock) -> AcquireReturnProxy:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from unicodedata import normalize
 
 from pcformer.config.data import DataConfig
-from pcformer.console import say
+from pcformer.console import warn
 from pcformer.data.columns import Column, text_column
 from pcformer.data.tables import is_table, read_table
 from pcformer.errors import UserError, require
@@ -61,7 +61,7 @@ def find_classes(examples: Sequence[Example], config: DataConfig) -> list[str]:
     )
     counts = Counter(label_key(example.label) for example in examples)
     if len(examples) >= SUSPICIOUS_ONE_IN and (lone := [name for key, name in spellings.items() if counts[key] == 1]):
-        say(f"Warning: these labels have one example each, so they may be slips: {', '.join(lone):.200}")
+        warn(f"these labels have one example each, so they may be slips: {', '.join(lone):.200}")
     order = sorted(spellings, key=lambda key: (0, float(key), "") if _NUMBER.fullmatch(key) else (1, 0, key))
     return [spellings[key] for key in order]
 

@@ -12,7 +12,7 @@ from typing import Any
 import sentencepiece
 
 from pcformer.config.data import DataConfig
-from pcformer.console import say
+from pcformer.console import say, warn
 from pcformer.data.cache import cached
 from pcformer.data.tokenizer import SPACE_MARK, SentencePieceTokenizer, Tokenizer, load_tokenizer
 from pcformer.errors import require
@@ -29,7 +29,7 @@ def given_tokenizer(path: str) -> Tokenizer:
     tokenizer = load_tokenizer(path)
     probe = "Two  Lines,\n\tindented \u00e9\u4e16.\n"
     if tokenizer.decode(tokenizer.encode(probe)).lstrip() != probe:
-        say(f"Warning: {path} drops line ends, spaces or characters, which flatters word perplexity and bits per byte.")
+        warn(f"{path} drops line ends, spaces or characters, which flatters word perplexity and bits per byte.")
     return tokenizer
 
 

@@ -1,1 +1,1 @@
-"""Experiments of many runs: `compare.compare` and `sweep.sweep`. Torch is imported only when one is carried out."""
+"""Experiments of many runs: `compare.Comparison` and `sweep.Sweep`. Torch is imported only to carry one out."""

@@ -89,9 +89,9 @@ def notices(source: Source, asked: Config, task: Task, new_parts: list[str]) -> 
         size = sum(task.model.get_parameter(name).numel() for name in new_parts)
         old = "are frozen" if train.new_parts_only else f"train at rate {train.lr:g}"
         new = f", and {size:,} new ones train at {train.new_parts_lr or train.lr:g}" if new_parts else ""
-        yield (f"Starting from {model.pretrained} with context {model.context}. Its parameters {old}{new}.")
+        yield f"Starting from {model.pretrained} with context {model.context}. Its parameters {old}{new}."
     if overruled := origin.overruled(asked):
-        yield (f"The shape and tokenizer of {model.pretrained} replace {', '.join(overruled)}.")
+        yield f"The shape and tokenizer of {model.pretrained} replace {', '.join(overruled)}."
     if train.steps and not train.new_parts_only and train.lr > _RISKY_RATE_MULTIPLE * origin.rate:
         yield (
             f"Warning: train.lr {train.lr:g} may wreck trained weights of this width. Left out, it is {origin.rate:g}."

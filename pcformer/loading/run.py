@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pcformer.config import override
 from pcformer.config.paths import without_lost_cache
-from pcformer.console import say
+from pcformer.console import warn
 from pcformer.errors import UserError, require
 from pcformer.model.layer import LayerClass, PredictiveDecoderLayer
 from pcformer.runs.files import replacing
@@ -48,7 +48,7 @@ def load(
     decoder, drift = task.model.eval().decoder, config.model.drift
     decoder.control_drift(drift)
     if (drift.gain != 1 or drift.reset_above) and any(path.drift.reference.isinf() for path in decoder.error_paths):
-        say("Warning: model.drift.gain and reset_above have no effect until the run has finished.")
+        warn("model.drift.gain and reset_above have no effect until the run has finished.")
     return task.to(device)
 
 

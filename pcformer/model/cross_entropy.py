@@ -68,12 +68,8 @@ def chunk_rows(weight: Tensor) -> int:
 
 def _logits(parts: Sequence[Tensor], weight: Tensor) -> Iterator[Tensor]:
     """part @ weight.T for each part. Each may overwrite the one before."""
-    if (
-        not weight.is_cpu
-        or torch.is_grad_enabled()
-        or torch.is_autocast_enabled("cpu")
-        or torch.compiler.is_compiling()
-    ):
+    needs_own_tensors = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()
+    if needs_own_tensors or not weight.is_cpu:
         yield from (full_precision(part @ weight.T) for part in parts)
         return
     # A processor is up to twice as fast when the vocabulary comes first, and in memory that it has touched before.

@@ -51,7 +51,7 @@ class Synonyms(RankedSearch):
         return (self.encoder.similarity(originals, texts) >= self.options.similarity).tolist()
 
 
-class PublishedModel:
+class AttackModel:
     """A model that serves the attack. It runs on the CPU, and never runs code from its folder."""
 
     loader: ClassVar[str]
@@ -89,7 +89,7 @@ class PublishedModel:
             yield encoding, output
 
 
-class MaskedModel(PublishedModel):
+class MaskedModel(AttackModel):
     loader, option = "AutoModelForMaskedLM", "--synonyms"
 
     def substitutes(self, texts: Sequence[Words]) -> list[list[list[str]]]:
@@ -124,7 +124,7 @@ class MaskedModel(PublishedModel):
         return torch.tensor([spelling.isalpha() for spelling in self._spellings])
 
 
-class SentenceEncoder(PublishedModel):
+class SentenceEncoder(AttackModel):
     loader, option = "AutoModel", "--encoder"
 
     def __init__(self, name: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import torch
 
 from pcformer.config import Config, DriftConfig, ModelConfig
-from pcformer.console import progress, say
+from pcformer.console import progress, warn
 from pcformer.data.batch import Batch
 from pcformer.data.module import CodecT, Split, TaskData
 from pcformer.errors import require
@@ -31,7 +31,7 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
     def __init__(self, config: Config, codec: CodecT, layer: LayerClass = PredictiveDecoderLayer) -> None:
         self.config, self.codec = config, codec
         for setting, reason in _idle_drift_settings(config.model):
-            say(f"Warning: {setting} has no effect, since {reason}.")
+            warn(f"{setting} has no effect, since {reason}.")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.seed)
             self.model = self.build_model(layer)

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from pcformer.config import expand_home
-from pcformer.console import printable, say
+from pcformer.console import printable
 from pcformer.errors import require
 from pcformer.report.table import Table, format_cell
-from pcformer.runs.files import to_json
 from pcformer.runs.folder import is_unused, locked
 
 REPORT = "report.html"
@@ -75,13 +74,7 @@ def show(details: Sequence[Table], bounds: Table, notes: Sequence[str], folder: 
     for table in [*details, bounds]:
         table.show()
         print()
-    print(printable("\n".join([*notes, "", f"Report: {folder / REPORT}"])))
-
-
-def show_json(result: Result, warnings: Sequence[str]) -> None:
-    for line in warnings:
-        say(f"Warning: {line}")
-    print(to_json(result))
+    print(printable("\n".join([*notes, "", f"Report: {folder / REPORT}"])), flush=True)
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import random
 import shutil
@@ -65,6 +66,8 @@ def test_a_classifier_from_a_config(tmp_path, capsys):
     assert parts["n"] + result["data"]["left_out_as_seen"] == 205 > parts["n"]
 
     prior = pcformer.load(tmp_path / "out/prior")
+    weights = (tmp_path / "out/prior/model.safetensors").read_bytes()
+    assert result["weights_sha256"] == hashlib.sha256(weights).hexdigest()
     data = prior.open_data()[0]
     assert len(data.examples("train")) + len(data.examples("valid")) == 205
     saved = load_file(tmp_path / "out/posterior.safetensors")
@@ -153,6 +156,7 @@ def test_a_moved_run_needs_no_cache_and_copies_are_pointed_out(trained, tmp_path
     main(["bound", "--json", *QUICK, str(run), f"--data={twice}", "--unit=line", f"--out={out}"])
     shown = capsys.readouterr()
     assert not json.loads(shown.out)["holdout"]["conditional"]
+    assert json.loads(shown.out)["weights_sha256"] == hashlib.sha256(folder.weights.read_bytes()).hexdigest()
     assert "10 lines repeat others" in shown.err
     assert not (tmp_path / "lost").exists()
 

@@ -12,6 +12,7 @@ import numpy as np
 from pcformer.config import Config, override
 from pcformer.config.paths import without_lost_cache
 from pcformer.console import say
+from pcformer.data.cache import sha256_of
 from pcformer.errors import UserError, require
 from pcformer.loading.run import load, usable_device
 from pcformer.model.layer import LayerClass
@@ -40,6 +41,8 @@ class Evidence:
     dropped: int
     declarations: list[str] = field(default_factory=list)
     """What the user has declared, and nothing could check."""
+    weights_sha256: str | None = None
+    """Of the checkpoint's model.safetensors. The data-free prior has no file."""
 
 
 def from_config(config: Config, options: BoundOptions, folder: Path, device: str | None, layer: LayerClass) -> Evidence:
@@ -60,11 +63,11 @@ def from_config(config: Config, options: BoundOptions, folder: Path, device: str
     if prior_set:
         prior_config = override(config, _write_prior_set(config, prior_set, folder) | {"out": folder / PRIOR_RUN})
         fit(prior_config, layer=layer)
-        task = load(prior_config.out, place, layer)
+        task, weights = load(prior_config.out, place, layer), sha256_of(RunFolder(prior_config.out).weights)
     else:
         classes = sorted({unit.answer for unit in units}) if config.task == "classification" else []
-        task = untrained_task(config, [], classes, layer).to(place)
-    return Evidence(task, kind, kept, prior_set[:SAMPLE_UNITS], len(rest) - len(kept), declarations)
+        task, weights = untrained_task(config, [], classes, layer).to(place), None
+    return Evidence(task, kind, kept, prior_set[:SAMPLE_UNITS], len(rest) - len(kept), declarations, weights)
 
 
 def from_run(
@@ -74,6 +77,7 @@ def from_run(
 
     `moved` are settings that say where that data is now.
     """
+    weights = sha256_of(run.weights)
     config = task.config if data is None else override(task.config, {"data.test": data})
     kind = unit_kind(config, "test", options.unit)
     units = read_units(config, "test", kind, options.block_size, classes_of(task))
@@ -97,7 +101,7 @@ def from_run(
     declarations = _declared(doubts, options)
     filled = (unit for unit in stream_units(trained, "train") if unit.text.strip())
     sample = [] if doubts else list(islice(filled, SAMPLE_UNITS))
-    return Evidence(task, kind, _unseen(units, seen, kind), sample, sum(seen), declarations)
+    return Evidence(task, kind, _unseen(units, seen, kind), sample, sum(seen), declarations, weights)
 
 
 def _seen(config: Config, units: Sequence[Unit], known: Iterable[Unit]) -> list[bool]:

@@ -128,6 +128,7 @@ def _certify(evidence: Evidence, checked: list[Unit], options: BoundOptions, fol
     terms = {"draws": options.draws, "kl": kl, "grid_size": size, "s0": dict(prior.scales), "rho": prior.rho}
     result = {
         "model": f"{task.config.model.kind} {task.config.task} model",
+        "weights_sha256": evidence.weights_sha256,
         "certificate": claim("the randomised model", loss, search.bound(risk, kl), risk, terms),
         "holdout": holdout,
         "assumptions": _assumptions(evidence, options),
