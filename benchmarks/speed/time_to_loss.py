@@ -20,7 +20,7 @@ from pcformer.training.allocator import reuse_freed_memory
 from pcformer.training.schedule import Schedule
 
 FIRST_PEER_RATE, FIRST_OWN_RATE = 1e-3, 6e-3
-SHARES_OF_THE_STEPS = [0.35, 0.5, 0.7]
+TUNING_SHARE, SHORTER_SHARES, LONGER_SHARES = 0.35, [0.28, 0.22], [0.42, 0.5, 0.7]
 WARMUP_SHARE = 0.1
 VALID_LINES_PER_FILE = 30
 
@@ -34,18 +34,23 @@ class Trial(NamedTuple):
 
 
 def trials(shape: Shape, peers: list[tuple[str, bool]], steps: int, scratch: Path) -> Iterator[Trial]:
-    """`peers` are (name, compiled). Every run has a whole schedule of its own. Our rates are tuned at the shortest."""
+    """`peers` are (name, compiled). Every run has a whole schedule of its own.
+
+    Our rates are tuned on a share of the peer's steps. The run is then shortened while it still reaches the peer's
+    loss, or else lengthened until it does.
+    """
     valid, goal = _validation_sample(scratch), math.inf
     for peer, compiled in peers:
         best = yield from _tune(partial(_peer_trial, peer, compiled, shape, valid, steps), FIRST_PEER_RATE)
         goal = min(goal, best.loss)
-    shortest, *longer = (round(share * steps) for share in SHARES_OF_THE_STEPS)
     for name in "plain twin", "predictive":
         run = partial(_our_trial, name, shape, scratch, valid)
-        best = yield from _tune(partial(run, shortest), FIRST_OWN_RATE)
-        for length in longer:
-            if best.loss > goal:
-                yield (best := run(length, best.rate))
+        best = yield from _tune(partial(run, round(TUNING_SHARE * steps)), FIRST_OWN_RATE)
+        reached = best.loss <= goal
+        for share in SHORTER_SHARES if reached else LONGER_SHARES:
+            yield (trial := run(round(share * steps), best.rate))
+            if (trial.loss <= goal) != reached:
+                break
 
 
 def _tune(run: Callable[[float], Trial], rate: float) -> Generator[Trial, None, Trial]:

@@ -33,28 +33,19 @@ def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: flo
     return torch.cat(losses).view_as(targets)
 
 
+def chunk_rows(weight: Tensor) -> int:
+    return max(_MIN_CHUNK_ROWS, _CHUNK_LOGITS.get(weight.device.type, _ACCELERATOR_CHUNK_LOGITS) // len(weight))
+
+
 class _GradientsInForward(torch.autograd.Function):
     """Each chunk's gradients are taken while its logits are at hand; the backward pass only scales them."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float) -> Tensor:
-        rows, device = chunk_rows(weight), weight.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        cast_weight, weight_gradient, hidden_gradients, losses = weight.to(dtype), torch.zeros_like(weight), [], []
-        parts = hidden.to(dtype).split(rows)
-        for part, logits, wanted in zip(parts, _logits(parts, cast_weight), targets.split(rows), strict=True):
-            loss, odds, totals = _softmax_loss(logits, wanted, smoothing)
-            losses.append(loss.sum())
-            # Dividing by the totals after the products, where rows are narrow, saves a pass over the logits.
-            excess = _less_targets(odds, totals, wanted, smoothing).to(dtype)
-            scale = (wanted != IGNORE)[:, None] / totals
-            hidden_gradients.append(excess @ cast_weight * scale)
-            if dtype == weight.dtype:
-                weight_gradient.addmm_(excess.T, (part * scale).to(dtype))
-            else:
-                weight_gradient += excess.T @ (part * scale).to(dtype)
-        ctx.save_for_backward(torch.cat(hidden_gradients).to(hidden.dtype), weight_gradient)
-        return torch.stack(losses).sum()
+        compute = _opaque if torch.compiler.is_compiling() and _is_plain_cpu(weight) else _loss_and_gradients
+        loss, *gradients = compute(hidden, weight, targets, smoothing)
+        ctx.save_for_backward(*gradients)
+        return loss
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None, None]:
@@ -62,14 +53,39 @@ class _GradientsInForward(torch.autograd.Function):
         return hidden_gradient * gradients[0], weight_gradient * gradients[0], None, None
 
 
-def chunk_rows(weight: Tensor) -> int:
-    return max(_MIN_CHUNK_ROWS, _CHUNK_LOGITS.get(weight.device.type, _ACCELERATOR_CHUNK_LOGITS) // len(weight))
+def _loss_and_gradients(
+    hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows, device = chunk_rows(weight), weight.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    cast_weight, weight_gradient, hidden_gradients, losses = weight.to(dtype), torch.zeros_like(weight), [], []
+    parts = hidden.to(dtype).split(rows)
+    for part, logits, wanted in zip(parts, _logits(parts, cast_weight), targets.split(rows), strict=True):
+        loss, odds, totals = _softmax_loss(logits, wanted, smoothing)
+        losses.append(loss.sum())
+        # Dividing by the totals after the products, where rows are narrow, saves a pass over the logits.
+        excess = _less_targets(odds, totals, wanted, smoothing).to(dtype)
+        scale = (wanted != IGNORE)[:, None] / totals
+        hidden_gradients.append(excess @ cast_weight * scale)
+        if dtype == weight.dtype:
+            weight_gradient.addmm_(excess.T, (part * scale).to(dtype))
+        else:
+            weight_gradient += excess.T @ (part * scale).to(dtype)
+    return torch.stack(losses).sum(), torch.cat(hidden_gradients).to(hidden.dtype), weight_gradient
+
+
+# What the compiler makes of it is faster on a GPU, but slower on a processor.
+_opaque = torch.library.custom_op("pcformer::loss_and_gradients", _loss_and_gradients, mutates_args=())
+_opaque.register_fake(lambda hidden, weight, *_: tuple(map(hidden.new_empty, [(), hidden.shape, weight.shape])))
+
+
+def _is_plain_cpu(weight: Tensor) -> bool:
+    return weight.is_cpu and not torch.is_autocast_enabled("cpu")
 
 
 def _logits(parts: Sequence[Tensor], weight: Tensor) -> Iterator[Tensor]:
     """part @ weight.T for each part. Each may overwrite the one before."""
-    needs_own_tensors = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()
-    if needs_own_tensors or not weight.is_cpu:
+    if torch.is_grad_enabled() or not _is_plain_cpu(weight):
         yield from (full_precision(part @ weight.T) for part in parts)
         return
     # A processor is up to twice as fast when the vocabulary comes first, and in memory that it has touched before.

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from pcformer.model import cross_entropy
 from pcformer.model.cross_entropy import IGNORE, summed_cross_entropy, token_losses
 
 
@@ -13,7 +14,11 @@ def problem():
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 @pytest.mark.parametrize("compiled", [False, True])
-def test_the_chunked_loss_equals_torchs_in_value_and_gradient(smoothing, compiled):
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_the_chunked_loss_equals_torchs_in_value_and_gradient(smoothing, compiled, as_on_a_gpu, monkeypatch):
+    if as_on_a_gpu:
+        monkeypatch.setattr(cross_entropy, "_is_plain_cpu", lambda _: False)
+    torch.compiler.reset()
     hidden, weight, targets = problem()
     ours = (
         torch.compile(summed_cross_entropy, backend="aot_eager", fullgraph=True) if compiled else summed_cross_entropy
