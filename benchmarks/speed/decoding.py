@@ -17,27 +17,28 @@ NEW_TOKENS = 128
 SENTENCES = 32
 SENTENCE_TOKENS = 32
 BEAM = 4
+DECODERS = "as gpt2", "predictive"
 
 
 def generation_contenders(shape: Shape, rows: int, compiled: bool) -> dict[str, Contender]:
     peers: dict[str, Contender] = {peer: partial(_peer_generation, peer, shape, rows, compiled) for peer in PEERS}
-    ours = {f"pcformer {name}": partial(_our_generation, name, shape, rows) for name in ("as gpt2", "predictive")}
-    return peers if compiled else peers | ours
+    return peers | {f"pcformer {name}": partial(_our_generation, name, shape, rows, compiled) for name in DECODERS}
 
 
 def beam_contenders(shape: Shape, compiled: bool) -> dict[str, Contender]:
     peers: dict[str, Contender] = {"transformers marian": partial(_peer_beam_search, shape, compiled)}
-    ours = {f"pcformer {name}": partial(_our_beam_search, name, shape) for name in ("as gpt2", "predictive")}
-    return peers if compiled else peers | ours
+    return peers | {f"pcformer {name}": partial(_our_beam_search, name, shape, compiled) for name in DECODERS}
 
 
 def _random_ids(shape: Shape, rows: int, length: int) -> torch.Tensor:
     return torch.randint(3, shape.vocab_size, (rows, length), generator=torch.Generator().manual_seed(0)).to(DEVICE)
 
 
-def _our_generation(name: str, shape: Shape, rows: int, turns: Turns) -> None:
+def _our_generation(name: str, shape: Shape, rows: int, compiled: bool, turns: Turns) -> None:
     model = TokenModel(shape.config(OURS[name]), shape.vocab_size, PredictiveDecoderLayer).to(DEVICE).eval()
     prompts = _random_ids(shape, rows, PROMPT_TOKENS).tolist()
+    if compiled:
+        model.decoder.compile()
     for _ in turns:
         generate_ids(model.decoder, model.vocabulary, prompts, NEW_TOKENS, Sampling(temperature=0))
 
@@ -60,13 +61,15 @@ def _peer_generation(peer: str, shape: Shape, rows: int, compiled: bool, turns: 
 
 
 @torch.inference_mode()
-def _our_beam_search(name: str, shape: Shape, turns: Turns) -> None:
+def _our_beam_search(name: str, shape: Shape, compiled: bool, turns: Turns) -> None:
     # Untrained and tied, a model would repeat its first input, the boundary, and so end at once.
     config = shape.config(OURS[name] | {"model.tie_embeddings": False})
     model = TokenModel(config, shape.vocab_size, PredictiveDecoderLayer, cross_attention=True).to(DEVICE).eval()
     model.vocabulary.output_weight[0] = 0  # An average logit keeps the boundary out of the beam.
     encoder, sources = Encoder(config.model).to(DEVICE).eval(), _random_ids(shape, SENTENCES, SENTENCE_TOKENS)
     lengths = torch.full_like(sources[:, 0], SENTENCE_TOKENS)
+    if compiled:
+        model.decoder.compile()
     for _ in turns:
         source = encoder(model.vocabulary.embedding(sources), lengths)
         outputs = beam_search(model.decoder, model.vocabulary, source, lengths, 0, Search(BEAM))

@@ -31,7 +31,7 @@ def contenders(shape: Shape, steps: int, compiled: bool, scratch: Path) -> dict[
     entries["pcformer predictive in a bare loop"] = partial(own_loop, shape.config(OURS["predictive"] | adamw), steps)
     if compiled == (DEVICE.type == "cuda"):
         return entries
-    # In the mode that is our slower one here, fewer take part, so that all fit in memory at once.
+    # All take part in the usual mode for the device. In the other, only these do, so that all fit in memory at once.
     return {name: entries[name] for name in [*PEERS, "pcformer as gpt2", "pcformer predictive"]}
 
 

@@ -33,10 +33,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def _is_thin(x: Tensor, weight: Tensor) -> bool:
     return (
         not torch.is_grad_enabled()
-        and not torch.compiler.is_compiling()
         and x.is_cpu
         and 0 < x.numel() <= FEW_ROWS * x.shape[-1]
         and weight.numel() >= LEAST_WEIGHTS
         and len(weight) > BLOCK_OUTPUTS
-        and torch.get_num_threads() > 1
+        and (torch.compiler.is_compiling() or torch.get_num_threads() > 1)  # The compiler cannot ask.
     )

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 
-from pcformer import Config, PredictiveDecoderLayer
+from pcformer import Config, ModelConfig, PredictiveDecoderLayer
 from pcformer.data.batch import Batch
 from pcformer.decoding.rollout import repeats, roll_out
 from pcformer.decoding.sampling import Sampling, generate_ids
@@ -94,3 +94,12 @@ def test_a_rollout_that_injects_every_token_measures_the_true_text():
 
 def test_a_repeat_is_a_run_of_four_tokens_seen_before():
     assert repeats([1, 2, 3, 4, 9, 1, 2, 3, 4, 9]) == [False] * 8 + [True] * 2
+
+
+def test_a_compiled_decoder_writes_the_same_text():
+    model = random_model(ModelConfig(width=16, layers=1, heads=2, context=16))
+    arguments = model.decoder, model.vocabulary, [[1, 2, 3], [4, 5, 6]], 8, Sampling()
+    expected = generate_ids(*arguments)
+    torch.compiler.reset()
+    model.decoder.compile(backend="aot_eager", fullgraph=True)
+    assert generate_ids(*arguments) == expected
