@@ -23,7 +23,7 @@ def contenders(shape: Shape, steps: int, compiled: bool, scratch: Path) -> dict[
     adamw = {"train.optimizer": "adamw", "train.lr": 1e-3, "train.compile": compiled}
     muon = adamw | {"train.optimizer": "muon"}
     ours = {f"pcformer {name}": settings | adamw for name, settings in OURS.items()}
-    ours["pcformer predictive with Muon"] = OURS["predictive"] | muon
+    ours |= {f"pcformer {name} with Muon": OURS[name] | muon for name in ("plain twin", "predictive")}
     entries: dict[str, Contender] = {peer: partial(peer_loop, peer, shape, steps, compiled) for peer in PEERS}
     for name, settings in ours.items():
         config = shape.config(settings | ENDLESS | {"out": scratch / f"{name} {compiled}"})

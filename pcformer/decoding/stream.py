@@ -5,6 +5,8 @@ from torch import Tensor
 
 from pcformer.model import Decoder
 
+_EXPECTED_STEPS = 1024  # The cache grows past this only if it has to, since a context may be very long.
+
 
 class Stream:
     """Feeds a decoder through its state. A row that fills the context re-encodes its last half from a zero state."""
@@ -38,6 +40,6 @@ class Stream:
         index = (lengths - keep)[:, None] + torch.arange(size, device=keep.device)
         kept = vectors[self.rows[:, None], index.clamp(max=vectors.shape[1] - 1)]
         self.window[:, :size] = kept
-        self.state = self.decoder.start(len(kept), room=self.context)
+        self.state = self.decoder.start(len(kept), room=min(self.context, size + _EXPECTED_STEPS))
         self._output, self._last = self.decoder(kept, None if keep.min() == size else keep, self.state), keep - 1
         self.hidden = self._output.hidden[self.rows, self._last]
