@@ -26,7 +26,7 @@ def sliding_loss(model, ids):
     losses = {}
     for start in range(0, len(ids) - 1, STRIDE):
         window = ids[start : start + CONTEXT + 1]
-        scores = model(window[None, :-1]).logits[0].log_softmax(-1)
+        scores = model(window[None, :-1]).logits[0].double().log_softmax(-1)
         for offset, target in enumerate(window[1:]):
             losses.setdefault(start + offset, -scores[offset, target].item())
     return sum(losses.values()) / len(losses)
