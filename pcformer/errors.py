@@ -29,3 +29,8 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     if nearest := get_close_matches(word.lstrip("-"), words, n=1):
         return f" Did you mean {words[nearest[0]]}?"
     return f" Choose from {', '.join(words.values())}." if 0 < len(words) <= _MOST_CHOICES_LISTED else ""
+
+
+def in_one_line(error: BaseException) -> str:
+    """Another library's message, to quote in one of ours."""
+    return " ".join(str(error).split())

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from pcformer.config import DriftConfig, ModelConfig, PredictiveConfig, load_config
 
 KINDS = ["predictive", "plain", "shift", "observe"]
+CURRICULUM = {"curriculum.stages": [{"share": 0.5, "teacher_forcing": 0.9}, {"share": 0.5, "teacher_forcing": 0.7}]}
 
 
 def randomise(module, seed=0):

@@ -12,7 +12,7 @@ import torch
 
 from pcformer.config import expand_home
 from pcformer.data.tokenizer import JSON_FILE, MODEL_FILE, JsonTokenizer
-from pcformer.errors import UserError, require
+from pcformer.errors import UserError, in_one_line, require
 from pcformer.loading.families import FAMILIES, Weights
 from pcformer.loading.origin import Origin
 
@@ -115,7 +115,7 @@ class PublishedModel:
         except (UserError, MemoryError):
             raise
         except Exception as error:
-            raise UserError(f"Cannot read the model in {self.name}: {_one_line(error)}") from None
+            raise UserError(f"Cannot read the model in {self.name}: {in_one_line(error):.200}") from None
         finally:
             logging.set_verbosity(verbosity)
             if bars:
@@ -135,12 +135,8 @@ def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
             "check model.pretrained, or run `hf auth login`."
         ) from None
     except Exception as error:
-        reason = _one_line(error.__cause__ or error)
+        reason = in_one_line(error.__cause__ or error)[:200]
         raise UserError(
             f"{name} is no folder, and cannot be fetched from the Hugging Face hub: {reason}\n"
             "Check model.pretrained. Without a network, run `pcformer prepare` elsewhere and share $HF_HOME."
         ) from None
-
-
-def _one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())[:200]

@@ -12,7 +12,7 @@ from torch import Tensor
 from pcformer.config import override
 from pcformer.config.paths import without_lost_cache
 from pcformer.console import warn
-from pcformer.errors import UserError, require
+from pcformer.errors import UserError, in_one_line, require
 from pcformer.model.layer import LayerClass, PredictiveDecoderLayer
 from pcformer.runs.files import replacing
 from pcformer.runs.folder import RunFolder
@@ -43,7 +43,7 @@ def load(
             check_layer((file.metadata() or {}).get("layer", layer.__name__), layer, folder)
         task.model.load_state_dict(load_file(folder.weights))
     except (SafetensorError, RuntimeError) as error:
-        detail = " ".join(str(error).split())
+        detail = in_one_line(error)
         raise UserError(f"{folder.weights} is damaged or does not fit the settings: {detail:.200}") from None
     decoder, drift = task.model.eval().decoder, config.model.drift
     decoder.control_drift(drift)

@@ -74,7 +74,7 @@ def _loss_and_gradients(
     return torch.stack(losses).sum(), torch.cat(hidden_gradients).to(hidden.dtype), weight_gradient
 
 
-# What the compiler makes of it is faster on a GPU, but slower on a processor.
+# On a processor, the compiler would only slow it down.
 _opaque = torch.library.custom_op("pcformer::loss_and_gradients", _loss_and_gradients, mutates_args=())
 _opaque.register_fake(lambda hidden, weight, *_: tuple(map(hidden.new_empty, [(), hidden.shape, weight.shape])))
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from pcformer.config import expand_home
 from pcformer.console import say
-from pcformer.errors import UserError
+from pcformer.errors import UserError, in_one_line
 from pcformer.robustness.options import ENCODER, MASKED_MODEL, Options
 from pcformer.robustness.search import RankedSearch
 from pcformer.robustness.word_lists import bare, in_place_of, read_word_list, replacements
@@ -75,7 +75,7 @@ class AttackModel:
                 name, use_safetensors=True, trust_remote_code=False
             )
         except (OSError, ValueError) as error:
-            detail = " ".join(str(error).split())
+            detail = in_one_line(error)
             raise UserError(f"Cannot load {name} ({detail:.200}); check {self.option}.") from None
 
     def _read(self, texts: Sequence[str]) -> Iterator[tuple[Any, Tensor]]:

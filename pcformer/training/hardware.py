@@ -15,7 +15,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 
 from pcformer.config import TrainConfig
 from pcformer.console import console
-from pcformer.errors import RunStopped, UserError
+from pcformer.errors import RunStopped, UserError, in_one_line
 from pcformer.loading.run import default_device
 
 # Dense bf16 TFLOP/s, from the makers' data sheets. The first name that matches counts.
@@ -46,7 +46,7 @@ def build_trainer(config: TrainConfig, callbacks: Sequence[Callback], cluster: C
             enable_model_summary=False,
         )
     except (MisconfigurationException, ValueError) as error:
-        detail = " ".join(str(error).split())
+        detail = in_one_line(error)
         raise UserError(
             f"train.accelerator, train.devices or train.nodes does not fit this machine: {detail}"
         ) from None
@@ -106,7 +106,7 @@ def explaining_failed_compilation() -> Iterator[None]:
     try:
         yield
     except BackendCompilerFailed as error:
-        cause = " ".join(str(error.inner_exception).split())
+        cause = in_one_line(error.inner_exception)
         raise RunStopped(f"torch could not compile the model: {cause:.300}\nLeave out train.compile.") from None
 
 

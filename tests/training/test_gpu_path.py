@@ -14,9 +14,8 @@ from pcformer.runs.folder import RunFolder
 from pcformer.tasks.translation import TranslationModel
 from pcformer.training.module import TrainingModule
 from tests.fixtures.make_runs import COMMON, TASKS
-from tests.support import tiny_config
+from tests.support import CURRICULUM, tiny_config
 
-CURRICULUM = {"curriculum.stages": [{"share": 0.5, "teacher_forcing": 0.9}, {"share": 0.5, "teacher_forcing": 0.7}]}
 EVERY_OPTION = {"model.predictive": {"window": 2, "precision": True, "working_memory": 2, "entry": "attention"}}
 CASES = {
     "language": CURRICULUM | EVERY_OPTION | {"objective.label_smoothing": 0.1, "model.dropout": 0.1},

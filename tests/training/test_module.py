@@ -12,11 +12,9 @@ from torch.nn import functional as F
 import pcformer
 from pcformer.data.language import LanguageData
 from pcformer.runs.folder import RunFolder
-from tests.support import model_configs, randomise, tiny_config
+from tests.support import CURRICULUM, model_configs, randomise, tiny_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
-
-CURRICULUM = {"curriculum.stages": [{"share": 0.5, "teacher_forcing": 0.9}, {"share": 0.5, "teacher_forcing": 0.7}]}
 
 
 def stock_trainer(**options):
