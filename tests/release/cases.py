@@ -1,0 +1,199 @@
+"""What is measured of the release and of every later version. Public API only, so that it outlives refactoring."""
+
+import io
+import json
+import re
+from contextlib import redirect_stdout, suppress
+from functools import reduce
+from importlib import import_module
+from inspect import signature
+from pathlib import Path
+
+import torch
+import yaml
+
+import pcformer
+from pcformer.cli.main import main
+from tests.fixtures import made_up
+
+HERE = Path(__file__).parent
+FOLDERS = HERE.parent / "fixtures" / "format-1"
+TINY = {
+    "data.vocab_size": 320,
+    "model.width": 8,
+    "model.layers": 2,
+    "model.heads": 2,
+    "model.context": 48,
+    "train.steps": 4,
+    "train.batch_tokens": 192,
+    "train.lr": 0.03,
+    "train.warmup": 1,
+    "train.select": "last",
+    "train.accelerator": "cpu",
+    "train.precision": "float32",
+    "log.report": False,
+    "log.progress": False,
+}
+DATA = {
+    "language": (made_up.text, ".txt"),
+    "translation": (made_up.parallel, ""),
+    "classification": (made_up.labelled, ".tsv"),
+    "frames": (made_up.episodes, ".npz"),
+}
+P, D = "model.predictive.", "model.defence."
+SAMPLING = {"curriculum.stages": [{"share": 0.25, "teacher_forcing": 1.0}, {"share": 0.75, "teacher_forcing": 0.5}]}
+CURVES = {
+    "language": {},
+    "language-no-memory": {P + "memory": "none"},
+    "language-recall": {P + "memory": "recall"},
+    "language-working-memory": {P + "working_memory": 3, P + "alpha": [0.5, 0.9]},
+    "language-plain": {"model.kind": "plain"},
+    "language-shift": {"model.kind": "shift"},
+    "language-observe": {"model.kind": "observe"},
+    "language-precision": {P + "precision": True},
+    "language-horizon": {P + "horizon": 3, P + "window": 2},
+    "language-entry": {P + "entry": "attention"},
+    "language-embedding": {P + "observation": "embedding", P + "error_width": 4},
+    "language-drift": {"model.drift.gain": 2.0, "model.drift.reset_every": 5, "model.drift.reset_above": 1.1},
+    "language-sampling": SAMPLING | {"curriculum.anchor_every": 8},
+    "language-accumulation": {"train.accumulation": 2},
+    "language-smoothing": {"objective.label_smoothing": 0.1},
+    "language-adamw": {"train.optimizer": "adamw", "train.decay": "cosine"},
+    "language-dropout": {"model.dropout": 0.1},
+    "language-llama": {"model.activation": "swiglu", "model.norm": "rms", "model.kv_heads": 1},
+    "translation": {},
+    "translation-plain": {"model.kind": "plain", "objective.label_smoothing": 0.1},
+    "translation-sampling": SAMPLING | {P + "query": "sum", "train.accumulation": 2},
+    "classification": {},
+    "classification-freelb": {D + "freelb": 0.1},
+    "classification-defences": {D + "spelling": True, D + "typos": 0.2, D + "splits": 0.2, D + "language": 0.5},
+    "frames": {"data.frames.observed": "action"},
+    "frames-gaussian": {"data.frames.loss": "gaussian"},
+    "frames-sampling": SAMPLING | {"data.frames.observed": "action"},
+}
+COLUMNS = ("train/loss", "train/task_loss", "train/free_energy", "grad_norm", "valid/loss", "valid/free_energy")
+LINES = ["the warm fox sees the snow today", "old aunt paints"]
+
+# Commands whose finished folders are kept. Each runs beside its data, into out/.
+_SMALL = TINY | {"model.layers": 1, "train.steps": 2}
+_ON_FRAMES = _SMALL | {"task": "frames", "data.train": "train.npz", "data.valid": "valid.npz"}
+_PROBE = {key: _SMALL[key] for key in _SMALL if key.startswith(("model.", "train.")) and key != "model.context"}
+del _PROBE["train.select"]
+EXPERIMENTS = {
+    "compare": ("--variants=predictive,plain --rates=1 --seeds=1", _ON_FRAMES),
+    "sweep": ("--grid objective.beta=0,0.3 --seeds=1", _ON_FRAMES),
+    "probe": (
+        "parity --variants=predictive --rates=1 --seeds=1 --no_report --train_lengths=2-6 --test_lengths=7-9"
+        " --examples=2",
+        _PROBE,
+    ),
+}
+
+
+def read(path):
+    return json.loads(Path(path).read_text(encoding="utf-8"))
+
+
+def flat(tree, prefix=""):
+    if not isinstance(tree, dict):
+        return {prefix[:-1]: tree}
+    return {name: value for key in tree for name, value in flat(tree[key], f"{prefix}{key}.").items()}
+
+
+def printed(*argv):
+    with redirect_stdout(io.StringIO()) as output, suppress(SystemExit):
+        main(list(argv))
+    return output.getvalue()
+
+
+def experiment(command):
+    own, settings = EXPERIMENTS[command]
+    flags = [f"--{key}={str(value).lower()}" for key, value in settings.items()]
+    return json.loads(printed(command, *own.split(), *flags, "--out=out", "--json"))
+
+
+def write_data(task):
+    write, suffix = DATA[task]
+    write(Path(f"train{suffix}"), 32)
+    write(Path(f"valid{suffix}"), 4)
+    return {"task": task, "data.train": f"train{suffix}", "data.valid": f"valid{suffix}"}
+
+
+def curve(name):
+    """Trains in the working directory."""
+    every_step = {"out": "run", "log.every": 1, "train.eval_every": 1}
+    pcformer.fit(pcformer.load_config(overrides=TINY | write_data(name.split("-")[0]) | every_step | CURVES[name]))
+    rows = [json.loads(line) for line in Path("run/metrics.jsonl").read_text(encoding="utf-8").splitlines()]
+    figures = {column: [row[column] for row in rows if column in row] for column in COLUMNS}
+    if "drift" in name:  # It acts on the finished model only.
+        figures["evaluated"] = [pcformer.load("run", "cpu").evaluate()["loss"]]
+    return {column: values for column, values in figures.items() if values}
+
+
+def outputs():
+    """Of kept weights, since training again would add its rounding to near ties."""
+    texts = {}
+    for name in ("language", "memories", "published"):
+        task = pcformer.load(FOLDERS / name / "run", "cpu")
+        texts[name] = [task.generate(line, max_tokens=12, temperature=0) for line in LINES]
+    for name in ("translation", "fluent"):
+        task = pcformer.load(FOLDERS / name / "run", "cpu")
+        texts[name] = [task.translate(LINES, beam=beam) for beam in (1, 4)]
+    texts["classification"] = pcformer.load(FOLDERS / "classification" / "run", "cpu").classify(LINES)
+    return texts
+
+
+def documented():
+    """Each name of the manual with its object. `<name>` is an instance: the manual does not say where its class is."""
+    found = {}
+    for line in (HERE / "names.txt").read_text(encoding="utf-8").splitlines():
+        home, names = line.split(": ")
+        owner = _instance(home[1:-1]) if home.startswith("<") else import_module(home)
+        found |= {f"{home}:{name}": reduce(getattr, name.split("."), owner) for name in names.split()}
+    return found
+
+
+def _instance(name):
+    if name in DATA:
+        return pcformer.load(FOLDERS / name / "run", "cpu")
+    if name == "stream":
+        return _instance("frames").stream()
+    if name == "forecast":
+        return _instance("stream").step({"state": torch.zeros(2).numpy(), "action": torch.zeros(2).numpy()})
+    if name in ("corpus", "parallel"):
+        corpus, config = import_module("pcformer.data.corpus"), import_module("pcformer.config.data").DataConfig
+        if name == "corpus":
+            return corpus.TextCorpus(config(train=str(FOLDERS / "language" / "train.txt"), vocab_size=320))
+        return corpus.ParallelCorpus(config(train=str(FOLDERS / "translation" / "train"), vocab_size=320))
+    if name == "tokens":
+        return _instance("corpus").tokens("valid")
+    if name == "source":
+        return import_module("pcformer.loading.pretrained").open_source(str(FOLDERS / "language" / "run"))
+    if name == "probe task":
+        return import_module("pcformer.theory.probes").TASKS["dyck2"]
+    layer = pcformer.PredictiveDecoderLayer if name == "trace" else pcformer.Decoder
+    result = layer(pcformer.ModelConfig(width=8, heads=2))(torch.zeros(1, 2, 8))
+    return result[1] if name == "trace" else result
+
+
+def parameters(thing):
+    """Names that may be given by position, in order, and those that go by keyword only."""
+    if not callable(thing) or isinstance(thing, torch.nn.Module):
+        return None
+    try:
+        found = [one for one in signature(thing).parameters.values() if one.name != "self"]
+    except ValueError:  # Exceptions have no signature.
+        return None
+    return {
+        "positional": [one.name for one in found if one.kind <= one.POSITIONAL_OR_KEYWORD],
+        "keyword": [one.name for one in found if one.kind == one.KEYWORD_ONLY],
+    }
+
+
+def flags(command):
+    return sorted(set(re.findall(r"(?<![\w-])--[a-z][\w.]*\w", printed(command, "--help"))))
+
+
+def defaults():
+    settings = flat(yaml.safe_load(printed("fit", "--print_config")))
+    return {key: value for key, value in settings.items() if key != "format_version"}

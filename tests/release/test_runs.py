@@ -1,0 +1,77 @@
+"""Folders that earlier versions wrote. If one fails here, users' runs would too: mend the code, not the folder."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import pcformer
+from pcformer.cli.main import main
+from tests.release import cases
+from tests.release.cases import FOLDERS, flat, read
+
+FINISHED = sorted(path.parents[1] for path in FOLDERS.parent.glob("format-*/*/run/summary.json"))
+every_finished_run = pytest.mark.parametrize("folder", FINISHED, ids=lambda path: f"{path.parent.name}-{path.name}")
+
+
+@pytest.fixture
+def enter_copy(tmp_path, monkeypatch):
+    return lambda folder: monkeypatch.chdir(shutil.copytree(folder, tmp_path / "copy"))
+
+
+def assert_figures(measured, recorded):
+    figures = flat(measured)
+    for name, value in flat(recorded).items():
+        if not name.endswith("signature"):  # It names sacreBLEU's version.
+            assert figures[name] == (value and pytest.approx(value, rel=1e-4)), name
+
+
+def assert_resumes(capsys, stopped_at):
+    history, expected = Path("run/metrics.jsonl").read_bytes(), read("resumed.json")
+    main(["fit", "--config", "run/config.yaml", "--train.steps", str(expected["step"]), "--json"])
+    output = capsys.readouterr()
+    summary = json.loads(output.out)
+    assert f"Resuming from step {stopped_at}." in output.err
+    assert {"step": summary["step"], "loss": summary["valid"]["loss"]} == pytest.approx(expected, rel=1e-3)
+    assert Path("run/metrics.jsonl").read_bytes().startswith(history)
+
+
+def test_there_is_a_run_of_every_task():
+    assert {folder.name for folder in FINISHED} >= set(cases.DATA)
+
+
+@every_finished_run
+def test_an_old_run_gives_its_recorded_figures(folder, enter_copy):
+    enter_copy(folder)
+    assert_figures(pcformer.load("run", "cpu").evaluate(), read("run/summary.json")["valid"])
+
+
+@every_finished_run
+def test_an_old_run_resumes_as_it_did_when_it_was_written(folder, enter_copy, capsys):
+    enter_copy(folder)
+    assert_resumes(capsys, read("run/summary.json")["step"])
+
+
+def test_an_interrupted_run_ends_as_it_would_have(enter_copy, capsys):
+    enter_copy(FOLDERS / "interrupted")
+    assert_resumes(capsys, 3)
+
+
+def test_an_export_gives_the_figures_of_its_run():
+    figures = pcformer.load(FOLDERS / "export" / "out", "cpu").evaluate(str(FOLDERS / "memories" / "valid.txt"))
+    assert figures["loss"] == pytest.approx(read(FOLDERS / "memories/run/summary.json")["valid"]["loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("command", cases.EXPERIMENTS)
+def test_a_finished_experiment_reopens_without_training(command, enter_copy):
+    def trained():
+        return {path: path.read_bytes() for path in Path("out/runs").glob("*/metrics.jsonl")}
+
+    enter_copy(FOLDERS / command)
+    before, results = trained(), cases.experiment(command)
+    assert before
+    assert trained() == before
+    key = {"compare": "variants", "sweep": "cells", "probe": "models"}[command]
+    for row, recorded in zip(results[key], read("printed.json")[key], strict=True):
+        assert_figures(row, {name: value for name, value in flat(recorded).items() if isinstance(value, float)})
