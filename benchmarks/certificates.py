@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pcformer import load_config
-from pcformer.data.lines import read_lines
+from pcformer.data.readers.lines import read_lines
 from pcformer.report.table import Table, format_cell
 from pcformer.theory.certificates import BoundOptions, certify
 from pcformer.theory.claims import Result

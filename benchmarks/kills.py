@@ -20,8 +20,7 @@ from typing import Any
 
 from benchmarks import forked
 from pcformer.cli.main import main as pcformer
-from pcformer.runs.folder import RunFolder
-from pcformer.runs.metrics import Row
+from pcformer.runs.folder import Row, RunFolder
 
 SETTINGS = {
     "data.vocab_size": 300,

@@ -5,7 +5,7 @@ import argparse
 import torch
 
 import pcformer
-from pcformer.data.batch import Batch
+from pcformer.data.batches import Batch
 from pcformer.report.table import Cell, Table
 
 CORRUPTED_SHARE = 0.1
@@ -20,7 +20,7 @@ def losses(run: str) -> list[Cell]:
         return batch._replace(inputs=noise.where(replaced, batch.inputs))
 
     clean = task.open_data()[0].evaluation_batches("valid")
-    return [run, *(task.measure(batches).figures(0)["loss"] for batches in (clean, list(map(corrupted, clean))))]
+    return [run, *(task.measure(batches).metrics(0)["loss"] for batches in (clean, list(map(corrupted, clean))))]
 
 
 if __name__ == "__main__":

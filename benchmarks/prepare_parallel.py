@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from prepare import measure
 
 from pcformer.config.data import DataConfig
-from pcformer.data.parallel_files import read_pairs, split_parts
+from pcformer.data.readers.parallel import read_pairs, split_parts
 
 MAX_MEBIBYTES = 4096
 MAX_PADDING = 0.15

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 import pcformer
-from pcformer.data.batch import Batch
+from pcformer.data.batches import Batch
 
 MODELS = ["distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"]
 PROMPTS = ["The history of the telescope begins", "def fibonacci(n):\n", "In 1969, 3 astronauts"]

@@ -7,9 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pcformer.config import ModelConfig
-from pcformer.report.figures import lines
-from pcformer.report.series import Series
-from pcformer.report.style import save_figure
+from pcformer.report.figures import Series, lines, save_figure
 from pcformer.runs.folder import RunFolder
 
 PLAIN = "plain"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pcformer.data.lines import read_lines
+from pcformer.data.readers.lines import read_lines
 
 SPLITS = "train", "valid", "test"
 FRAMES = 65

@@ -21,7 +21,7 @@ from stream_data import SPLITS, write_simulation, write_speech
 import pcformer
 from pcformer.config import Config, override
 from pcformer.data.frames import FramesData
-from pcformer.data.recordings import Recording, frame_count
+from pcformer.data.readers.recordings import Recording, frame_count
 from pcformer.report.table import Table
 from pcformer.runs.files import read_json, write_json
 from pcformer.tasks.frames import FramesTask

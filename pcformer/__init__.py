@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from pcformer.moved import keep_released_paths
+
 if TYPE_CHECKING:
     from pcformer.config import Config, ModelConfig, load_config
     from pcformer.errors import RunStopped, UserError
@@ -42,6 +44,8 @@ _HOMES = {
     "training.module": ["TrainingModule"],
     "training.start": ["lightning_parts", "prepare"],
 }
+
+keep_released_paths()
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,20 @@ import pcformer
 
 ROOT = Path(pcformer.__file__).parent
 ORDER = [
-    *("errors", "console", "config", "runs", "report", "model", "data", "decoding", "tasks", "loading", "training"),
+    *(
+        "moved",
+        "errors",
+        "console",
+        "config",
+        "runs",
+        "report",
+        "model",
+        "data",
+        "decoding",
+        "tasks",
+        "loading",
+        "training",
+    ),
     *("experiments", "robustness", "theory", "cli"),
 ]
 

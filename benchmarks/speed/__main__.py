@@ -11,7 +11,7 @@ from benchmarks.speed import decoding, layer_cost, time_to_loss, training
 from benchmarks.speed.harness import Contender, race, results_table
 from benchmarks.speed.shapes import DEVICE, OURS, PEERS, SHAPES
 from pcformer.console import say
-from pcformer.model.sizing import training_flops_per_token
+from pcformer.model.decoder import training_flops_per_token
 from pcformer.report.table import Table
 from pcformer.tasks.model import TokenModel
 from pcformer.training.hardware import describe_device, peak_flops

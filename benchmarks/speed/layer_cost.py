@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.speed.shapes import OURS, Shape
 from pcformer import Decoder
-from pcformer.model import Span
+from pcformer.model import ForwardContext
 from pcformer.model.error_path import ErrorPath
 from pcformer.report.table import Cell
 from pcformer.training.allocator import reuse_freed_memory
@@ -48,7 +48,7 @@ def _one_pass(path: ErrorPath, x: Tensor) -> tuple[float, int]:
 
     began = time.perf_counter()
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        trace = path(x, x, Span(x, torch.arange(x.shape[1])[None]), None)
+        trace = path(x, x, ForwardContext(x, torch.arange(x.shape[1])[None]), None)
         loss = trace.correction.sum() + trace.energy().sum()
     loss.backward()
     return time.perf_counter() - began, sum(kept.values())

@@ -12,12 +12,12 @@ import torch
 import pcformer
 from benchmarks.speed.shapes import DEVICE, OURS, PeerLoss, Shape, autocast
 from benchmarks.speed.training import peer_optimizer, train_step
-from pcformer.data.batch import Batch
+from pcformer.data.batches import Batch
 from pcformer.data.language import LanguageData
-from pcformer.data.stdlib import stdlib_files
+from pcformer.data.readers.text import stdlib_files
 from pcformer.runs.folder import RunFolder
 from pcformer.training.allocator import reuse_freed_memory
-from pcformer.training.schedule import Schedule
+from pcformer.training.optimizer import Schedule
 
 FIRST_PEER_RATE, FIRST_OWN_RATE = 1e-3, 6e-3
 TUNING_SHARE, SHORTER_SHARES, LONGER_SHARES = 0.35, [0.28, 0.22], [0.42, 0.5, 0.7]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import pcformer
 from benchmarks.speed.harness import Contender, Turns
 from benchmarks.speed.shapes import DEVICE, OURS, PEERS, PeerLoss, Shape, autocast
-from pcformer.data.batch import Batch, StepBatch
+from pcformer.data.batches import Batch, StepBatch
 from pcformer.data.language import LanguageData
 from pcformer.training.allocator import reuse_freed_memory
 from pcformer.training.optimizer import MuonAdamW

@@ -101,7 +101,7 @@ def load_run(args: argparse.Namespace, *tasks: str) -> Any:
     return pcformer.load(args.run, args.device, overrides=args.overrides)
 
 
-def print_figures(figures: dict[str, Any], as_json: bool, title: str = "") -> None:
+def print_metrics(figures: dict[str, Any], as_json: bool, title: str = "") -> None:
     if as_json:
         print(to_json(figures))
     else:

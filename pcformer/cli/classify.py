@@ -8,9 +8,8 @@ from pcformer.cli.arguments import Parser, load_run
 from pcformer.cli.piping import input_chunks
 from pcformer.config import DataConfig
 from pcformer.console import printable
-from pcformer.data.columns import text_column
-from pcformer.data.lines import read_lines
-from pcformer.data.tables import is_table, read_table
+from pcformer.data.readers.lines import read_lines
+from pcformer.data.readers.tables import is_table, read_table, text_column
 from pcformer.runs.files import to_json
 
 _CHUNK_TEXTS = 2000

@@ -1,7 +1,7 @@
 from argparse import ArgumentTypeError, Namespace
 from typing import Any
 
-from pcformer.cli.arguments import Parser, load_run, print_figures
+from pcformer.cli.arguments import Parser, load_run, print_metrics
 from pcformer.config.paths import WITHHELD
 from pcformer.console import warn
 from pcformer.errors import require
@@ -65,7 +65,7 @@ def run(args: Namespace) -> None:
     rollout = _rollout(task, args) if options.pop("rollout", None) is not None else []
     figures = task.evaluate(args.data, args.split, **options)
     title = args.data or {"valid": "Validation", "test": "Test"}[args.split]
-    print_figures(figures | {"rollout": rollout} if rollout and args.json else figures, args.json, title)
+    print_metrics(figures | {"rollout": rollout} if rollout and args.json else figures, args.json, title)
     if rollout and not args.json:
         print()
         rows = [row | {"inject_every": row["inject_every"] or "never"} for row in rollout]

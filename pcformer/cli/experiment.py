@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections.abc import Callable
 
-from pcformer.cli.arguments import Parser, print_figures, read_config
+from pcformer.cli.arguments import Parser, print_metrics, read_config
 from pcformer.config import Config
 from pcformer.console import printable, warn
 from pcformer.errors import RunStopped
@@ -38,7 +38,7 @@ def run_experiment(experiment: Experiment, args: Namespace, tables: Callable[[Re
     if args.list_jobs:
         _list_jobs(experiment.job_table(), args.json)
     elif args.job is not None:
-        print_figures(experiment.run_job(args.job).record(experiment.metric), args.json)
+        print_metrics(experiment.run_job(args.job).record(experiment.metric), args.json)
     else:
         _show(experiment, experiment.run(args.workers), args.json, tables)
     if failed := len(experiment.failures):

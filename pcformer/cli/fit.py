@@ -1,7 +1,7 @@
 from argparse import Namespace
 
 import pcformer
-from pcformer.cli.arguments import Parser, print_figures, read_config
+from pcformer.cli.arguments import Parser, print_metrics, read_config
 from pcformer.console import printable
 from pcformer.runs.folder import RunFolder
 
@@ -18,7 +18,7 @@ def run(args: Namespace) -> None:
     summary = pcformer.fit(config)
     if not summary:
         return
-    print_figures(summary if args.json else summary["valid"], args.json, "Validation")
+    print_metrics(summary if args.json else summary["valid"], args.json, "Validation")
     if args.json:
         return
     for sample in summary["samples"][:_SAMPLES_SHOWN]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pcformer.config import expand_home
 from pcformer.console import say
-from pcformer.data.lines import decode_lines
+from pcformer.data.readers.lines import decode_lines
 
 
 def input_chunks(

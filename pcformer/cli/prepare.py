@@ -1,7 +1,7 @@
 from argparse import Namespace
 
 import pcformer
-from pcformer.cli.arguments import Parser, print_figures, read_config
+from pcformer.cli.arguments import Parser, print_metrics, read_config
 
 
 def add_arguments(parser: Parser) -> None:
@@ -11,4 +11,4 @@ def add_arguments(parser: Parser) -> None:
 
 def run(args: Namespace) -> None:
     config = read_config(args)
-    print_figures(pcformer.prepare(config), args.json)
+    print_metrics(pcformer.prepare(config), args.json)

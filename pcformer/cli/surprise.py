@@ -6,7 +6,7 @@ from pathlib import Path
 from pcformer.cli.arguments import Parser, load_run
 from pcformer.config import expand_home
 from pcformer.console import say
-from pcformer.data.lines import read_lines
+from pcformer.data.readers.lines import read_lines
 from pcformer.errors import require
 from pcformer.runs.files import to_json
 from pcformer.runs.folder import RunFolder

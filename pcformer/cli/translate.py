@@ -4,7 +4,7 @@ from functools import partial
 from pcformer.cli.arguments import Parser, load_run
 from pcformer.cli.piping import input_chunks
 from pcformer.console import printable
-from pcformer.data.lines import read_lines
+from pcformer.data.readers.lines import read_lines
 
 _CHUNK_LINES = 10_000
 

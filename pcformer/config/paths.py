@@ -3,8 +3,7 @@
 import os
 from pathlib import Path
 
-from pcformer.config.home import expand_home
-from pcformer.config.reading import flatten, override
+from pcformer.config.reading import expand_home, flatten, override
 from pcformer.config.schema import Config
 
 DATA_LOCATIONS = ("data.train", "data.valid", "data.test", "data.cache")

@@ -1,20 +1,26 @@
 """One way to configure: the defaults, then a YAML file or recipe, then overrides."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, fields, is_dataclass
+from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from jsonargparse import ArgumentError, ArgumentParser
 
-from pcformer.config.hints import nearest_setting, values_of
-from pcformer.config.home import expand_home
 from pcformer.config.schema import Config
 from pcformer.config.training import Stage
 from pcformer.config.yaml_file import dump_yaml, read_yaml_mapping
-from pcformer.errors import UserError, require
+from pcformer.errors import UserError, did_you_mean, require
+
+
+def expand_home(path: str | Path) -> Path:
+    """As a shell does it: a ~name that is no user's is an ordinary name, where `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
 
 FORMAT_VERSION = 1
 
@@ -126,3 +132,43 @@ def _construct(defaults: Any, values: dict[str, Any], prefix: str) -> Any:
         default, key = getattr(defaults, field.name), prefix + field.name
         arguments[field.name] = _construct(default, values, f"{key}.") if is_dataclass(default) else values[key]
     return type(defaults)(**arguments)
+
+
+_NAMES_IN_OTHER_TOOLS = {
+    "batch_size": "train.batch_tokens",
+    "device": "train.accelerator",
+    "epochs": "train.steps",
+    "learning_rate": "train.lr",
+}
+_VALUES: dict[Any, str] = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    type(None): "null",
+    list[float]: "a list such as [0.5,0.9]",
+    list[str]: "a list such as [a,b]",
+    list[Stage]: "a list of stages such as [{share: 1, teacher_forcing: 0.9, beta: 0.2}]",
+}
+
+
+def nearest_setting(key: str, known: list[str]) -> str:
+    """A sentence that names the setting that was probably meant. Its section is often left out, or wrong."""
+    name = key.rpartition(".")[2]
+    if name in _NAMES_IN_OTHER_TOOLS:
+        return f" Did you mean {_NAMES_IN_OTHER_TOOLS[name]}?"
+    names = {other: other.rpartition(".")[2] for other in known}
+    close = get_close_matches(name, names.values(), n=1, cutoff=0.75)
+    if alike := [other for other in known if names[other] in close]:
+        return f" Did you mean {get_close_matches(key, alike, n=1, cutoff=0)[0]}?"
+    return did_you_mean(key, known) or " `pcformer fit --help` lists them all."
+
+
+def values_of(key: str) -> str:
+    """What a setting takes, in words."""
+    annotation: Any = Config
+    for name in key.split("."):
+        annotation = get_type_hints(annotation)[name]
+    if get_origin(annotation) is Literal:
+        return f"one of {', '.join(get_args(annotation))}"
+    return _VALUES.get(annotation) or " or ".join(_VALUES[kind] for kind in get_args(annotation))

@@ -5,8 +5,7 @@ from typing import Literal
 
 from pcformer.config import checks
 from pcformer.config.data import DataConfig
-from pcformer.config.defence import DefenceConfig
-from pcformer.config.model import ModelConfig
+from pcformer.config.model import DefenceConfig, ModelConfig
 from pcformer.config.training import CurriculumConfig, LogConfig, ObjectiveConfig, TrainConfig
 from pcformer.errors import require
 

@@ -12,7 +12,7 @@ from filelock import AcquireReturnProxy, BaseFileLock, FileLock, Timeout
 
 from pcformer.config import DataConfig, expand_home
 from pcformer.console import say
-from pcformer.data.lines import reading
+from pcformer.data.readers.lines import reading
 from pcformer.errors import UserError
 from pcformer.runs.files import PARTIAL_SUFFIX
 

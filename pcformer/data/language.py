@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from pcformer.data.batch import Batch, LazyBatches, pad_rows
+from pcformer.data.batches import Batch, LazyBatches, pad_rows, shuffled
 from pcformer.data.corpus import TextCorpus
 from pcformer.data.module import CorpusData, Split
-from pcformer.data.order import shuffled
 from pcformer.errors import require
-from pcformer.model.cross_entropy import IGNORE
+from pcformer.model.vocabulary import IGNORE
 
 
 class LanguageData(CorpusData[TextCorpus]):

@@ -10,9 +10,9 @@ import numpy as np
 from lightning.pytorch import LightningDataModule
 
 from pcformer.config import Config
-from pcformer.data.batch import Batch, StepBatch
+from pcformer.data.batches import Batch, StepBatch
 from pcformer.data.corpus import Corpus
-from pcformer.data.sources import Split
+from pcformer.data.readers.sources import Split
 from pcformer.data.tokenizer import Tokenizer
 
 

@@ -8,14 +8,13 @@ import numpy as np
 
 from pcformer.config import Config
 from pcformer.console import say
-from pcformer.data.batch import Batch, LazyBatches, pad_rows
-from pcformer.data.buckets import NO_PAIR, Buckets, sorted_batches
+from pcformer.data.batches import NO_PAIR, Batch, Buckets, LazyBatches, pad_rows, sorted_batches
 from pcformer.data.corpus import ParallelCorpus
 from pcformer.data.module import CorpusData, Split
-from pcformer.data.parallel_files import Pair
+from pcformer.data.readers.parallel import Pair
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.errors import require
-from pcformer.model.cross_entropy import IGNORE
+from pcformer.model.vocabulary import IGNORE
 
 Ids = Sequence[int] | np.ndarray
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcformer.data.frame_codec import FrameCodec
-from pcformer.data.recordings import Streams, as_recording
-from pcformer.decoding.stream import Stream
+from pcformer.data.frames import FrameCodec
+from pcformer.data.readers.recordings import Streams, as_recording
+from pcformer.decoding.sampling import Stream
 from pcformer.model import Decoder
 
 PROMPT_FRAMES = 8

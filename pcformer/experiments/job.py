@@ -12,8 +12,7 @@ from pcformer.config import Config, flatten
 from pcformer.experiments.folder import ExperimentFolder
 from pcformer.experiments.metrics import direction
 from pcformer.runs.files import read_json
-from pcformer.runs.folder import RunFolder
-from pcformer.runs.metrics import Row
+from pcformer.runs.folder import Row, RunFolder
 from pcformer.runs.resuming import CURES_FOR_DIVERGENCE
 
 Split = Literal["valid", "test"]

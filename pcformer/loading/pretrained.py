@@ -1,23 +1,92 @@
 """Starting a run from `model.pretrained`: a published model, or an earlier run."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
+from itertools import count, islice
+from pathlib import Path
 
+import numpy as np
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
 
-from pcformer.config import Config, ModelConfig
+from pcformer.config import Config, ModelConfig, flatten
+from pcformer.data.batches import Batch
 from pcformer.data.classification import LabelledCodec
 from pcformer.data.module import Codec, TaskData
 from pcformer.data.tokenizer import Tokenizer
-from pcformer.errors import require
-from pcformer.loading.calibration import calibrate
-from pcformer.loading.earlier_run import EarlierRun, tokenizer_of
+from pcformer.errors import UserError, require
 from pcformer.loading.families import Weights
+from pcformer.loading.origin import Origin
 from pcformer.loading.published import PublishedModel
-from pcformer.model.norms import Standardiser
+from pcformer.model.state import real_positions
+from pcformer.model.transformer import Standardiser
 from pcformer.runs.folder import RunFolder
 from pcformer.tasks import Task, task_class
+from pcformer.tasks.model import TaskModel
+
+_SHAPE = [
+    *("width", "layers", "heads", "kv_heads", "activation", "norm", "norm_eps", "bias"),
+    *("positions", "rotary_base", "qk_norm", "tie_embeddings", "scale_embeddings"),
+]
+_ENCODER_SHAPE = ["encoder_layers", "encoder_ffn_ratio"]
+
+
+class EarlierRun:
+    def __init__(self, path: str | Path) -> None:
+        self.folder = folder = RunFolder.existing(path)
+        self.config = folder.read_config()
+        require(folder.weights.is_file(), f"{path} has no model.safetensors yet; let it reach its first validation.")
+        self.codec = task_class(self.config.task).load_codec(folder.path)
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return tokenizer_of(self.codec)
+
+    @cached_property
+    def origin(self) -> Origin:
+        model, values = self.config.model, flatten(self.config)
+        names = _SHAPE + (_ENCODER_SHAPE if self.config.task == "translation" else [])
+        shape = {f"model.{name}": values[f"model.{name}"] for name in names}
+        ffn_width = self.weights()["decoder.layers.0.ffn.down.weight"].shape[1]
+        inherited = ("model.kind", "model.context", "model.predictive.")
+        defaults = {key: value for key, value in values.items() if key.startswith(inherited)}
+        if model.kind != "predictive":  # A twin has been widened already.
+            defaults["model.ffn_width"] = ffn_width
+        return Origin(
+            shape=shape | {"model.ffn_ratio": ffn_width / model.width},
+            defaults=defaults,
+            positions=model.context if model.positions == "learned" else None,
+        )
+
+    def weights(self) -> Weights:
+        try:
+            weights = load_file(self.folder.weights)
+        except SafetensorError as error:
+            raise UserError(f"{self.folder.weights} is damaged: {error}") from None
+        return _with_added_units_merged(weights, gated=self.config.model.activation == "swiglu")
+
+
+def tokenizer_of(codec: object) -> Tokenizer | None:
+    if isinstance(codec, LabelledCodec):
+        return codec.tokenizer
+    return codec if isinstance(codec, Tokenizer) else None
+
+
+def _with_added_units_merged(weights: Weights, gated: bool) -> Weights:
+    """The units that the earlier run added to its own source are no longer new, so they join the others."""
+    for added in [name for name in weights if ".ffn.added." in name]:
+        name = added.replace(".added.", ".")
+        parts = [weights[name], weights.pop(added)]
+        if name.endswith(".down.weight"):
+            weights[name] = torch.cat(parts, 1)
+        else:  # All gates come before all values.
+            weights[name] = torch.cat([part.unflatten(0, (1 + gated, -1)) for part in parts], 1).flatten(0, 1)
+    return weights
+
 
 Source = PublishedModel | EarlierRun
 
@@ -124,3 +193,50 @@ def _fitting_weights(source: Source, task: Task) -> Weights:
 
 def _labels(codec: object) -> list[str] | None:
     return codec.labels if isinstance(codec, LabelledCodec) else None
+
+
+BATCHES = 4
+BATCH_TOKENS = 512
+SMALLEST_DEVIATION = 0.1
+"""As a share of the median channel's: one that is nearly constant in the sample must not be blown up later."""
+
+
+@torch.no_grad()
+def calibrate(model: TaskModel, standardisers: Sequence[Standardiser], data: TaskData) -> None:
+    """Set each channel's mean and deviation from the first training rows, which are the same on every rank.
+
+    One pass is enough while the error paths have no effect on the output. A row's first position is left out: it
+    serves as an attention sink, with values hundreds of times those of any other.
+    """
+    seen: dict[Standardiser, list[Tensor]] = {standardiser: [] for standardiser in standardisers}
+
+    def record(standardiser: Standardiser, inputs: tuple[Tensor]) -> None:
+        real = real_positions(batch.row_lengths(), batch.inputs.shape[1])
+        values = inputs[0][:, 1:][real[:, 1:]].double()
+        seen[standardiser].append(torch.stack([torch.ones_like(values), values, values.square()]).sum(1))
+
+    hooks, training = [standardiser.register_forward_pre_hook(record) for standardiser in seen], model.training
+    for batch in islice(_first_batches(data), BATCHES):
+        model.summed_loss(model.eval().decode(batch), batch)
+    model.train(training)
+    for hook in hooks:
+        hook.remove()
+    for standardiser, sums in seen.items():
+        _set_statistics(standardiser, *torch.stack(sums).sum(0))
+
+
+def _first_batches(data: TaskData) -> Iterator[Batch]:
+    """Small batches, whatever the size of a step and however devices share it."""
+    rng, parts = np.random.default_rng(data.config.seed), data.config.train.batch_tokens // BATCH_TOKENS
+    for step in count():
+        rows = data.training_rows(step)
+        for share in np.array_split(rows, np.clip(parts, 1, len(rows))):
+            yield data.training_batch(share, rng)
+
+
+def _set_statistics(standardiser: Standardiser, positions: Tensor, total: Tensor, squares: Tensor) -> None:
+    mean = total / positions
+    deviation = (squares / positions - mean.square()).clamp(min=0).sqrt()
+    if deviation.median() > 0:
+        standardiser.mean.copy_(mean)
+        standardiser.deviation.copy_(deviation.clamp(min=SMALLEST_DEVIATION * deviation.median()))

@@ -13,7 +13,7 @@ from pcformer.config import override
 from pcformer.config.paths import without_lost_cache
 from pcformer.console import warn
 from pcformer.errors import UserError, in_one_line, require
-from pcformer.model.layer import LayerClass, PredictiveDecoderLayer
+from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
 from pcformer.runs.files import replacing
 from pcformer.runs.folder import RunFolder
 from pcformer.tasks import Task, task_class

@@ -3,11 +3,9 @@
 Shapes in comments: B rows, T positions, S source positions, D width, K error width, H heads, E head width.
 """
 
-from pcformer.model.decoder import Decoder, DecoderOutput, Encoder
-from pcformer.model.free_energy import ErrorTrace, free_energy
-from pcformer.model.layer import PredictiveDecoderLayer
-from pcformer.model.span import Source, Span
-from pcformer.model.state import DecoderState, LayerState
+from pcformer.model.decoder import Decoder, DecoderOutput, Encoder, PredictiveDecoderLayer
+from pcformer.model.error_path import ErrorTrace, free_energy
+from pcformer.model.state import DecoderState, ForwardContext, LayerState, Source
 
 __all__ = [
     "Decoder",
@@ -15,9 +13,9 @@ __all__ = [
     "DecoderState",
     "Encoder",
     "ErrorTrace",
+    "ForwardContext",
     "LayerState",
     "PredictiveDecoderLayer",
     "Source",
-    "Span",
     "free_energy",
 ]

@@ -1,20 +1,120 @@
-"""The stacks of layers. They take vectors, not token ids, so that every task can use them."""
+"""The predictive layer and its stacks. They take vectors, not token ids, so that every task can use them."""
 
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from pcformer.config import DriftConfig, ModelConfig
-from pcformer.model.error_path import ErrorPath
-from pcformer.model.free_energy import ErrorTrace, FreeEnergy
-from pcformer.model.layer import LayerClass, PredictiveDecoderLayer
-from pcformer.model.norms import build_norm, full_precision
-from pcformer.model.positions import Positions
-from pcformer.model.sizing import decoder_ffn_width
-from pcformer.model.span import Source, Span, real_positions
-from pcformer.model.state import DecoderState
+from pcformer.model.error_path import ErrorPath, ErrorTrace, FreeEnergy
+from pcformer.model.memory import ErrorRecall
+from pcformer.model.state import DecoderState, ForwardContext, LayerState, Source, real_positions
+from pcformer.model.transformer import CrossAttention, FeedForward, Positions, SelfAttention, build_norm, full_precision
+from pcformer.model.vocabulary import Vocabulary
+
+
+class PredictiveDecoderLayer(nn.Module):
+    """
+    h[t] = x[t] + self_attention(norm(x))[t]
+    p[t] = predictor(norm(h[t]))                          predict the layer's input at t+1
+    e[t] = layer_norm(x[t]) - p[t-1]                      compare
+    M[t] = alpha * M[t-1] + (1 - alpha) * e[t]            remember
+    c[t] = h[t] + cross_attention(p[t], source)           only with an encoder
+    y[t] = c[t] + ffn([norm(c[t]); e[t]]) + gain * M[t]   correct
+    """
+
+    def __init__(self, config: ModelConfig, index: int = 0, cross_attention: bool = False) -> None:
+        super().__init__()
+        self.config = config
+        self.query = config.predictive.query if config.kind == "predictive" else "state"
+        self.attention_norm = build_norm(config)
+        self.attention = SelfAttention(config)
+        self.error_path = None if config.kind == "plain" else ErrorPath(config, index)
+        self.cross_norm = build_norm(config) if cross_attention and self.query != "prediction" else None
+        self.cross_attention = CrossAttention(config) if cross_attention else None
+        self.ffn_norm = build_norm(config)
+        self.ffn = FeedForward(config)
+
+    def forward(
+        self, x: Tensor, span: ForwardContext | None = None, state: LayerState | None = None
+    ) -> tuple[Tensor, ErrorTrace | None]:
+        """(B, T, D) -> (B, T, D), and the errors. Without a span, x holds whole sequences with no padding."""
+        span = span or self._whole_sequences(x)
+        h, trace = self._attend_and_predict(x, span, state)
+        if self.cross_attention is not None:
+            h = h + self._dropout(self.cross_attention(self._source_query(h, trace), span, state))
+        y = h + self._dropout(self.ffn(self.ffn_norm(h), None if trace is None else trace.signal))
+        return (y if trace is None or trace.correction is None else y + trace.correction), trace
+
+    def start(self, source: Source | None) -> LayerState:
+        """The state before the first token."""
+        if self.cross_attention is None or source is None:
+            return LayerState()
+        return LayerState(source=self.cross_attention.project_source(source.states))
+
+    def _attend_and_predict(
+        self, x: Tensor, span: ForwardContext, state: LayerState | None
+    ) -> tuple[Tensor, ErrorTrace | None]:
+        path, normed = self.error_path, self.attention_norm(x)
+        if path is not None and path.attention_gate is not None:
+            trace = path(x, x, span, state)
+            normed = normed + path.widen(path.attention_gate * trace.signal)
+            return x + self._dropout(self.attention(normed, span, state)), trace
+        h = x + self._dropout(self.attention(normed, span, state))
+        return h, None if path is None else path(x, h, span, state)
+
+    def _source_query(self, h: Tensor, trace: ErrorTrace | None) -> Tensor:
+        parts = [] if self.cross_norm is None else [self.cross_norm(h)]
+        if self.query != "state" and self.error_path is not None and trace is not None:
+            parts.append(self.error_path.widen(trace.prediction))
+        return sum(parts[1:], parts[0])
+
+    def _dropout(self, x: Tensor) -> Tensor:
+        return F.dropout(x, self.config.dropout) if self.training and self.config.dropout else x
+
+    def _whole_sequences(self, x: Tensor) -> ForwardContext:
+        positions = torch.arange(x.shape[1], device=x.device)[None]
+        rotary = Positions(self.config).to(x.device) if self.config.positions == "rotary" else None
+        return ForwardContext(x, positions, rotation=None if rotary is None else rotary.rotation(positions))
+
+
+LayerClass = type[PredictiveDecoderLayer]
+
+
+# Matrix kernels are much slower on a wide FFN that is no multiple of this, which would handicap a twin's wall time.
+_ALIGNMENT = 8
+_ALIGNED_FROM = 256
+
+
+def count_parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def decoder_ffn_width(config: ModelConfig, layer: LayerClass, cross_attention: bool) -> int:
+    """The configured width; for a twin, the one that comes closest to the predictive layer's parameter count."""
+    base = config.own_ffn_width
+    if config.ffn_width or config.kind == "predictive":
+        return base
+
+    def parameters(variant: ModelConfig, ffn_width: int) -> int:
+        with torch.device("meta"):
+            return count_parameters(layer(replace(variant, ffn_width=ffn_width), 0, cross_attention))
+
+    own = parameters(config, base)
+    missing = parameters(replace(config, kind="predictive"), base) - own
+    exact = base + missing / (parameters(config, base + 1) - own)
+    unit = _ALIGNMENT if exact >= _ALIGNED_FROM else 1
+    return max(base, unit * round(exact / unit))
+
+
+def training_flops_per_token(model: nn.Module, config: ModelConfig) -> int:
+    """6 for each weight of a linear map or the output layer, and 6 * width * context for each causal attention."""
+    weights = sum(module.weight.numel() for module in model.modules() if isinstance(module, nn.Linear))
+    weights += sum(module.output_weight.numel() for module in model.modules() if isinstance(module, Vocabulary))
+    recalls = sum(isinstance(module, ErrorRecall) for module in model.modules())
+    return 6 * weights + 6 * (config.layers * config.width + recalls * config.error_width) * config.context
 
 
 @dataclass(frozen=True)
@@ -44,7 +144,7 @@ class Stack(nn.Module):
         self.norm = build_norm(config)
         self.recompute_layers = False
 
-    def run(self, span: Span, state: DecoderState | None = None) -> DecoderOutput:
+    def run(self, span: ForwardContext, state: DecoderState | None = None) -> DecoderOutput:
         x, traces = self.dropout(self.positions(span.embedding, span.positions)), []
         for index, layer in enumerate(self.layers):
             if self.recompute_layers and state is None and torch.is_grad_enabled():
@@ -73,7 +173,7 @@ class Encoder(Stack):
         positions = torch.arange(x.shape[1], device=x.device)[None]
         # An empty row keeps one key: some kernels give NaN for a query that sees none.
         mask = real_positions(lengths.clamp(min=1), x.shape[1])[:, None, None]
-        span = Span(x, positions, lengths, self.positions.rotation(positions), mask)
+        span = ForwardContext(x, positions, lengths, self.positions.rotation(positions), mask)
         return Source(self.run(span).hidden, mask)
 
 
@@ -117,7 +217,9 @@ class Decoder(Stack):
         """Switch drift control on with these settings, or off."""
         self.drift = None if drift == DriftConfig() else drift
 
-    def _span(self, x: Tensor, lengths: Tensor | None, state: DecoderState | None, source: Source | None) -> Span:
+    def _span(
+        self, x: Tensor, lengths: Tensor | None, state: DecoderState | None, source: Source | None
+    ) -> ForwardContext:
         size = x.shape[1]
         positions, mask = torch.arange(size, device=x.device)[None], None
         (source_states, source_mask), seats, room = source or (None, None), None, 0
@@ -127,4 +229,4 @@ class Decoder(Stack):
             if state.ragged or (state.longest and size > 1):
                 mask = torch.arange(state.longest + size, device=x.device) <= positions[:, None, :, None]
         rotation, drift = self.positions.rotation(positions), None if self.training else self.drift
-        return Span(x, positions, lengths, rotation, mask, source_states, source_mask, drift, seats, room)
+        return ForwardContext(x, positions, lengths, rotation, mask, source_states, source_mask, drift, seats, room)

@@ -1,19 +1,149 @@
-"""Predict, observe, compare and remember: everything that a plain layer lacks."""
+"""The predictive part of a layer: predict, compare, remember; and the free energy that its errors amount to."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pcformer.config import ModelConfig
-from pcformer.model.drift import DriftControl
-from pcformer.model.free_energy import ErrorTrace
-from pcformer.model.memory import MovingAverage, WorkingMemory
-from pcformer.model.norms import Standardiser, full_precision
-from pcformer.model.predictor import Predictor
-from pcformer.model.recall import ErrorRecall
-from pcformer.model.recurrence import delayed
-from pcformer.model.span import Span
-from pcformer.model.state import LayerState
+from pcformer.model.linear import Linear
+from pcformer.model.memory import ErrorRecall, MovingAverage, WorkingMemory
+from pcformer.model.recurrence import accumulated, delayed
+from pcformer.model.state import ForwardContext, LayerState
+from pcformer.model.transformer import Standardiser, build_norm, full_precision
+
+
+class ErrorTrace(NamedTuple):
+    """One layer, one pass. Tensors are (B, T, K) unless marked."""
+
+    observation: Tensor
+    """o[t]"""
+    prediction: Tensor
+    """p[t], about a position still to come."""
+    expected: Tensor
+    """p[t-1]: what was predicted for this position."""
+    log_variance: Tensor | None
+    """v[t-1], with `precision`."""
+    error: Tensor
+    """e[t] = o[t] - p[t-1]"""
+    signal: Tensor
+    """The error as the layer reads it, weighted by precision and drift control."""
+    correction: Tensor | None
+    """(B, T, D): what the memories add to the layer's output."""
+    scored: Tensor
+    """(B, T): the real positions that had a prediction."""
+    window_energy: Tensor | None
+    """(B, T): what the heads that look further ahead add, in training."""
+    penalty: Tensor | None
+    """R: the predictor's squared weights per output channel. None while decoding, and for twins."""
+
+    def squared_error(self) -> Tensor:
+        """(B, T): the mean of e[t]^2 over channels, and 0 where nothing was predicted."""
+        return self.error.square().mean(-1) * self.scored
+
+    def energy(self) -> Tensor:
+        """(B, T): the mean over channels of d^2, or of d^2 exp(-v) + v, where d = stop_gradient(o[t]) - p[t-1]."""
+        terms = (self.observation.detach() - self.expected).square()
+        if self.log_variance is not None:
+            terms = terms * torch.exp(-self.log_variance) + self.log_variance
+        energy = terms.mean(-1) if self.window_energy is None else terms.mean(-1) + self.window_energy
+        return energy * self.scored
+
+
+class FreeEnergy(NamedTuple):
+    """Free energy per layer as sums and counts, which add up over micro-batches and devices. Twins have no layers."""
+
+    sums: Tensor  # (layers,)
+    counts: Tensor  # (layers,)
+    penalty: Tensor  # R, the mean over layers
+
+    @classmethod
+    def of(cls, traces: Sequence[ErrorTrace], like: Tensor) -> "FreeEnergy":
+        penalties = [trace.penalty for trace in traces if trace.penalty is not None]
+        if not penalties:
+            return cls(like.new_zeros(0), like.new_zeros(0), like.new_zeros(()))
+        sums = torch.stack([trace.energy().sum() for trace in traces])
+        return cls(sums, torch.stack([trace.scored.sum() for trace in traces]), torch.stack(penalties).mean())
+
+
+def free_energy(traces: Sequence[ErrorTrace], predictor_penalty: float = 1e-4) -> Tensor:
+    """F = mean over layers, positions and channels of (stop_gradient(o[t]) - p[t-1])^2 + lambda * R"""
+    energy = FreeEnergy.of(traces, like=traces[0].error if traces else torch.zeros(()))
+    return layer_mean(energy.sums / energy.counts.clamp(min=1)) + predictor_penalty * energy.penalty
+
+
+def layer_mean(per_layer: Tensor) -> Tensor:
+    """The mean over layers; zero for a twin, which has none to count."""
+    return per_layer.sum() / max(1, len(per_layer))
+
+
+LOG_VARIANCE_LIMIT = 4.0
+
+
+class Predictor(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        width, error_width, settings = config.width, config.error_width, config.predictive
+        self.norm = build_norm(config)
+        self.head = Linear(width, error_width, config.bias)
+        self.window_heads = nn.ModuleList(Linear(width, error_width, config.bias) for _ in range(settings.window - 1))
+        self.variance_head = Linear(width, error_width) if settings.precision else None
+        if self.variance_head is not None:
+            nn.init.zeros_(self.variance_head.weight)
+            nn.init.zeros_(self.variance_head.bias)
+
+    def forward(self, h: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The prediction p and, with `precision`, the log-variance v of its error."""
+        normed = self.norm(h)
+        if self.variance_head is None:
+            return self.head(normed), None
+        log_variance = full_precision(self.variance_head(normed))
+        return self.head(normed), log_variance.clamp(-LOG_VARIANCE_LIMIT, LOG_VARIANCE_LIMIT)
+
+    def window_energy(self, h: Tensor, observation: Tensor, horizon: int, span: ForwardContext) -> Tensor | None:
+        """(B, T): the mean squared error of the heads that predict horizon + 1, horizon + 2, ... positions ahead."""
+        if not (self.training and self.window_heads):
+            return None
+        normed, errors = self.norm(h), []
+        for ahead, head in enumerate(self.window_heads, horizon + 1):
+            expected = F.pad(head(normed), (0, 0, ahead, 0))[:, :-ahead]
+            errors.append((observation.detach() - expected).square().mean(-1) * span.scored(ahead))
+        return torch.stack(errors).mean(0)
+
+    def penalty(self) -> Tensor:
+        """R: the squared weights per output channel."""
+        weights = [self.head.weight, *self.window_heads.parameters()]
+        return torch.cat([weight.square().sum(1) for weight in weights if weight.ndim == 2]).mean()
+
+
+class DriftControl(nn.Module):
+    reference: Tensor
+    """m_ref: the layer's mean squared error on validation data. Infinite until it has been measured."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.alpha = max(config.predictive.alphas)
+        self.register_buffer("reference", torch.tensor(math.inf))
+
+    def forward(
+        self, error: Tensor, span: ForwardContext, state: LayerState | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Dynamic beta, 1 + (g - 1) * clamp(m[t] / m_ref - 1, 0, 1), and where to reset the memory: both (B, T, 1).
+
+        m[t] is the moving average of the squared error. It is never reset.
+        """
+        if span.drift is None:
+            return None, None
+        intake = (1 - self.alpha) * error.square().mean(-1, keepdim=True)
+        log_alpha = error.new_full((1, 1, 1), self.alpha).log()
+        excess = accumulated("error level", intake, log_alpha, span, state) / self.reference
+        reset = excess > (span.drift.reset_above or math.inf)
+        if span.drift.reset_every:
+            reset = reset | (span.positions % span.drift.reset_every == 0)[..., None]
+        return 1 + (span.drift.gain - 1) * (excess - 1).clamp(0, 1), reset
 
 
 class ErrorPath(nn.Module):
@@ -31,7 +161,7 @@ class ErrorPath(nn.Module):
         self.attention_gate = nn.Parameter(torch.zeros(config.error_width)) if settings.entry == "attention" else None
         self.drift = DriftControl(config)
 
-    def forward(self, x: Tensor, h: Tensor, span: Span, state: LayerState | None) -> ErrorTrace:
+    def forward(self, x: Tensor, h: Tensor, span: ForwardContext, state: LayerState | None) -> ErrorTrace:
         """Compare the layer's input x with what was predicted for it, and predict the next one from the state h."""
         h = h if self.standardise_state is None else self.standardise_state(h)
         observation = self.observe(x, span)
@@ -61,7 +191,7 @@ class ErrorPath(nn.Module):
             penalty=None if trained is None else trained.penalty(),
         )
 
-    def observe(self, x: Tensor, span: Span) -> Tensor:
+    def observe(self, x: Tensor, span: ForwardContext) -> Tensor:
         """o = layer_norm(x), with no learned scale or shift that could make it easy to predict."""
         observed = full_precision(span.embedding if self.settings.observation == "embedding" else x)
         if self.standardise_observed is not None:
@@ -74,7 +204,7 @@ class ErrorPath(nn.Module):
         return (observation if self.kind == "shift" else torch.zeros_like(observation)), None
 
     def remember(
-        self, h: Tensor, error: Tensor, reset: Tensor | None, span: Span, state: LayerState | None
+        self, h: Tensor, error: Tensor, reset: Tensor | None, span: ForwardContext, state: LayerState | None
     ) -> Tensor | None:
         """(B, T, D): the sum of what the memories give back."""
         parts = []

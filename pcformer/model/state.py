@@ -1,25 +1,84 @@
-"""What step-by-step decoding carries from one pass to the next."""
+"""What a layer knows beside its input: the context of one pass, and the state that decoding carries between passes."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pcformer.model.span import Seats, Span
+from pcformer.config import DriftConfig
+
+
+class Source(NamedTuple):
+    """An encoder's output."""
+
+    states: Tensor  # (B, S, D)
+    mask: Tensor  # (B, 1, 1, S), true at real positions
+
+
+class Seats(NamedTuple):
+    """Where each row sits in a table with one line for each source, as the beams of a sentence share theirs."""
+
+    sources: Tensor  # (B,)
+    places: Tensor  # (B,)
+    per_source: int
+
+    @classmethod
+    def of(cls, sources: Tensor) -> "Seats":
+        ordered, order = sources.sort()
+        places = torch.arange(len(sources), device=sources.device) - torch.searchsorted(ordered, ordered)
+        return cls(sources, places[order.argsort()], int(places.max()) + 1)
+
+
+class Rotation(NamedTuple):
+    cos: Tensor  # (B or 1, T, 1, 2, E / 2), for the two halves of a head
+    signed_sin: Tensor
+
+
+@dataclass(frozen=True)
+class ForwardContext:
+    embedding: Tensor
+    """(B, T, D): the stack's input, before positions and dropout."""
+    positions: Tensor
+    """(B or 1, T): how many real tokens precede each position, over all passes."""
+    lengths: Tensor | None = None
+    """(B,): the real tokens in each right-padded row; None if there is no padding."""
+    rotation: Rotation | None = None
+    attention_mask: Tensor | None = None
+    """Which keys each query sees; None for all that do not come after it."""
+    source_states: Tensor | None = None
+    source_mask: Tensor | None = None
+    drift: DriftConfig | None = None
+    seats: Seats | None = None
+    """Which source each row reads; None if row i reads source i."""
+    room: int = 0
+    """The positions for which a new cache makes room."""
+
+    def scored(self, horizon: int) -> Tensor:
+        """(B, T): the real positions for which a prediction was made `horizon` positions earlier."""
+        rows, length = self.embedding.shape[:2]
+        predicted = (self.positions >= horizon).expand(rows, length)
+        return predicted if self.lengths is None else predicted & real_positions(self.lengths, length)
+
+
+def real_positions(lengths: Tensor, size: int) -> Tensor:
+    """(B, size): true where a right-padded row holds a real token."""
+    return torch.arange(size, device=lengths.device) < lengths[:, None]
+
 
 # Sources that no row needs any more are dropped together, since that copies all the others.
 _LEAST_SHARE_IN_USE = 0.75
 
 
-class KeyValueCache:
+class KVCache:
     """Keys and values, each stored at its token's position in a buffer with room to spare."""
 
     def __init__(self) -> None:
         self.buffer: Tensor | None = None  # (B, 2 H, capacity, E): the keys' heads, then the values'
         self.used = 0
 
-    def extend(self, keys: Tensor, values: Tensor, span: Span) -> tuple[Tensor, Tensor]:
+    def extend(self, keys: Tensor, values: Tensor, span: ForwardContext) -> tuple[Tensor, Tensor]:
         """Store this pass's (B, H, T, E) keys and values, and return all so far.
 
         Padding is stored too. It lies after the row's real tokens, where later tokens overwrite it.
@@ -59,7 +118,7 @@ class KeyValueCache:
 
 @dataclass
 class LayerState:
-    caches: dict[str, KeyValueCache] = field(default_factory=lambda: defaultdict(KeyValueCache))
+    caches: dict[str, KVCache] = field(default_factory=lambda: defaultdict(KVCache))
     source: tuple[Tensor, Tensor] | None = None
     """The keys and values of each source. Rows with the same source share them."""
     carried: dict[str, Tensor] = field(default_factory=dict)

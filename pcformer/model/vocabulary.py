@@ -1,11 +1,14 @@
-"""From token ids to vectors and back."""
+"""From token ids to vectors and back, and a cross-entropy that never holds all the logits."""
 
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
 from pcformer.config import ModelConfig
-from pcformer.model.cross_entropy import summed_cross_entropy, token_losses
 from pcformer.model.linear import linear
-from pcformer.model.norms import full_precision
+from pcformer.model.transformer import full_precision
 
 
 class TokenEmbedding(nn.Embedding):
@@ -39,3 +42,113 @@ class Vocabulary(nn.Module):
 
     def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return token_losses(hidden, self.output_weight, targets)
+
+
+IGNORE = -100
+"""A target that counts for nothing."""
+
+# Logits in one chunk: few enough to stay near a processor's cache, or enough to fill a GPU.
+_CHUNK_LOGITS = {"cpu": 2**21}
+_ACCELERATOR_CHUNK_LOGITS = 2**28
+_MIN_CHUNK_ROWS = 256
+
+
+def summed_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+    """`cross_entropy(hidden @ weight.T, targets, reduction="sum", label_smoothing=smoothing)`; first-order only."""
+    hidden, targets = hidden.flatten(0, -2), targets.flatten()
+    if torch.is_grad_enabled():
+        return _GradientsInForward.apply(hidden, weight, targets, smoothing)
+    return token_losses(hidden, weight, targets, smoothing).sum()
+
+
+def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+    """The loss at each position, shaped like `targets`, and 0 where the target is ignored."""
+    rows = chunk_rows(weight)
+    chunks = zip(_logits(hidden.flatten(0, -2).split(rows), weight), targets.flatten().split(rows), strict=True)
+    losses = [_softmax_loss(logits, wanted, smoothing)[0] for logits, wanted in chunks]
+    return torch.cat(losses).view_as(targets)
+
+
+def chunk_rows(weight: Tensor) -> int:
+    return max(_MIN_CHUNK_ROWS, _CHUNK_LOGITS.get(weight.device.type, _ACCELERATOR_CHUNK_LOGITS) // len(weight))
+
+
+class _GradientsInForward(torch.autograd.Function):
+    """Each chunk's gradients are taken while its logits are at hand; the backward pass only scales them."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        compute = _opaque if torch.compiler.is_compiling() and _is_plain_cpu(weight) else _loss_and_gradients
+        loss, *gradients = compute(hidden, weight, targets, smoothing)
+        ctx.save_for_backward(*gradients)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        hidden_gradient, weight_gradient = ctx.saved_tensors
+        return hidden_gradient * gradients[0], weight_gradient * gradients[0], None, None
+
+
+def _loss_and_gradients(
+    hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows, device = chunk_rows(weight), weight.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    cast_weight, weight_gradient, hidden_gradients, losses = weight.to(dtype), torch.zeros_like(weight), [], []
+    parts = hidden.to(dtype).split(rows)
+    for part, logits, wanted in zip(parts, _logits(parts, cast_weight), targets.split(rows), strict=True):
+        loss, odds, totals = _softmax_loss(logits, wanted, smoothing)
+        losses.append(loss.sum())
+        # Dividing by the totals after the products, where rows are narrow, saves a pass over the logits.
+        excess = _less_targets(odds, totals, wanted, smoothing).to(dtype)
+        scale = (wanted != IGNORE)[:, None] / totals
+        hidden_gradients.append(excess @ cast_weight * scale)
+        if dtype == weight.dtype:
+            weight_gradient.addmm_(excess.T, (part * scale).to(dtype))
+        else:
+            weight_gradient += excess.T @ (part * scale).to(dtype)
+    return torch.stack(losses).sum(), torch.cat(hidden_gradients).to(hidden.dtype), weight_gradient
+
+
+# On a processor, the compiler would only slow it down.
+_opaque = torch.library.custom_op("pcformer::loss_and_gradients", _loss_and_gradients, mutates_args=())
+_opaque.register_fake(lambda hidden, weight, *_: tuple(map(hidden.new_empty, [(), hidden.shape, weight.shape])))
+
+
+def _is_plain_cpu(weight: Tensor) -> bool:
+    return weight.is_cpu and not torch.is_autocast_enabled("cpu")
+
+
+def _logits(parts: Sequence[Tensor], weight: Tensor) -> Iterator[Tensor]:
+    """part @ weight.T for each part. Each may overwrite the one before."""
+    if torch.is_grad_enabled() or not _is_plain_cpu(weight):
+        yield from (full_precision(part @ weight.T) for part in parts)
+        return
+    # A processor is up to twice as fast when the vocabulary comes first, and in memory that it has touched before.
+    scratch = weight.new_empty(len(weight) * len(parts[0]))
+    for part in parts:
+        logits = scratch[: len(weight) * len(part)].view(len(weight), len(part))
+        yield full_precision(torch.mm(weight, part.T, out=logits).T)
+
+
+def _softmax_loss(logits: Tensor, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's loss, its odds against the likeliest token, and their total: softmax is odds / total."""
+    wanted = logits.gather(1, targets.clamp(min=0)[:, None])
+    if smoothing:
+        wanted = wanted.lerp(logits.mean(-1, keepdim=True), smoothing)
+    highest = logits.detach().amax(-1, keepdim=True)
+    # Autograd needs the logits as they were. Without it, they are the only large tensor.
+    odds = (logits - highest if logits.requires_grad else logits.sub_(highest)).exp_()
+    totals = odds.sum(-1, keepdim=True)
+    return (totals.log() + (highest - wanted))[:, 0] * (targets != IGNORE), odds, totals
+
+
+def _less_targets(odds: Tensor, totals: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+    """totals * (softmax - smoothed one-hot target). Overwrites the odds."""
+    index, vocabulary = targets.clamp(min=0)[:, None], odds.shape[1]
+    if smoothing:
+        odds -= smoothing / vocabulary * totals
+    if torch.compiler.is_compiling():
+        # A comparison fuses into the softmax's kernel; a scatter would need the float32 logits written out.
+        return odds - (1 - smoothing) * totals * (torch.arange(vocabulary, device=index.device) == index)
+    return odds.scatter_add_(1, index, (smoothing - 1) * totals)

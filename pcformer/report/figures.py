@@ -1,10 +1,17 @@
-"""Charts from plain data. Put them on a `Page`, or write them with `save_figure`."""
+"""Charts from plain data, and the look that they share. Put them on a `Page`, or write them with `save_figure`."""
 
+import io
 import math
 import textwrap
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
+import matplotlib.style
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.artist import Artist
@@ -14,9 +21,127 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import AutoLocator, LogLocator, MaxNLocator, NullLocator
 from numpy.typing import NDArray
 
-from pcformer.report.series import Series, Values, numbers, outline, smoothed
-from pcformer.report.style import INK, MUTED, PALETTE, save_figure, styled
+from pcformer.errors import UserError
 from pcformer.report.table import Cell, format_cell, one_line
+from pcformer.runs.files import replacing
+
+Values = Sequence[float | None] | NDArray
+
+BUCKETS = 400
+
+
+@dataclass(frozen=True)
+class Series:
+    """Points under one label. None, NaN and infinity leave a gap, and an empty label stays out of the legend."""
+
+    label: str
+    x: Values
+    y: Values
+    _: KW_ONLY
+    band: tuple[Values, Values] | None = None
+    """The low and high edges of a band around a line."""
+    markers: bool = False
+    dashed: bool = False
+    smooth: bool = False
+    """Draw a moving average, over a faint line of the values themselves."""
+    colour: int | None = None
+    """A place in the palette, so that series can share a colour. By default the series' own place."""
+
+
+def numbers(values: Values | Sequence[Values]) -> NDArray:
+    """Floats, with NaN for whatever cannot be drawn."""
+    array = np.array(values, dtype=float)
+    return np.where(np.isfinite(array), array, np.nan)
+
+
+def smoothed(y: NDArray, at: NDArray) -> NDArray:
+    """For each i in `at`, the mean of y[i - r ... i + r] with r = min(i / 8, n / 50). Gaps stay gaps.
+
+    The window is centred, so the curve does not lag, and starts narrow, so the steep first steps keep their shape.
+    Each is summed afresh: a running sum would lose its digits to one huge spike.
+    """
+    known, terms = ~np.isnan(y), np.nan_to_num(y)
+    radii = np.minimum(at // 8, len(y) // 50)
+    windows = map(slice, at - radii, at + radii + 1)
+    means = [terms[window].sum() / max(np.count_nonzero(known[window]), 1) for window in windows]
+    return np.where(known[at], means, np.nan)
+
+
+def outline(y: NDArray, log_x: bool = False) -> NDArray:
+    """The indices worth drawing: both ends, and the lowest and highest point of each bucket, so no spike is lost."""
+    if len(y) <= 2 * BUCKETS:
+        return np.arange(len(y))
+    spacing = np.geomspace if log_x else np.linspace
+    edges = np.unique(spacing(1, len(y) + 1, BUCKETS + 1).round().astype(int) - 1)
+    lows, highs = np.nan_to_num(y, nan=np.inf), np.nan_to_num(y, nan=-np.inf)
+    extremes = [(a + lows[a:b].argmin(), a + highs[a:b].argmax()) for a, b in pairwise(edges)]
+    return np.union1d(extremes, [0, len(y) - 1])
+
+
+# The colours of Okabe and Ito, which stay apart under every common colour blindness; their yellow is too pale.
+PALETTE = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333"
+INK, MUTED, RULE = "#1c2430", "#5b6675", "#e4e8ee"
+
+_STYLE: dict[str, Any] = {
+    "axes.axisbelow": True,
+    "axes.edgecolor": "#aab2bd",
+    "axes.grid": True,
+    "axes.labelcolor": MUTED,
+    "axes.spines.left": False,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.xmargin": 0.02,
+    "figure.constrained_layout.h_pad": 0.06,
+    "figure.constrained_layout.use": True,
+    "figure.constrained_layout.w_pad": 0.1,
+    "figure.titlesize": 11,
+    "figure.titleweight": "bold",
+    "font.sans-serif": ["DejaVu Sans", "Verdana"],
+    "font.size": 9,
+    "grid.color": RULE,
+    "legend.columnspacing": 1.4,
+    "legend.frameon": False,
+    "lines.linewidth": 1.6,
+    "lines.markersize": 4,
+    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
+    "savefig.dpi": 200,
+    "svg.fonttype": "none",  # The browser draws the text, so every script shows.
+    "svg.hashsalt": "pcformer",
+    "text.color": INK,
+    "text.parse_math": False,
+    "xtick.color": MUTED,
+    "xtick.major.size": 0,
+    "xtick.minor.size": 0,
+    "ytick.color": MUTED,
+    "ytick.major.size": 0,
+    "ytick.minor.size": 0,
+}
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """Our style in place of the user's own, which is restored afterwards. Both building and drawing need it."""
+    with matplotlib.style.context(_STYLE, after_reset=True), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
+        yield
+
+
+@styled()
+def to_svg(figure: Figure) -> bytes:
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return image.getvalue()
+
+
+@styled()
+def save_figure(figure: Figure, path: Path) -> None:
+    """Save in the format that the suffix names, such as .png or .pdf."""
+    try:
+        with replacing(path) as file:
+            figure.savefig(file, format=path.suffix.removeprefix("."))
+    except OSError as error:
+        raise UserError(f"Cannot write {path} ({error.strerror}); choose another folder.") from None
+
 
 __all__ = ["Series", "bars", "heat_map", "lines", "save_figure", "scatter"]
 

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 from pcformer.console import printable
 from pcformer.errors import UserError, require
+from pcformer.report.figures import to_svg
 from pcformer.report.shading import RAMP, Scale
-from pcformer.report.style import to_svg
 from pcformer.report.table import Cell, Table, format_cell
 from pcformer.runs.files import write_text
 

@@ -8,12 +8,11 @@ from typing import TypeVar
 import numpy as np
 
 from pcformer.config import Config, expand_home
-from pcformer.data.columns import Column, text_column
-from pcformer.data.labelled import class_names
-from pcformer.data.tables import is_table, read_table
+from pcformer.data.classification import class_names
+from pcformer.data.readers.tables import Column, is_table, read_table, text_column
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.errors import require
-from pcformer.model.sizing import count_parameters
+from pcformer.model.decoder import count_parameters
 from pcformer.robustness.measures import MEASURES
 from pcformer.robustness.options import Options
 from pcformer.robustness.records import Case

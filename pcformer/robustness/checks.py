@@ -7,14 +7,14 @@ from statistics import median
 import numpy as np
 import torch
 
-from pcformer.data.batch import Batch
+from pcformer.data.batches import Batch
 from pcformer.robustness.attacks import Attack
 from pcformer.robustness.measures import Measure
 from pcformer.robustness.options import Options
 from pcformer.robustness.pgd import PGD
 from pcformer.robustness.records import Case, Check, Trial
 from pcformer.robustness.subjects import Subject
-from pcformer.tasks.shifts import on_sphere
+from pcformer.tasks.classification import on_sphere
 
 UNBOUNDED_RADII = 1.0, 4.0
 NUDGE = 0.02

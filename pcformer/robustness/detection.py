@@ -10,11 +10,11 @@ import numpy as np
 from scipy.stats import rankdata
 from torch.nn import functional as F
 
-from pcformer.data.batch import Batch
+from pcformer.data.batches import Batch
 from pcformer.robustness.records import Case, Outcome, Trial
 from pcformer.robustness.subjects import ClassifierSubject, Subject, TranslatorSubject
 from pcformer.robustness.words import differences, locate
-from pcformer.tasks.classifier import text_positions
+from pcformer.tasks.classification import text_positions
 from pcformer.tasks.measurement import layer_errors
 
 

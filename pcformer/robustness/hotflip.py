@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pcformer.data.batch import Batch
+from pcformer.data.batches import Batch
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.robustness.records import Case
 from pcformer.robustness.search import Search, Trail

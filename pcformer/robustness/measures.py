@@ -10,10 +10,10 @@ from sacrebleu.metrics import CHRF
 
 from pcformer.config import Config
 from pcformer.robustness.records import Attempt, Outcome, Trial
-from pcformer.tasks.scoring import translation_figures
+from pcformer.tasks.translation import translation_metrics
 
 WORST_CASE = "worst case"
-Figures = dict[str, float | None]
+Metrics = dict[str, float | None]
 
 
 class Measure(ABC):
@@ -44,7 +44,7 @@ class Measure(ABC):
         harm, weight = self.harms(attempts).sum(0)
         return float(harm / weight) if weight else None
 
-    def figures(self, attempts: Sequence[Attempt]) -> Figures:
+    def metrics(self, attempts: Sequence[Attempt]) -> Metrics:
         answers, _, outcomes = zip(*attempts, strict=True)
         return {**self.performance(answers, outcomes), self.metric: self.damage(attempts)}
 
@@ -78,22 +78,22 @@ class TranslationScores(Measure):
     metric, description = "sentence_chrf_fall", "relative fall in sentence chrF"
 
     def performance(self, answers: Sequence[str], outcomes: Sequence[Outcome]) -> dict[str, float]:
-        scores = translation_figures([outcome.output for outcome in outcomes], answers, self.config.data.target)
+        scores = translation_metrics([outcome.output for outcome in outcomes], answers, self.config.data.target)
         return {"chrf": scores["chrf"], "bleu": scores["bleu"]}
 
     def harm(self, answer: str, clean: Outcome, attacked: Outcome) -> tuple[float, float]:
         return clean.quality - attacked.quality, clean.quality
 
-    def figures(self, attempts: Sequence[Attempt]) -> Figures:
+    def metrics(self, attempts: Sequence[Attempt]) -> Metrics:
         """Beside the falls, the chrF between the clean and the perturbed source says how much of it was changed."""
-        falls: Figures = dict.fromkeys(["chrf_fall", "bleu_fall", "source_chrf"])
+        falls: Metrics = dict.fromkeys(["chrf_fall", "bleu_fall", "source_chrf"])
         if paired := [attempt for attempt in attempts if attempt.clean]:
             answers, clean, attacked = zip(*paired, strict=True)
             before, after = self.performance(answers, clean), self.performance(answers, attacked)
             falls |= {f"{name}_fall": 1 - after[name] / before[name] for name in before if before[name]}
             sources, originals = ([outcome.text for outcome in side] for side in (attacked, clean))
             falls["source_chrf"] = CHRF().corpus_score(sources, [originals]).score
-        return super().figures(attempts) | falls
+        return super().metrics(attempts) | falls
 
 
 MEASURES: dict[str, type[Measure]] = {

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pcformer.data.batch import Batch
+from pcformer.data.batches import Batch
 from pcformer.robustness.attacks import Attack
 from pcformer.robustness.records import Case, Outcome
 from pcformer.robustness.subjects import Subject
-from pcformer.tasks.shifts import ascend, on_sphere
+from pcformer.tasks.classification import ascend, on_sphere
 
 PATH_IN_RADII = 2.5
 """The length of all steps together: enough to cross the ball."""

@@ -6,11 +6,10 @@ from typing import Any
 
 from pcformer.config import expand_home
 from pcformer.console import say
-from pcformer.data.classification import LabelledCodec
-from pcformer.data.labelled import label_key
+from pcformer.data.classification import LabelledCodec, label_key
 from pcformer.errors import require
 from pcformer.loading.run import load
-from pcformer.model.layer import LayerClass, PredictiveDecoderLayer
+from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
 from pcformer.robustness.attacks import Attack, TextAttack
 from pcformer.robustness.cases import load_cases, read_fixed_set
 from pcformer.robustness.checks import check_trials

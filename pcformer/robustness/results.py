@@ -88,7 +88,7 @@ class Results:
 
     def _of_run(self, run: Findings) -> dict[str, Any]:
         def rows(trials: Sequence[Trial]) -> list[dict[str, Any]]:
-            return [{"name": one.name, "budget": one.budget} | self.measure.figures(one.attempts) for one in trials]
+            return [{"name": one.name, "budget": one.budget} | self.measure.metrics(one.attempts) for one in trials]
 
         answers, _, outcomes = zip(*run.clean.attempts, strict=True)
         return {

@@ -10,18 +10,15 @@ import torch
 from sacrebleu.metrics import CHRF
 from torch import Tensor
 
-from pcformer.data.batch import Batch, pad_rows
-from pcformer.data.buckets import sorted_batches
-from pcformer.data.sentences import decode_sentence, encode_sentences
-from pcformer.data.tokenizer import Tokenizer
+from pcformer.data.batches import Batch, pad_rows, sorted_batches
+from pcformer.data.tokenizer import Tokenizer, decode_sentence, encode_sentences
 from pcformer.data.translation import pair_batch
 from pcformer.decoding.beam import Search, beam_search
 from pcformer.errors import require
-from pcformer.model.cross_entropy import IGNORE
-from pcformer.model.span import real_positions
+from pcformer.model.state import real_positions
+from pcformer.model.vocabulary import IGNORE
 from pcformer.robustness.records import Case, Outcome
-from pcformer.tasks.classifier import text_positions
-from pcformer.tasks.shifts import radii
+from pcformer.tasks.classification import radii, text_positions
 
 T = TypeVar("T")
 Row = tuple[list[int], list[int]]

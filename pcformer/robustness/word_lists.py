@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pcformer.data.lines import read_lines
+from pcformer.data.readers.lines import read_lines
 from pcformer.errors import require
 
 

@@ -1,9 +1,12 @@
-"""The run folder: where each file lives, and who may write there."""
+"""The run folder: where each file lives, its log of metrics, and who may write there."""
 
+import json
+import os
 import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,8 +15,51 @@ from filelock import FileLock, Timeout
 from pcformer.config import Config, dump_config, expand_home, load_config
 from pcformer.console import say
 from pcformer.errors import UserError, require
-from pcformer.runs.files import PARTIAL_SUFFIX, read_json, write_text
-from pcformer.runs.metrics import MetricsLog
+from pcformer.runs.files import PARTIAL_SUFFIX, read_json, to_json, write_text
+
+Row = dict[str, float]
+
+
+@dataclass(frozen=True)
+class MetricsLog:
+    path: Path
+
+    def read(self) -> list[Row]:
+        """Every whole line. A live or killed run may end in half a line, which is left out."""
+        rows = []
+        for number, row in self._numbered_rows():
+            require(row, f"Line {number} of {self.path} is damaged; delete that line.")
+            rows.append(row)
+        return rows
+
+    def append(self, row: Row) -> None:
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(to_json(row) + "\n")
+
+    def sync(self) -> None:
+        """Force the lines to disk, so that a checkpoint never outlives the metrics that led to it."""
+        with self.path.open("ab") as file:
+            os.fsync(file.fileno())
+
+    def rewind(self, step: int) -> None:
+        """Drop the lines past `step`, which a resumed run is about to write again, and those that a crash garbled."""
+        if self.path.exists():
+            kept = [row for _, row in self._numbered_rows() if row and row["step"] <= step]
+            write_text(self.path, "".join(to_json(row) + "\n" for row in kept))
+
+    def _numbered_rows(self) -> list[tuple[int, Row]]:
+        lines = self.path.read_bytes().split(b"\n")[:-1] if self.path.exists() else []
+        return [(number, _parsed(line)) for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def _parsed(line: bytes) -> Row:
+    """Empty if the line is damaged."""
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return {}
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else {}
+
 
 LOCK_NAME = ".lock"
 _LOG_SUFFIXES = (".log", ".out", ".err")

@@ -1,21 +1,118 @@
-"""Text classification."""
+"""Text classification, and its adversarial training."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch._functorch import config as functorch_config
+from torch.nn import functional as F
 
-from pcformer.data.batch import Batch, pad_rows
-from pcformer.data.buckets import sorted_batches
+from pcformer.config import Config
+from pcformer.data.batches import Batch, pad_rows, sorted_batches
 from pcformer.data.classification import ClassificationData, LabelledCodec
 from pcformer.data.module import Split
 from pcformer.errors import require
-from pcformer.model.layer import LayerClass
-from pcformer.tasks.classifier import Classifier
+from pcformer.model import Decoder, DecoderOutput
+from pcformer.model.decoder import LayerClass
+from pcformer.model.state import real_positions
+from pcformer.model.transformer import Standardiser, full_precision
+from pcformer.model.vocabulary import IGNORE, Vocabulary
 from pcformer.tasks.measurement import Measurement
-from pcformer.tasks.task import Figures, Task
+from pcformer.tasks.model import Losses, TaskModel
+from pcformer.tasks.task import Metrics, Task
+
+_TINY = 1e-30
+
+
+def radii(vectors: Tensor, movable: Tensor, share: float) -> Tensor:
+    """(B, T, 1): this share of each embedding's norm where `movable`, (B, T), and 0 elsewhere."""
+    return share * vectors.norm(dim=-1, keepdim=True) * movable[..., None]
+
+
+def ascend(shift: Tensor, gradient: Tensor, radius: Tensor, step: float) -> Tensor:
+    """Move each token's shift by `step` radii along its gradient, and project it back onto its ball."""
+    shift = shift + step * radius * F.normalize(gradient, dim=-1, eps=_TINY)
+    return shift * (radius / shift.norm(dim=-1, keepdim=True).clamp(min=_TINY)).clamp(max=1)
+
+
+def on_sphere(like: Tensor, radius: Tensor, generator: torch.Generator) -> Tensor:
+    """A shift of exactly `radius` for each token, in a random direction that does not depend on the device."""
+    return radius * F.normalize(torch.randn(like.shape, generator=generator).to(like), dim=-1)
+
+
+FREELB_PATH_IN_RADII = 1.5
+
+
+class Classifier(TaskModel):
+    """A linear head on the mean of the decoder's states over the text."""
+
+    capturable = True
+
+    def __init__(self, config: Config, vocab_size: int, classes: int, layer: LayerClass) -> None:
+        super().__init__()
+        self.label_smoothing, self.defence = config.objective.label_smoothing, config.model.defence
+        self.vocabulary = Vocabulary(replace(config.model, tie_embeddings=True), vocab_size)
+        self.decoder = Decoder(config.model, layer)
+        self.standardise = Standardiser(config.model.width) if config.model.predictive.standardise else nn.Identity()
+        self.head = nn.Linear(config.model.width, classes)
+        nn.init.normal_(self.head.weight, std=1 / config.model.width)
+        if self.defence.freelb and config.train.compile:
+            # FreeLB goes back through each pass twice, so the first time must not overwrite what the pass has saved.
+            functorch_config.donated_buffer = False
+
+    def forward(self, batch: Batch) -> Losses:
+        """Free energy is that of the unshifted text, so that the predictors learn what real input looks like."""
+        vectors = self.vocabulary.embedding(batch.inputs)
+        shift = torch.zeros_like(vectors, requires_grad=bool(self.defence.freelb))
+        output = self.decoder(vectors + shift, batch.lengths)
+        loss = self.summed_loss(output, batch)
+        if self.defence.freelb:
+            loss = torch.stack([loss, *self._adversarial_losses(batch, vectors, shift, loss)]).mean()
+        if self.defence.language:
+            loss = loss + self.defence.language * self._next_token_loss(output, batch) * self.target_count(batch)
+        return Losses(loss, output.free_energy())
+
+    def decode(self, batch: Batch) -> DecoderOutput:
+        return self.decoder(self.vocabulary.embedding(batch.inputs), batch.lengths)
+
+    def logits(self, batch: Batch) -> Tensor:
+        """(B, classes)"""
+        return self.read_out(self.decode(batch), batch)
+
+    def read_out(self, output: DecoderOutput, batch: Batch) -> Tensor:
+        text = text_positions(batch)[..., None]
+        return full_precision(self.head((text * self.standardise(output.hidden)).sum(1) / text.sum(1).clamp(min=1)))
+
+    def summed_loss(self, output: DecoderOutput, batch: Batch) -> Tensor:
+        logits, smoothing = self.read_out(output, batch), self.label_smoothing if self.training else 0.0
+        return F.cross_entropy(logits, batch.targets, ignore_index=IGNORE, reduction="sum", label_smoothing=smoothing)
+
+    def metric_sums(self, output: DecoderOutput, batch: Batch) -> dict[str, Tensor]:
+        return {"accuracy": (self.read_out(output, batch).argmax(-1) == batch.targets).sum()}
+
+    def _adversarial_losses(self, batch: Batch, vectors: Tensor, shift: Tensor, loss: Tensor) -> Iterator[Tensor]:
+        """FreeLB (Zhu et al. 2020): the loss at each further point of a projected ascent on the embeddings."""
+        radius, steps = radii(vectors.detach(), text_positions(batch), self.defence.freelb), self.defence.freelb_steps
+        for _ in range(steps):
+            with torch.autocast(vectors.device.type, enabled=False):
+                [gradient] = torch.autograd.grad(loss, shift, retain_graph=True)
+            shift = ascend(shift.detach(), gradient, radius, FREELB_PATH_IN_RADII / steps).requires_grad_()
+            loss = self.summed_loss(self.decoder(vectors + shift, batch.lengths), batch)
+            yield loss
+
+    def _next_token_loss(self, output: DecoderOutput, batch: Batch) -> Tensor:
+        text = text_positions(batch)
+        following = batch.inputs.masked_fill(~text, IGNORE).roll(-1, 1)
+        return self.vocabulary.summed_loss(output.hidden, following) / text.sum().clamp(min=1)
+
+
+def text_positions(batch: Batch) -> Tensor:
+    """(B, T): the text's own tokens, without the boundary before them or the padding after."""
+    return F.pad(real_positions(batch.row_lengths() - 1, batch.inputs.shape[1] - 1), (1, 0))
+
 
 INFERENCE_TOKENS = 4096
 SAMPLES = 6
@@ -31,7 +128,7 @@ class ClassificationTask(Task[LabelledCodec, ClassificationData, Classifier]):
     def build_model(self, layer: LayerClass) -> Classifier:
         return Classifier(self.config, self.codec.tokenizer.vocab_size, len(self.codec.labels), layer)
 
-    def final_figures(self, data: ClassificationData, split: Split, measurement: Measurement) -> Figures:
+    def final_metrics(self, data: ClassificationData, split: Split, measurement: Measurement) -> Metrics:
         return {"accuracy": None, "examples": measurement.targets}
 
     def samples(self, data: ClassificationData) -> list[dict[str, str]]:

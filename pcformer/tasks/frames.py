@@ -13,23 +13,30 @@ from torch.nn.utils.rnn import pad_sequence
 
 from pcformer.config import Config
 from pcformer.console import say
-from pcformer.data.audio import hop_samples
-from pcformer.data.batch import Batch
-from pcformer.data.frame_codec import FrameCodec
-from pcformer.data.frames import FramesData
+from pcformer.data.batches import Batch
+from pcformer.data.frames import FrameCodec, FramesData
 from pcformer.data.module import Split
-from pcformer.data.recordings import Recording, Streams, as_recording, cut, frame_count, frame_files, read_recordings
-from pcformer.data.sources import find_files
+from pcformer.data.readers.recordings import (
+    Recording,
+    Streams,
+    as_recording,
+    cut,
+    frame_count,
+    frame_files,
+    hop_samples,
+    read_recordings,
+)
+from pcformer.data.readers.sources import find_files
 from pcformer.decoding.frames import PROMPT_FRAMES, FrameStream, roll_out
 from pcformer.errors import require
 from pcformer.model import Decoder, DecoderOutput
-from pcformer.model.layer import LayerClass
-from pcformer.model.norms import full_precision
-from pcformer.model.span import real_positions
+from pcformer.model.decoder import LayerClass
+from pcformer.model.state import real_positions
+from pcformer.model.transformer import full_precision
 from pcformer.report.frame_surprise import FrameSurprise
 from pcformer.tasks.measurement import Measurement, layer_errors
 from pcformer.tasks.model import TaskModel
-from pcformer.tasks.task import Figures, Task
+from pcformer.tasks.task import Metrics, Task
 
 MIN_VARIANCE = 1e-4
 """Without a floor, the likelihood of a channel that can be predicted exactly has no maximum."""
@@ -118,7 +125,7 @@ class FramesTask(Task[FrameCodec, FramesData, FramesModel]):
     def build_model(self, layer: LayerClass) -> FramesModel:
         return FramesModel(self.config, self.codec, layer)
 
-    def final_figures(self, data: FramesData, split: Split, measurement: Measurement) -> Figures:
+    def final_metrics(self, data: FramesData, split: Split, measurement: Measurement) -> Metrics:
         return {"frames": measurement.targets, "sequences": len(data.recordings(split))}
 
     def stream(self) -> FrameStream:

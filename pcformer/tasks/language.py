@@ -10,14 +10,13 @@ import torch
 from pcformer.data.language import LanguageData
 from pcformer.data.module import Split
 from pcformer.data.tokenizer import Tokenizer, load_tokenizer
-from pcformer.decoding.rollout import PROMPT_TOKENS, roll_out
-from pcformer.decoding.sampling import Sampling, generate_ids
+from pcformer.decoding.sampling import PROMPT_TOKENS, Sampling, generate_ids, roll_out
 from pcformer.errors import require
-from pcformer.model.layer import LayerClass
+from pcformer.model.decoder import LayerClass
 from pcformer.report.surprise import MAX_CHARACTERS, Surprise
 from pcformer.tasks.measurement import Measurement, layer_errors
 from pcformer.tasks.model import TokenModel
-from pcformer.tasks.task import Figures, Task
+from pcformer.tasks.task import Metrics, Task
 
 ROLLOUT_ROWS = 32
 
@@ -32,13 +31,13 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
     def build_model(self, layer: LayerClass) -> TokenModel:
         return TokenModel(self.config, self.codec.vocab_size, layer)
 
-    def evaluate(self, data: str | Path | None = None, split: Split = "valid", stride: int | None = None) -> Figures:
+    def evaluate(self, data: str | Path | None = None, split: Split = "valid", stride: int | None = None) -> Metrics:
         """Score each token once, in windows `stride` tokens apart. By default the windows do not overlap."""
         module, split = self.open_data(data, split)
-        figures = self.figures(module, split, self.measure(module.evaluation_batches(split, stride)))
+        figures = self.metrics(module, split, self.measure(module.evaluation_batches(split, stride)))
         return figures | ({"stride": stride} if stride else {})
 
-    def final_figures(self, data: LanguageData, split: Split, measurement: Measurement) -> Figures:
+    def final_metrics(self, data: LanguageData, split: Split, measurement: Measurement) -> Metrics:
         text, nats = data.corpus.tokens(split), measurement.task_sums["loss"]
         return {
             "perplexity": (nats / measurement.targets).exp().item(),

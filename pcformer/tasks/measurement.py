@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from pcformer.data.batch import Batch
+from pcformer.data.batches import Batch
 from pcformer.model import DecoderOutput, ErrorTrace
 from pcformer.tasks.model import TaskModel
 
@@ -54,7 +54,7 @@ class Measurement:
         """The mean squared prediction error of each layer."""
         return self._per_position("squared_error").tolist() if self.error_sums else []
 
-    def figures(self, predictor_penalty: float) -> dict[str, float]:
+    def metrics(self, predictor_penalty: float) -> dict[str, float]:
         """The task's means and, for a predictive model, free energy with the scores that it has to beat."""
         figures = {name: total.item() / self.targets for name, total in self.task_sums.items() if name != "targets"}
         if "penalty" not in self.error_sums:

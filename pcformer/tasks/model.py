@@ -7,13 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from pcformer.config import Config
-from pcformer.data.batch import Batch
+from pcformer.data.batches import Batch
 from pcformer.decoding.sampling import draw
 from pcformer.model import Decoder, DecoderOutput
-from pcformer.model.cross_entropy import IGNORE, chunk_rows
-from pcformer.model.free_energy import FreeEnergy
-from pcformer.model.layer import LayerClass
-from pcformer.model.vocabulary import Vocabulary
+from pcformer.model.decoder import LayerClass
+from pcformer.model.error_path import FreeEnergy
+from pcformer.model.vocabulary import IGNORE, Vocabulary, chunk_rows
 
 
 class Losses(NamedTuple):

@@ -10,17 +10,17 @@ import torch
 
 from pcformer.config import Config, DriftConfig, ModelConfig
 from pcformer.console import progress, warn
-from pcformer.data.batch import Batch
+from pcformer.data.batches import Batch
 from pcformer.data.module import CodecT, Split, TaskData
 from pcformer.errors import require
-from pcformer.model.layer import LayerClass, PredictiveDecoderLayer
+from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
 from pcformer.tasks.measurement import Measurement
 from pcformer.tasks.model import TaskModel
 
 ModelT = TypeVar("ModelT", bound=TaskModel)
 DataT = TypeVar("DataT", bound=TaskData)
 
-Figures = dict[str, Any]
+Metrics = dict[str, Any]
 
 
 class Task(ABC, Generic[CodecT, DataT, ModelT]):
@@ -44,10 +44,10 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
     def load_codec(folder: Path, /) -> CodecT: ...
 
     @abstractmethod
-    def final_figures(self, data: DataT, split: Split, measurement: Measurement) -> Figures:
+    def final_metrics(self, data: DataT, split: Split, measurement: Measurement) -> Metrics:
         """The figures that users of this task expect beside the loss, given a measurement of the whole split."""
 
-    def validation_figures(self, data: DataT) -> dict[str, float]:
+    def validation_metrics(self, data: DataT) -> dict[str, float]:
         """Figures for the training curves that are no mean over batches, such as BLEU."""
         return {}
 
@@ -63,10 +63,10 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
         self.model.to(device)
         return self
 
-    def evaluate(self, data: str | Path | None = None, split: Split = "valid") -> Figures:
+    def evaluate(self, data: str | Path | None = None, split: Split = "valid") -> Metrics:
         """Measure the model on the data at a path, or else on one of the run's own splits."""
         module, split = self.open_data(data, split)
-        return self.figures(module, split, self.measure(module.evaluation_batches(split)))
+        return self.metrics(module, split, self.measure(module.evaluation_batches(split)))
 
     def open_data(self, path: str | Path | None = None, split: Split = "valid") -> tuple[DataT, Split]:
         """A data module with this model's codec, and the split under which it offers `path`, if there is one."""
@@ -86,10 +86,10 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
                 advance(1)
         return measurement.cpu()
 
-    def figures(self, data: DataT, split: Split, measurement: Measurement) -> Figures:
-        means = measurement.figures(self.config.objective.predictor_penalty)
+    def metrics(self, data: DataT, split: Split, measurement: Measurement) -> Metrics:
+        means = measurement.metrics(self.config.objective.predictor_penalty)
         # A twin has no free energy, but every task's result has the key.
-        return {"loss": None, "free_energy": None} | self.final_figures(data, split, measurement) | means
+        return {"loss": None, "free_energy": None} | self.final_metrics(data, split, measurement) | means
 
 
 def _idle_drift_settings(model: ModelConfig) -> Iterator[tuple[str, str]]:

@@ -1,31 +1,55 @@
-"""Translation: a standard encoder, and the decoder with cross-attention."""
+"""Translation: a standard encoder, the decoder with cross-attention, and sacreBLEU's scores."""
 
+import re
 from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from sacrebleu.metrics import BLEU, CHRF
 from torch import Tensor
 
 from pcformer.config import Config
 from pcformer.console import progress
-from pcformer.data.batch import Batch, pad_rows
-from pcformer.data.buckets import sorted_batches
-from pcformer.data.lines import read_lines
+from pcformer.data.batches import Batch, pad_rows, sorted_batches
 from pcformer.data.module import Split
-from pcformer.data.parallel_files import Pair
-from pcformer.data.sentences import decode_sentence, encode_sentences, fitting_parts
-from pcformer.data.tokenizer import Tokenizer, load_tokenizer
+from pcformer.data.readers.lines import read_lines
+from pcformer.data.readers.parallel import Pair
+from pcformer.data.tokenizer import Tokenizer, decode_sentence, encode_sentences, fitting_parts, load_tokenizer
 from pcformer.data.translation import TranslationData, pair_batch
 from pcformer.decoding.beam import Search, beam_search
 from pcformer.errors import require
 from pcformer.model import DecoderOutput, Encoder, Source
-from pcformer.model.layer import LayerClass
+from pcformer.model.decoder import LayerClass
 from pcformer.tasks.measurement import Measurement
 from pcformer.tasks.model import TokenModel
-from pcformer.tasks.scoring import bleu_figures, translation_figures
-from pcformer.tasks.task import Figures, Task
+from pcformer.tasks.task import Metrics, Task
+
+# These scripts put no spaces between words. Characters stand in for Japanese words, which would need MeCab.
+_TOKENISERS = dict.fromkeys(["zh", "zho", "cmn"], "zh") | dict.fromkeys(["ja", "jpn"], "char")
+
+
+def bleu_metrics(hypotheses: Sequence[str], references: Sequence[str], language: str) -> dict[str, Any]:
+    code = re.split("[-_]", language.lower())[0]  # Without a region or script, as in zh-CN or jpn_Jpan.
+    # `force` only silences a warning about text that looks tokenised.
+    metric = BLEU(tokenize=_TOKENISERS.get(code, "13a"), force=True)
+    score = metric.corpus_score(hypotheses, [references])
+    return {
+        "bleu": score.score,
+        "signature": str(metric.get_signature()),
+        "hypothesis_length": score.sys_len,
+        "reference_length": score.ref_len,
+    }
+
+
+def translation_metrics(hypotheses: Sequence[str], references: Sequence[str], language: str) -> dict[str, Any]:
+    """BLEU and chrF, each with the signature that reproduces it."""
+    metric = CHRF()
+    chrf = {"chrf": metric.corpus_score(hypotheses, [references]).score, "chrf_signature": str(metric.get_signature())}
+    return bleu_metrics(hypotheses, references, language) | chrf | {"sentences": len(references)}
+
 
 VALIDATION_PAIRS = 512
 SAMPLE_PAIRS = 8
@@ -76,13 +100,13 @@ class TranslationTask(Task[Tokenizer, TranslationData, TranslationModel]):
         beam: int = Search.beam,
         length_penalty: float = Search.length_penalty,
         hypotheses: str | Path | None = None,
-    ) -> Figures:
+    ) -> Metrics:
         """The loss, BLEU and chrF of the model; or, given a file of `hypotheses`, the BLEU and chrF of its lines."""
         search = Search(beam, length_penalty)
         module, split = self.open_data(data, split)
         if hypotheses is not None:
             return self._score_file(hypotheses, [target for _, target in module.pairs(split)])
-        means = self.measure(module.evaluation_batches(split)).figures(self.config.objective.predictor_penalty)
+        means = self.measure(module.evaluation_batches(split)).metrics(self.config.objective.predictor_penalty)
         return {"loss": None, "free_energy": None} | self._scores(module, split, search) | means
 
     def batch(self, sources: Sequence[str], targets: Sequence[str]) -> Batch:
@@ -90,34 +114,34 @@ class TranslationTask(Task[Tokenizer, TranslationData, TranslationModel]):
         pairs = zip(encode_sentences(self.codec, sources), encode_sentences(self.codec, targets), strict=True)
         return pair_batch(pairs, self.codec.boundary_id, self.config.model.context)
 
-    def final_figures(self, data: TranslationData, split: Split, measurement: Measurement) -> Figures:
+    def final_metrics(self, data: TranslationData, split: Split, measurement: Measurement) -> Metrics:
         return self._scores(data, split, Search())
 
-    def validation_figures(self, data: TranslationData) -> dict[str, float]:
+    def validation_metrics(self, data: TranslationData) -> dict[str, float]:
         sources, references = _even_sample(data.pairs("valid"), VALIDATION_PAIRS)
         outputs = self._translate(sources, Search(beam=1), advance=lambda _: None)  # Training has its own progress bar.
-        return {"bleu": bleu_figures(outputs, references, self.config.data.target)["bleu"]}
+        return {"bleu": bleu_metrics(outputs, references, self.config.data.target)["bleu"]}
 
     def samples(self, data: TranslationData) -> list[dict[str, str]]:
         sources, references = _even_sample(data.pairs("valid"), SAMPLE_PAIRS)
         rows = zip(sources, self.translate(sources), references, strict=True)
         return [{"source": source, "translation": output, "reference": reference} for source, output, reference in rows]
 
-    def _scores(self, data: TranslationData, split: Split, search: Search) -> Figures:
+    def _scores(self, data: TranslationData, split: Split, search: Search) -> Metrics:
         sources, references = zip(*data.pairs(split), strict=True)
         outputs = self.translate(sources, search.beam, search.length_penalty)
         overlong = int((data.corpus.tokens(split).lengths.max(1) > self.config.model.context).sum())
         settings = {"overlong_pairs": overlong, "beam": search.beam, "length_penalty": search.length_penalty}
-        return translation_figures(outputs, references, self.config.data.target) | settings
+        return translation_metrics(outputs, references, self.config.data.target) | settings
 
-    def _score_file(self, path: str | Path, references: list[str]) -> Figures:
+    def _score_file(self, path: str | Path, references: list[str]) -> Metrics:
         lines = list(read_lines(path))  # UTF-8, as `translate` writes it, whatever the corpus was saved in.
         require(
             len(lines) == len(references),
             f"{path} has {len(lines)} lines, but there are {len(references)} references; "
             "give one line for each, or check --data and --split.",
         )
-        return translation_figures(lines, references, self.config.data.target)
+        return translation_metrics(lines, references, self.config.data.target)
 
     def _translate(self, lines: Sequence[str], search: Search, advance: Callable[[float], None]) -> list[str]:
         parts = fitting_parts(self.codec, lines, self.config.model.context)

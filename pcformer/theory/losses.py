@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional as F
 
-from pcformer.data.batch import Batch
-from pcformer.model.cross_entropy import IGNORE
-from pcformer.model.positions import Positions
+from pcformer.data.batches import Batch
+from pcformer.model.transformer import Positions
+from pcformer.model.vocabulary import IGNORE
 from pcformer.theory.arithmetic import Smoothing
 
 

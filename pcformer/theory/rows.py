@@ -9,14 +9,12 @@ import torch
 from torch import Tensor
 
 from pcformer.config import Config
-from pcformer.data.batch import Batch, pad_rows
+from pcformer.data.batches import Batch, pad_rows
 from pcformer.data.cache import digest_of
-from pcformer.data.classification import LabelledCodec
-from pcformer.data.labelled import label_key
-from pcformer.data.sentences import spaced
-from pcformer.data.vocabulary import given_tokenizer, train_tokenizer
-from pcformer.model.cross_entropy import IGNORE
-from pcformer.model.layer import LayerClass, PredictiveDecoderLayer
+from pcformer.data.classification import LabelledCodec, label_key
+from pcformer.data.tokenizer import given_tokenizer, spaced, train_tokenizer
+from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
+from pcformer.model.vocabulary import IGNORE
 from pcformer.tasks import task_class
 from pcformer.theory.arithmetic import Smoothing
 from pcformer.theory.losses import Loss

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pcformer.config import Config, DataConfig
-from pcformer.data.columns import text_column
+from pcformer.data.classification import find_classes, read_examples, with_classes
 from pcformer.data.corpus import TextCorpus
-from pcformer.data.labelled import find_classes, read_examples, with_classes
-from pcformer.data.parallel_files import read_pairs, split_parts
-from pcformer.data.sources import Split, own_path, reading_config, split_files
-from pcformer.data.tables import is_table, read_table
-from pcformer.data.text import file_lines
+from pcformer.data.readers.parallel import read_pairs, split_parts
+from pcformer.data.readers.sources import Split, own_path, reading_config, split_files
+from pcformer.data.readers.tables import is_table, read_table, text_column
+from pcformer.data.readers.text import file_lines
 from pcformer.errors import require
 
 FEWEST_DOCUMENTS = 16

@@ -1,6 +1,7 @@
 """Resumable states. They hold tensors and plain types only, and open on any number of devices."""
 
 import errno
+import math
 import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,17 +10,52 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pcformer.config import TrainConfig
 from pcformer.config.reading import FORMAT_VERSION
 from pcformer.console import say
 from pcformer.errors import require
 from pcformer.runs.files import replacing
-from pcformer.runs.folder import RunFolder
+from pcformer.runs.folder import Row, RunFolder
 from pcformer.training.hardware import is_out_of_memory
-from pcformer.training.selection import Selection
 
 
 @dataclass
-class Ledger:
+class Selection:
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    steps: list[int] = field(default_factory=list)
+    """The steps that the weights come from: several for an average."""
+    score: float | None = None
+    """Their validation metric, with the sign that makes higher better."""
+
+    def consider(self, config: TrainConfig, row: Row, weights: dict[str, Tensor]) -> bool:
+        """Offer the weights of a validation step. Returns whether the selection has changed."""
+        step = int(row["step"])
+        if config.select == "average" and self.steps and self.steps[0] >= _first_averaged_step(config):
+            self.steps.append(step)
+            self.weights = {name: _mean(self.weights[name], new, len(self.steps)) for name, new in weights.items()}
+            return True
+        if config.select not in ("last", "average"):
+            score = -row["valid/loss"] if config.select == "loss" else row[f"valid/{config.select}"]
+            score = -math.inf if math.isnan(score) else score
+            if self.score is not None and score <= self.score:
+                return False
+            self.score = score
+        self.weights, self.steps = weights, [step]
+        return True
+
+
+def _first_averaged_step(config: TrainConfig) -> int:
+    validations = [*range(config.eval_every, config.steps, config.eval_every), config.steps]
+    return validations[-config.average_last :][0]
+
+
+def _mean(earlier_mean: Tensor, new: Tensor, count: int) -> Tensor:
+    # What never changes stays exact, and an unmeasured (infinite) drift level does not become NaN.
+    return new if earlier_mean.equal(new) else earlier_mean.lerp(new, 1 / count)
+
+
+@dataclass
+class TrainState:
     """All that a run has to remember beside its weights and its optimiser."""
 
     schedule_length: int
@@ -35,7 +71,7 @@ class Ledger:
 
 @dataclass
 class Checkpoint:
-    ledger: Ledger
+    ledger: TrainState
     weights: dict[str, Tensor]
     optimizer: dict[str, Tensor]
 
@@ -78,5 +114,5 @@ def _read_if_whole(path: Path) -> dict[str, Any] | None:
 
 def _from_plain(saved: dict[str, Any], path: Path) -> Checkpoint:
     require(saved["format_version"] <= FORMAT_VERSION, f"{path} was written by a newer pcformer; upgrade to open it.")
-    ledger = Ledger(**saved["ledger"] | {"selection": Selection(**saved["ledger"]["selection"])})
+    ledger = TrainState(**saved["ledger"] | {"selection": Selection(**saved["ledger"]["selection"])})
     return Checkpoint(ledger, saved["weights"], saved["optimizer"])

@@ -1,29 +1,42 @@
 """Train a run to its end, or continue it."""
 
+import platform
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 
+import pcformer
 from pcformer.config import Config, load_config
 from pcformer.config.paths import with_absolute_paths
 from pcformer.console import say
 from pcformer.data.module import TaskData
 from pcformer.errors import RunInterrupted, RunStopped
-from pcformer.model.layer import LayerClass, PredictiveDecoderLayer
+from pcformer.loading.run import save_weights
+from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer, count_parameters, training_flops_per_token
+from pcformer.model.vocabulary import TokenEmbedding
+from pcformer.runs.files import write_json
 from pcformer.runs.folder import RunFolder, locked
 from pcformer.tasks import Task
-from pcformer.training import ranks
+from pcformer.training import distributed
 from pcformer.training.allocator import reuse_freed_memory
-from pcformer.training.cluster import OneMachine, find_cluster
-from pcformer.training.finish import draw_report, finish_run
-from pcformer.training.hardware import build_trainer, explaining_failed_compilation, explaining_out_of_memory, quiet
-from pcformer.training.keeper import RunKeeper
-from pcformer.training.opening import announce, open_folder
+from pcformer.training.callbacks import RunKeeper
+from pcformer.training.checkpoints import Checkpoint, save_checkpoint
+from pcformer.training.distributed import OneMachine, find_cluster
+from pcformer.training.hardware import (
+    build_trainer,
+    describe_devices,
+    explaining_failed_compilation,
+    explaining_out_of_memory,
+    quiet,
+)
 from pcformer.training.start import Start, start_run
 from pcformer.training.stopping import SIGNAL_NAMES, Interrupted, StopRequests, requeue_if_warned
 from pcformer.training.workers import pack, workers
@@ -117,10 +130,10 @@ class _Job:
             finally:
                 keeper.close()
             # A signal that came after the last step still ends the command, which may have more runs to train.
-            reason = next(filter(None, ranks.gathered(keeper.stop_reason or stop.signal)), None)
+            reason = next(filter(None, distributed.gathered(keeper.stop_reason or stop.signal)), None)
             if trainer.is_global_zero and not keeper.failure:
                 requeue_if_warned(reason)
-            ranks.gathered(None)  # A launcher kills every rank once one has left.
+            distributed.gathered(None)  # A launcher kills every rank once one has left.
         if keeper.failure:
             return RunStopped(self._with_advice(keeper.failure))
         return self._stopped_by(reason) if reason else None
@@ -157,3 +170,76 @@ class _Job:
         except OSError as error:
             cause = f"Could not write to {self.folder.path}: {error.strerror or error}."
             raise RunStopped(self._with_advice(cause)) from None
+
+
+def open_folder(folder: RunFolder, start: Start) -> None:
+    """Each step may be cut short by a kill, and done again."""
+    ledger = start.ledger
+    folder.rewind(ledger.step)
+    folder.write_config(start.module.config)
+    start.data.codec.save(folder.path)
+    if start.origin:
+        start.origin.save(folder)
+    if ledger.selection.weights:
+        save_weights(folder, ledger.selection.weights, ledger.layer)
+    else:
+        folder.weights.unlink(missing_ok=True)
+
+
+def announce(folder: RunFolder, start: Start, device: torch.device) -> None:
+    config = start.module.config
+    if config.log.progress:
+        size, place = count_parameters(start.module.model), describe_devices(device, config.train)
+        say(f"{config.model.kind} {config.task} model, {size:,} parameters, on {place}, in {folder.path}")
+    if start.ledger.step:
+        say(f"Resuming from step {start.ledger.step}.")
+
+
+def finish_run(start: Start, folder: RunFolder, device: torch.device) -> dict[str, Any]:
+    """Validate the selected weights on the whole split, in float32. summary.json marks the run as done."""
+    began, task, data, ledger = time.perf_counter(), start.module.task, start.data, start.ledger
+    config, model = task.config, task.model
+    if ledger.selection.weights:
+        model.load_state_dict(ledger.selection.weights)
+    else:  # A run of no steps has had no validation, and no checkpoint.
+        save_checkpoint(folder, Checkpoint(ledger, start.module.whole_weights(), {}), config.train.keep_checkpoints)
+
+    measurement = task.to(device).measure(data.evaluation_batches("valid"))
+    for path, level in zip(model.decoder.error_paths, measurement.squared_errors(), strict=True):
+        path.drift.reference.fill_(level)
+    save_weights(folder, model.state_dict(), ledger.layer)
+    model.decoder.control_drift(config.model.drift)
+    if model.decoder.drift is not None:
+        measurement = task.measure(data.evaluation_batches("valid"))
+
+    embeddings = [module for module in model.modules() if isinstance(module, TokenEmbedding)]
+    summary = {
+        "step": ledger.step,
+        "selected_steps": ledger.selection.steps,
+        "valid": task.metrics(data, "valid", measurement),
+        "samples": task.samples(data),
+        "parameters": {"total": count_parameters(model), "embedding": sum(map(count_parameters, embeddings))},
+        "flops_per_token": training_flops_per_token(model, config.model),
+        "tokens": ledger.tokens,
+        "data": data.prepare(),
+        "data_hashes": ledger.data_hashes,
+        "versions": _versions(),
+        "device": describe_devices(device, config.train),
+        "train_seconds": ledger.train_seconds,
+        "wall_seconds": ledger.wall_seconds + time.perf_counter() - began,
+    }
+    write_json(folder.summary, summary)
+    draw_report(folder, config)
+    return summary
+
+
+def draw_report(folder: RunFolder, config: Config) -> None:
+    if config.log.report:
+        from pcformer.report.curves import write_report
+
+        write_report([folder], folder.report)
+
+
+def _versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("torch", "lightning", "sentencepiece")}
+    return {"pcformer": pcformer.__version__, "python": platform.python_version()} | libraries

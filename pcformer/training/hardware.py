@@ -1,9 +1,10 @@
-"""Lightning's trainer for the configured devices, and what is known about them."""
+"""The devices: Lightning's trainer for them, what is known of them, and CUDA graphs."""
 
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -15,6 +16,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 
 from pcformer.config import TrainConfig
 from pcformer.console import console
+from pcformer.data.batches import Batch
 from pcformer.errors import RunStopped, UserError, in_one_line
 from pcformer.loading.run import default_device
 
@@ -128,3 +130,49 @@ def quiet(completely: bool) -> Iterator[None]:
             console.quiet = was_quiet
             for logger, level in zip(loggers, levels, strict=True):
                 logger.setLevel(level)
+
+
+EAGER_STEPS = 2
+"""Steps of a shape that run as usual first, so that compilation and lazy allocations stay out of its graph."""
+MAX_GRAPHS = 256
+
+Update = Callable[[list[Batch], bool], None]
+
+
+class GraphedUpdate:
+    """Wraps an update that never waits for the GPU and leaves its results in tensors that outlive it."""
+
+    def __init__(self, update: Update) -> None:
+        self.update = update
+        self.stream = torch.cuda.Stream()
+        self.pool = torch.cuda.graph_pool_handle()
+        self.sightings: Counter[Hashable] = Counter()
+        self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Batch]]] = {}
+
+    def __call__(self, batches: list[Batch], with_proposals: bool) -> None:
+        key = with_proposals, tuple(None if tensor is None else tensor.shape for batch in batches for tensor in batch)
+        self.sightings[key] += 1
+        if key not in self.graphs and self.sightings[key] > EAGER_STEPS and len(self.graphs) < MAX_GRAPHS:
+            self.graphs[key] = self._capture(batches, with_proposals)
+        if key in self.graphs:
+            self._replay(*self.graphs[key], batches)
+            return
+        # Autograd ties its nodes to a stream, so these steps use the one that captures.
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            self.update(batches, with_proposals)
+        torch.cuda.current_stream().wait_stream(self.stream)
+
+    def _capture(self, batches: list[Batch], with_proposals: bool) -> tuple[torch.cuda.CUDAGraph, list[Batch]]:
+        graph, slots = torch.cuda.CUDAGraph(), [batch.map(torch.clone) for batch in batches]
+        with torch.cuda.graph(graph, pool=self.pool, stream=self.stream):
+            self.update(slots, with_proposals)
+            torch.clear_autocast_cache()
+        return graph, slots
+
+    def _replay(self, graph: torch.cuda.CUDAGraph, slots: list[Batch], batches: list[Batch]) -> None:
+        for slot, batch in zip(slots, batches, strict=True):
+            for target, tensor in zip(slot, batch, strict=True):
+                if target is not None and tensor is not None:
+                    target.copy_(tensor)
+        graph.replay()

@@ -10,20 +10,72 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
-from pcformer.data.batch import Batch, StepBatch
+from pcformer.config import CurriculumConfig
+from pcformer.data.batches import Batch, StepBatch
 from pcformer.data.module import TaskData
 from pcformer.model.decoder import Stack
-from pcformer.model.free_energy import layer_mean
+from pcformer.model.error_path import layer_mean
 from pcformer.tasks import Task
 from pcformer.tasks.measurement import Measurement
 from pcformer.tasks.model import TaskModel
-from pcformer.training import ranks
-from pcformer.training.cuda_graphs import GraphedUpdate, Update
-from pcformer.training.curriculum import mix_in_proposals
-from pcformer.training.optimizer import MuonAdamW
-from pcformer.training.schedule import Schedule
-from pcformer.training.sharding import sharded_copy, whole
-from pcformer.training.tally import StepTally
+from pcformer.training import distributed
+from pcformer.training.distributed import sharded_copy, whole
+from pcformer.training.hardware import GraphedUpdate, Update
+from pcformer.training.optimizer import MuonAdamW, Schedule
+
+
+@torch.no_grad()
+def scheduled_sampling(model: TaskModel, batch: Batch, teacher_forcing: Tensor, curriculum: CurriculumConfig) -> Batch:
+    """Replace input t, with probability 1 - teacher_forcing, by what the model proposes at t - 1.
+
+    Targets stay true. So do padding, the first input, and an anchor at every `anchor_every` positions.
+    """
+    true_inputs = batch.inputs
+    positions = torch.arange(true_inputs.shape[1], device=true_inputs.device)
+    replaced = torch.rand(true_inputs.shape[:2], device=true_inputs.device) >= teacher_forcing
+    replaced &= (positions % curriculum.anchor_every != 0) & (positions < batch.row_lengths()[:, None])
+    replaced = replaced.view(*replaced.shape, *[1] * (true_inputs.ndim - 2))
+    for _ in range(curriculum.passes):
+        batch = batch._replace(inputs=torch.where(replaced, model.propose(batch).roll(1, dims=1), true_inputs))
+    # Autocast has cached these passes' casts of the weights, which would silently cut the next pass off from them.
+    torch.clear_autocast_cache()
+    return batch
+
+
+class StepTally:
+    def __init__(self, layers: int, device: torch.device) -> None:
+        self.terms = torch.zeros(2 + layers, device=device)
+        """This rank's share of the task loss, the predictor penalty and each layer's free energy."""
+        self.grad_norm = torch.zeros((), device=device)
+        self.tokens = torch.zeros((), dtype=torch.long, device=device)
+        """On all ranks, since this process started."""
+        self.bad_steps = torch.zeros_like(self.tokens)
+        """The steps from the first whose loss or gradient was not finite up to the latest."""
+
+    def begin(self, tokens: Tensor) -> None:
+        self.terms.zero_()
+        self.tokens += tokens
+
+    def add(self, task: Tensor, penalty: Tensor, layers: Tensor) -> None:
+        self.terms += torch.cat([task[None], penalty[None], layers]).detach()
+
+    def end(self, grad_norm: Tensor) -> None:
+        self.grad_norm.copy_(grad_norm)
+        self.bad_steps += (self.bad_steps > 0) | ~(self.terms.sum() + grad_norm).isfinite()
+
+    def metrics(self, beta: float) -> dict[str, float]:
+        task, penalty, *layers = distributed.summed(self.terms).tolist()
+        figures = {"train/loss": task, "train/task_loss": task}
+        if layers:
+            prediction = sum(layers) / len(layers)
+            figures |= {
+                "train/loss": task + beta * (prediction + penalty),
+                "train/free_energy": prediction + penalty,
+                "train/prediction_term": prediction,
+                "train/predictor_penalty": penalty,
+            }
+            figures |= {f"train/free_energy/layer_{index}": value for index, value in enumerate(layers)}
+        return figures | {"grad_norm": self.grad_norm.item()}
 
 
 class TrainingModule(LightningModule):
@@ -81,12 +133,12 @@ class TrainingModule(LightningModule):
         self.step = batch.step + 1
         self.trainer.should_stop |= self.step >= self.config.train.steps
         if self.trainer.loggers and self.step % self.trainer.log_every_n_steps == 0:  # type: ignore[attr-defined]
-            self.log_dict(self.training_figures(), batch_size=1)
+            self.log_dict(self.training_metrics(), batch_size=1)
 
-    def training_figures(self) -> dict[str, float]:
+    def training_metrics(self) -> dict[str, float]:
         """The latest step, under the keys of metrics.jsonl. Every rank has to ask at once."""
         point = self.schedule.at(self.step - 1)
-        return self.tally.figures(point.beta) | {
+        return self.tally.metrics(point.beta) | {
             "beta": point.beta,
             "teacher_forcing": point.teacher_forcing,
             "lr": point.lr_factor * self.config.train.lr,
@@ -97,12 +149,12 @@ class TrainingModule(LightningModule):
         lengths = torch.cat([batch.row_lengths() for batch in batches])
         targets = torch.stack([self.model.target_count(batch) for batch in batches]).sum()
         positions = (lengths[:, None] - self.horizons).clamp(min=0).sum(0)
-        counts = ranks.summed(torch.cat([lengths.sum()[None], targets[None], positions])).clamp(min=1)
+        counts = distributed.summed(torch.cat([lengths.sum()[None], targets[None], positions])).clamp(min=1)
         world_size = self.trainer.world_size
         self.tally.begin(tokens=counts[0])
         for number, batch in enumerate(batches, 1):
             if with_proposals:
-                batch = mix_in_proposals(self.model, batch, self.teacher_forcing, self.config.curriculum)
+                batch = scheduled_sampling(self.model, batch, self.teacher_forcing, self.config.curriculum)
             task, energy = self.model(batch)
             task, layers = task / counts[1], energy.sums / counts[2:]
             penalty = self.config.objective.predictor_penalty * energy.penalty / (world_size * len(batches))
@@ -147,9 +199,9 @@ class TrainingModule(LightningModule):
         self.log_dict(self.finish_validation())
 
     def finish_validation(self) -> dict[str, float]:
-        measurement = Measurement.merged(ranks.gathered(self.measurement.cpu()))
-        figures = measurement.figures(self.config.objective.predictor_penalty) | {"targets": measurement.targets}
-        figures |= self.task.validation_figures(self.data)
+        measurement = Measurement.merged(distributed.gathered(self.measurement.cpu()))
+        figures = measurement.metrics(self.config.objective.predictor_penalty) | {"targets": measurement.targets}
+        figures |= self.task.validation_metrics(self.data)
         if self.model is not self.task.model:
             self.task.to("cpu")
         return {f"valid/{name}": value for name, value in figures.items()}

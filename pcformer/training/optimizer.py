@@ -1,17 +1,19 @@
-"""Muon for the layers' matrices and AdamW for the rest, as one optimiser."""
+"""Muon for the layers' matrices with AdamW for the rest, and the schedules of the rate, beta and teacher forcing."""
 
+import math
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from pcformer.config import TrainConfig
+from pcformer.config import Config, TrainConfig
 from pcformer.model import PredictiveDecoderLayer
-from pcformer.training.newton_schulz import orthogonalise
-from pcformer.training.sharding import local, local_part, whole
+from pcformer.training.distributed import local, local_part, whole
 
 ADAM_BETAS = (0.9, 0.95)
 MUON_MOMENTUM = 0.95
@@ -107,3 +109,79 @@ def _parameter_groups(model: nn.Module, config: TrainConfig, new_parts: Collecti
         {"params": named, "muon": muon, "peak_lr": rate, "weight_decay": decay}
         for (muon, rate, decay, _), named in groups.items()
     ]
+
+
+STEPS = 5
+COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+_OBLONG_FROM = 2
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """X <- P(X X^T) X, five times, with P(A) = a + b A + c A^2, for each matrix in a stack."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT).mT
+    # bf16 is precise enough, but a processor without it emulates it 50 times more slowly than it runs float32.
+    x = matrices.bfloat16() if matrices.is_cuda and torch.cuda.is_bf16_supported(False) else matrices
+    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    if x.dtype != torch.bfloat16 and x.shape[2] >= _OBLONG_FROM * x.shape[1]:
+        return _all_steps(x @ x.mT) @ x
+    for _ in range(STEPS):
+        x = _polynomial(x @ x.mT) @ x
+    return x
+
+
+def _all_steps(gram: Tensor) -> Tensor:
+    """The product of every step's P, from A <- P A P alone: all on the short side, but too inexact in bf16."""
+    product = step = _polynomial(gram)
+    for _ in range(STEPS - 1):
+        gram = step @ gram @ step
+        step = _polynomial(gram)
+        product = step @ product
+    return product
+
+
+def _polynomial(gram: Tensor) -> Tensor:
+    a, b, c = COEFFICIENTS
+    polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    polynomial.diagonal(dim1=1, dim2=2).add_(a)
+    return polynomial
+
+
+class SchedulePoint(NamedTuple):
+    lr_factor: float
+    """The learning rate as a share of its peak."""
+    beta: float
+    teacher_forcing: float
+
+
+class Schedule:
+    """`length` is the run's length at its first start. Steps past it continue the last stage at the final rate."""
+
+    def __init__(self, config: Config, length: int | None = None) -> None:
+        self.train, self.objective, self.stages = config.train, config.objective, config.curriculum.stages
+        self.length = length or config.train.steps
+        *shares, total = accumulate(stage.share for stage in self.stages)
+        self.stage_starts = [0, *(round(self.length * share / total) for share in shares)]
+
+    def at(self, step: int) -> SchedulePoint:
+        """The values for the update that follows `step` finished ones."""
+        stage = bisect_right(self.stage_starts, step) - 1
+        return SchedulePoint(self._lr_factor(step), self._beta(step, stage), self.stages[stage].teacher_forcing)
+
+    def _lr_factor(self, step: int) -> float:
+        update, warmup = min(step + 1, self.length), self.train.warmup
+        if update <= warmup:
+            return min(1, (step + 1) / max(1, warmup))
+        if self.train.decay == "inverse_sqrt":
+            return math.sqrt(max(1, warmup) / update)
+        done = (update - warmup) / (self.length - warmup)
+        left = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.train.decay]
+        return self.train.final_lr_ratio + (1 - self.train.final_lr_ratio) * left
+
+    def _beta(self, step: int, current_stage: int) -> float:
+        """beta_0 * max(floor, gamma^steps), counting from the last stage that set its own beta_0."""
+        beta, start = self.objective.beta, 0
+        for stage, stage_start in zip(self.stages[: current_stage + 1], self.stage_starts, strict=False):
+            if stage.beta is not None:
+                beta, start = stage.beta, stage_start
+        return beta * max(self.objective.floor, self.objective.gamma ** (step - start))

@@ -13,20 +13,20 @@ from pcformer.loading.origin import Origin
 from pcformer.loading.pretrained import Source, data_for, inherit, notices, open_source
 from pcformer.loading.published import PublishedModel
 from pcformer.loading.run import check_layer
-from pcformer.model.layer import LayerClass, PredictiveDecoderLayer
+from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
 from pcformer.runs.folder import RunFolder
 from pcformer.runs.resuming import check_same_data, check_same_settings
 from pcformer.tasks import Task, task_class
-from pcformer.training.checkpoints import Checkpoint, Ledger, newest_checkpoint
+from pcformer.training.checkpoints import Checkpoint, TrainState, newest_checkpoint
 from pcformer.training.module import TrainingModule
-from pcformer.training.schedule import Schedule
+from pcformer.training.optimizer import Schedule
 
 
 @dataclass(frozen=True)
 class Start:
     module: TrainingModule
     data: TaskData
-    ledger: Ledger
+    ledger: TrainState
     origin: Origin | None = None
     """What the run folder has yet to record of `model.pretrained`."""
 
@@ -87,7 +87,7 @@ def _afresh(asked: Config, layer: LayerClass, data: TaskData | None, kind: type[
     data.prepare()
     data.next_step = 0
     task = kind(config, data.codec, layer)
-    ledger = Ledger(config.train.steps, data.hashes, layer.__name__)
+    ledger = TrainState(config.train.steps, data.hashes, layer.__name__)
     if source is None:
         return Start(TrainingModule(task), data, ledger)
     ledger.new_parts = new_parts = inherit(source, task, data)

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import torch
 
 from pcformer.console import say
-from pcformer.training import ranks
+from pcformer.training import distributed
 
 SIGNAL_NAMES = "SIGINT", "SIGTERM", "SIGUSR1"
 SIGNALS = [number for number in signal.Signals if number.name in SIGNAL_NAMES]
@@ -57,7 +57,7 @@ class StopRequests:
         """Why any rank wants to stop. Every rank has to ask at once."""
         late = time.monotonic() > self.deadline
         own = self.signal or (_OUT_OF_TIME if late else _CALLBACK if callback_asked else None)
-        return _REASONS[ranks.largest(_REASONS.index(own), device)]
+        return _REASONS[distributed.largest(_REASONS.index(own), device)]
 
     def _on_signal(self, number: int, frame: object) -> None:
         name, now = signal.Signals(number).name, time.monotonic()

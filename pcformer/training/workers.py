@@ -25,7 +25,7 @@ import torch.distributed as dist
 
 from pcformer.console import say
 from pcformer.errors import RunStopped, UserError
-from pcformer.training.cluster import OneMachine
+from pcformer.training.distributed import OneMachine
 from pcformer.training.stopping import SIGNALS
 
 START_METHOD = "spawn"

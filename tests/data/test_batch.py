@@ -1,6 +1,6 @@
 import pytest
 
-from pcformer.data.batch import LazyBatches
+from pcformer.data.batches import LazyBatches
 
 
 def test_a_fault_in_building_a_batch_is_not_taken_for_the_end():

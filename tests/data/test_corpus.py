@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 from pcformer.config.data import DataConfig
 from pcformer.data.corpus import TextCorpus
-from pcformer.data.stdlib import stdlib_files
-from pcformer.data.text import Text
-from pcformer.data.vocabulary import train_tokenizer
+from pcformer.data.readers.text import Text, stdlib_files
+from pcformer.data.tokenizer import train_tokenizer
 from pcformer.errors import UserError
 
 LINES = ["The café opens.", "", "NA", "  It closes\u2029at six. "]
@@ -101,7 +100,7 @@ def test_the_cache_is_reused_until_the_content_changes(tmp_path, tokenizer, monk
         os.utime(tmp_path / "a.txt", (0, 0))
         assert text() == content
     monkeypatch.setattr(tokenizer, "encode_batch", None)
-    monkeypatch.setattr("pcformer.data.text.read_lines", None)
+    monkeypatch.setattr("pcformer.data.readers.text.read_lines", None)
     assert text() == "two\n"
 
 

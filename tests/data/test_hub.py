@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pcformer.config.data import DataConfig
-from pcformer.data.sources import split_files
+from pcformer.data.readers.sources import split_files
 from pcformer.errors import UserError
 
 COMMIT = "c0ffee" + "0" * 34
@@ -23,8 +23,8 @@ SHARDS = ("train-00000-of-00002", "train-00001-of-00002", "validation-00000-of-0
 CLIENT = """
 import sys
 from pcformer.config.data import DataConfig
-from pcformer.data.sources import split_files
-from pcformer.data.text import Text
+from pcformer.data.readers.sources import split_files
+from pcformer.data.readers.text import Text
 from pcformer.errors import UserError
 
 for line in sys.stdin:

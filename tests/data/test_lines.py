@@ -3,7 +3,7 @@ import io
 
 import pytest
 
-from pcformer.data.lines import MAX_LINE_LENGTH, decode_lines, read_lines
+from pcformer.data.readers.lines import MAX_LINE_LENGTH, decode_lines, read_lines
 from pcformer.errors import UserError
 
 LINES = ["café", "", " a\u2028b\u2029c\x85d\x0ce\rf ", "last"]

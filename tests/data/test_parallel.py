@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from pcformer.config import load_config
-from pcformer.data.buckets import MAX_SHAPES, NO_PAIR, Buckets
-from pcformer.data.sentences import decode_sentence, fitting_parts
+from pcformer.data.batches import MAX_SHAPES, NO_PAIR, Buckets
+from pcformer.data.tokenizer import decode_sentence, fitting_parts
 from pcformer.data.translation import TranslationData
 from pcformer.errors import UserError
-from pcformer.model.cross_entropy import IGNORE
+from pcformer.model.vocabulary import IGNORE
 
 PAIRS = [("A dog, running.", "Ein Hund läuft."), ("NA", "null"), ("one\u2028line", 'ein "Zitat"'), ("Yes", "Ja")]
 

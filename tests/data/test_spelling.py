@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pcformer.data.spelling import Speller
+from pcformer.data.typos import Speller
 
 WORDS = st.text("abc", min_size=2, max_size=5)
 

@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pcformer.config.data import DataConfig
-from pcformer.data.columns import Column, text_column
-from pcformer.data.tables import read_table
+from pcformer.data.readers.tables import Column, read_table, text_column
 from pcformer.errors import UserError
 
 TEXT = [text_column(DataConfig())]

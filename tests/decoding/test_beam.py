@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 
 from pcformer.config import Config, ModelConfig
-from pcformer.data.batch import pad_rows
+from pcformer.data.batches import pad_rows
 from pcformer.data.translation import pair_batch
 from pcformer.decoding.beam import Search, beam_search
 from pcformer.errors import UserError

@@ -5,10 +5,8 @@ import torch
 from hypothesis import given
 
 from pcformer import Config, ModelConfig, PredictiveDecoderLayer
-from pcformer.data.batch import Batch
-from pcformer.decoding.rollout import repeats, roll_out
-from pcformer.decoding.sampling import Sampling, generate_ids
-from pcformer.decoding.stream import Stream
+from pcformer.data.batches import Batch
+from pcformer.decoding.sampling import Sampling, Stream, generate_ids, repeats, roll_out
 from pcformer.tasks.model import TokenModel
 from tests.support import model_configs, randomise
 

@@ -7,12 +7,10 @@ from scipy import signal
 from scipy.io import wavfile
 
 from pcformer.config import load_config
-from pcformer.config.frames import FramesConfig
-from pcformer.data import arrays, recordings
-from pcformer.data.audio import POWER_FLOOR, log_mel, read_wav
-from pcformer.data.frame_codec import FrameCodec
-from pcformer.data.frames import FramesData
-from pcformer.data.recordings import Layout, read_recordings
+from pcformer.config.data import FramesConfig
+from pcformer.data.frames import FrameCodec, FramesData
+from pcformer.data.readers import recordings
+from pcformer.data.readers.recordings import POWER_FLOOR, Layout, log_mel, read_recordings, read_wav
 from pcformer.errors import UserError
 from tests.frames.support import data_for, world
 
@@ -33,7 +31,7 @@ def with_value(value):
 @pytest.mark.parametrize("array", [X.astype(">f4"), np.asfortranarray(X), X.astype(np.uint8), X.astype(np.float16)])
 @pytest.mark.parametrize("mapped", [False, True])
 def test_any_number_type_and_byte_order_gives_the_same_frames(tmp_path, monkeypatch, array, mapped):
-    monkeypatch.setattr(arrays, "_MAPPED_FROM_BYTES", 0 if mapped else 2**30)
+    monkeypatch.setattr(recordings, "_MAPPED_FROM_BYTES", 0 if mapped else 2**30)
     monkeypatch.setattr(recordings, "_VALUES_AT_ONCE", 8)
     with (tmp_path / "X.NPY").open("wb") as file:
         np.save(file, array)
@@ -124,7 +122,7 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path, name):
 
 
 def test_an_archive_that_unpacks_too_large_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "MAX_UNPACKED_GIB", 2**-20)
+    monkeypatch.setattr(recordings, "MAX_UNPACKED_GIB", 2**-20)
     np.savez_compressed(tmp_path / "x.npz", x=np.zeros((4, 20, 8)))
     with pytest.raises(UserError, match="unpacks to more"):
         read(tmp_path / "x.npz")

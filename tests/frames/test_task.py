@@ -7,7 +7,7 @@ from pcformer.config import CurriculumConfig
 from pcformer.decoding.frames import PROMPT_FRAMES
 from pcformer.errors import UserError
 from pcformer.report.frame_surprise import show_frame_surprise
-from pcformer.training.curriculum import mix_in_proposals
+from pcformer.training.module import scheduled_sampling
 from tests.frames.support import frames_of, random_task, sequence, world
 
 
@@ -67,7 +67,7 @@ def test_a_blank_batch_counts_for_nothing_and_padding_leaves_gradients_finite(tm
 def test_the_curriculum_feeds_back_predicted_streams_and_keeps_actions_true(tmp_path):
     task, recording = random_task(tmp_path, world()), sequence(world(time=6), 0)
     [batch] = task.open_data()[0].sliding_windows([recording])
-    mixed = mix_in_proposals(task.model, batch, torch.tensor(0.0), CurriculumConfig(passes=4))
+    mixed = scheduled_sampling(task.model, batch, torch.tensor(0.0), CurriculumConfig(passes=4))
     stream, own = task.stream(), {}
     for position, frame in enumerate(frames_of(recording)[:-1]):
         expected = task.codec.encode({name: value[None] for name, value in (frame | own).items()})

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pcformer.data.frame_codec import FrameCodec
+from pcformer.data.frames import FrameCodec
 from pcformer.errors import UserError
 from tests.frames.support import data_for, sequence, world
 

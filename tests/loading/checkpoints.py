@@ -6,7 +6,7 @@ from tokenizers import ByteLevelBPETokenizer
 
 import pcformer
 from pcformer.config import load_config
-from pcformer.data.batch import Batch
+from pcformer.data.batches import Batch
 from tests.support import made_up_text, randomise, tiny_settings
 
 VOCABULARY = 280

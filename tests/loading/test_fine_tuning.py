@@ -10,7 +10,7 @@ from pcformer.config import Config, ModelConfig, load_config
 from pcformer.data.language import LanguageData
 from pcformer.errors import RunStopped, UserError
 from pcformer.loading.pretrained import open_source, resolved
-from pcformer.model.sizing import count_parameters
+from pcformer.model.decoder import count_parameters
 from tests.loading.checkpoints import config_from, save_checkpoint, started
 from tests.robustness.reviews import reviews, write_table
 from tests.support import KINDS

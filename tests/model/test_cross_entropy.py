@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from pcformer.model import cross_entropy
-from pcformer.model.cross_entropy import IGNORE, summed_cross_entropy, token_losses
+from pcformer.model import vocabulary
+from pcformer.model.vocabulary import IGNORE, summed_cross_entropy, token_losses
 
 
 def problem():
@@ -17,7 +17,7 @@ def problem():
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 def test_the_chunked_loss_equals_torchs_in_value_and_gradient(smoothing, compiled, as_on_a_gpu, monkeypatch):
     if as_on_a_gpu:
-        monkeypatch.setattr(cross_entropy, "_is_plain_cpu", lambda _: False)
+        monkeypatch.setattr(vocabulary, "_is_plain_cpu", lambda _: False)
     torch.compiler.reset()
     hidden, weight, targets = problem()
     ours = (

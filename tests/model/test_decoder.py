@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from pcformer.config import ModelConfig
 from pcformer.model import Decoder, Encoder
-from pcformer.model.sizing import count_parameters
+from pcformer.model.decoder import count_parameters
 from tests.support import model_configs, randomise
 
 LENGTH = 40

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from pcformer.config import DriftConfig, ModelConfig, PredictiveConfig
-from pcformer.model import Decoder, PredictiveDecoderLayer, Span, free_energy
+from pcformer.model import Decoder, ForwardContext, PredictiveDecoderLayer, free_energy
 from tests.support import randomise
 
 WIDTH, LENGTH = 8, 12
@@ -21,7 +21,7 @@ def make(kind="predictive", **predictive):
 
 def by_the_equations(layer, x, drift):
     path, settings, zero = layer.error_path, layer.config.predictive, torch.zeros(WIDTH)
-    span = Span(x, torch.arange(LENGTH)[None])
+    span = ForwardContext(x, torch.arange(LENGTH)[None])
     states = (x + layer.attention(layer.attention_norm(x), span, None))[0]
     predictions, errors, memory, level, outputs, terms = [], [], zero, 0.0, [], []
     for t, h in enumerate(states):
@@ -64,7 +64,7 @@ def by_the_equations(layer, x, drift):
 def test_the_layer_follows_its_equations(settings, drift):
     layer, x = make(**settings)
     layer.error_path.drift.reference.fill_(0.7)
-    y, trace = layer(x, Span(x, torch.arange(LENGTH)[None], drift=drift))
+    y, trace = layer(x, ForwardContext(x, torch.arange(LENGTH)[None], drift=drift))
     expected, energy = by_the_equations(layer, x, drift)
     torch.testing.assert_close(y, expected)
     if "kind" in settings:
@@ -95,7 +95,7 @@ def test_free_energy_does_not_pull_on_the_observation_but_the_task_reaches_the_p
 def test_window_heads_add_to_free_energy_in_training_only():
     layer, x = make(window=2)
     (y, trace), (trained_y, trained) = layer(x), layer.train()(x)
-    h = x + layer.attention(layer.attention_norm(x), Span(x, torch.arange(LENGTH)[None]), None)
+    h = x + layer.attention(layer.attention_norm(x), ForwardContext(x, torch.arange(LENGTH)[None]), None)
     predictor = layer.error_path.predictor
     two_ahead = (trace.observation[:, 2:] - predictor.window_heads[0](predictor.norm(h))[:, :-2]).square().mean(-1)
     torch.testing.assert_close((trained.energy() - trace.energy())[:, 2:], two_ahead)
@@ -119,5 +119,5 @@ def test_recall_looks_errors_up_by_the_cue_that_came_before_them():
             query = recall.sharpness.view(2, 4)[head] * cues[t, head]
             scores = torch.tensor([0, *(query @ cues[s - 1, head] / 2 for s in range(1, t + 1))]).float()
             expected[t, head] = gates[t, head] * scores.softmax(0) @ error.view(LENGTH, 2, 4)[: t + 1, head]
-    actual = recall(h[None], error[None], Span(h[None], torch.arange(LENGTH)[None]), None)
+    actual = recall(h[None], error[None], ForwardContext(h[None], torch.arange(LENGTH)[None]), None)
     torch.testing.assert_close(actual[0], recall.output(expected.flatten(1)))

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from pcformer.model.scan import decay_scan
+from pcformer.model.recurrence import decay_scan
 
 
 def plain_loop(inputs, decay, memory):

@@ -1,8 +1,7 @@
 import pytest
 
-from pcformer.report.curves import write_report
+from pcformer.report.curves import free_energy_figures, write_report
 from pcformer.report.history import read_histories
-from pcformer.report.training_figures import free_energy_figures
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 
 from pcformer.errors import UserError
-from pcformer.report.figures import Series, bars, heat_map, lines, save_figure, scatter
-from pcformer.report.series import numbers, smoothed
-from pcformer.report.style import to_svg
+from pcformer.report.figures import Series, bars, heat_map, lines, numbers, save_figure, scatter, smoothed, to_svg
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -29,7 +29,14 @@ def test_text_stays_text_in_every_block_and_nothing_is_loaded(tmp_path, read_pag
 
 def test_a_passage_adds_no_spaces_and_marks_edits():
     page = Page("Attack")
-    page.passage([Span("a "), Span("good", edit="deleted"), Span("gopd", edit="inserted"), Span(" film")])
+    page.passage(
+        [
+            Span("a "),
+            Span("good", edit="deleted"),
+            Span("gopd", edit="inserted"),
+            Span(" film"),
+        ]
+    )
     assert "<span>a </span><del>good</del><ins>gopd</ins><span> film</span>" in page.html()
 
 

@@ -132,7 +132,7 @@ def test_each_row_of_a_fixed_set_has_its_own_original(runs, tmp_path):
     [run] = attack([runs["plain"]], Options(attacks=["file"], file=tmp_path / "set.csv", limit=2), tmp_path).runs
     [trial] = run.trials
     assert [one.clean and one.clean.text[-4:] for one in trial.attempts] == ["fine", "fine", "flat", "warm", None]
-    assert Accuracy(None).figures(trial.attempts) == {"accuracy": 1 / 5, "success_rate": 2 / 3}
+    assert Accuracy(None).metrics(trial.attempts) == {"accuracy": 1 / 5, "success_rate": 2 / 3}
 
 
 def test_a_continuation_beyond_the_context_is_refused(runs, tmp_path):

@@ -7,8 +7,7 @@ import torch
 
 import pcformer
 from pcformer.cli.main import main
-from pcformer.data.classification import ClassificationData
-from pcformer.data.labelled import label_key
+from pcformer.data.classification import ClassificationData, label_key
 from pcformer.errors import UserError
 from tests.robustness.reviews import random_classifier, review_settings, reviews, write_table
 from tests.support import KINDS, tiny_config

@@ -8,9 +8,8 @@ import torch
 from torch.nn import functional as F
 
 import pcformer
-from pcformer.data.batch import Batch
+from pcformer.data.batches import Batch, shuffled
 from pcformer.data.language import LanguageData
-from pcformer.data.order import shuffled
 from pcformer.data.tokenizer import SentencePieceTokenizer
 from pcformer.tasks.language import LanguageTask
 from tests.support import made_up_text, randomise, tiny_config

@@ -14,11 +14,10 @@ from safetensors.torch import load_file
 import pcformer
 from pcformer.cli.main import main
 from pcformer.config import load_config, override
-from pcformer.data.lines import read_lines
+from pcformer.data.readers.lines import read_lines
 from pcformer.data.translation import TranslationData
 from pcformer.runs.folder import RunFolder
-from pcformer.tasks.scoring import bleu_figures
-from pcformer.tasks.translation import TranslationTask
+from pcformer.tasks.translation import TranslationTask, bleu_metrics
 from tests.support import KINDS, TINY, randomise
 
 WORDS = {"one": "eins", "two": "zwei", "red": "rot", "dog": "Hund", "sea": "Meer", "big": "groß"}
@@ -159,7 +158,7 @@ def test_the_corpus_encoding_applies_neither_to_standard_input_nor_to_hypotheses
 
 @pytest.mark.parametrize("language", ["zh", "zh-CN", "zho_Hans", "JA", "jpn"])
 def test_chinese_and_japanese_are_scored_by_character(language):
-    figures = bleu_figures(["\u4e00\u4e8c\u4e09\u56db\u4e94"], ["\u4e00\u4e8c\u4e09\u56db\u4e94\u516d"], language)
+    figures = bleu_metrics(["\u4e00\u4e8c\u4e09\u56db\u4e94"], ["\u4e00\u4e8c\u4e09\u56db\u4e94\u516d"], language)
     assert figures["bleu"] == pytest.approx(100 * torch.e ** (1 - 6 / 5))
 
 
@@ -189,7 +188,7 @@ def test_the_wmt14_recipe_runs_scaled_down_from_the_hubs_layout(real_data, tmp_p
 def test_newstest2014_has_its_published_reference_length(task, real_data):
     module, split = task.open_data(real_data / "wmt14/newstest2014")
     references = [target for _, target in module.pairs(split)]
-    assert bleu_figures([""] * 3003, references, "de")["reference_length"] == 62688
+    assert bleu_metrics([""] * 3003, references, "de")["reference_length"] == 62688
 
 
 def test_twins_share_the_encoder_the_batches_and_the_size(tmp_path):

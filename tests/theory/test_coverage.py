@@ -7,7 +7,7 @@ from torch import nn
 
 from pcformer import theory
 from pcformer.config import ModelConfig
-from pcformer.data.batch import Batch
+from pcformer.data.batches import Batch
 from pcformer.theory.certificates.layout import Layout
 from pcformer.theory.certificates.posterior import SHARED, Posterior, Prior
 from pcformer.theory.certificates.search import FINAL, Search

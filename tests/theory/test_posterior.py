@@ -9,8 +9,8 @@ from torch.distributions import MultivariateNormal, Normal, kl_divergence
 
 from pcformer import theory
 from pcformer.config import load_config
-from pcformer.model.attention import Attention
-from pcformer.model.cross_entropy import IGNORE
+from pcformer.model.transformer import Attention
+from pcformer.model.vocabulary import IGNORE
 from pcformer.theory.certificates.attention import attention_rows, describe_heads
 from pcformer.theory.certificates.layout import Layout
 from pcformer.theory.certificates.posterior import SHARED, Posterior, Prior

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from pcformer.config import CurriculumConfig
-from pcformer.data.batch import Batch
-from pcformer.training.curriculum import mix_in_proposals
+from pcformer.data.batches import Batch
+from pcformer.training.module import scheduled_sampling
 
 
 class AddsOne:
@@ -13,7 +13,7 @@ class AddsOne:
 
 def mixed(ratio, inputs, lengths=None, **curriculum):
     batch = Batch(inputs, targets=inputs.clone(), lengths=lengths)
-    result = mix_in_proposals(AddsOne(), batch, torch.tensor(ratio), CurriculumConfig(**curriculum))
+    result = scheduled_sampling(AddsOne(), batch, torch.tensor(ratio), CurriculumConfig(**curriculum))
     assert result.targets.equal(inputs)
     return result.inputs
 

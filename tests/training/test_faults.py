@@ -48,7 +48,7 @@ def test_a_signal_saves_the_step_and_exits_with_1(tmp_path, number, scontrol):
 
 @pytest.mark.parametrize(
     ("owner", "method", "saved"),
-    [(LanguageData, "prepare", 0), (LanguageTask, "validation_figures", 4), (LanguageTask, "measure", 6)],
+    [(LanguageData, "prepare", 0), (LanguageTask, "validation_metrics", 4), (LanguageTask, "measure", 6)],
     ids=["start-up", "validation", "final evaluation"],
 )
 def test_a_signal_outside_a_step_loses_nothing(run, uninterrupted, monkeypatch, owner, method, saved):

@@ -55,7 +55,7 @@ def test_a_steps_gradient_is_that_of_the_objective(tmp_path, variant):
 
     stock_trainer(callbacks=[gradients := Gradients()], limit_val_batches=0).fit(module, data)
     torch.testing.assert_close(gradients.latest, {name: p.grad for name, p in model.named_parameters()})
-    figures = module.training_figures()
+    figures = module.training_metrics()
     assert figures["train/task_loss"] == pytest.approx(task.item())
     assert figures["train/free_energy"] == pytest.approx(energy.item())
     assert figures["train/loss"] == pytest.approx((task + 0.7 * energy).item())

@@ -5,8 +5,7 @@ import torch
 
 from pcformer import Decoder, ModelConfig
 from pcformer.config import TrainConfig
-from pcformer.training.newton_schulz import orthogonalise
-from pcformer.training.optimizer import MuonAdamW
+from pcformer.training.optimizer import MuonAdamW, orthogonalise
 
 
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16)])

@@ -1,7 +1,7 @@
 import pytest
 
 from pcformer import load_config
-from pcformer.training.schedule import Schedule
+from pcformer.training.optimizer import Schedule
 
 
 def schedule(recipe=None, length=None, **train):

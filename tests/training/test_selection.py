@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from pcformer.config import TrainConfig
-from pcformer.training.selection import Selection
+from pcformer.training.checkpoints import Selection
 from tests.training.runs import After, Run
 
 

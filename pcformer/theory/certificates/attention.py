@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pcformer.data.batch import Batch
-from pcformer.model.attention import Attention, CrossAttention, SelfAttention
-from pcformer.model.span import Span, real_positions
+from pcformer.data.batches import Batch
+from pcformer.model.state import ForwardContext, real_positions
+from pcformer.model.transformer import Attention, CrossAttention, SelfAttention
 from pcformer.theory.diagnostics import dirichlet_concentration, dirichlet_kl
 
 
@@ -19,7 +19,7 @@ def head_name(attention: str, head: int) -> str:
     return f"{'cross' if kind == 'cross_attention' else stack}.{layer}.{head}"
 
 
-def attention_rows(module: Attention, x: Tensor, span: Span) -> tuple[Tensor, Tensor]:
+def attention_rows(module: Attention, x: Tensor, span: ForwardContext) -> tuple[Tensor, Tensor]:
     """The weights (B, H, T, keys), and how many keys each query sees (B, T), which is 0 for padding."""
     if isinstance(module, CrossAttention):
         queries, mask = module.heads(module.query(x), module.query_norm), span.source_mask

@@ -15,7 +15,7 @@ from pcformer.console import say
 from pcformer.data.cache import sha256_of
 from pcformer.errors import UserError, require
 from pcformer.loading.run import load, usable_device
-from pcformer.model.layer import LayerClass
+from pcformer.model.decoder import LayerClass
 from pcformer.runs.files import write_text
 from pcformer.runs.folder import RunFolder
 from pcformer.theory.arithmetic import FEWEST_UNITS

@@ -14,7 +14,7 @@ from pcformer.console import say
 from pcformer.errors import require
 from pcformer.loading.pretrained import resolved
 from pcformer.loading.run import load
-from pcformer.model.layer import LayerClass, PredictiveDecoderLayer
+from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
 from pcformer.runs.files import replacing, write_json
 from pcformer.runs.folder import RunFolder
 from pcformer.theory.arithmetic import certificate_bound, holdout_bound

@@ -10,7 +10,7 @@ import torch
 from numpy.random import Generator
 
 from pcformer.config import Config
-from pcformer.data.batch import Batch
+from pcformer.data.batches import Batch
 from pcformer.data.module import Codec
 from pcformer.errors import require
 from pcformer.model import PredictiveDecoderLayer

@@ -9,10 +9,9 @@ from numpy.random import Generator
 
 from pcformer.config import Config
 from pcformer.console import say
-from pcformer.data.columns import Column, pair_columns, text_column
-from pcformer.data.labelled import Example, class_names, find_classes, label_key
-from pcformer.data.sources import Split, reading_config, split_files
-from pcformer.data.tables import is_table, read_table
+from pcformer.data.classification import Example, class_names, find_classes, label_key
+from pcformer.data.readers.sources import Split, reading_config, split_files
+from pcformer.data.readers.tables import Column, is_table, pair_columns, read_table, text_column
 from pcformer.errors import require
 from pcformer.theory.arithmetic import FEWEST_UNITS
 from pcformer.theory.meta.families import SMOOTHING, Episode, Family, Target

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pcformer.data.batch import Batch
+from pcformer.data.batches import Batch
 from pcformer.theory.losses import FlatModel, Loss, Scores
 
 

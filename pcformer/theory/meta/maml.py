@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pcformer.data.batch import Batch
+from pcformer.data.batches import Batch
 from pcformer.theory.arithmetic import standard_kl
 from pcformer.theory.losses import Scores
 from pcformer.theory.meta.learners import Learner

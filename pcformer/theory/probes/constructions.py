@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pcformer.config import ModelConfig
-from pcformer.data.batch import pad_rows
+from pcformer.data.batches import pad_rows
 from pcformer.errors import require
-from pcformer.model import Span
-from pcformer.model.attention import SelfAttention
-from pcformer.model.span import real_positions
+from pcformer.model import ForwardContext
+from pcformer.model.state import real_positions
+from pcformer.model.transformer import SelfAttention
 
 _SHARPNESS = 100.0
 """How far a matching token's attention logit lies above any other's. exp(-100) is lost in float64 rounding."""
@@ -46,7 +46,9 @@ class CountingAttention(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         """(B, T) -> (B, T, symbols): how often each symbol has occurred so far, as 1 / (start weight) - 1."""
         x = F.one_hot(tokens, self.width).double()
-        start_weights = self.attention(x, Span(x, torch.arange(x.shape[1], device=x.device)[None]), None)[..., ::2]
+        start_weights = self.attention(x, ForwardContext(x, torch.arange(x.shape[1], device=x.device)[None]), None)[
+            ..., ::2
+        ]
         return 1 / start_weights - 1
 
 

@@ -9,9 +9,9 @@ from typing import Any, Self
 import numpy as np
 
 from pcformer.config import Config
-from pcformer.data.batch import Batch, pad_rows
+from pcformer.data.batches import Batch, pad_rows
 from pcformer.data.module import Split, TaskData
-from pcformer.model.cross_entropy import IGNORE
+from pcformer.model.vocabulary import IGNORE
 from pcformer.runs.files import read_json, write_json
 from pcformer.runs.folder import RunFolder
 from pcformer.theory.probes.catalogue import TASKS

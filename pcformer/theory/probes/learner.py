@@ -9,15 +9,15 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from pcformer.data.batch import pad_rows
+from pcformer.data.batches import pad_rows
 from pcformer.data.module import Split
 from pcformer.errors import UserError, require
 from pcformer.loading.run import default_device
-from pcformer.model.layer import LayerClass
+from pcformer.model.decoder import LayerClass
 from pcformer.runs.folder import RunFolder
 from pcformer.tasks.measurement import Measurement
 from pcformer.tasks.model import TokenModel
-from pcformer.tasks.task import Figures, Task
+from pcformer.tasks.task import Metrics, Task
 from pcformer.theory.probes.data import ProbeData, Symbols
 from pcformer.theory.probes.exam import END, expected
 from pcformer.theory.probes.formal import Answer, Example
@@ -38,7 +38,7 @@ class Learner(Task[Symbols, ProbeData, TokenModel]):
     def build_model(self, layer: LayerClass) -> TokenModel:
         return TokenModel(self.config, len(self.codec.names), layer)
 
-    def final_figures(self, data: ProbeData, split: Split, measurement: Measurement) -> Figures:
+    def final_metrics(self, data: ProbeData, split: Split, measurement: Measurement) -> Metrics:
         return {}
 
     def open_data(self, path: str | Path | None = None, split: Split = "valid") -> NoReturn:

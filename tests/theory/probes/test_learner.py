@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from pcformer.config import override
-from pcformer.data.batch import Batch
-from pcformer.model.cross_entropy import IGNORE
-from pcformer.model.sizing import count_parameters
+from pcformer.data.batches import Batch
+from pcformer.model.decoder import count_parameters
+from pcformer.model.vocabulary import IGNORE
 from pcformer.theory.probes import TASKS, Probe
 from pcformer.theory.probes.data import ProbeData, Symbols
 from pcformer.theory.probes.exam import END, Exam, expected

@@ -1,28 +1,121 @@
-"""The callback that keeps a run: after each step it validates, logs, saves and stops, as each falls due."""
+"""What follows a step, as each falls due: validation, logging, checkpoints and stopping."""
 
 import math
 import time
-from contextlib import suppress
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Column
 from torch import Tensor
 
+from pcformer.config import Config
+from pcformer.console import console, say
 from pcformer.errors import require
 from pcformer.loading.run import save_weights
-from pcformer.model.sizing import training_flops_per_token
+from pcformer.model.decoder import training_flops_per_token
 from pcformer.runs.files import write_text
-from pcformer.runs.folder import RunFolder
-from pcformer.runs.metrics import Row
+from pcformer.runs.folder import Row, RunFolder
 from pcformer.runs.resuming import CURES_FOR_DIVERGENCE, essential_settings
-from pcformer.training import ranks
+from pcformer.training import distributed
 from pcformer.training.checkpoints import Checkpoint, save_checkpoint
-from pcformer.training.display import Display
+from pcformer.training.distributed import whole
 from pcformer.training.hardware import peak_flops
-from pcformer.training.sharding import whole
 from pcformer.training.start import Start
 from pcformer.training.stopping import StopRequests
-from pcformer.training.tracking import Tracker
+
+_LIVE = {"train/task_loss": "loss {:#.4g}"}
+_PREDICTIVE = {"train/free_energy": "F {:.3f}", "beta": "beta {:.2g}"}
+_VALID = {
+    "valid/loss": "valid loss {:#.5g}",
+    "valid/free_energy": "free energy {:.4f}",
+    "valid/bleu": "BLEU {:.2f}",
+    "valid/accuracy": "accuracy {:.4f}",
+}
+
+
+class Display:
+    def __init__(self, first_step: int, steps: int, enabled: bool) -> None:
+        self.steps, self.enabled = steps, enabled
+        count = MofNCompleteColumn(table_column=Column(no_wrap=True))
+        columns = count, BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
+        live = enabled and console.is_terminal
+        self.bar = Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=not live)
+        self.task = self.bar.add_task("starting", total=steps, completed=first_step)
+
+    def show(self, row: Row, seconds_per_step: float) -> None:
+        left = timedelta(seconds=round((self.steps - row["step"]) * seconds_per_step))
+        pace = [f"{row['tokens_per_second']:,.0f} tok/s", f"{left} left"]
+        live = _LIVE | _PREDICTIVE if "train/free_energy" in row else _LIVE
+        self.bar.update(self.task, completed=row["step"], description="  ".join(_filled(live, row) + pace))
+        if self.enabled and "valid/loss" in row:
+            say("  ".join([f"step {row['step']}/{self.steps}", *_filled(_VALID, row), *pace]))
+
+
+def _filled(templates: dict[str, str], row: Row) -> list[str]:
+    return [template.format(row[key]) for key, template in templates.items() if key in row]
+
+
+PATIENCE_SECONDS = 30
+
+
+class Tracker:
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        self.config, self.folder = config, folder
+        self.run: Any = None
+
+    def start(self) -> None:
+        log = self.config.log
+        if log.wandb == "disabled":
+            return
+        with self._never_failing():
+            import wandb
+
+            if not self.folder.wandb_id.exists():
+                write_text(self.folder.wandb_id, uuid.uuid4().hex)
+            self.run = wandb.init(
+                id=self.folder.wandb_id.read_text(),
+                resume="allow" if log.wandb == "online" else None,
+                mode=log.wandb,
+                project=log.wandb_project,
+                group=log.wandb_group,
+                name=self.folder.path.name,
+                dir=self.folder.path,
+                config=asdict(self.config),
+                reinit="create_new",  # The caller may have a wandb run of their own.
+                settings=wandb.Settings(
+                    silent=True,
+                    console="off",
+                    init_timeout=PATIENCE_SECONDS,
+                    login_timeout=PATIENCE_SECONDS,
+                    finish_timeout=PATIENCE_SECONDS,
+                ),
+            )
+            # With an axis of our own, a resumed run may log again the steps that followed its checkpoint.
+            self.run.define_metric("*", step_metric="step")
+
+    def log(self, row: Row) -> None:
+        if self.run is not None:
+            with self._never_failing():
+                self.run.log(row)
+
+    def finish(self, succeeded: bool) -> None:
+        if self.run is not None:
+            with self._never_failing():
+                self.run.finish(exit_code=0 if succeeded else 1)
+
+    @contextmanager
+    def _never_failing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.run = None
+            say(f"wandb failed ({error}). Training goes on, and metrics.jsonl has every figure.")
 
 
 class RunKeeper(Callback):
@@ -40,7 +133,7 @@ class RunKeeper(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         own = {"step": self.ledger.step, "data": self.ledger.data_hashes} | essential_settings(self.config)
-        differing = sorted({key for other in ranks.gathered(own) for key in own if other[key] != own[key]})
+        differing = sorted({key for other in distributed.gathered(own) for key in own if other[key] != own[key]})
         require(
             not differing,
             f"The processes disagree on {', '.join(differing)}.\n"
@@ -71,9 +164,9 @@ class RunKeeper(Callback):
     def _keep(self, trainer: Trainer, validate: bool, log: bool, save: bool) -> str | None:
         """Returns what went wrong, if anything did. Nothing of a diverged step is written."""
         step, steps_since = self.module.step, self.module.step - self.ledger.step
-        if bad_steps := ranks.largest(int(self.module.tally.bad_steps), self.module.device):
+        if bad_steps := distributed.largest(int(self.module.tally.bad_steps), self.module.device):
             return self._diverged("The loss or its gradient", step - bad_steps + 1)
-        row = {"step": step, **self.module.training_figures()}
+        row = {"step": step, **self.module.training_metrics()}
         paused = time.perf_counter()
         row |= self._advance_ledger(paused - self.clock, trainer.world_size)
         weights = self.module.whole_weights() if validate or save else {}
@@ -89,7 +182,7 @@ class RunKeeper(Callback):
         self.display.show(row, seconds_per_step=(paused - self.clock) / steps_since)
         self.clock = time.perf_counter()
         self.ledger.wall_seconds += self.clock - paused
-        return ranks.gathered(failure)[0]
+        return distributed.gathered(failure)[0]
 
     def _diverged(self, what: str, step: int) -> str:
         message = f"{what} became NaN or infinite at step {step}."

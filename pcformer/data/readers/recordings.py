@@ -1,18 +1,137 @@
-"""Sequences of frames, read from files and checked, in the files' own units and number types."""
+"""Sequences of frames, from NumPy and WAV files, in their own units and number types. Nothing is ever unpickled."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import struct
+import tokenize
+import warnings
+import zipfile
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import numpy as np
+import torch
+from numpy.lib.npyio import NpzFile
 from numpy.typing import ArrayLike
+from scipy.io import wavfile
+from torch import Tensor
 
-from pcformer.config.frames import FramesConfig
+from pcformer.config.data import FramesConfig
 from pcformer.console import progress
-from pcformer.data.arrays import holds_numbers, read_arrays
-from pcformer.data.audio import log_mel, read_wav
+from pcformer.data.readers.lines import reading
 from pcformer.errors import UserError, did_you_mean, require
+
+MAX_UNPACKED_GIB = 32
+_MAPPED_FROM_BYTES = 2**26  # Each mapped file stays open, and a folder may hold thousands of small ones.
+
+
+def read_arrays(path: Path, unnamed: str, ignored: Collection[str]) -> tuple[dict[str, np.ndarray], list[str]]:
+    """The arrays that are not ignored, and the names of all. The array of an .npy file is called `unnamed`."""
+    with reading(path), _explaining(path, str(path)):
+        content = np.load(path, mmap_mode="r" if path.stat().st_size >= _MAPPED_FROM_BYTES else None)
+    if not isinstance(content, NpzFile):
+        return {unnamed: _numbers(content, str(path))}, [unnamed]
+    with content:
+        names = [name for name in content.files if name not in ignored]
+        members = cast(zipfile.ZipFile, content.zip).infolist()
+        size = sum(member.file_size for member in members if member.filename.removesuffix(".npy") not in ignored)
+        require(
+            size <= MAX_UNPACKED_GIB * 2**30,
+            f"{path} unpacks to more than {MAX_UNPACKED_GIB} GiB; save it as .npy, which is read from disk as needed.",
+        )
+        return {name: _member(content, name, path) for name in names}, content.files
+
+
+def holds_numbers(array: np.ndarray) -> bool:
+    return array.dtype.kind in "biuf"
+
+
+def _member(archive: NpzFile, name: str, path: Path) -> np.ndarray:
+    with reading(path), _explaining(path, f"{name} in {path}"):
+        array = archive[name]
+    return _numbers(array, f"{name} in {path}")
+
+
+def _numbers(array: object, origin: str) -> np.ndarray:
+    if not isinstance(array, np.ndarray) or not holds_numbers(array):
+        raise UserError(f"{origin} is not an array of real numbers; convert it, or name it in data.frames.ignored.")
+    return array
+
+
+@contextmanager
+def _explaining(path: Path, origin: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise UserError(f"{origin} does not fit in memory; save it as .npy, which is read as needed.") from None
+    except (ValueError, RuntimeError, zipfile.BadZipFile, tokenize.TokenError) as error:
+        # NumPy takes any file that it does not recognise for a pickle.
+        if "object" in str(error).lower() and _is_numpy_or_pickle(path):
+            raise UserError(
+                f"{origin} holds pickled Python objects, which can run code and are never loaded.\n"
+                "Save plain arrays of numbers; pad sequences of unequal length, and add an array called lengths."
+            ) from None
+        raise UserError(f"{origin} is damaged or is not a NumPy file; write it with numpy.save or savez.") from None
+
+
+def _is_numpy_or_pickle(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2).startswith((b"\x93N", b"PK", b"\x80"))
+
+
+POWER_FLOOR = 1e-6
+"""Keeps the logarithm of digital silence near that of a quiet room."""
+MIN_RATE, MAX_RATE = 1_000, 768_000
+_FRAMES_AT_ONCE = 4096
+
+
+def read_wav(path: Path) -> tuple[np.ndarray, int]:
+    """The mean of the channels, on a scale from -1 to 1, and the sample rate."""
+    try:
+        with reading(path), warnings.catch_warnings(action="ignore", category=wavfile.WavFileWarning):
+            rate, samples = wavfile.read(path)
+    except UserError:
+        raise
+    # scipy does not check a header before it computes with it.
+    except (ValueError, TypeError, struct.error, ZeroDivisionError, UnboundLocalError, MemoryError):
+        raise UserError(f"{path} is damaged, or is not an uncompressed WAV file; convert it to PCM WAV.") from None
+    require(MIN_RATE <= rate <= MAX_RATE, f"{path} has a rate of {rate} Hz; resample it to {MIN_RATE}-{MAX_RATE} Hz.")
+    sound = samples.mean(1, dtype=np.float32) if samples.ndim == 2 else samples.astype(np.float32)
+    if samples.dtype.kind != "f":
+        sound /= 2.0 ** (8 * samples.itemsize - 1)
+        sound -= samples.dtype.kind == "u"  # 8-bit silence is 128.
+    return sound, rate
+
+
+def log_mel(sound: np.ndarray, rate: int, config: FramesConfig) -> np.ndarray:
+    """(frames, bands): ln(mel filters @ |FFT(Hann window * sound)|^2 + POWER_FLOOR), for each whole window."""
+    size = round(config.window_ms * rate / 1000)
+    if len(sound) < size:
+        return np.zeros((0, config.mel_bands), np.float32)
+    window, filters = torch.hann_window(size), _mel_filters(size, rate, config.mel_bands)
+    pieces = torch.as_tensor(sound, dtype=torch.float32).unfold(0, size, hop_samples(rate, config))
+    powers = [torch.fft.rfft(some * window).abs().square() @ filters for some in pieces.split(_FRAMES_AT_ONCE)]
+    return (torch.cat(powers) + POWER_FLOOR).log().numpy()
+
+
+def hop_samples(rate: int, config: FramesConfig) -> int:
+    return round(config.hop_ms * rate / 1000)
+
+
+def _mel_filters(size: int, rate: int, bands: int) -> Tensor:
+    """(FFT bins, bands): triangles from 0 Hz to half the rate, evenly spaced in mel = ln(1 + f / 700)."""
+    edges = 700 * np.expm1(np.linspace(0, np.log1p(rate / 1400), bands + 2))
+    frequencies = np.fft.rfftfreq(size, 1 / rate)
+    filters = np.stack([np.interp(frequencies, edges[band : band + 3], [0, 1, 0]) for band in range(bands)], 1)
+    require(
+        filters.any(0).all(),
+        f"Windows of {size} samples leave some of {bands} mel bands empty; "
+        "lower data.frames.mel_bands or raise data.frames.window_ms.",
+    )
+    return torch.from_numpy(filters).float()
+
 
 SUFFIXES = ".npy", ".npz", ".wav"
 MAX_CHANNELS = 2**16

@@ -1,0 +1,1 @@
+"""Users' files, as they really save them."""

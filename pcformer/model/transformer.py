@@ -1,0 +1,189 @@
+"""The parts of an ordinary Transformer: norms, position encodings, attention and the feed-forward network."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from pcformer.config import ModelConfig
+from pcformer.model.linear import Linear
+from pcformer.model.state import ForwardContext, LayerState, Rotation
+
+
+class Standardiser(nn.Module):
+    """Frozen statistics per channel, which keep a few huge channels from swamping the others."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("deviation", torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.deviation
+
+
+def build_norm(config: ModelConfig, width: int | None = None) -> nn.Module:
+    if config.norm == "rms":
+        return nn.RMSNorm(width or config.width, config.norm_eps)
+    return nn.LayerNorm(width or config.width, config.norm_eps, bias=config.bias)
+
+
+def full_precision(x: Tensor) -> Tensor:
+    """Raise half precision to float32; float64 stays as it is."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
+class Positions(nn.Module):
+    frequencies: Tensor
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.kind = config.positions
+        width = config.head_width if self.kind == "rotary" else config.width
+        self.register_buffer(
+            "frequencies", config.rotary_base ** -(torch.arange(0, width, 2) / width), persistent=False
+        )
+        self.table = nn.Embedding(config.context, config.width) if self.kind == "learned" else None
+        if self.table is not None:
+            nn.init.normal_(self.table.weight, std=0.02)
+
+    def forward(self, x: Tensor, positions: Tensor) -> Tensor:
+        """x with its positions added, for the kinds that add them."""
+        if self.table is not None:
+            # Only padding may lie past the table; the stack refuses real tokens there.
+            return x + self.table(positions.clamp(max=self.table.num_embeddings - 1))
+        if self.kind == "sinusoidal":
+            angles = positions[..., None] * self.frequencies
+            return x + torch.cat([angles.sin(), angles.cos()], -1)[..., : x.shape[-1]]
+        return x
+
+    def rotation(self, positions: Tensor) -> Rotation | None:
+        if self.kind != "rotary":
+            return None
+        angles = positions[..., None, None] * self.frequencies
+        cos, sin = angles.cos(), angles.sin()
+        table = torch.stack([cos, cos, -sin, sin], -2)
+        return Rotation(*(_materialised(table) if torch.compiler.is_compiling() else table).chunk(2, -2))
+
+
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    """Turn channels i and i + E / 2 of (B, T, H, E) as one complex number."""
+    halves = x.unflatten(-1, (2, -1))
+    return torch.addcmul(halves * rotation.cos, halves.flip(-2), rotation.signed_sin).flatten(-2)
+
+
+@torch.library.custom_op("pcformer::materialised", mutates_args=())
+def _materialised(table: Tensor) -> Tensor:
+    """Opaque to the compiler, which would otherwise take the sines anew for every head of every row and layer."""
+    return table.clone()
+
+
+_materialised.register_fake(torch.empty_like)
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    """(B, H, T, E) queries -> (B, T, H, E)"""
+    mix = partial(F.scaled_dot_product_attention, queries, keys, values, enable_gqa=keys.shape[1] != queries.shape[1])
+    # With no mask, either queries and keys are the same positions, or one query follows all the keys.
+    mixed = mix(is_causal=True) if mask is None and queries.shape[2] > 1 else mix(mask)
+    return mixed.transpose(1, 2)
+
+
+class Attention(nn.Module):
+    """All but the input projections, which differ with where the keys come from."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.head_width = config.head_width
+        self.kv_width = (config.kv_heads or config.heads) * config.head_width
+        self.query_norm = build_norm(config, config.head_width) if config.qk_norm else None
+        self.key_norm = build_norm(config, config.head_width) if config.qk_norm else None
+        self.output = Linear(config.width, config.width, config.bias)
+
+    def heads(self, x: Tensor, norm: nn.Module | None = None, rotation: Rotation | None = None) -> Tensor:
+        """(B, T, H E) -> (B, H, T, E), normalised and rotated on request."""
+        heads = x.unflatten(-1, (-1, self.head_width))
+        if norm is not None:
+            heads = norm(full_precision(heads))
+        if rotation is not None:
+            heads = rotate(heads, rotation)
+        return heads.type_as(x).transpose(1, 2)
+
+
+class SelfAttention(Attention):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.query_key_value = Linear(config.width, config.width + 2 * self.kv_width, config.bias)
+
+    def project(self, x: Tensor, span: ForwardContext) -> tuple[Tensor, Tensor, Tensor]:
+        queries, keys, values = self.query_key_value(x).split([x.shape[-1], self.kv_width, self.kv_width], -1)
+        return (
+            self.heads(queries, self.query_norm, span.rotation),
+            self.heads(keys, self.key_norm, span.rotation),
+            self.heads(values),
+        )
+
+    def forward(self, x: Tensor, span: ForwardContext, state: LayerState | None) -> Tensor:
+        queries, keys, values = self.project(x, span)
+        if state is not None:
+            keys, values = state.caches["attention"].extend(keys, values, span)
+        return self.output(attend(queries, keys, values, span.attention_mask).flatten(2))
+
+
+class CrossAttention(Attention):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.query = Linear(config.width, config.width, config.bias)
+        self.key_value = Linear(config.width, 2 * self.kv_width, config.bias)
+
+    def project_source(self, source_states: Tensor | None) -> tuple[Tensor, Tensor]:
+        if source_states is None:
+            raise ValueError("A layer with cross-attention needs a source.")
+        keys, values = self.key_value(source_states).chunk(2, -1)
+        return self.heads(keys, self.key_norm), self.heads(values)
+
+    def forward(self, x: Tensor, span: ForwardContext, state: LayerState | None) -> Tensor:
+        keys, values = state.source if state and state.source else self.project_source(span.source_states)
+        queries = self.heads(self.query(x), self.query_norm)
+        if span.seats is None:
+            return self.output(attend(queries, keys, values, span.source_mask).flatten(2))
+        # The rows of one source ask together, as one longer row, so that its keys and values are read once.
+        sources, places, per_source = span.seats
+        table = queries.new_zeros(len(keys), queries.shape[1], per_source, *queries.shape[2:])
+        table[sources, :, places] = queries
+        mixed = attend(table.flatten(2, 3), keys, values, span.source_mask)
+        return self.output(mixed.unflatten(1, (per_source, -1))[sources, places].flatten(2))
+
+
+class FeedForward(nn.Module):
+    """ffn([x; e]), with the concatenation as two matrices, so that the error's can start at zero or train alone."""
+
+    def __init__(self, config: ModelConfig, added_units: int = 0) -> None:
+        super().__init__()
+        self.activation = config.activation
+        # Units beyond a pretrained model's are a network of their own, so that they too can train alone.
+        inherited = round(config.ffn_ratio * config.width) if config.pretrained else config.own_ffn_width
+        hidden = added_units or min(inherited, config.own_ffn_width)
+        pre_activations = 2 * hidden if self.activation == "swiglu" else hidden
+        self.up = Linear(config.width, pre_activations, config.bias)
+        self.up_error = None if config.kind == "plain" else Linear(config.error_width, pre_activations, bias=False)
+        self.down = Linear(hidden, config.width, config.bias and not added_units)
+        missing = 0 if added_units else config.own_ffn_width - hidden
+        self.added = FeedForward(config, missing) if missing else None
+
+    def forward(self, x: Tensor, error: Tensor | None = None) -> Tensor:
+        hidden = self.up(x)
+        if self.up_error is not None:
+            hidden = hidden + self.up_error(error)
+        output = self.down(self._activate(hidden))
+        return output if self.added is None else output + self.added(x, error)
+
+    def _activate(self, hidden: Tensor) -> Tensor:
+        if self.activation == "swiglu":
+            gate, value = hidden.chunk(2, -1)
+            return F.silu(gate) * value
+        return F.gelu(hidden, approximate="tanh" if self.activation == "gelu_tanh" else "none")
