@@ -5,7 +5,7 @@ from importlib import import_module
 
 from pcformer.config import load_config
 
-for name in "pcformer.cli.fit", "pcformer.tasks.language", "pcformer.training.fit", "torch._dynamo":
+for name in "pcformer.cli.main", "pcformer.tasks.language", "pcformer.training.fit", "torch._dynamo":
     import_module(name)
 load_config(overrides={"seed": 1})
 gc.freeze()  # A collection in a child would copy every page.

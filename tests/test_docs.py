@@ -9,7 +9,6 @@ import re
 import runpy
 import shlex
 import socket
-from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -18,7 +17,6 @@ import pytest
 from markdown_it import MarkdownIt
 
 import pcformer
-from pcformer.cli.arguments import Parser
 from pcformer.cli.main import COMMANDS, main
 from pcformer.config import load_config
 from pcformer.experiments.variants import read_variants, variant_configs
@@ -51,9 +49,7 @@ def commands(block):
 
 def parse(arguments):
     name, *rest = arguments
-    parser = Parser(f"pcformer {name}", COMMANDS[name])
-    import_module(f"pcformer.cli.{name}").add_arguments(parser)
-    args = parser.parse(rest)
+    args = COMMANDS[name].parse(rest)
     # These two have defaults of their own, and check their settings against those when they run.
     overrides = {} if name in ("meta", "probe") else args.overrides
     source = vars(args).get("config")
@@ -91,7 +87,7 @@ def follow(command, not_trained, monkeypatch):
     used = [word for word in command.arguments if word != args.overrides.get("out")]
     reason = "needs a run that was left out" if not_trained & set(used) else obstacle(command, args, config)
     if reason:
-        if "config" in args and not Path(config.out).exists() and config.out not in manual.EARLIER_RUNS:
+        if "config" in vars(args) and not Path(config.out).exists() and config.out not in manual.EARLIER_RUNS:
             not_trained.add(config.out)
         return reason
     train_earlier_runs(used)

@@ -1,37 +1,26 @@
-"""The `pcformer` command.
-
-Each command is a module with `add_arguments(parser)` and `run(args)`. It imports torch inside `run` only, so that
-`--help` and mistakes in the arguments are answered at once.
-"""
+"""The `pcformer` command."""
 
 import io
 import os
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 
 import pcformer
-from pcformer.cli.arguments import Parser
+from pcformer.cli.analysis import Attack, Bound, Meta
+from pcformer.cli.command import Command
+from pcformer.cli.experiments import Compare, Probe, Sweep
+from pcformer.cli.inference import Classify, Evaluate, Generate, Surprise, Translate
+from pcformer.cli.training import Export, Fit, Prepare, Report
 from pcformer.console import say
 from pcformer.errors import RunStopped, UserError, did_you_mean, require
 
-COMMANDS = {
-    "fit": "Train a model. The same command again resumes it.",
-    "prepare": "Download and tokenise the data, so that later commands work offline.",
-    "evaluate": "Measure a run on validation, test or new data.",
-    "generate": "Continue a prompt.",
-    "translate": "Translate a file, line by line.",
-    "classify": "Classify a file, line by line.",
-    "surprise": "Show a run's prediction error along an input.",
-    "attack": "Measure adversarial robustness.",
-    "compare": "Train the predictive model and its twins, and say which is better.",
-    "sweep": "Train over a grid of settings.",
-    "report": "Draw the curves of one or several runs.",
-    "export": "Copy a run's model into a folder to hand on.",
-    "bound": "Certify a model's risk with a PAC-Bayes bound.",
-    "meta": "Meta-learn under task shift, with bounds.",
-    "probe": "Test what the decoder can compute, on formal languages.",
+GROUPS: dict[str, list[type[Command]]] = {
+    "Train a model": [Fit, Prepare, Report, Export],
+    "Use it": [Evaluate, Generate, Translate, Classify, Surprise],
+    "Compare models": [Compare, Sweep, Probe],
+    "Ask how far to trust one": [Attack, Bound, Meta],
 }
+COMMANDS = {command.name(): command for group in GROUPS.values() for command in group}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -60,14 +49,14 @@ def _dispatch(argv: list[str]) -> None:
         print(pcformer.__version__ if name == "--version" else _overview())
         return
     require(name in COMMANDS, f"Unknown command {name}.{did_you_mean(name, COMMANDS)}")
-    command, parser = import_module(f"pcformer.cli.{name}"), Parser(f"pcformer {name}", COMMANDS[name])
-    command.add_arguments(parser)
-    command.run(parser.parse(arguments))
+    COMMANDS[name].parse(arguments).execute()
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:<10} {summary}" for name, summary in COMMANDS.items())
-    return f"usage: pcformer COMMAND [options]\n\n{commands}\n\n`pcformer COMMAND --help` explains the options."
+    lines = ["usage: pcformer COMMAND [options]"]
+    for title, commands in GROUPS.items():
+        lines += ["", f"{title}:", *(f"  {command.name():<10} {command.__doc__}" for command in commands)]
+    return "\n".join([*lines, "", "`pcformer COMMAND --help` explains the options."])
 
 
 def _fail(message: str, status: int) -> None:

@@ -1,11 +1,11 @@
 """95% intervals for paired differences and for correlations."""
 
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import ndtri, stdtrit
 
 _UPPER = 0.975
 _DRAWS_AT_ONCE = 1 << 22
@@ -78,7 +78,7 @@ def correlation(x: ArrayLike, y: ArrayLike) -> Interval | None:
     r = float(np.corrcoef(points)[0, 1])
     if count == 3 or abs(r) == 1:
         return Interval(r)
-    margin = ndtri(_UPPER) / np.sqrt(count - 3)
+    margin = NormalDist().inv_cdf(_UPPER) / np.sqrt(count - 3)
     return Interval(r, *np.tanh(np.arctanh(r) + np.array([-margin, margin])).tolist())
 
 
@@ -90,6 +90,8 @@ def _differences(variant: ArrayLike, baseline: ArrayLike) -> NDArray:
 
 
 def _student(mean: float, variance: float, freedom: float) -> Interval:
+    from scipy.special import stdtrit  # Imported late, so that `--help` does not wait for it.
+
     margin = stdtrit(freedom, _UPPER) * np.sqrt(variance)
     return Interval(float(mean), float(mean - margin), float(mean + margin))
 

@@ -69,6 +69,19 @@ class Table:
         """A name and a value on each row. Nested names are joined with dots."""
         return cls(["name", "value"], [[name, as_cell(value)] for name, value in flatten(figures).items()], title)
 
+    @classmethod
+    def of_records(
+        cls, records: Sequence[Mapping[str, Any]], columns: Mapping[str, str] | None = None, title: str = ""
+    ) -> Self:
+        """A row for each record. `columns` maps dotted keys to headings; a key that no record has gets no column."""
+        rows = [flatten(record) for record in records]
+        columns = columns or {key: key for row in rows for key in row}
+        keys = [key for key in columns if not rows or any(key in row for row in rows)]
+        return cls([columns[key] for key in keys], [[row.get(key) for key in keys] for row in rows], title)
+
+    def records(self) -> list[dict[str, Cell]]:
+        return [dict(zip(self.columns, row, strict=True)) for row in self.rows]
+
     @property
     def numeric(self) -> list[bool]:
         """For each column, whether it holds no text, and so lines up on the right."""

@@ -19,22 +19,40 @@ class Options:
     """Each field is the command's option of the same name."""
 
     attacks: Sequence[str] = ()
+    """among typos, words, bugs, synonyms, hotflip, pgd, transfer, file (default: all that need no further input)"""
     data: str | Path | None = None
+    """the examples to attack, in any form that data.train takes"""
     split: Literal["valid", "test"] = "valid"
+    """one of the first run's splits"""
     limit: int | None = None
+    """attack a sample of this many examples (default: about two minutes' worth a run)"""
     budgets: Sequence[float] = (0.05, 0.1, 0.2, 0.4)
+    """the shares of words that text attacks may change"""
     headline: float = 0.1
+    """the budget that the verdict is about; fix it beforehand"""
     radii: Sequence[float] = (0.01, 0.03, 0.1)
+    """how far pgd may move each embedding, as shares of its norm"""
     queries: int = 500
+    """the most texts that a search may score for one example"""
     steps: int = 10
+    """the steps of pgd"""
     restarts: int = 2
+    """the starting points of pgd"""
     misspellings: str | Path | None = None
+    """for typos: a file with, on each line, a word and its misspellings"""
     synonyms: str | Path | None = None
+    """such a list of substitutes, or a masked language model (default: distilbert/distilbert-base-uncased)"""
     encoder: str | None = None
+    """the sentence encoder that judges substitutes (default: sentence-transformers/all-MiniLM-L6-v2; none for a
+    list)"""
     similarity: float = 0.8
+    """the lowest cosine between a sentence and its substitute"""
     source: str | Path | None = None
+    """for transfer: the run whose examples are replayed (default: the other runs)"""
     file: str | Path | None = None
+    """a table of ready-made adversarial examples, such as AdvGLUE"""
     seed: int = 0
+    """fixes the sample and every attack's random choices"""
 
     def __post_init__(self) -> None:
         for name in self.attacks:

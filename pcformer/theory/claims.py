@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from pcformer.config import expand_home
-from pcformer.console import printable
 from pcformer.errors import require
 from pcformer.report.table import Table, format_cell
 from pcformer.runs.folder import is_unused, locked
@@ -67,14 +66,6 @@ def rows_table(rows: Sequence[Result], title: str) -> Table:
 
 def headline(claims: Sequence[Result]) -> dict[str, str]:
     return {f"bound on {claim['name']}": format_cell(claim["value"]) for claim in claims}
-
-
-def show(details: Sequence[Table], bounds: Table, notes: Sequence[str], folder: Path) -> None:
-    """Print a result. The bounds come last, where a terminal leaves them in view."""
-    for table in [*details, bounds]:
-        table.show()
-        print()
-    print(printable("\n".join([*notes, "", f"Report: {folder / REPORT}"])), flush=True)
 
 
 @contextmanager

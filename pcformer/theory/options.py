@@ -1,8 +1,6 @@
 """The options of `pcformer bound` and `pcformer meta`. Each field is also a flag."""
 
-# ruff: noqa: RUF009
-
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from pcformer.config import checks
@@ -15,15 +13,14 @@ META_MODEL = {"model.width": 32, "model.layers": 1, "model.heads": 2}
 """Without a config, meta-learning takes a small model: each task costs it several steps of training."""
 
 
-def _option(default: Any, explanation: str) -> Any:
-    return field(default=default, metadata={"help": explanation})
-
-
 @dataclass(frozen=True, kw_only=True)
 class _Shared:
-    delta: float = _option(0.05, "the chance that a bound may be wrong")
-    draws: int = _option(10_000, "weight draws that estimate the empirical risk; more give a tighter bound")
-    heuristics: bool = _option(False, "also show popular formulas that guarantee nothing")
+    delta: float = 0.05
+    """the chance that a bound may be wrong"""
+    draws: int = 10_000
+    """weight draws that estimate the empirical risk; more give a tighter bound"""
+    heuristics: bool = False
+    """also show popular formulas that guarantee nothing"""
 
     def __post_init__(self) -> None:
         require(0 < self.delta < 1, f"--delta must be above 0 and below 1, not {self.delta}.")
@@ -32,22 +29,34 @@ class _Shared:
 
 @dataclass(frozen=True, kw_only=True)
 class BoundOptions(_Shared):
-    prior_share: float = _option(0.5, "from a config, the share of the units that trains the prior; 0 is data-free")
-    unit: Literal["document", "line", "block"] | None = _option(
-        None, "a language model's independent unit (default: files or table rows if there are 16 or more, else blocks)"
-    )
-    block_size: int = _option(400, "characters in a block")
-    drop_seen: bool = _option(False, "leave out units that the run has seen, instead of refusing them")
-    keep_repeats: bool = _option(False, "from a config, declare that equal units are independent draws, and keep them")
-    assume_unseen: bool = _option(False, "declare that data which cannot be checked had no part in the model")
-    posterior_steps: int = _option(200, "Adam steps on the posterior, for each prior that is tried")
-    batch_size: int = _option(32, "units in each of those steps")
-    own_scales: Literal["head_type", "role"] | None = _option(None, "give each of these its own prior deviation")
-    markov: bool = _option(False, "also try the Markov layer prior, with rho 0.5 and 0.9")
-    gates: float | None = _option(None, "gate the heads; the prior keeps each with this probability")
-    head_weights: list[float] | None = _option(None, "the weight of each head's KL in training, never in the bound")
-    random_positions: bool = _option(False, "also randomise the log-frequencies of rotary or sinusoidal positions")
-    check: str | None = _option(None, "further data on which to measure the risks that were bounded")
+    prior_share: float = 0.5
+    """from a config, the share of the units that trains the prior; 0 is data-free"""
+    unit: Literal["document", "line", "block"] | None = None
+    """a language model's independent unit (default: files or table rows if there are 16 or more, else blocks)"""
+    block_size: int = 400
+    """characters in a block"""
+    drop_seen: bool = False
+    """leave out units that the run has seen, instead of refusing them"""
+    keep_repeats: bool = False
+    """from a config, declare that equal units are independent draws, and keep them"""
+    assume_unseen: bool = False
+    """declare that data which cannot be checked had no part in the model"""
+    posterior_steps: int = 200
+    """Adam steps on the posterior, for each prior that is tried"""
+    batch_size: int = 32
+    """units in each of those steps"""
+    own_scales: Literal["head_type", "role"] | None = None
+    """give each of these its own prior deviation"""
+    markov: bool = False
+    """also try the Markov layer prior, with rho 0.5 and 0.9"""
+    gates: float | None = None
+    """gate the heads; the prior keeps each with this probability"""
+    head_weights: list[float] | None = None
+    """the weight of each head's KL in training, never in the bound"""
+    random_positions: bool = False
+    """also randomise the log-frequencies of rotary or sinusoidal positions"""
+    check: str | None = None
+    """further data on which to measure the risks that were bounded"""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,31 +68,48 @@ class BoundOptions(_Shared):
 
 @dataclass(frozen=True, kw_only=True)
 class MetaOptions(_Shared):
-    family: Literal["linear", "chains", "groups"] = _option("linear", "the tasks; groups are those of data.train")
-    learner: Literal["linear", "network"] | None = _option(None, "the linear family's learner (default: linear)")
-    bound: Literal["two_level", "query"] | None = _option(
-        None, "the bound to train for (default: two_level in the linear family, else query)"
-    )
-    bound_tasks: int | None = _option(None, "n, the tasks in the bound (default: 2000; 500 chains; half of the groups)")
-    examples: int | None = _option(None, "m, the examples to adapt on (default: 100 for two_level on linear, else 20)")
-    training_tasks: int | None = _option(None, "generated tasks that train the meta-parameters (default: 500)")
-    test_tasks: int | None = _option(None, "generated tasks measured at each shift (default: 2000; 100 chains)")
-    steps: int | None = _option(None, "Adam steps on the meta-parameters (default: 600; 200 for Transformers)")
-    batch_size: int | None = _option(None, "tasks in each of those steps (default: 16; 4 for Transformers)")
-    rate: float = _option(0.01, "Adam's rate, which falls to zero")
-    inner_steps: int = _option(5, "gradient steps that adapt to a task")
-    inner_rate: float | None = _option(None, "their rate (default: 0.2; 0.3 for Transformers)")
-    order: Literal["first", "second"] | None = _option(
-        None, "of the meta-gradient (default: second; first for Transformers)"
-    )
-    hyper_posterior: bool = _option(False, "train on the bound's own tasks, and pay for it in the two-level bound")
-    heuristic_objective: bool = _option(False, "train on loss + 0.01 KL, with deviations fixed at 1 and 0.1")
-    shifts: list[float] | None = _option(None, "z, or for chains eps, to sweep (default: 0,0.1,0.3,0.5,0.8,1)")
-    shift_noise: bool = _option(False, "also scale the linear target's noise by 1 + z/2, which makes TV 1")
-    group_column: str = _option("group", "the column that names each row's task")
-    tv: float | None = _option(None, "for groups, declare the total variation between source and target tasks")
-    source_weights: list[float] | None = _option(None, "for groups, the share of each kind of task in the source")
-    target_weights: list[float] | None = _option(None, "and in the target, which together bound the total variation")
+    family: Literal["linear", "chains", "groups"] = "linear"
+    """the tasks; groups are those of data.train"""
+    learner: Literal["linear", "network"] | None = None
+    """the linear family's learner (default: linear)"""
+    bound: Literal["two_level", "query"] | None = None
+    """the bound to train for (default: two_level in the linear family, else query)"""
+    bound_tasks: int | None = None
+    """n, the tasks in the bound (default: 2000; 500 chains; half of the groups)"""
+    examples: int | None = None
+    """m, the examples to adapt on (default: 100 for two_level on linear, else 20)"""
+    training_tasks: int | None = None
+    """generated tasks that train the meta-parameters (default: 500)"""
+    test_tasks: int | None = None
+    """generated tasks measured at each shift (default: 2000; 100 chains)"""
+    steps: int | None = None
+    """Adam steps on the meta-parameters (default: 600; 200 for Transformers)"""
+    batch_size: int | None = None
+    """tasks in each of those steps (default: 16; 4 for Transformers)"""
+    rate: float = 0.01
+    """Adam's rate, which falls to zero"""
+    inner_steps: int = 5
+    """gradient steps that adapt to a task"""
+    inner_rate: float | None = None
+    """their rate (default: 0.2; 0.3 for Transformers)"""
+    order: Literal["first", "second"] | None = None
+    """of the meta-gradient (default: second; first for Transformers)"""
+    hyper_posterior: bool = False
+    """train on the bound's own tasks, and pay for it in the two-level bound"""
+    heuristic_objective: bool = False
+    """train on loss + 0.01 KL, with deviations fixed at 1 and 0.1"""
+    shifts: list[float] | None = None
+    """z, or for chains eps, to sweep (default: 0,0.1,0.3,0.5,0.8,1)"""
+    shift_noise: bool = False
+    """also scale the linear target's noise by 1 + z/2, which makes TV 1"""
+    group_column: str = "group"
+    """the column that names each row's task"""
+    tv: float | None = None
+    """for groups, declare the total variation between source and target tasks"""
+    source_weights: list[float] | None = None
+    """for groups, the share of each kind of task in the source"""
+    target_weights: list[float] | None = None
+    """and in the target, which together bound the total variation"""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -129,13 +129,12 @@ def test_a_tilde_is_read_as_a_shell_reads_it(tmp_path, monkeypatch):
 def test_help_and_reports_import_no_torch():
     program = """
 import sys
-from importlib import import_module
-from pcformer.cli.arguments import Parser
-from pcformer.cli.main import COMMANDS
+from contextlib import suppress
+from pcformer.cli.main import COMMANDS, main
 import pcformer.report.curves
 for name in COMMANDS:
-    import_module(f"pcformer.cli.{name}").add_arguments(parser := Parser(name, ""))
-    parser.format_help()
+    with suppress(SystemExit):
+        main([name, "--help"])
     assert "torch" not in sys.modules, name
 """
     subprocess.run([sys.executable, "-c", program], check=True)

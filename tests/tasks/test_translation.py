@@ -148,7 +148,7 @@ def test_the_corpus_encoding_applies_neither_to_standard_input_nor_to_hypotheses
     monkeypatch.setattr(task, "config", override(task.config, {"data.encoding": "cp1252"}))
     assert task.evaluate(tmp_path / "t.tsv", hypotheses=tmp_path / "out.txt")["bleu"] == pytest.approx(100)
 
-    monkeypatch.setattr("pcformer.cli.translate.load_run", lambda *_: task)
+    monkeypatch.setattr("pcformer.cli.command.OpensRun.load_run", lambda *_: task)
     monkeypatch.setattr(task, "translate", lambda lines, *_: lines)
     for encoding, options in ("utf-8", []), ("cp1252", ["--data.encoding", "cp1252"]):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("groß\n".encode(encoding))))

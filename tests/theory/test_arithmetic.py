@@ -100,5 +100,5 @@ def test_total_variation_against_sampled_density_ratios(z):
 
 
 def test_the_arithmetic_and_the_commands_help_need_no_torch():
-    code = "import sys, pcformer.theory, pcformer.cli.bound, pcformer.cli.meta; sys.exit('torch' in sys.modules)"
+    code = "import sys, pcformer.theory, pcformer.cli.analysis; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -70,20 +70,27 @@ class Probe:
     tasks: Sequence[str] = ()
     """Names of tasks or families, or `all`."""
     variants: Sequence[str] = ("predictive", "plain", "no-memory")
+    """among predictive, plain, no-memory, shift and observe"""
     alphas: Sequence[float] = ()
-    """Put one predictive model for each of these memory decays in the place of the variant `predictive`."""
+    """in the place of the variant `predictive`, one predictive model for each of these memory decays"""
     layers: Sequence[int] = ()
+    """sweep the depth, and report the smallest that is enough"""
     widths: Sequence[int] = ()
+    """sweep the width"""
     positions: Sequence[str] = ()
-    train_lengths: tuple[int, int] = (2, 20)
-    test_lengths: tuple[int, int] = (41, 100)
+    """sweep among rotary, sinusoidal, learned and none"""
+    train_lengths: tuple[int, int] = Lengths(2, 20)
+    """input lengths to train on"""
+    test_lengths: tuple[int, int] = Lengths(41, 100)
+    """longer ones to test on"""
     rates: Sequence[float] = (0.5, 1, 2)
-    """Multiples of `train.lr`. Each model keeps the one with the lowest validation loss at the first seed."""
+    """multiples of train.lr; each model keeps the one with the lowest validation loss at the first seed"""
     seeds: int = 3
+    """runs of each model at its best rate"""
     examples: int = 32
-    """Test examples at each length."""
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    """Dotted settings, such as `train.steps`, on top of DEFAULT_SETTINGS."""
+    """test examples at each length"""
+    settings: Mapping[str, Any] = field(default_factory=dict, metadata={"flag": False})
+    """dotted settings, such as `train.steps`, on top of DEFAULT_SETTINGS"""
 
     def __post_init__(self) -> None:
         require(self.variants and self.rates, "A probe needs at least one variant and one rate.")

@@ -1,0 +1,109 @@
+"""Ask how far a model can be trusted: under attack, on unseen data, and on new tasks."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+
+from pcformer.cli.command import Measures, OnDevice, ReadsConfig, flag
+from pcformer.errors import require
+from pcformer.robustness.options import Options
+from pcformer.theory.claims import REPORT, bounds_table
+from pcformer.theory.options import META_MODEL, BoundOptions, MetaOptions
+
+_SETTINGS_OF_A_RUN = ("data.", "model.drift.", "seed")
+_SETTINGS_OF_FAMILY = {"linear": ("seed",), "chains": ("seed", "model."), "groups": ("seed", "model.", "task", "data.")}
+
+
+@dataclass
+class Attack(OnDevice, Measures):
+    """Measure adversarial robustness."""
+
+    takes = Options
+    settings = "model.drift.", "data."
+    either = "data", "split"
+
+    runs: Sequence[str] = flag(nargs="+", type=str, metavar="RUN")
+    """run folders, or a `compare` folder"""
+    _: KW_ONLY
+    out: Path | None = flag(None, metavar="FOLDER")
+    """for the results (default: attack/ in the first RUN)"""
+
+    def execute(self) -> None:
+        self.options["attacks"] = [name.lower() for name in self.options.get("attacks", ())]
+        options = Options(**self.options)
+
+        from pcformer.robustness import tables
+        from pcformer.robustness.protocol import attack
+        from pcformer.robustness.report import PAGE
+
+        results = attack(self.runs, options, self.out, device=self.device, overrides=self.overrides)
+        checks = [check.passed for run in results.runs for check in run.checks]
+        passed = f"{sum(checks)} of {len(checks)} checks passed."
+        self.show(
+            results.summary,
+            [tables.attack_table(results), tables.detection_table(results), tables.difference_table(results)],
+            [*tables.verdicts(results), passed, "", f"Report: {results.folder / PAGE}"],
+            results.summary["warnings"],
+        )
+
+
+@dataclass
+class Bound(ReadsConfig, OnDevice, Measures):
+    """Certify a model's risk with a PAC-Bayes bound."""
+
+    takes = BoundOptions
+
+    run: Path | None = flag(None, nargs="?", metavar="RUN")
+    """a run to certify, instead of a config"""
+    _: KW_ONLY
+    data: str | None = flag(None, metavar="PATH")
+    """data that the run has never seen (default: its test split)"""
+    out: Path | None = flag(None, metavar="FOLDER")
+    """for the results (default: RUN/bound, or runs/bound)"""
+
+    def execute(self) -> None:
+        options, out = BoundOptions(**self.options), self.out or (self.run or Path("runs")) / "bound"
+        if self.run is None:
+            require(self.data is None, "--data goes with a RUN. From a config, data.train is split in two.")
+            config = self.read_config()
+        else:
+            require(not (self.config or self.print_config), "Give either a RUN or --config, not both.")
+            for key in self.overrides:
+                allowed = key.startswith(_SETTINGS_OF_A_RUN)
+                require(allowed, f"--{key} cannot be changed in a run that is already trained.")
+
+        from pcformer.theory.certificates import certify, certify_run, report
+
+        if self.run is None:
+            result = certify(config, out, options, self.device)
+        else:
+            result = certify_run(self.run, self.data, out, options, self.device, self.overrides)
+        # The bounds come last, where a terminal leaves them in view.
+        tables = [*report.tables(result), bounds_table(report.claims_of(result))]
+        self.show(result, tables, [*report.remarks(result), "", f"Report: {out / REPORT}"], report.warnings(result))
+
+
+@dataclass(kw_only=True)
+class Meta(ReadsConfig, OnDevice, Measures):
+    """Meta-learn under task shift, with bounds."""
+
+    takes = MetaOptions
+    settings = _SETTINGS_OF_FAMILY["groups"]
+
+    out: Path = flag(Path("runs/meta"), metavar="FOLDER")
+    """for the results"""
+
+    def execute(self) -> None:
+        options = MetaOptions(**self.options)
+        for key in self.overrides:
+            allowed = key.startswith(_SETTINGS_OF_FAMILY[options.family])
+            require(allowed, f"--{key} does not apply to --family {options.family}.")
+        if self.config is None:
+            self.overrides = META_MODEL | self.overrides
+        config = self.read_config()
+
+        from pcformer.theory.meta import meta_learn, report
+
+        result = meta_learn(self.out, options, config, self.device)
+        tables = [*report.tables(result), bounds_table(report.claims_of(result))]
+        self.show(result, tables, [*result["assumptions"], "", f"Report: {self.out / REPORT}"], report.warnings(result))

@@ -1,0 +1,248 @@
+"""A command is a dataclass: its fields are its arguments, and their docstrings are its --help."""
+
+import argparse
+import ast
+import inspect
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
+from difflib import get_close_matches
+from itertools import pairwise
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, ClassVar, Literal, NoReturn, Self, Union, get_args, get_origin
+
+import pcformer
+from pcformer.config import Config, dump_config, expand_home, flatten, load_config
+from pcformer.config.help import settings_help
+from pcformer.config.reading import recipe_names
+from pcformer.console import printable, warn
+from pcformer.errors import UserError, did_you_mean, require
+from pcformer.report.table import Table
+from pcformer.runs.files import to_json
+from pcformer.runs.folder import RunFolder
+
+
+def flag(default: Any = MISSING, **reading: Any) -> Any:
+    """A field that needs more than its type says. `reading` goes to argparse's `add_argument`."""
+    return field(default=default, metadata=reading)
+
+
+@dataclass(kw_only=True)
+class Command(ABC):
+    """A subclass's docstring is its summary. Keyword-only fields are flags, and the others positional arguments.
+
+    Import torch inside `execute` only, so that `--help` and mistakes in the arguments are answered at once.
+    """
+
+    takes: ClassVar[Any] = None
+    """A dataclass of the library, whose fields are flags too."""
+    settings: ClassVar[tuple[str, ...]] = ()
+    """The prefixes of the settings that can be given as `--KEY VALUE`."""
+    either: ClassVar[tuple[str, ...]] = ()
+    """Flags that exclude each other."""
+    epilog: ClassVar[str | None] = None
+
+    options: dict[str, Any] = field(default_factory=dict, init=False)
+    """The fields of `takes` that were given."""
+    overrides: dict[str, Any] = field(default_factory=dict, init=False)
+    """The settings that were given."""
+
+    @abstractmethod
+    def execute(self) -> None: ...
+
+    @classmethod
+    def name(cls) -> str:
+        return cls.__name__.lower()
+
+    @classmethod
+    def parse(cls, argv: Sequence[str]) -> Self:
+        given, overrides = _Parser(cls).read(argv)
+        command = cls(**{one.name: given.pop(one.name) for one in fields(cls) if one.name in given})
+        command.options, command.overrides = given, overrides
+        return command
+
+
+@dataclass(kw_only=True)
+class Measures(Command):
+    json: bool = False
+    """print one JSON object"""
+
+    def show(
+        self,
+        results: Any,
+        tables: Iterable[Table],
+        notes: Sequence[str] = (),
+        warnings: Sequence[str] = (),
+    ) -> None:
+        """The results as JSON, or else the tables that have rows and then the notes."""
+        if self.json:
+            print(to_json(results))
+        else:
+            for number, table in enumerate(table for table in tables if table.rows):
+                print(end="\n" * (number > 0))
+                table.show()
+            if notes:
+                print(printable("\n".join(["", *notes])))
+        sys.stdout.flush()
+        warn(*warnings)
+
+    def show_metrics(self, metrics: dict[str, Any], title: str = "") -> None:
+        self.show(metrics, [Table.of_figures(metrics, title)])
+
+
+@dataclass(kw_only=True)
+class ReadsConfig(Command):
+    settings: ClassVar[tuple[str, ...]] = ("",)
+
+    config: str | None = flag(
+        None, metavar="NAME_OR_FILE", help=f"a YAML file or a recipe: {', '.join(recipe_names())}"
+    )
+    print_config: bool = False
+    """print the resulting settings and stop"""
+
+    def read_config(self) -> Config:
+        config = load_config(self.config, self.overrides)
+        if self.print_config:
+            if config.model.pretrained:
+                from pcformer.loading.pretrained import resolved
+
+                config = resolved(config)
+            print(dump_config(config), end="")
+            sys.exit(0)
+        return config
+
+
+@dataclass(kw_only=True)
+class OnDevice(Command):
+    device: str | None = flag(None, metavar="DEVICE")
+    """such as cpu or cuda:1 (default: a GPU if there is one)"""
+
+
+@dataclass
+class OpensRun(OnDevice):
+    settings: ClassVar[tuple[str, ...]] = "model.drift.", "data.encoding"
+
+    run: Path = flag(metavar="RUN")
+    """a run folder"""
+
+    def load_run(self, *tasks: str) -> Any:
+        """The run's trained task, which has to be one of `tasks` if any are named."""
+        task = RunFolder.existing(self.run).read_config().task
+        needed = " or ".join(tasks)
+        require(not tasks or task in tasks, f"{self.run} is a {task} run, and this needs a {needed} run.")
+        return pcformer.load(self.run, self.device, overrides=self.overrides)
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, command: type[Command]) -> None:
+        super().__init__(
+            f"pcformer {command.name()}", description=command.__doc__, epilog=command.epilog, allow_abbrev=False
+        )
+        self.settings = command.settings
+        either = self.add_mutually_exclusive_group() if command.either else self
+        declared = _documented_fields(command.takes) if command.takes else {}
+        for name, (one, text) in (declared | _documented_fields(command)).items():
+            reading = {"help": text + _default_note(one.default), **_reading(one.type), **one.metadata}
+            if one.kw_only:
+                required = one.default is MISSING and one.default_factory is MISSING
+                group = either if name in command.either else self
+                group.add_argument(f"--{name}", default=argparse.SUPPRESS, required=required, **reading)
+            else:
+                self.add_argument(name, **reading)
+
+    def read(self, argv: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The arguments that were given, and the settings."""
+        own, rest = [], list(argv)
+        overrides: dict[str, Any] = {}
+        while rest:
+            word = rest.pop(0)
+            name, has_value, value = word.partition("=")
+            if not word.startswith("--") or " " in name or name in self._option_string_actions:
+                own.append(word)
+                continue
+            self._require_setting(name)
+            stands_alone = not rest or rest[0].startswith("--")
+            overrides[name[2:]] = value if has_value else True if stands_alone else rest.pop(0)
+        given, stray = self.parse_known_args(own)
+        if stray:
+            self.error(
+                f"{stray[0]} belongs to no option. Put its option before it, or quote a glob or text with spaces"
+            )
+        return vars(given), overrides
+
+    def _require_setting(self, name: str) -> None:
+        """Refuse a flag that cannot be one of this command's settings. `load_config` judges the rest."""
+        key, options, settings = name[2:], list(self._option_string_actions), flatten(Config())
+        if key.startswith(self.settings) and (key in settings or not get_close_matches(name, options, cutoff=0.85)):
+            return
+        if key in settings and "." in key:
+            self.error(f"This command cannot change {key}")
+        known = options + [f"--{other}" for other in settings if other.startswith(self.settings)]
+        raise UserError(f"Unknown option {name}.{did_you_mean(name, known) or f' See {self.prog} --help.'}")
+
+    def format_help(self) -> str:
+        return super().format_help() + (f"\n{settings_help(self.settings)}" if self.settings else "")
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See {self.prog} --help.")
+
+
+def _documented_fields(owner: Any) -> dict[str, tuple[Field, str]]:
+    """The fields that are arguments, each with the string below it. A class's own come before those it inherits."""
+    texts: dict[str, str] = {}
+    for base in [base for base in owner.__mro__ if is_dataclass(base)]:
+        definition: Any = ast.parse(inspect.getsource(base)).body[0]
+        for statement, following in pairwise([*definition.body, None]):
+            if isinstance(statement, ast.AnnAssign):
+                text = ast.literal_eval(following.value) if isinstance(following, ast.Expr) else ""
+                texts.setdefault(ast.unparse(statement.target), " ".join(text.split()).replace("%", "%%"))
+    arguments = {one.name: one for one in fields(owner) if one.init and one.metadata.get("flag", True)}
+    return {name: (arguments[name], text) for name, text in texts.items() if name in arguments}
+
+
+def _default_note(default: Any) -> str:
+    if default is MISSING or default is None or default is False or default in ("", ()):
+        return ""
+    return f" (default: {','.join(map(str, default)) if type(default) is tuple else default})"
+
+
+_METAVARS: dict[Any, str] = {int: "N", float: "X", str: "TEXT"}
+
+
+def _reading(annotation: Any) -> dict[str, Any]:
+    """How argparse is to read a value of this type."""
+    is_union = get_origin(annotation) in (Union, UnionType)
+    kind, *others = [one for one in get_args(annotation) if one is not NoneType] if is_union else [annotation]
+    if kind is bool:
+        return {"action": "store_true"}
+    if Path in (kind, *others):
+        return {"type": expand_home if kind is Path else str, "metavar": "PATH"}
+    if get_origin(kind) is Literal:
+        return {"choices": get_args(kind)}
+    if get_origin(kind) is tuple:
+        return {"type": _range, "metavar": "LOW-HIGH"}
+    if get_origin(kind) in (list, Sequence):
+        [item] = get_args(kind)
+        return {"type": _listed(item), "metavar": {int: "N,N", float: "X,X"}.get(item, "A,B")}
+    return {"type": kind, "metavar": _METAVARS[kind]}
+
+
+def _listed(convert: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    def read(text: str) -> list[Any]:
+        try:
+            return [convert(word.strip()) for word in text.split(",")]
+        except ValueError:
+            kind = "whole numbers" if convert is int else "numbers"
+            raise argparse.ArgumentTypeError(f"{text} is not a list of {kind}, such as 1,2") from None
+
+    return read
+
+
+def _range(text: str) -> tuple[int, int]:
+    low, _, high = text.partition("-")
+    try:
+        return int(low), int(high or low)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a range of lengths, such as 2-20") from None

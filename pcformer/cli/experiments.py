@@ -1,0 +1,144 @@
+"""Train many models, and say which is better."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+
+from pcformer.cli.command import Measures, ReadsConfig, flag
+from pcformer.config import Config
+from pcformer.errors import RunStopped
+from pcformer.experiments import compare, sweep
+from pcformer.experiments.experiment import Experiment, Results
+from pcformer.experiments.grid import read_grid
+from pcformer.experiments.tables import comparison_tables, sweep_tables, verdicts
+from pcformer.experiments.variants import KINDS, read_variants
+from pcformer.report.table import Table
+from pcformer.theory import probes
+from pcformer.theory.probes import tables as probe_tables
+from pcformer.theory.probes.catalogue import find_tasks
+from pcformer.theory.probes.plan import DEFAULT_SETTINGS, PRESETS
+from pcformer.theory.probes.runner import REPORT
+
+
+@dataclass(kw_only=True)
+class _RunsExperiment(ReadsConfig, Measures):
+    seed: str | None = flag(None, metavar="N")
+    """the first seed (default: 0)"""
+    metric: str | None = flag(None, metavar="NAME")
+    """the validation metric to choose by (default: loss, bleu, accuracy or mse)"""
+    workers: int = 1
+    """jobs side by side, over the cores or GPUs"""
+    job: int | None = flag(None, metavar="I")
+    """do only this job, as one task of a SLURM array"""
+    list_jobs: bool = False
+    """print the job numbers of each stage and stop"""
+
+    def read_config(self) -> Config:
+        if self.seed is not None:
+            self.overrides["seed"] = self.seed
+        return super().read_config()
+
+    def carry_out(self, experiment: Experiment, tables: Callable[[Results], list[Table]]) -> None:
+        if self.list_jobs:
+            table = experiment.job_table()
+            self.show({"stages": table.records()}, [table])
+        elif self.job is not None:
+            self.show_metrics(experiment.run_job(self.job).record(experiment.metric))
+        else:
+            results = experiment.run(self.workers)
+            notes = [*verdicts(results), f"Report: {experiment.folder.report}"]
+            self.show(results, tables(results), notes, results["warnings"])
+        if failed := len(experiment.failures):
+            raise RunStopped(f"{failed} of the jobs failed. The same command tries them again, and keeps the others.")
+
+
+@dataclass(kw_only=True)
+class Compare(_RunsExperiment):
+    """Train the predictive model and its twins, and say which is better."""
+
+    variants: str = flag(
+        ",".join(compare.VARIANTS),
+        metavar="KINDS_OR_FILE",
+        help=f"some of {','.join(KINDS)}, or a YAML file that maps names to settings (default: predictive,plain)",
+    )
+    baseline: str | None = flag(None, metavar="NAME")
+    """what to compare with (default: plain, or else the last)"""
+    rates: Sequence[float] = compare.RATES
+    """multiples of train.lr to try for each variant; 1 means no tuning"""
+    equal_time: bool = False
+    """also train the faster variants for as long as the slowest took"""
+    seeds: int = compare.SEEDS
+    """how many seeds"""
+
+    def execute(self) -> None:
+        comparison = compare.Comparison(
+            self.read_config(),
+            read_variants(self.variants),
+            seeds=self.seeds,
+            rates=self.rates,
+            baseline=self.baseline,
+            metric=self.metric,
+            equal_time=self.equal_time,
+        )
+        self.carry_out(comparison, comparison_tables)
+
+
+@dataclass(kw_only=True)
+class Sweep(_RunsExperiment):
+    """Train over a grid of settings."""
+
+    grid: Sequence[str] = flag((), nargs="+", action="extend", type=str, metavar="KEY=A,B")
+    """the settings to vary, in every combination (default: objective.beta=0,0.05,0.1,1
+    model.predictive.alpha=0.5,0.9,0.95,0.99)"""
+    seeds: int = sweep.SEEDS
+    """how many seeds"""
+
+    def execute(self) -> None:
+        grid = read_grid(self.grid) if self.grid else sweep.GRID
+        self.carry_out(sweep.Sweep(self.read_config(), grid, seeds=self.seeds, metric=self.metric), sweep_tables)
+
+
+_PROBE_SETTINGS = "model.", "objective.", "train."
+_PROBE_DEFAULTS = (f"{key} {value}" for key, value in DEFAULT_SETTINGS.items() if key.startswith(_PROBE_SETTINGS))
+
+
+@dataclass
+class Probe(Measures):
+    """Test what the decoder can compute, on formal languages."""
+
+    takes = probes.Probe
+    settings = _PROBE_SETTINGS
+    either = "list", "advice"
+    epilog = f"In place of the defaults below, a quick probe has {', '.join(_PROBE_DEFAULTS)}."
+
+    tasks: Sequence[str] = flag((), nargs="*", type=str, metavar="TASK")
+    """tasks, families or all; see --list"""
+    _: KW_ONLY
+    preset: str = flag("quick", choices=[*PRESETS], metavar=None)
+    """where the other options start from"""
+    out: Path = flag(Path("runs/probe"), metavar="FOLDER")
+    """for the results"""
+    seed: int = 0
+    """the first run's seed; the others count up from it"""
+    no_report: bool = False
+    """do not draw report.html"""
+    list: bool = False
+    """show the tasks, each with an example, and stop"""
+    advice: bool = False
+    """say what is known of the depth needed, and stop"""
+
+    def execute(self) -> None:
+        if names := [name for word in self.tasks for name in word.split(",") if name]:
+            self.options["tasks"] = names
+        probe = probes.preset(self.preset, **self.options, settings=self.overrides | {"seed": self.seed})
+        tasks = find_tasks(probe.tasks or ["all"])
+        if self.list:
+            table = probe_tables.catalogue(tasks)
+            self.show({"tasks": table.records()}, [table])
+        elif self.advice:
+            advice = {task.name: probes.depth_advice(task, probe.long.high) for task in tasks}
+            self.show({"advice": advice}, [probe_tables.rules_of_thumb(advice)], probe_tables.known_results(advice))
+        else:
+            results = probes.run_probe(probe, self.out, report=not self.no_report)
+            where = f"Results: {self.out}" if self.no_report else f"Report: {self.out / REPORT}"
+            self.show(results, probe_tables.result_tables(results), [where], results["warnings"])

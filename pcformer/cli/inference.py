@@ -1,0 +1,245 @@
+"""Use a trained model: measure it, and give it text or frames."""
+
+import sys
+from argparse import ArgumentTypeError
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, Literal
+
+from pcformer.cli.command import Measures, OpensRun, flag
+from pcformer.config import DataConfig, expand_home
+from pcformer.config.paths import WITHHELD
+from pcformer.console import printable, say, warn
+from pcformer.data.readers.lines import decode_lines, read_lines
+from pcformer.data.readers.tables import is_table, read_table, text_column
+from pcformer.errors import require
+from pcformer.report.table import Table
+from pcformer.runs.files import to_json
+from pcformer.runs.folder import RunFolder
+
+_TASKS_OF_OPTION = {
+    "stride": ["language"],
+    "rollout": ["language", "frames"],
+    "beam": ["translation"],
+    "length_penalty": ["translation"],
+    "hypotheses": ["translation"],
+}
+_CHUNK_SENTENCES = 10_000
+_CHUNK_TEXTS = 2000
+
+
+def _periods(text: str) -> list[int | None]:
+    words = [word.strip() for word in text.split(",")]
+    if not all(word == "never" or (word.isdecimal() and int(word) > 0) for word in words):
+        raise ArgumentTypeError(f"{text} is not a list of periods such as 1,64,never")
+    return [None if word == "never" else int(word) for word in words]
+
+
+@dataclass(kw_only=True)
+class Evaluate(OpensRun, Measures):
+    """Measure a run on validation, test or new data."""
+
+    settings = *OpensRun.settings, "data."
+    either = "data", "split"
+
+    data: str | None = flag(None, metavar="PATH")
+    """new data, in any form that data.train takes"""
+    split: Literal["valid", "test"] = "valid"
+    """one of the run's own splits"""
+    stride: int | None = None
+    """tokens between sliding windows (default: the context)"""
+    rollout: int | None = flag(None, nargs="?", const=1024, metavar="LENGTH")
+    """also measure drift while the model reads this many of its own outputs (default: 1024)"""
+    inject_every: list[int | None] | None = flag(None, type=_periods, metavar="N,N,never")
+    """how often a rollout is given a true input"""
+    beam: int | None = None
+    """the beam width in translation (default: 4)"""
+    length_penalty: float | None = None
+    """the length penalty in translation (default: 0.6)"""
+    hypotheses: str | None = flag(None, metavar="FILE")
+    """score these ready translations instead of the model's"""
+
+    def execute(self) -> None:
+        require(self.rollout is not None or self.inject_every is None, "--inject_every needs --rollout.")
+        task = self.load_run()
+        options = {name: value for name in _TASKS_OF_OPTION if (value := getattr(self, name)) is not None}
+        for name in options:
+            require(task.config.task in _TASKS_OF_OPTION[name], f"--{name} does not apply to a {task.config.task} run.")
+        if self.data is None:
+            self._check_own_data(task)
+        periods = {"inject_every": self.inject_every} if self.inject_every else {}
+        length = options.pop("rollout", None)
+        rollout = [] if length is None else task.rollout(self.data, self.split, length, **periods)
+        metrics = task.evaluate(self.data, self.split, **options)
+        tables = [Table.of_figures(metrics, self.data or {"valid": "Validation", "test": "Test"}[self.split])]
+        if rollout:
+            rows = [row | {"inject_every": row["inject_every"] or "never"} for row in rollout]
+            tables.append(Table.of_records(rows, title="Rollout"))
+        self.show(metrics | {"rollout": rollout} if rollout else metrics, tables)
+
+    def _check_own_data(self, task: Any) -> None:
+        data, stored = task.config.data, RunFolder(self.run).read_summary().get("data_hashes")
+        require(
+            (getattr(data, self.split) or data.hub or data.train) != WITHHELD,
+            f"{self.run} is an exported model and has no data of its own; name some with --data.",
+        )
+        held_out = self.split == "valid" and not (data.valid or data.hub)
+        if held_out and stored and stored != task.open_data()[0].hashes:
+            warn("the training data has changed, so the part now held out may have been trained on.")
+
+
+@dataclass(kw_only=True)
+class Generate(OpensRun):
+    """Continue a prompt."""
+
+    prompt: str = ""
+    """the text to continue (default: none)"""
+    max_tokens: int = 200
+    """how many tokens to add at most"""
+    temperature: float = 1.0
+    """higher is more random, and 0 is greedy"""
+    top_k: int | None = None
+    """sample among this many likeliest tokens (default: all)"""
+    top_p: float = 1.0
+    """sample among the likeliest tokens with this mass"""
+    seed: int = 0
+    """the same seed gives the same text"""
+
+    def execute(self) -> None:
+        task = self.load_run("language")
+        continuation = task.generate(self.prompt, self.max_tokens, self.temperature, self.top_k, self.top_p, self.seed)
+        print(printable(self.prompt + continuation))
+
+
+@dataclass(kw_only=True)
+class _AnswersLines(OpensRun):
+    input: str | None = flag(None, metavar="FILE")
+    """one sentence on each line (default: standard input)"""
+
+    def chunks(self, read_file: Callable[[Path], Iterator[str]], size: int, what: str) -> Iterator[list[str]]:
+        """The input, `size` lines at a time. Each line typed at a terminal is a chunk of its own."""
+        if self.input is not None and self.input != "-":
+            lines = read_file(expand_home(self.input))
+        else:
+            # How the run's corpus was saved says nothing about a terminal or a pipe.
+            lines = decode_lines(sys.stdin.buffer, "stdin", self.overrides.get("data.encoding", "utf-8"))
+            if sys.stdin.isatty():
+                say(f"Type one {what} on each line. Ctrl-D ends.")
+                size = 1
+        while chunk := list(islice(lines, size)):
+            yield chunk
+
+
+@dataclass(kw_only=True)
+class Translate(_AnswersLines):
+    """Translate a file, line by line."""
+
+    beam: int = 4
+    """the beam width; 1 is greedy"""
+    length_penalty: float = 0.6
+    """higher favours longer output"""
+
+    def execute(self) -> None:
+        from pcformer.decoding.beam import Search
+
+        search, task = Search(self.beam, self.length_penalty), self.load_run("translation")
+        for chunk in self.chunks(partial(read_lines, encoding=task.config.data.encoding), _CHUNK_SENTENCES, "sentence"):
+            print(*map(printable, task.translate(chunk, search.beam, search.length_penalty)), sep="\n", flush=True)
+
+
+@dataclass(kw_only=True)
+class Classify(_AnswersLines):
+    """Classify a file, line by line."""
+
+    settings = *OpensRun.settings, "data.text_column"
+
+    input: str | None = flag(None, metavar="FILE")
+    """one text on each line, or a table (default: standard input)"""
+    json: bool = False
+    """for each text, print an object with the probabilities"""
+
+    def execute(self) -> None:
+        task = self.load_run("classification")
+        for chunk in self.chunks(partial(_texts, task.config.data), _CHUNK_TEXTS, "text"):
+            print(*self._lines(task, chunk), sep="\n", flush=True)
+
+    def _lines(self, task: Any, texts: list[str]) -> Iterator[str]:
+        """One line for each text. A blank text gets no label."""
+        for text, shares in zip(texts, task(texts).softmax(-1).tolist(), strict=True):
+            probabilities = dict(zip(task.codec.labels, shares, strict=True)) if text.strip() else {}
+            label = max(probabilities, key=probabilities.__getitem__, default=None)
+            answer = {"text": text, "label": label, "probabilities": probabilities}
+            yield to_json(answer) if self.json else printable(label or "")
+
+
+def _texts(data: DataConfig, path: Path) -> Iterator[str]:
+    if is_table(path):
+        return (row.cells[0] for row in read_table(path, [text_column(data)], data.encoding))
+    return read_lines(path, data.encoding)
+
+
+@dataclass(kw_only=True)
+class Surprise(OpensRun, Measures):
+    """Show a run's prediction error along an input."""
+
+    settings = *OpensRun.settings, "data.frames.ignored"
+    either = "input", "text"
+
+    input: Path | None = flag(None, metavar="FILE")
+    """a text file; for frames, .npy, .npz or .wav"""
+    text: str | None = None
+    """a text, instead of a file"""
+    sequence: int | None = None
+    """which sequence of a file of frames, counted from 0 (default: 0)"""
+    layer: int | None = None
+    """show this layer, counted from 0 (default: the mean of all)"""
+    out: Path | None = flag(None, metavar="FILE")
+    """also write an .html page or, for frames, an image"""
+
+    def execute(self) -> None:
+        require(self.input or self.text is not None, "One of the arguments --input --text is required.")
+        if RunFolder.existing(self.run).read_config().task == "frames":
+            self._along_frames(self.layer)
+        else:
+            self._along_text(self.layer)
+        if self.out:
+            say(f"Wrote {self.out}")
+
+    def _along_text(self, depth: int | None) -> None:
+        from pcformer.report.page import check_page_path
+        from pcformer.report.surprise import MAX_CHARACTERS, show_surprise, write_surprise
+
+        require(self.sequence is None, "--sequence applies to a frames run only.")
+        if self.out:
+            check_page_path(self.out)
+        task = self.load_run("language", "frames")
+        text = _beginning(self.input, task.config.data.encoding, MAX_CHARACTERS + 1) if self.input else self.text
+        surprise = task.surprise(text)
+        surprise.check_layer(depth)
+        if self.json:
+            print(to_json(asdict(surprise)))
+        else:
+            show_surprise(surprise, depth)
+        if self.out:
+            write_surprise(surprise, self.out)
+
+    def _along_frames(self, depth: int | None) -> None:
+        from pcformer.report.frame_surprise import check_plot_path, show_frame_surprise, write_frame_surprise
+
+        require(self.input, f"{self.run} is a frames run and reads no text; give it --input FILE.")
+        if self.out:
+            check_plot_path(self.out)
+        surprise = self.load_run().surprise(self.input, self.sequence)
+        if self.json:
+            print(to_json(surprise.as_json(depth)))
+        else:
+            show_frame_surprise(surprise, depth)
+        if self.out:
+            write_frame_surprise(surprise, self.out, depth)
+
+
+def _beginning(path: Path, encoding: str, characters: int) -> str:
+    return "".join(islice(chain.from_iterable(f"{line}\n" for line in read_lines(path, encoding)), characters))

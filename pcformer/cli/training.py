@@ -1,0 +1,75 @@
+"""Train a model, look at its curves and hand it on."""
+
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Literal
+
+import pcformer
+from pcformer.cli.command import Command, Measures, ReadsConfig, flag
+from pcformer.console import printable
+from pcformer.report.table import Table
+from pcformer.runs.folder import RunFolder
+
+_SAMPLES_SHOWN = 2
+
+
+@dataclass(kw_only=True)
+class Fit(ReadsConfig, Measures):
+    """Train a model. The same command again resumes it."""
+
+    def execute(self) -> None:
+        config = self.read_config()
+        summary = pcformer.fit(config)
+        if not summary:
+            return
+        samples, report = summary["samples"][:_SAMPLES_SHOWN], RunFolder(config.out).report
+        notes = [f"{name.capitalize()}:\n{text}" for sample in samples for name, text in sample.items()]
+        notes += [f"Report: {report}"] * report.exists()
+        self.show(summary, [Table.of_figures(summary["valid"], "Validation")], ["\n\n".join(notes)] * bool(notes))
+
+
+@dataclass(kw_only=True)
+class Prepare(ReadsConfig, Measures):
+    """Download and tokenise the data, so that later commands work offline."""
+
+    def execute(self) -> None:
+        config = self.read_config()
+        self.show_metrics(pcformer.prepare(config))
+
+
+@dataclass
+class Report(Command):
+    """Draw the curves of one or several runs."""
+
+    runs: list[str] = flag(nargs="+", type=str, metavar="RUN")
+    """run folders, finished or not"""
+    _: KW_ONLY
+    out: Path | None = flag(None, metavar="FILE")
+    """the .html page (default: RUN/report.html, or ./report.html for several)"""
+    figures: Path | None = flag(None, metavar="FOLDER")
+    """also save each figure here"""
+    format: Literal["png", "pdf"] = "png"
+    """of the saved figures"""
+
+    def execute(self) -> None:
+        from pcformer.report.curves import write_report
+
+        runs = [RunFolder.existing(path) for path in self.runs]
+        out = self.out or (runs[0].report if len(runs) == 1 else Path("report.html"))
+        write_report(runs, out, self.figures, self.format)
+        print(printable(str(out)))
+
+
+@dataclass
+class Export(Command):
+    """Copy a run's model into a folder to hand on."""
+
+    run: Path = flag(metavar="RUN")
+    """a run folder"""
+    _: KW_ONLY
+    out: Path = flag(metavar="FOLDER")
+    """a new folder"""
+
+    def execute(self) -> None:
+        pcformer.export(self.run, self.out)
+        print(printable(str(self.out)))
