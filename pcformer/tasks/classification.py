@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ from pcformer.model.transformer import Standardiser, full_precision
 from pcformer.model.vocabulary import IGNORE, Vocabulary
 from pcformer.tasks.measurement import Measurement
 from pcformer.tasks.model import Losses, TaskModel
-from pcformer.tasks.task import Metrics, Task
+from pcformer.tasks.task import TEXT_SETTINGS, Metric, Metrics, Task
 
 _TINY = 1e-30
 
@@ -120,6 +121,12 @@ SAMPLES = 6
 
 class ClassificationTask(Task[LabelledCodec, ClassificationData, Classifier]):
     data_class = ClassificationData
+    purpose = "text classification"
+    judged_by: ClassVar = {
+        "accuracy": Metric("accuracy", higher_is_better=True),
+        "loss": Metric("loss (nats per text)"),
+    }
+    reads = *TEXT_SETTINGS, "data.text_column", "data.label_column", "data.minus_one_is_class", "model.defence."
 
     @staticmethod
     def load_codec(folder: Path) -> LabelledCodec:

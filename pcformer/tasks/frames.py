@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from pcformer.config import Config
 from pcformer.console import say
 from pcformer.data.batches import Batch
 from pcformer.data.frames import FrameCodec, FramesData
-from pcformer.data.module import Split
+from pcformer.data.module import Codec, Split
 from pcformer.data.readers.recordings import (
     Recording,
     Streams,
@@ -27,6 +27,7 @@ from pcformer.data.readers.recordings import (
     read_recordings,
 )
 from pcformer.data.readers.sources import find_files
+from pcformer.data.tokenizer import Tokenizer
 from pcformer.decoding.frames import PROMPT_FRAMES, FrameStream, roll_out
 from pcformer.errors import require
 from pcformer.model import Decoder, DecoderOutput
@@ -36,7 +37,7 @@ from pcformer.model.transformer import full_precision
 from pcformer.report.frame_surprise import FrameSurprise
 from pcformer.tasks.measurement import Measurement, layer_errors
 from pcformer.tasks.model import TaskModel
-from pcformer.tasks.task import Metrics, Task
+from pcformer.tasks.task import Metric, Metrics, Task
 
 MIN_VARIANCE = 1e-4
 """Without a floor, the likelihood of a channel that can be predicted exactly has no maximum."""
@@ -117,6 +118,14 @@ class FramesModel(TaskModel):
 
 class FramesTask(Task[FrameCodec, FramesData, FramesModel]):
     data_class = FramesData
+    purpose = "predicting the next frame of a stream"
+    judged_by: ClassVar = {"mse": Metric("mean squared error"), "loss": Metric("loss per channel")}
+    reads = "data.frames.", "curriculum."
+
+    @classmethod
+    def inherited_codec(cls, tokenizer: Tokenizer | None, codec: Codec | None) -> Codec | None:
+        """From a model of text only the decoder carries over, and the data makes its own codec."""
+        return codec if isinstance(codec, FrameCodec) else None
 
     @staticmethod
     def load_codec(folder: Path) -> FrameCodec:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,13 +16,19 @@ from pcformer.model.decoder import LayerClass
 from pcformer.report.surprise import MAX_CHARACTERS, Surprise
 from pcformer.tasks.measurement import Measurement, layer_errors
 from pcformer.tasks.model import TokenModel
-from pcformer.tasks.task import Metrics, Task
+from pcformer.tasks.task import TEXT_SETTINGS, Metric, Metrics, Task
 
 ROLLOUT_ROWS = 32
 
 
 class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
     data_class = LanguageData
+    purpose = "language modelling"
+    judged_by: ClassVar = {
+        "loss": Metric("loss (nats per token)"),
+        "bits_per_byte": Metric("bits per byte", during_training=False),
+    }
+    reads = *TEXT_SETTINGS, "data.text_column", "model.tie_embeddings", "curriculum."
 
     @staticmethod
     def load_codec(folder: Path) -> Tokenizer:
@@ -34,8 +40,8 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
     def evaluate(self, data: str | Path | None = None, split: Split = "valid", stride: int | None = None) -> Metrics:
         """Score each token once, in windows `stride` tokens apart. By default the windows do not overlap."""
         module, split = self.open_data(data, split)
-        figures = self.metrics(module, split, self.measure(module.evaluation_batches(split, stride)))
-        return figures | ({"stride": stride} if stride else {})
+        metrics = self.metrics(module, split, self.measure(module.evaluation_batches(split, stride)))
+        return metrics | ({"stride": stride} if stride else {})
 
     def final_metrics(self, data: LanguageData, split: Split, measurement: Measurement) -> Metrics:
         text, nats = data.corpus.tokens(split), measurement.task_sums["loss"]

@@ -1,4 +1,4 @@
-"""Validation figures, gathered as sums and counts so that they do not depend on batches or devices."""
+"""Validation metrics, gathered as sums and counts so that they do not depend on batches or devices."""
 
 import math
 from collections.abc import Iterable
@@ -56,9 +56,9 @@ class Measurement:
 
     def metrics(self, predictor_penalty: float) -> dict[str, float]:
         """The task's means and, for a predictive model, free energy with the scores that it has to beat."""
-        figures = {name: total.item() / self.targets for name, total in self.task_sums.items() if name != "targets"}
+        metrics = {name: total.item() / self.targets for name, total in self.task_sums.items() if name != "targets"}
         if "penalty" not in self.error_sums:
-            return figures
+            return metrics
         energy, covariance = self._per_position("energy"), self._covariance()
         means = {
             "free_energy": energy + predictor_penalty * self._per_position("penalty"),
@@ -69,8 +69,8 @@ class Measurement:
         }
         if "scaled_error" in self.error_sums:
             means["calibration"] = self._per_position("scaled_error")
-        figures |= {name: values.mean().item() for name, values in means.items()}
-        return figures | {f"free_energy/layer_{index}": value for index, value in enumerate(energy.tolist())}
+        metrics |= {name: values.mean().item() for name, values in means.items()}
+        return metrics | {f"free_energy/layer_{index}": value for index, value in enumerate(energy.tolist())}
 
     def _per_position(self, name: str) -> Tensor:
         return torch.einsum("l...,l->l...", self.error_sums[name], 1 / self.error_sums["positions"].clamp(min=1))

@@ -1,17 +1,19 @@
 """A task: a model together with all that it takes to feed it, measure it and use it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
 
 from pcformer.config import Config, DriftConfig, ModelConfig
+from pcformer.config.model import DefenceConfig
 from pcformer.console import progress, warn
 from pcformer.data.batches import Batch
-from pcformer.data.module import CodecT, Split, TaskData
+from pcformer.data.module import Codec, CodecT, Split, TaskData
+from pcformer.data.tokenizer import Tokenizer
 from pcformer.errors import require
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
 from pcformer.tasks.measurement import Measurement
@@ -22,11 +24,43 @@ DataT = TypeVar("DataT", bound=TaskData)
 
 Metrics = dict[str, Any]
 
+TEXT_SETTINGS = (
+    *("data.hub", "data.subset", "data.revision", "data.encoding", "data.tokenizer", "data.vocab_size"),
+    *("model.scale_embeddings", "objective.label_smoothing"),
+)
+"""What every task that reads text has in its `reads`."""
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A number by which runs are judged."""
+
+    label: str
+    """What an axis calls it, with its unit."""
+    higher_is_better: bool = False
+    during_training: bool = True
+    """Whether every validation measures it, so that it has a curve and `train.select` can name it."""
+
+    @property
+    def sign(self) -> int:
+        """The factor that makes higher better."""
+        return 1 if self.higher_is_better else -1
+
 
 class Task(ABC, Generic[CodecT, DataT, ModelT]):
-    """What `pcformer.load` returns. A new one has initial weights that depend on `config.seed` alone."""
+    """What `pcformer.load` returns. A new one has initial weights that depend on `config.seed` alone.
+
+    A subclass gives `data_class`, `build_model` and `load_codec`; the rest has defaults. It takes part in a command
+    such as `generate` or `surprise` by having a method of that name.
+    """
 
     data_class: ClassVar[type[TaskData]]
+    purpose: ClassVar[str] = "a task of its own"
+    """Completes "trained for ..." on the model card."""
+    judged_by: ClassVar[Mapping[str, Metric]] = {"loss": Metric("loss")}
+    """The metrics that can rank runs. The first is the default, and `loss` is always among them."""
+    reads: ClassVar[tuple[str, ...]] = ()
+    """Which of the settings that only some tasks read this one does. A section's name ends in a dot."""
 
     def __init__(self, config: Config, codec: CodecT, layer: LayerClass = PredictiveDecoderLayer) -> None:
         self.config, self.codec = config, codec
@@ -43,12 +77,35 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
     @abstractmethod
     def load_codec(folder: Path, /) -> CodecT: ...
 
-    @abstractmethod
+    @classmethod
+    def check(cls, config: Config) -> None:
+        """Refuse settings that this task cannot train with."""
+        choices = [*(name for name, metric in cls.judged_by.items() if metric.during_training), "last", "average"]
+        require(
+            config.train.select in choices,
+            f"The {config.task} task has no {config.train.select}; set train.select to one of {', '.join(choices)}.",
+        )
+        require(
+            "model.defence." in cls.reads or config.model.defence == DefenceConfig(),
+            f"model.defence is for classifiers, and the {config.task} task has none; leave it out.",
+        )
+
+    @classmethod
+    def inherited_codec(cls, tokenizer: Tokenizer | None, codec: Codec | None) -> Codec | None:
+        """What the data module is given of `model.pretrained`: of its tokenizer and, if it is a run, its codec."""
+        return tokenizer if "data.tokenizer" in cls.reads else None
+
+    @classmethod
+    def facts(cls, config: Config) -> dict[str, str]:
+        """What a model card says of the run beside its settings. No local path, and no text from the corpus."""
+        return {}
+
     def final_metrics(self, data: DataT, split: Split, measurement: Measurement) -> Metrics:
-        """The figures that users of this task expect beside the loss, given a measurement of the whole split."""
+        """The metrics that users of this task expect beside the loss, given a measurement of the whole split."""
+        return {}
 
     def validation_metrics(self, data: DataT) -> dict[str, float]:
-        """Figures for the training curves that are no mean over batches, such as BLEU."""
+        """Metrics for the training curves that are no mean over batches, such as BLEU."""
         return {}
 
     def samples(self, data: DataT) -> list[dict[str, str]]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from pcformer.model import DecoderOutput, Encoder, Source
 from pcformer.model.decoder import LayerClass
 from pcformer.tasks.measurement import Measurement
 from pcformer.tasks.model import TokenModel
-from pcformer.tasks.task import Metrics, Task
+from pcformer.tasks.task import TEXT_SETTINGS, Metric, Metrics, Task
 
 # These scripts put no spaces between words. Characters stand in for Japanese words, which would need MeCab.
 _TOKENISERS = dict.fromkeys(["zh", "zho", "cmn"], "zh") | dict.fromkeys(["ja", "jpn"], "char")
@@ -77,6 +77,21 @@ class TranslationModel(TokenModel):
 
 class TranslationTask(Task[Tokenizer, TranslationData, TranslationModel]):
     data_class = TranslationData
+    purpose = "translation"
+    judged_by: ClassVar = {
+        "bleu": Metric("BLEU", higher_is_better=True),
+        "chrf": Metric("chrF", higher_is_better=True, during_training=False),
+        "loss": Metric("loss (nats per token)"),
+    }
+    reads = (
+        *TEXT_SETTINGS,
+        *("data.source", "data.target", "data.max_length_ratio", "curriculum."),
+        *("model.encoder_layers", "model.encoder_ffn_ratio", "model.tie_embeddings", "model.predictive.query"),
+    )
+
+    @classmethod
+    def facts(cls, config: Config) -> dict[str, str]:
+        return {"languages": f"{config.data.source} to {config.data.target}"}
 
     @staticmethod
     def load_codec(folder: Path) -> Tokenizer:
