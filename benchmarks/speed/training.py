@@ -13,6 +13,7 @@ from benchmarks.speed.harness import Contender, Turns
 from benchmarks.speed.shapes import DEVICE, OURS, PEERS, PeerLoss, Shape, autocast
 from pcformer.data.batches import Batch, StepBatch
 from pcformer.data.language import LanguageData
+from pcformer.tasks.model import objective
 from pcformer.training.allocator import reuse_freed_memory
 from pcformer.training.optimizer import MuonAdamW
 
@@ -59,8 +60,8 @@ def own_loop(config: pcformer.Config, steps: int, turns: Turns) -> None:
         model.compile()
 
     def loss(batch: Batch) -> Tensor:
-        task, energy = model(batch)
-        return task / batch.targets.numel() + 0.1 * ((energy.sums / energy.counts).mean() + 1e-4 * energy.penalty)
+        weights = config.objective
+        return objective(model(batch), model.counts(batch), weights.beta, weights.predictor_penalty).loss
 
     _loop(model, MuonAdamW(model, config.train), loss, data.step_batch(0), steps, turns)
 

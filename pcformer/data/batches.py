@@ -87,14 +87,14 @@ def pad_rows(rows: Iterable[Sequence[int] | np.ndarray], fill: int = 0, size: in
 
 
 def shuffled(count: int, seed: int, start: int, size: int) -> np.ndarray:
-    """Places `start` to `start + size` of an endless order, in which each pass shows all `count` examples once."""
-    passes, places = np.divmod(np.arange(start, start + size), count)
-    return np.concatenate([_permutation(count, seed, int(one))[places[passes == one]] for one in np.unique(passes)])
+    """Places `start` to `start + size` of an endless order, in which each epoch shows all `count` examples once."""
+    epochs, places = np.divmod(np.arange(start, start + size), count)
+    return np.concatenate([_permutation(count, seed, int(one))[places[epochs == one]] for one in np.unique(epochs)])
 
 
 @lru_cache(maxsize=2)
-def _permutation(count: int, seed: int, data_pass: int) -> np.ndarray:
-    return np.random.default_rng([seed, data_pass]).permutation(count)
+def _permutation(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)
 
 
 MAX_SHAPES = 120  # With and without the curriculum's extra pass, that is under 256 graphs.
@@ -117,7 +117,7 @@ class Bucket:
 
 
 class Buckets:
-    """An endless order of batches, in which each pass shows every pair once."""
+    """An endless order of batches, in which each epoch shows every pair once."""
 
     def __init__(self, pairs: np.ndarray, lengths: np.ndarray, batch_tokens: int, seed: int) -> None:
         """`lengths` is (pairs, 2). Neither side of a batch exceeds `batch_tokens`, unless one sentence does."""
@@ -126,14 +126,14 @@ class Buckets:
         self.batches = [(number, place) for number, one in enumerate(self.buckets) for place in range(one.batches)]
         cells = sum(one.batches * one.rows * (one.source_size + one.target_size) for one in self.buckets)
         self.padding = 1 - int(lengths.sum()) / cells
-        self._data_pass, self._orders = -1, list[np.ndarray]()
+        self._epoch, self._orders = -1, list[np.ndarray]()
 
     def batch(self, step: int) -> tuple[Bucket, np.ndarray]:
         """The step's bucket, and one pair for each of its rows. The last may be NO_PAIR, to keep the shape."""
         number, place = self.batches[shuffled(len(self.batches), self.seed, step, 1)[0]]
-        if (data_pass := step // len(self.batches)) != self._data_pass:
-            rng = np.random.default_rng([self.seed, data_pass, 1])
-            self._data_pass, self._orders = data_pass, [rng.permutation(one.pairs) for one in self.buckets]
+        if (epoch := step // len(self.batches)) != self._epoch:
+            rng = np.random.default_rng([self.seed, epoch, 1])
+            self._epoch, self._orders = epoch, [rng.permutation(one.pairs) for one in self.buckets]
         bucket = self.buckets[number]
         pairs = self._orders[number][place :: bucket.batches]
         return bucket, np.pad(pairs, (0, bucket.rows - len(pairs)), constant_values=NO_PAIR)

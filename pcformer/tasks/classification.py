@@ -22,7 +22,7 @@ from pcformer.model.state import real_positions
 from pcformer.model.transformer import Standardiser, full_precision
 from pcformer.model.vocabulary import IGNORE, Vocabulary
 from pcformer.tasks.measurement import Measurement
-from pcformer.tasks.model import Losses, TaskModel
+from pcformer.tasks.model import Counts, Losses, TaskModel
 from pcformer.tasks.task import TEXT_SETTINGS, Metric, Metrics, Task
 
 _TINY = 1e-30
@@ -72,9 +72,11 @@ class Classifier(TaskModel):
         loss = self.summed_loss(output, batch)
         if self.defence.freelb:
             loss = torch.stack([loss, *self._adversarial_losses(batch, vectors, shift, loss)]).mean()
-        if self.defence.language:
-            loss = loss + self.defence.language * self._next_token_loss(output, batch) * self.target_count(batch)
-        return Losses(loss, output.free_energy())
+        language = self.defence.language and self.defence.language * self._next_token_loss(output, batch)
+        return Losses(loss, output.free_energy(), auxiliary=language)
+
+    def counts(self, batch: Batch) -> Counts:
+        return super().counts(batch)._replace(auxiliary_targets=text_positions(batch).sum())
 
     def decode(self, batch: Batch) -> DecoderOutput:
         return self.decoder(self.vocabulary.embedding(batch.inputs), batch.lengths)
@@ -105,9 +107,8 @@ class Classifier(TaskModel):
             yield loss
 
     def _next_token_loss(self, output: DecoderOutput, batch: Batch) -> Tensor:
-        text = text_positions(batch)
-        following = batch.inputs.masked_fill(~text, IGNORE).roll(-1, 1)
-        return self.vocabulary.summed_loss(output.hidden, following) / text.sum().clamp(min=1)
+        following = batch.inputs.masked_fill(~text_positions(batch), IGNORE).roll(-1, 1)
+        return self.vocabulary.summed_loss(output.hidden, following)
 
 
 def text_positions(batch: Batch) -> Tensor:

@@ -1,4 +1,4 @@
-"""The tensor side of a task: its embedding, head and loss around the shared decoder."""
+"""The tensor side of a task: its embedding, head and loss around the shared decoder, and the objective."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from pcformer.data.batches import Batch
 from pcformer.decoding.sampling import draw
 from pcformer.model import Decoder, DecoderOutput
 from pcformer.model.decoder import LayerClass
-from pcformer.model.error_path import FreeEnergy
+from pcformer.model.error_path import FreeEnergy, layer_mean
 from pcformer.model.vocabulary import IGNORE, Vocabulary, chunk_rows
 
 
@@ -20,6 +20,39 @@ class Losses(NamedTuple):
 
     task: Tensor
     energy: FreeEnergy
+    auxiliary: Tensor | float = 0.0
+    """A weighted part of the task loss that has targets of its own, such as a classifier's next tokens."""
+
+
+class Counts(NamedTuple):
+    """What the losses are sums over. Like them, counts add up over micro-batches and devices."""
+
+    batches: Tensor
+    tokens: Tensor
+    targets: Tensor
+    auxiliary_targets: Tensor
+    predictions: Tensor  # (layers,)
+
+
+class Objective(NamedTuple):
+    loss: Tensor
+    task_loss: Tensor
+    free_energy: Tensor
+    prediction_term: Tensor
+    predictor_penalty: Tensor
+    layers: Tensor  # (layers,): the prediction term of each
+
+
+def objective(losses: Losses, counts: Counts, beta: Tensor | float, predictor_penalty: float) -> Objective:
+    """L = task loss + beta * F, with F = mean prediction term + lambda * R.
+
+    Given the counts of a whole optimiser step, the results of its micro-batches add up to that of one large batch.
+    """
+    task = losses.task / counts.targets.clamp(min=1) + losses.auxiliary / counts.auxiliary_targets.clamp(min=1)
+    layers = losses.energy.sums / counts.predictions.clamp(min=1)
+    prediction, penalty = layer_mean(layers), predictor_penalty * losses.energy.penalty / counts.batches
+    free_energy = prediction + penalty
+    return Objective(task + beta * free_energy, task, free_energy, prediction, penalty, layers)
 
 
 class TaskModel(nn.Module, ABC):
@@ -40,6 +73,13 @@ class TaskModel(nn.Module, ABC):
 
     def target_count(self, batch: Batch) -> Tensor:
         return (batch.targets != IGNORE).sum()
+
+    def counts(self, batch: Batch) -> Counts:
+        """Known before the forward pass, so that the first micro-batch can be divided by the whole step's."""
+        lengths, horizons = batch.row_lengths(), self.decoder.predicted_horizons
+        beyond = {horizon: (lengths - horizon).clamp(min=0).sum() for horizon in set(horizons)}
+        predictions = torch.stack([beyond[horizon] for horizon in horizons]) if horizons else lengths[:0]
+        return Counts(lengths.new_ones(()), lengths.sum(), self.target_count(batch), lengths.new_zeros(()), predictions)
 
     def measured_positions(self, batch: Batch) -> Tensor:
         """(B, T): where evaluation counts prediction errors. Padding is left out in any case."""

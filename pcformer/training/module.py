@@ -14,14 +14,15 @@ from pcformer.config import CurriculumConfig
 from pcformer.data.batches import Batch, StepBatch
 from pcformer.data.module import TaskData
 from pcformer.model.decoder import Stack
-from pcformer.model.error_path import layer_mean
 from pcformer.tasks import Task
 from pcformer.tasks.measurement import Measurement
-from pcformer.tasks.model import TaskModel
+from pcformer.tasks.model import Counts, Objective, TaskModel, objective
 from pcformer.training import distributed
 from pcformer.training.distributed import sharded_copy, whole
 from pcformer.training.hardware import GraphedUpdate, Update
 from pcformer.training.optimizer import MuonAdamW, Schedule
+
+_TERMS = Objective._fields[:-1]
 
 
 @torch.no_grad()
@@ -43,9 +44,11 @@ def scheduled_sampling(model: TaskModel, batch: Batch, teacher_forcing: Tensor, 
 
 
 class StepTally:
+    """What the steps have measured. It stays on the device, so that a step never waits for it."""
+
     def __init__(self, layers: int, device: torch.device) -> None:
-        self.terms = torch.zeros(2 + layers, device=device)
-        """This rank's share of the task loss, the predictor penalty and each layer's free energy."""
+        self.terms = torch.zeros(len(_TERMS) + layers, device=device)
+        """This rank's share of the latest step's `Objective`."""
         self.grad_norm = torch.zeros((), device=device)
         self.tokens = torch.zeros((), dtype=torch.long, device=device)
         """On all ranks, since this process started."""
@@ -56,26 +59,19 @@ class StepTally:
         self.terms.zero_()
         self.tokens += tokens
 
-    def add(self, task: Tensor, penalty: Tensor, layers: Tensor) -> None:
-        self.terms += torch.cat([task[None], penalty[None], layers]).detach()
+    def add(self, terms: Objective) -> None:
+        self.terms += torch.hstack(terms).detach()
 
     def end(self, grad_norm: Tensor) -> None:
         self.grad_norm.copy_(grad_norm)
         self.bad_steps += (self.bad_steps > 0) | ~(self.terms.sum() + grad_norm).isfinite()
 
-    def metrics(self, beta: float) -> dict[str, float]:
-        task, penalty, *layers = distributed.summed(self.terms).tolist()
-        figures = {"train/loss": task, "train/task_loss": task}
-        if layers:
-            prediction = sum(layers) / len(layers)
-            figures |= {
-                "train/loss": task + beta * (prediction + penalty),
-                "train/free_energy": prediction + penalty,
-                "train/prediction_term": prediction,
-                "train/predictor_penalty": penalty,
-            }
-            figures |= {f"train/free_energy/layer_{index}": value for index, value in enumerate(layers)}
-        return figures | {"grad_norm": self.grad_norm.item()}
+    def metrics(self) -> dict[str, float]:
+        values = distributed.summed(self.terms).tolist()
+        layers = [f"free_energy/layer_{index}" for index in range(len(values) - len(_TERMS))]
+        names = [*_TERMS, *layers] if layers else ["loss", "task_loss"]
+        metrics = {f"train/{name}": value for name, value in zip(names, values, strict=False)}
+        return metrics | {"grad_norm": self.grad_norm.item()}
 
 
 class TrainingModule(LightningModule):
@@ -119,8 +115,7 @@ class TrainingModule(LightningModule):
         self.model.train()
         # As tensors, new values need no new graph.
         self.beta, self.teacher_forcing = torch.zeros(2, device=self.device)
-        self.horizons = torch.tensor(self.model.decoder.predicted_horizons, dtype=torch.long, device=self.device)
-        self.tally = StepTally(len(self.horizons), self.device)
+        self.tally = StepTally(len(self.model.decoder.predicted_horizons), self.device)
         self.update: Update = GraphedUpdate(self._update) if self.use_cuda_graphs else self._update
 
     def training_step(self, batch: StepBatch) -> None:
@@ -138,7 +133,7 @@ class TrainingModule(LightningModule):
     def training_metrics(self) -> dict[str, float]:
         """The latest step, under the keys of metrics.jsonl. Every rank has to ask at once."""
         point = self.schedule.at(self.step - 1)
-        return self.tally.metrics(point.beta) | {
+        return self.tally.metrics() | {
             "beta": point.beta,
             "teacher_forcing": point.teacher_forcing,
             "lr": point.lr_factor * self.config.train.lr,
@@ -146,22 +141,17 @@ class TrainingModule(LightningModule):
 
     def _update(self, batches: list[Batch], with_proposals: bool) -> None:
         """Sums are divided by the counts of the whole step, so accumulation and devices do not change the gradient."""
-        lengths = torch.cat([batch.row_lengths() for batch in batches])
-        targets = torch.stack([self.model.target_count(batch) for batch in batches]).sum()
-        positions = (lengths[:, None] - self.horizons).clamp(min=0).sum(0)
-        counts = distributed.summed(torch.cat([lengths.sum()[None], targets[None], positions])).clamp(min=1)
-        world_size = self.trainer.world_size
-        self.tally.begin(tokens=counts[0])
+        totals = distributed.summed(torch.stack([torch.hstack(self.model.counts(batch)) for batch in batches]).sum(0))
+        counts = Counts._make([*totals[:4], totals[4:]])
+        self.tally.begin(counts.tokens)
         for number, batch in enumerate(batches, 1):
             if with_proposals:
                 batch = scheduled_sampling(self.model, batch, self.teacher_forcing, self.config.curriculum)
-            task, energy = self.model(batch)
-            task, layers = task / counts[1], energy.sums / counts[2:]
-            penalty = self.config.objective.predictor_penalty * energy.penalty / (world_size * len(batches))
-            self.tally.add(task, penalty, layers)
+            terms = objective(self.model(batch), counts, self.beta, self.config.objective.predictor_penalty)
+            self.tally.add(terms)
             with self._outside_autocast(), self._gradient_sync(number == len(batches)):
                 # DDP and FSDP average gradients over ranks, where we need their sum.
-                self.manual_backward(world_size * (task + self.beta * (layer_mean(layers) + penalty)))
+                self.manual_backward(self.trainer.world_size * terms.loss)
         with self._outside_autocast():
             self.tally.end(whole(torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.config.train.clip)))
             cast(Any, self.optimizers()).step()

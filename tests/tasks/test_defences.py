@@ -5,6 +5,7 @@ from torch.nn import functional as F
 
 import pcformer
 from pcformer.data.classification import ClassificationData
+from pcformer.tasks.model import objective
 from tests.robustness.reviews import random_classifier, review_settings
 
 TEXTS, LABELS = ["the film is fine", "dull"], ["0", "1"]
@@ -59,7 +60,8 @@ def test_the_next_token_loss_matches_a_plain_loop():
         losses.append(F.cross_entropy(task.model.vocabulary.logits(hidden), ids[0, 1:], reduction="none"))
     batch = task.batch(TEXTS, LABELS)
     plain = F.cross_entropy(task.model.logits(batch), batch.targets)
-    torch.testing.assert_close(task.model(batch).task / 2, plain + 0.5 * torch.cat(losses).mean())
+    found = objective(task.model(batch), task.model.counts(batch), beta=0, predictor_penalty=0).loss
+    torch.testing.assert_close(found, plain + 0.5 * torch.cat(losses).mean())
 
 
 def test_defended_training_does_not_depend_on_recomputation(tmp_path):
