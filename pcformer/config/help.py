@@ -19,7 +19,7 @@ class Setting(NamedTuple):
 def describe_settings() -> list[Setting]:
     set_parsing_settings(docstring_parse_attribute_docstrings=True)
     parser = ArgumentParser()
-    parser.add_class_arguments(Config)
+    parser.add_class_arguments(Config, skip={"chosen"})
     actions: dict[str, Any] = {action.dest: action for action in parser._actions}
     return [
         Setting(key, setting_text(default), _choices(actions[key]._typehint), " ".join(actions[key].help.split()))

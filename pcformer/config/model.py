@@ -1,7 +1,7 @@
 """Settings under `model`."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from pcformer.config import checks
 from pcformer.errors import require
@@ -137,6 +137,8 @@ class ModelConfig:
     pretrained: str | None = None
     """Start from a GPT-2 or Llama checkpoint (a hub name or a folder), or from a run folder. Its shape and
     tokenizer replace the ones set here."""
+    layer: dict[str, Any] = field(default_factory=dict)
+    """The settings that a layer of your own declares."""
     predictive: PredictiveConfig = field(default_factory=PredictiveConfig)
     drift: DriftConfig = field(default_factory=DriftConfig)
     defence: DefenceConfig = field(default_factory=DefenceConfig)

@@ -3,11 +3,12 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import asdict, fields, is_dataclass, replace
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from jsonargparse import ArgumentError, ArgumentParser
 
@@ -22,7 +23,8 @@ def expand_home(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+LAYER_PREFIX = "model.layer."
 
 _PACKAGED_RECIPES = Path(__file__).with_name("recipes")
 RECIPES = _PACKAGED_RECIPES if _PACKAGED_RECIPES.is_dir() else Path(__file__).parents[2] / "configs"
@@ -36,19 +38,34 @@ def load_config(source: str | Path | None = None, overrides: Mapping[str, Any] |
         isinstance(version, int) and version <= FORMAT_VERSION,
         f"{source} has format_version {version}, but this pcformer reads up to {FORMAT_VERSION}; upgrade pcformer.",
     )
-    return _build(flatten(stored) | flatten(overrides or {}))
+    return _build(_migrated(flatten(stored), version) | flatten(overrides or {}))
+
+
+def read_as_version(config: Config, version: int) -> Config:
+    """What these settings meant in an older format, so that the command that began a run still resumes it."""
+    return config if version == FORMAT_VERSION else _build(_migrated(chosen_settings(config), version))
+
+
+def _migrated(settings: dict[str, Any], version: int) -> dict[str, Any]:
+    """Settings of an older format, with the same meaning today. They may be partial, or migrated already."""
+    if version < 2 and settings.get("model.layers") == 1:
+        settings["model.predictive.horizon"] = 1  # A single layer ignored it.
+    return settings
+
+
+def chosen_settings(config: Config) -> dict[str, Any]:
+    """The settings that the user has set, whether in a file, an override or the dataclass itself."""
+    usual, chosen = flatten(Config()), vars(config)["chosen"]
+    return {key: value for key, value in flatten(config).items() if key in chosen or (key, value) not in usual.items()}
 
 
 def override(config: Config, overrides: Mapping[str, Any]) -> Config:
     """A validated copy with some settings changed. Keys may be dotted or nested."""
-    changes = flatten(overrides)
-    changed = _build(flatten(config) | changes)
-    changed.defaulted = config.defaulted.difference(changes)
-    return changed
+    return _build(chosen_settings(config) | flatten(overrides))
 
 
-def dump_config(config: Config) -> str:
-    return dump_yaml({"format_version": FORMAT_VERSION} | asdict(config))
+def dump_config(config: Config, version: int = FORMAT_VERSION) -> str:
+    return dump_yaml({"format_version": version} | asdict(config))
 
 
 def flatten(settings: Config | Mapping[str, Any]) -> dict[str, Any]:
@@ -81,17 +98,22 @@ def _locate(source: str | Path) -> Path:
 
 
 @cache
-def _parser() -> ArgumentParser:
+def _parser(section: type = Config, prefix: str | None = None) -> ArgumentParser:
     parser = ArgumentParser(exit_on_error=False)
-    parser.add_class_arguments(Config)
+    parser.add_class_arguments(section, prefix, skip={"chosen"} if section is Config else None)
     return parser
 
 
 def _build(settings: dict[str, Any]) -> Config:
     values = flatten(Config())
     sections = {key.rpartition(".")[0] for key in values}
+    values["model.layer"] = {}  # Typed later, by the layer that declares them.
     for key, value in settings.items():
-        if key in sections:
+        if key.startswith(LAYER_PREFIX):
+            values["model.layer"][key.removeprefix(LAYER_PREFIX)] = value
+        elif key == "model.layer":
+            raise UserError("model.layer is a section. Did you mean model.layers, or --layer?")
+        elif key in sections:
             first = next(other for other in values if other.startswith(f"{key}."))
             require(value is None, f"{key} is a section; name one of its settings, such as {first}.")
         elif key not in values:
@@ -99,9 +121,21 @@ def _build(settings: dict[str, Any]) -> Config:
         elif value != values[key] or type(value) is not type(values[key]):
             values[key] = _typed(key, value, values[key])
     values["curriculum.stages"] = [Stage(**stage) for stage in values["curriculum.stages"]]
-    config = _construct(Config(), values, prefix="")
-    config.defaulted = frozenset(values.keys() - settings.keys())
-    return config
+    return replace(_construct(Config(), values, prefix=""), chosen=frozenset(settings))
+
+
+def typed_layer_settings(declared: type, given: Mapping[str, Any]) -> Any:
+    """A layer's dataclass of settings, from the values under `model.layer`, which may still be text."""
+    kinds, values = get_type_hints(declared), {}
+    for name, value in given.items():
+        key = LAYER_PREFIX + name
+        known = f"The layer declares {', '.join(kinds)}." if kinds else "Name the layer that declares it, with --layer."
+        require(name in kinds, f"Unknown setting {key}. {known}")
+        try:
+            values[name] = _parser(declared, "model.layer").parse_object({key: value}, defaults=False)[key]
+        except ArgumentError:
+            raise UserError(f"{key} cannot be {value!r:.200}; it takes {_values_in_words(kinds[name])}.") from None
+    return declared(**values)
 
 
 def _typed(key: str, value: Any, default: Any) -> Any:
@@ -169,6 +203,12 @@ def values_of(key: str) -> str:
     annotation: Any = Config
     for name in key.split("."):
         annotation = get_type_hints(annotation)[name]
+    return _values_in_words(annotation)
+
+
+def _values_in_words(annotation: Any) -> str:
     if get_origin(annotation) is Literal:
-        return f"one of {', '.join(get_args(annotation))}"
-    return _VALUES.get(annotation) or " or ".join(_VALUES[kind] for kind in get_args(annotation))
+        return f"one of {', '.join(map(str, get_args(annotation)))}"
+    if get_origin(annotation) in (Union, UnionType):
+        return " or ".join(map(_values_in_words, get_args(annotation)))
+    return _VALUES.get(annotation, str(annotation))

@@ -1,6 +1,6 @@
 """The root of the settings."""
 
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Literal
 
 from pcformer.config import checks
@@ -31,10 +31,12 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
     log: LogConfig = field(default_factory=LogConfig)
 
-    # Not a setting: the dotted keys that neither a file nor an override has set, which `model.pretrained` may fill.
-    defaulted = frozenset[str]()
+    # Not a setting: the dotted keys that a file or an override has set, so that `model.pretrained` leaves them alone
+    # even where they equal the default. As an InitVar it survives `dataclasses.replace`, and is never stored.
+    chosen: InitVar[frozenset[str]] = frozenset()
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, chosen: frozenset[str]) -> None:
+        vars(self)["chosen"] = chosen
         checks.at_least(0, self, "", "seed")
         require(
             _TASK_OF_METRIC.get(self.train.select, self.task) == self.task,

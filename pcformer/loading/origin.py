@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from pcformer.config import Config, TrainConfig, flatten, override
+from pcformer.config.reading import chosen_settings
 from pcformer.errors import require
 from pcformer.runs.files import read_json, write_json
 from pcformer.runs.folder import RunFolder
@@ -42,11 +43,11 @@ class Origin:
 
     def adopt(self, config: Config) -> Config:
         """The settings as the run uses them."""
-        unset = _unset_keys(config)
+        chosen = chosen_settings(config)
         defaults = self.defaults | {"train.lr": self.rate}
-        if "model.kind" not in unset and config.model.kind != defaults.get("model.kind"):
+        if "model.kind" in chosen and config.model.kind != defaults.get("model.kind"):
             defaults.pop("model.ffn_width", None)  # Only a twin that stays what it is keeps its exact size.
-        adopted = override(config, self.shape | {key: value for key, value in defaults.items() if key in unset})
+        adopted = override(config, self.shape | {key: value for key, value in defaults.items() if key not in chosen})
         model = adopted.model
         model.check_shape()
         require(
@@ -64,9 +65,3 @@ class Origin:
         values, usual = flatten(config), flatten(Config())
         fixed = self.shape | {"data.tokenizer": None, "data.vocab_size": None}
         return [key for key, value in fixed.items() if values[key] not in (value, usual[key])]
-
-
-def _unset_keys(config: Config) -> set[str]:
-    """The settings that the user has left alone, both when they were read and since."""
-    values, usual = flatten(config), flatten(Config())
-    return {key for key in config.defaulted if values[key] == usual[key]}

@@ -13,6 +13,8 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 
 from pcformer.config import Config, dump_config, expand_home, load_config
+from pcformer.config.reading import FORMAT_VERSION
+from pcformer.config.yaml_file import read_yaml_mapping
 from pcformer.console import say
 from pcformer.errors import UserError, require
 from pcformer.runs.files import PARTIAL_SUFFIX, read_json, to_json, write_text
@@ -89,7 +91,12 @@ class RunFolder:
         return load_config(self.config)
 
     def write_config(self, config: Config) -> None:
-        write_text(self.config, dump_config(config))
+        write_text(self.config, dump_config(config, self.format_version()))
+
+    def format_version(self) -> int:
+        """A run keeps the version under which it began, since that says how its command is read."""
+        begun = self.config.is_file() and self.has_work()
+        return read_yaml_mapping(self.config).get("format_version", FORMAT_VERSION) if begun else FORMAT_VERSION
 
     def read_summary(self) -> dict[str, Any]:
         """The final figures; empty until the run has finished."""

@@ -40,9 +40,9 @@ def check_same_settings(folder: RunFolder, wanted: Config) -> None:
         allowed.add("train.steps")
     before = flatten(stored)
     changes = [
-        f"{key} was {setting_text(before[key])} and is now {setting_text(value)}"
+        f"{key} was {setting_text(before.get(key))} and is now {setting_text(value)}"
         for key, value in essential_settings(wanted).items()
-        if value != before[key] and key not in allowed
+        if value != before.get(key) and key not in allowed
     ]
     require(
         not changes,

@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_only
 
 from pcformer.config import Config
+from pcformer.config.reading import read_as_version
 from pcformer.console import say
 from pcformer.data.module import TaskData
 from pcformer.errors import require
@@ -40,6 +41,7 @@ def start_run(
         return _afresh(config, layer, data, kind)
     if config.model.pretrained and (origin := Origin.load(folder)):
         config = origin.adopt(config)
+    config = read_as_version(config, folder.format_version())
     check_same_settings(folder, config)
     summary = folder.read_summary()
     data = data or kind.data_class(config, kind.load_codec(folder.path))

@@ -1,5 +1,7 @@
 import subprocess
 import sys
+from copy import deepcopy
+from dataclasses import replace
 
 import pytest
 
@@ -7,7 +9,7 @@ from pcformer import Config, UserError, load_config
 from pcformer.config import Stage, dump_config, flatten, override
 from pcformer.config.help import describe_settings
 from pcformer.config.paths import with_absolute_paths
-from pcformer.config.reading import recipe_names
+from pcformer.config.reading import chosen_settings, read_as_version, recipe_names
 
 CLEAN = "train:\n  lr: 1e-3\n  max_time: 12:30\ndata:\n  target: no\n  train: my tëxt.TXT\n"
 
@@ -138,3 +140,19 @@ for name in COMMANDS:
     assert "torch" not in sys.modules, name
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_what_was_chosen_survives_every_way_of_copying_and_building():
+    loaded = load_config(overrides={"model.context": 128, "train.steps": 7})
+    expected = {"model.context": 128, "train.steps": 7, "seed": 1}
+    assert chosen_settings(replace(loaded, seed=1)) == chosen_settings(override(loaded, {"seed": 1})) == expected
+    assert chosen_settings(replace(deepcopy(loaded), seed=1)) == expected
+    assert chosen_settings(Config(seed=1)) == {"seed": 1}
+
+
+def test_a_single_layer_of_format_1_keeps_ignoring_its_horizon(tmp_path):
+    config = load_config(overrides={"model.layers": 1, "model.predictive.horizon": 3})
+    for version, horizon in [(1, 1), (2, 3)]:
+        (tmp_path / "config.yaml").write_text(dump_config(config, version))
+        assert load_config(tmp_path / "config.yaml").model.predictive.horizon == horizon
+        assert read_as_version(config, version).model.predictive.horizon == horizon

@@ -80,7 +80,7 @@ def test_an_export_overwrites_nothing_and_can_be_tried_again(copies, tmp_path):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("config.yaml", lambda old: old.replace(b"format_version: 1", b"format_version: 2"), "upgrade pcformer"),
+        ("config.yaml", lambda old: old.replace(b"format_version: ", b"format_version: 9"), "upgrade pcformer"),
         ("config.yaml", lambda old: old.replace(b" width: 16", b" width: 32"), "does not fit the settings"),
         ("model.safetensors", lambda old: old[:-9], "is damaged"),
     ],
