@@ -23,6 +23,10 @@ MOVED = {
     },
     "pcformer.data.tables": {"read_table": "pcformer.data.readers.tables:read_table"},
     "pcformer.data.vocabulary": {"train_tokenizer": "pcformer.data.tokenizer:train_tokenizer"},
+    "pcformer.experiments.folder": {
+        "chosen_runs": "pcformer.experiments.compare:chosen_runs",
+        "is_comparison": "pcformer.experiments.compare:is_comparison",
+    },
     "pcformer.tasks.scoring": {"translation_figures": "pcformer.tasks.translation:translation_metrics"},
 }
 

@@ -1,33 +1,33 @@
 """Train many models, and say which is better."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 from pcformer.cli.command import Measures, ReadsConfig, flag
 from pcformer.config import Config
-from pcformer.errors import RunStopped
 from pcformer.experiments import compare, sweep
-from pcformer.experiments.experiment import Experiment, Results
-from pcformer.experiments.grid import read_grid
-from pcformer.experiments.tables import comparison_tables, sweep_tables, verdicts
+from pcformer.experiments.experiment import Experiment
+from pcformer.experiments.runner import stop_if_any
 from pcformer.experiments.variants import KINDS, read_variants
-from pcformer.report.table import Table
+from pcformer.report.results import REPORT
 from pcformer.theory import probes
-from pcformer.theory.probes import tables as probe_tables
 from pcformer.theory.probes.catalogue import find_tasks
 from pcformer.theory.probes.plan import DEFAULT_SETTINGS, PRESETS
-from pcformer.theory.probes.runner import REPORT
 
 
 @dataclass(kw_only=True)
-class _RunsExperiment(ReadsConfig, Measures):
+class _RunsJobs(Measures):
+    workers: int = 1
+    """jobs side by side, over the cores or GPUs"""
+
+
+@dataclass(kw_only=True)
+class _RunsExperiment(ReadsConfig, _RunsJobs):
     seed: str | None = flag(None, metavar="N")
     """the first seed (default: 0)"""
     metric: str | None = flag(None, metavar="NAME")
     """the validation metric to choose by (default: loss, bleu, accuracy or mse)"""
-    workers: int = 1
-    """jobs side by side, over the cores or GPUs"""
     job: int | None = flag(None, metavar="I")
     """do only this job, as one task of a SLURM array"""
     list_jobs: bool = False
@@ -38,18 +38,19 @@ class _RunsExperiment(ReadsConfig, Measures):
             self.overrides["seed"] = self.seed
         return super().read_config()
 
-    def carry_out(self, experiment: Experiment, tables: Callable[[Results], list[Table]]) -> None:
+    def carry_out(self, experiment: Experiment) -> None:
         if self.list_jobs:
             table = experiment.job_table()
             self.show({"stages": table.records()}, [table])
         elif self.job is not None:
             self.show_metrics(experiment.run_job(self.job).record(experiment.metric))
         else:
+            from pcformer.experiments.report import tables, verdicts
+
             results = experiment.run(self.workers)
-            notes = [*verdicts(results), f"Report: {experiment.folder.report}"]
+            notes = [*verdicts(results), f"Report: {experiment.folder / REPORT}"]
             self.show(results, tables(results), notes, results["warnings"])
-        if failed := len(experiment.failures):
-            raise RunStopped(f"{failed} of the jobs failed. The same command tries them again, and keeps the others.")
+        stop_if_any(experiment.failures)
 
 
 @dataclass(kw_only=True)
@@ -80,7 +81,7 @@ class Compare(_RunsExperiment):
             metric=self.metric,
             equal_time=self.equal_time,
         )
-        self.carry_out(comparison, comparison_tables)
+        self.carry_out(comparison)
 
 
 @dataclass(kw_only=True)
@@ -94,8 +95,8 @@ class Sweep(_RunsExperiment):
     """how many seeds"""
 
     def execute(self) -> None:
-        grid = read_grid(self.grid) if self.grid else sweep.GRID
-        self.carry_out(sweep.Sweep(self.read_config(), grid, seeds=self.seeds, metric=self.metric), sweep_tables)
+        grid = sweep.read_grid(self.grid) if self.grid else sweep.GRID
+        self.carry_out(sweep.Sweep(self.read_config(), grid, seeds=self.seeds, metric=self.metric))
 
 
 _PROBE_SETTINGS = "model.", "objective.", "train."
@@ -103,7 +104,7 @@ _PROBE_DEFAULTS = (f"{key} {value}" for key, value in DEFAULT_SETTINGS.items() i
 
 
 @dataclass
-class Probe(Measures):
+class Probe(_RunsJobs):
     """Test what the decoder can compute, on formal languages."""
 
     takes = probes.Probe
@@ -128,17 +129,19 @@ class Probe(Measures):
     """say what is known of the depth needed, and stop"""
 
     def execute(self) -> None:
+        from pcformer.theory.probes import report
+
         if names := [name for word in self.tasks for name in word.split(",") if name]:
             self.options["tasks"] = names
         probe = probes.preset(self.preset, **self.options, settings=self.overrides | {"seed": self.seed})
         tasks = find_tasks(probe.tasks or ["all"])
         if self.list:
-            table = probe_tables.catalogue(tasks)
+            table = report.catalogue(tasks)
             self.show({"tasks": table.records()}, [table])
         elif self.advice:
             advice = {task.name: probes.depth_advice(task, probe.long.high) for task in tasks}
-            self.show({"advice": advice}, [probe_tables.rules_of_thumb(advice)], probe_tables.known_results(advice))
+            self.show({"advice": advice}, [report.rules_of_thumb(advice)], report.known_results(advice))
         else:
-            results = probes.run_probe(probe, self.out, report=not self.no_report)
+            results = probes.run_probe(probe, self.out, not self.no_report, self.workers)
             where = f"Results: {self.out}" if self.no_report else f"Report: {self.out / REPORT}"
-            self.show(results, probe_tables.result_tables(results), [where], results["warnings"])
+            self.show(results, report.result_tables(results), [where], results["warnings"])

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
-from pcformer.config import Config
+from pcformer.config import Config, expand_home
 from pcformer.errors import require
-from pcformer.experiments.arm import Arm, finished
-from pcformer.experiments.correlation import error_and_loss
 from pcformer.experiments.differences import Difference, Pair
-from pcformer.experiments.experiment import Experiment, Results, Stage, check_size
-from pcformer.experiments.job import Job, Run
-from pcformer.experiments.tables import comparison_files
-from pcformer.experiments.variants import Variants, variant_configs
+from pcformer.experiments.experiment import Experiment, Stage, check_size, made_by
+from pcformer.experiments.runs import Run, Training, error_and_loss
+from pcformer.experiments.variants import Arm, Variants, finished, variant_configs
+from pcformer.report.results import RESULTS, Results, write_results
+from pcformer.runs.files import read_json
 
 VARIANTS = ("predictive", "plain")
 RATES = (0.5, 1, 2, 4)
@@ -50,7 +50,7 @@ class Comparison(Experiment):
         return [tuning] * (len(self.rates) > 1) + [repeats] + [timed] * self.equal_time
 
     def conclude(self) -> Results:
-        from pcformer.experiments.pages import comparison_page
+        from pcformer.experiments.report import comparison_files
 
         arms = self._arms()
         timed_jobs = _timed_jobs(arms) if self.equal_time else {}
@@ -75,8 +75,7 @@ class Comparison(Experiment):
             **self._account(all_runs),
         }
         results["warnings"] += self._warnings(arms, results, all_runs)
-        self.folder.write_results(results, comparison_files(results))
-        comparison_page(results, arms, self.config).write(self.folder.report)
+        write_results(self.folder, comparison_files(results, arms, self.config))
         return results
 
     def _arms(self) -> list[Arm]:
@@ -107,7 +106,22 @@ class Comparison(Experiment):
         return warnings
 
 
-def _timed_jobs(arms: list[Arm]) -> dict[str, list[Job]]:
+def is_comparison(path: str | Path) -> bool:
+    return made_by(expand_home(path)) == "compare"
+
+
+def chosen_runs(path: str | Path) -> dict[str, list[Path]]:
+    """Each variant's runs at its chosen rate, by seed. Only seeds that all finished count, so the lists pair up."""
+    folder = expand_home(path)
+    require(is_comparison(path), f"{path} was not made by pcformer compare.")
+    require((folder / RESULTS).is_file(), f"{path} has no results yet; run its pcformer compare command to the end.")
+    runs = {row["variant"]: row["runs"] for row in read_json(folder / RESULTS)["variants"]}
+    seeds = sorted(set.intersection(*map(set, runs.values())), key=int)
+    require(seeds, f"No seed in {path} has finished for every variant; run its pcformer compare command again.")
+    return {variant: [folder / "runs" / names[seed] for seed in seeds] for variant, names in runs.items()}
+
+
+def _timed_jobs(arms: list[Arm]) -> dict[str, list[Training]]:
     """Every variant gets the time that the slowest took."""
     seconds = max((arm.seconds for arm in arms if arm.seconds), default=1.0)
     return {arm.name: arm.timed_jobs(seconds) for arm in arms}
@@ -117,12 +131,12 @@ def _timed_record(runs: dict[int, Run] | None) -> dict[str, int]:
     return {"equal_time_steps": next(iter(runs.values())).config.train.steps} if runs else {}
 
 
-def _joined(groups: Iterable[list[Job]]) -> list[Job]:
+def _joined(groups: Iterable[list[Training]]) -> list[Training]:
     """Variants in turn, so that a machine's changing speed falls on all alike."""
     return [job for turn in zip(*groups, strict=True) for job in turn]
 
 
-def _distinct(jobs: list[Job]) -> list[Run]:
+def _distinct(jobs: list[Training]) -> list[Run]:
     return [Run(job) for job in {job.name: job for job in jobs}.values()]
 
 

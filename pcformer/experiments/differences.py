@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from pcformer.experiments.arm import SAME_TIME, Arm
-from pcformer.experiments.job import Run, Split
 from pcformer.experiments.metrics import direction
+from pcformer.experiments.runs import Run, Split
 from pcformer.experiments.statistics import Interval, paired_t
+from pcformer.experiments.variants import SAME_TIME, Arm
 
 SAME_SIZE = 0.02
 SAME_TRAINED_TIME = 0.1

@@ -2,35 +2,32 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import closing
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar
 
-from pcformer.config import Config
-from pcformer.console import say
-from pcformer.errors import RunInterrupted, UserError, require
-from pcformer.experiments.folder import ExperimentFolder
-from pcformer.experiments.job import Job, Run
+import pcformer
+from pcformer.config import Config, expand_home
+from pcformer.errors import UserError, require
 from pcformer.experiments.metrics import choose_metric
-from pcformer.experiments.work import Order, prepare_data
-from pcformer.experiments.workers import Pool, places_here
-from pcformer.report.table import Table, format_cell
-from pcformer.runs.files import read_json
-from pcformer.runs.folder import locked
+from pcformer.experiments.runner import Runner
+from pcformer.experiments.runs import Run, Training
+from pcformer.report.results import Results
+from pcformer.report.table import Table
+from pcformer.runs.files import read_json, write_json
+from pcformer.runs.folder import is_unused, locked
 from pcformer.runs.resuming import check_same_data, check_same_settings
 
 MAX_JOBS = 10_000
-MAX_WORKERS = 256
 COMMON_SETTINGS = ("task", "seed", "out")
-
-Results = dict[str, Any]
+MARKER = "experiment.json"
 
 
 @dataclass(frozen=True)
 class Stage:
     name: str
     size: int
-    jobs: Callable[[], list[Job]]
+    jobs: Callable[[], list[Training]]
     """May depend on the results of earlier stages."""
 
 
@@ -41,7 +38,7 @@ class Experiment(ABC):
         require(1 <= seeds <= MAX_JOBS, f"--seeds must be from 1 to {MAX_JOBS:,}, not {seeds}.")
         self.config, self.seeds = config, range(config.seed, config.seed + seeds)
         self.metric = choose_metric(config.task, metric)
-        self.folder = ExperimentFolder(f"runs/{self.command}" if config.out == Config.out else config.out)
+        self.folder = expand_home(f"runs/{self.command}" if config.out == Config.out else config.out)
         self.failures: dict[str, str] = {}
         """What went wrong, by the name of the run."""
         self._hashes: dict[str, dict[str, str]] = {}
@@ -55,12 +52,12 @@ class Experiment(ABC):
 
     def run(self, workers: int = 1) -> Results:
         """Do every job that is still to do, and return the results. Jobs that failed are listed under `failures`."""
-        require(1 <= workers <= MAX_WORKERS, f"--workers must be from 1 to {MAX_WORKERS}, not {workers}.")
-        self.folder.claim(self.command)
+        runner = Runner(workers, self.config.train.accelerator)
+        self._claim_folder()
         self.failures = {}
-        with locked(self.folder.path), closing(Pool(places_here(workers, self.config.train.accelerator))) as pool:
+        with locked(self.folder), runner:
             for stage in self.stages():
-                self._work_through(stage.name, stage.jobs(), pool)
+                self._work_through(stage.name, stage.jobs(), runner)
             return self.conclude()
 
     def run_job(self, index: int) -> Run:
@@ -68,7 +65,7 @@ class Experiment(ABC):
         stages, first = self.stages(), 0
         total = sum(stage.size for stage in stages)
         require(0 <= index < total, f"--job must be from 0 to {total - 1}, not {index}; --list_jobs shows them.")
-        self.folder.claim(self.command)
+        self._claim_folder()
         for stage in stages:
             if index < first + stage.size:
                 break
@@ -77,7 +74,8 @@ class Experiment(ABC):
                 raise UserError(f"Job {index} needs the results of job {waiting[0]} ({stage.name}); run that first.")
             first += stage.size
         job = stage.jobs()[index - first]
-        self._work_through(stage.name, [job], Pool(places_here(1, "cpu")))
+        with Runner() as runner:
+            self._work_through(stage.name, [job], runner)
         return Run(job)
 
     def job_table(self) -> Table:
@@ -87,20 +85,23 @@ class Experiment(ABC):
             first += stage.size
         return Table(["stage", "jobs"], rows)
 
-    def _work_through(self, stage: str, jobs: Sequence[Job], pool: Pool) -> None:
-        orders = [order for job in jobs if job.name not in self.failures and (order := self._order(job))]
-        say(f"{stage.capitalize()}: {len(orders)} of {len(jobs)} jobs to do.")
-        for number, (order, failure) in enumerate(pool.run(orders), 1):
-            job = order.job
-            if failure and failure.kind == "interrupted":
-                raise RunInterrupted(f"{failure.message}\nThe same command resumes {self.folder.path}.")
-            if job.status == "diverged":
-                outcome = "diverged"
-            elif failure:
-                self.failures[job.name], outcome = failure.message, f"failed. {failure.message}"
-            else:
-                outcome = f"valid {self.metric} {format_cell(Run(job).figure(self.metric))}"
-            say(f"[{number}/{len(orders)}] {job.name}: {outcome}")
+    def _claim_folder(self) -> None:
+        """Mark an empty folder as the command's, and refuse one that holds other things."""
+        # Listed before the marker is read, since another job of an array may be claiming the folder just now.
+        unused = is_unused(self.folder)
+        if made_by(self.folder) == self.command:
+            return
+        require(
+            unused, f"{self.folder} is not empty and was not made by pcformer {self.command}; choose another --out."
+        )
+        try:
+            write_json(self.folder / MARKER, {"command": self.command})
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.folder} ({error.strerror}); choose another --out.") from None
+
+    def _work_through(self, stage: str, jobs: Sequence[Training], runner: Runner) -> None:
+        runner.run(stage, [self._checked(job) for job in jobs])
+        self.failures |= runner.failures
         # While choosing, divergence is an answer. Afterwards it leaves a hole in the results.
         self.failures |= {job.name: "It diverged." for job in jobs if job.chosen and job.status == "diverged"}
 
@@ -114,20 +115,19 @@ class Experiment(ABC):
             + [f"{name} diverged." for name in diverged],
         }
 
-    def _order(self, job: Job) -> Order | None:
-        """What is left to do, if anything is. Refuses a run in the folder that is not the one that was asked for."""
+    def _checked(self, job: Training) -> Training:
+        """Refuses a run in the folder that is not the one that was asked for, and drops a test on other data."""
         if job.folder.has_work() or job.status == "finished":
             check_same_settings(job.folder, job.config)
-        hashes, status = self._data_hashes(job), job.status
+        hashes = self._data_hashes(job)
         test_hash = hashes.get("test") if job.chosen else None
         if job.chosen and job.test_file.exists() and read_json(job.test_file)["data_hash"] != test_hash:
             job.test_file.unlink()
-        if status == "finished":
+        if job.status == "finished":
             check_same_data(job.folder, job.folder.read_summary()["data_hashes"], hashes)
-        untested = status == "finished" and test_hash and not job.test_file.exists()
-        return Order(job, test_hash) if status == "unfinished" or untested else None
+        return replace(job, test_hash=test_hash)
 
-    def _data_hashes(self, job: Job) -> dict[str, str]:
+    def _data_hashes(self, job: Training) -> dict[str, str]:
         key = repr((job.config.data, job.config.model.pretrained, job.config.model.context))
         if key not in self._hashes:
             self._hashes[key] = prepare_data(job.config)
@@ -136,6 +136,26 @@ class Experiment(ABC):
             f"{job.name} would be measured on other data than the rest. Give all the same data.valid and data.test.",
         )
         return self._hashes[key]
+
+
+def made_by(folder: Path) -> str | None:
+    """`compare` or `sweep`; None for any other folder."""
+    return read_json(folder / MARKER).get("command") if (folder / MARKER).is_file() else None
+
+
+def prepare_data(config: Config) -> dict[str, str]:
+    """Fill the cache, so that bad data is refused before any job starts. Returns the content hash of each split."""
+    from pcformer.tasks import task_class
+
+    pcformer.prepare(config)
+    data_class = task_class(config.task).data_class
+    data = data_class(config)
+    if not data.has("test"):
+        return data.hashes
+    if config.data.test is None:
+        return data.hashes | {"test": f"{config.data.hub} {config.data.subset} {config.data.revision}"}
+    test_as_valid = replace(config, data=replace(config.data, valid=config.data.test))
+    return data.hashes | {"test": data_class(test_as_valid).hashes["valid"]}
 
 
 def runnable(config: Config) -> Config:

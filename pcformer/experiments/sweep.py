@@ -1,20 +1,77 @@
 """A grid over any settings, and the best of its cells."""
 
-from dataclasses import asdict, replace
+import hashlib
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import product
 from typing import Any
 
-from pcformer.config import Config, dump_config
+from pcformer.config import Config, dump_config, flatten, override, setting_text
 from pcformer.config.paths import with_absolute_paths
-from pcformer.experiments.correlation import error_and_loss
-from pcformer.experiments.experiment import Experiment, Results, Stage
-from pcformer.experiments.grid import Cell, Grid, cells_of
-from pcformer.experiments.job import Job, Run, mean_figure, mean_figures, shortfall
+from pcformer.config.yaml_file import parse_yaml
+from pcformer.errors import UserError, require
+from pcformer.experiments.experiment import COMMON_SETTINGS, Experiment, Stage, check_size, runnable
+from pcformer.experiments.runs import Run, Training, error_and_loss, mean_figure, mean_figures, shortfall
 from pcformer.experiments.statistics import Interval, paired_t, t_interval
-from pcformer.experiments.tables import sweep_files
+from pcformer.report.results import Results, write_results
 from pcformer.runs.files import write_text
 
 GRID = {"objective.beta": [0, 0.05, 0.1, 1], "model.predictive.alpha": [0.5, 0.9, 0.95, 0.99]}
 SEEDS = 1
+BEST = "best.yaml"
+
+Grid = Mapping[str, Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Cell:
+    settings: dict[str, Any]
+    config: Config
+
+    @property
+    def label(self) -> str:
+        """For a folder's name. The hash keeps cells apart whose values read alike once they are made safe."""
+        items = sorted(self.settings.items())
+        text = "_".join(f"{key.rpartition('.')[2]}{setting_text(value)}" for key, value in items)
+        digest = hashlib.sha256(json.dumps(items).encode()).hexdigest()
+        return f"{re.sub(r'[^A-Za-z0-9_.]+', '-', text)[:64]}_{digest[:8]}"
+
+
+def read_grid(axes: Sequence[str]) -> Grid:
+    """Each axis is KEY=a,b. Values are read as YAML, so one of them may itself be a list: KEY=0.9,[0.5,0.99]."""
+    grid = {}
+    for axis in axes:
+        key, _, values = axis.partition("=")
+        require(values.strip(), f"--grid {axis} has no values; write KEY=a,b with no spaces.")
+        require(key not in grid, f"--grid names {key} twice; give all its values at once.")
+        grid[key] = parse_yaml(f"[{values}]", f"--grid {key}")
+    return grid
+
+
+def cells_of(config: Config, grid: Grid, seeds: int) -> list[Cell]:
+    """Every combination, with the last axis changing fastest."""
+    require(grid and all(grid.values()), "A sweep needs a grid with values, such as --grid objective.beta=0,0.1.")
+    for key in COMMON_SETTINGS:
+        require(key not in grid, f"A sweep cannot vary {key}." + " Use --seeds." * (key == "seed"))
+    check_size(seeds * math.prod(map(len, grid.values())))
+    cells = [_cell(config, dict(zip(grid, values, strict=True))) for values in product(*grid.values())]
+    require(len({cell.label for cell in cells}) == len(cells), "An axis of the grid has the same value twice.")
+    return cells
+
+
+def _cell(config: Config, settings: dict[str, Any]) -> Cell:
+    try:
+        changed = override(config, settings)
+    except UserError as error:
+        where = ", ".join(f"{key}={setting_text(value)}" for key, value in settings.items())
+        raise UserError(f"In the cell {where}: {error}") from None
+    typed = flatten(changed)
+    for key in settings:
+        require(key in typed, f"{key} is a section; give --grid one of its settings, as {key}.NAME.")
+    return Cell({key: typed[key] for key in settings}, runnable(changed))
 
 
 class Sweep(Experiment):
@@ -35,7 +92,7 @@ class Sweep(Experiment):
         return [grid, test] if data.test or data.hub or not data.train else [grid]
 
     def conclude(self) -> Results:
-        from pcformer.experiments.pages import sweep_page
+        from pcformer.experiments.report import sweep_files
 
         ranked = self._ranked()
         records = [self._record(cell, runs) for cell, runs in ranked]
@@ -53,12 +110,11 @@ class Sweep(Experiment):
             "runs": [cell.settings | run.record(self.metric) for cell, own in ranked for run in own],
         }
         results["warnings"] += self._warnings(ranked) if best else []
-        self.folder.write_results(results, sweep_files(results))
-        sweep_page(results, self.config).write(self.folder.report)
+        write_results(self.folder, sweep_files(results, self.config))
         return results
 
-    def _jobs(self, cell: Cell, chosen: bool = False) -> list[Job]:
-        return [Job.within(self.folder, cell.label, cell.config, seed, chosen) for seed in self.seeds]
+    def _jobs(self, cell: Cell, chosen: bool = False) -> list[Training]:
+        return [Training.within(self.folder, cell.label, cell.config, seed, chosen) for seed in self.seeds]
 
     def _ranked(self) -> list[tuple[Cell, list[Run]]]:
         """The best on validation data comes first."""
@@ -79,12 +135,12 @@ class Sweep(Experiment):
 
     def _keep_best(self, cell: Cell, record: dict[str, Any]) -> dict[str, Any] | None:
         if record["mean"] is None:
-            self.folder.best_config.unlink(missing_ok=True)
+            (self.folder / BEST).unlink(missing_ok=True)
             self.failures.setdefault(record["runs"][0], "No cell of the grid has a result.")
             return None
-        write_text(self.folder.best_config, dump_config(with_absolute_paths(replace(cell.config, out=Config.out))))
+        write_text(self.folder / BEST, dump_config(with_absolute_paths(replace(cell.config, out=Config.out))))
         tested = [Run(job) for job in self._jobs(cell, chosen=True)]
-        return record | {"test": mean_figures(tested, self.metric, "test"), "config": str(self.folder.best_config)}
+        return record | {"test": mean_figures(tested, self.metric, "test"), "config": str(self.folder / BEST)}
 
     def _warnings(self, ranked: list[tuple[Cell, list[Run]]]) -> list[str]:
         scored = [runs for _, runs in ranked if mean_figure(runs, self.metric) is not None]

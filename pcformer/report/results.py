@@ -12,6 +12,7 @@ from pcformer.runs.files import to_json, write_json, write_text
 from pcformer.runs.folder import is_unused, locked
 
 REPORT = "report.html"
+RESULTS = "results.json"
 
 Results = dict[str, Any]
 """Plain data: what `--json` prints, and what the tables and the page are drawn from."""

@@ -5,7 +5,7 @@ import pytest
 import pcformer
 from pcformer.config import load_config
 from pcformer.errors import RunStopped
-from pcformer.experiments import experiment, pages
+from pcformer.experiments import experiment, report
 from pcformer.runs.files import write_json
 from pcformer.runs.folder import RunFolder
 
@@ -50,5 +50,5 @@ def planted(tmp_path, monkeypatch):
     monkeypatch.setattr(pcformer, "load", trainer.load)
     monkeypatch.setattr(experiment, "prepare_data", lambda config: trainer.hashes)
     # Drawing would take most of each test's time.
-    monkeypatch.setattr(pages.Page, "figures", lambda self, figures: None)
+    monkeypatch.setattr(report.Page, "figures", lambda self, figures: None)
     return trainer

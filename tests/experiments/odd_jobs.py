@@ -1,19 +1,41 @@
-"""Work for the tests' worker processes, which import it by name."""
+"""Jobs for the tests' worker processes, which import them by name."""
 
 import os
 import signal
 import time
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pcformer.experiments.work import Failure
+from pcformer.errors import RunInterrupted
+from pcformer.experiments.runner import Job
 
 
-def odd_job(order):
-    """Does what the run's name says, and reports where it ran."""
-    path = Path(order.job.config.out)
-    if path.name == "die":
-        os.kill(os.getpid(), signal.SIGKILL)
-    if path.name == "hang":
-        time.sleep(60)
-    where = os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"], os.environ["OMP_NUM_THREADS"], order.shares_device
-    return Failure("crashed" if path.name == "crash" else "stopped", " ".join(map(str, where)))
+@dataclass(frozen=True)
+class OddJob(Job):
+    """Does what its name says, and writes down where it ran."""
+
+    file: Path
+    shares_device: bool = False
+
+    @property
+    def name(self):
+        return self.file.name
+
+    def is_done(self):
+        return self.file.exists()
+
+    def for_worker(self, shares_device):
+        return replace(self, shares_device=shares_device)
+
+    def work(self):
+        where = os.getpid(), os.getenv("CUDA_VISIBLE_DEVICES"), os.getenv("OMP_NUM_THREADS"), self.shares_device
+        self.file.write_text(" ".join(map(str, where)))
+        match self.name:
+            case "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "hang":
+                time.sleep(60)
+            case "crash":
+                raise ZeroDivisionError("planted")
+            case "interrupt":
+                raise RunInterrupted("Stopped by SIGTERM.")

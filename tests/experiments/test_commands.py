@@ -6,7 +6,7 @@ import pytest
 
 import pcformer
 from pcformer.cli.main import main
-from pcformer.experiments.folder import chosen_runs
+from pcformer.experiments.compare import chosen_runs
 from tests.support import flags, made_up_text, tiny_settings
 
 

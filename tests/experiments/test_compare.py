@@ -4,8 +4,7 @@ import pytest
 from scipy import stats
 
 from pcformer.errors import RunInterrupted, UserError
-from pcformer.experiments.compare import Comparison
-from pcformer.experiments.folder import chosen_runs
+from pcformer.experiments.compare import Comparison, chosen_runs
 from pcformer.experiments.variants import read_variants
 
 NOISE = {"predictive": [0.01, -0.01, 0.005, 0], "plain": [0, 0.01, -0.01, 0.02], "shift": [0, 0, 0.01, 0]}

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 from pcformer.config import load_config
-from pcformer.experiments.grid import read_grid
-from pcformer.experiments.pages import _heat_maps
-from pcformer.experiments.sweep import Sweep
+from pcformer.experiments.report import _heat_maps
+from pcformer.experiments.sweep import Sweep, read_grid
 
 BETA, ALPHA = "objective.beta", "model.predictive.alpha"
 

@@ -3,9 +3,8 @@
 These names import no torch until a model has to be trained. The hand-set models are in `constructions`.
 """
 
-from pcformer.theory.probes.advice import depth_advice
-from pcformer.theory.probes.catalogue import TASKS
+from pcformer.theory.probes.catalogue import TASKS, depth_advice
 from pcformer.theory.probes.plan import Probe, preset
-from pcformer.theory.probes.runner import run_probe
+from pcformer.theory.probes.protocol import run_probe
 
 __all__ = ["TASKS", "Probe", "depth_advice", "preset", "run_probe"]

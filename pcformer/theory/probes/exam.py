@@ -3,14 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from random import Random
 from statistics import fmean
 from typing import TypedDict
 
-from pcformer.theory.probes.formal import Answer, Example, FormalTask
+from pcformer.theory.probes.formal import Answer, Example, FormalTask, Language
 from pcformer.theory.probes.plan import Lengths
-from pcformer.theory.probes.recognition import Language
 from pcformer.theory.probes.regular import FlipFlop
 
 END = "<end>"
@@ -38,7 +36,7 @@ class Exam:
     def name(self) -> str:
         return f"{self.examples} examples at lengths {self.short} and {self.long}"
 
-    @cached_property
+    @property
     def sets(self) -> dict[str, dict[int, list[Example]]]:
         """Examples by length in `short` and `long` and their hard sets; for flip-flop, also by `gap`."""
         task, sets = self.task, {}
@@ -53,9 +51,10 @@ class Exam:
 
     def mark(self, answer: Callable[[Sequence[Example]], list[Answer]]) -> dict[str, Marks]:
         """Mark what `answer` gives for each example. A string has to close with END."""
-        examples = [example for groups in self.sets.values() for group in groups.values() for example in group]
+        sets = self.sets
+        examples = [example for groups in sets.values() for group in groups.values() for example in group]
         given, marks = iter(answer(examples)), {}
-        for name, groups in self.sets.items():
+        for name, groups in sets.items():
             wanted = [[expected(self.task, example) for example in group] for group in groups.values()]
             pairs = [[(next(given), right) for right in group] for group in wanted]
             marks[name] = Marks(

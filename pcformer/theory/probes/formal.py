@@ -11,6 +11,10 @@ Answer = tuple[str, ...]
 """One label, or the symbols of an output string."""
 Family = Literal["regular", "counting", "context-free", "beyond"]
 
+YES, NO = ("yes",), ("no",)
+
+_INSERT, _DELETE, _SUBSTITUTE = 1, -1, 0  # Each is also what the edit adds to the length.
+
 
 class Example(NamedTuple):
     word: Word
@@ -57,3 +61,83 @@ class FormalTask(ABC):
 
     def random_word(self, rng: Random, length: int) -> str:
         return "".join(rng.choices(self.alphabet, k=length))
+
+
+class Language(FormalTask):
+    """Members and non-members are equally likely at every length, so that the length gives nothing away."""
+
+    answers = NO + YES
+
+    @abstractmethod
+    def member(self, rng: Random, length: int) -> str: ...
+
+    @abstractmethod
+    def accepts(self, word: str) -> bool:
+        """The oracle."""
+
+    def non_member(self, rng: Random, length: int) -> str:
+        """Proposals are half random strings and half edited members. The oracle rejects those that are members."""
+        while True:
+            word = self.random_word(rng, length) if rng.random() < 0.5 else self._edited_member(rng, length)
+            if not self.accepts(word):
+                return word
+
+    def hard_pair(self, rng: Random, length: int) -> tuple[str, str]:
+        """A member, and a non-member that differs from it by one substitution or one swap."""
+        member = self.borderline_member(rng, length)
+        while True:
+            symbols, (here, there) = list(member), rng.choices(range(length), k=2)
+            if rng.random() < 0.5:
+                symbols[here] = self._other_symbol(rng, symbols[here])
+            else:
+                symbols[here], symbols[there] = symbols[there], symbols[here]
+            if not self.accepts(word := "".join(symbols)):
+                return member, word
+
+    def borderline_member(self, rng: Random, length: int) -> str:
+        """A member that one substitution can spoil."""
+        return self.member(rng, length)
+
+    def draw(self, rng: Random, length: int) -> Example:
+        return self._labelled(rng, length, is_member=rng.random() < 0.5)
+
+    def draw_many(self, rng: Random, length: int, count: int) -> list[Example]:
+        return [self._labelled(rng, length, is_member=index % 2 == 0) for index in range(count)]
+
+    def draw_hard(self, rng: Random, length: int, count: int) -> list[Example]:
+        """Each near miss comes with its member: on near misses alone, always saying no would be perfect."""
+        pairs = [self.hard_pair(rng, length) for _ in range(count // 2)]
+        return [example for member, miss in pairs for example in (Example(member, YES), Example(miss, NO))]
+
+    def solve(self, word: Word) -> Answer:
+        return YES if self.accepts("".join(word)) else NO
+
+    def _labelled(self, rng: Random, length: int, is_member: bool) -> Example:
+        return Example(self.member(rng, length), YES) if is_member else Example(self.non_member(rng, length), NO)
+
+    def _edited_member(self, rng: Random, length: int) -> str:
+        """A member after a Geometric(1/2) number of edits. It starts at the length that lets it end at `length`."""
+        edits = _random_edits(rng)
+        while not self.has_length(length - sum(edits)):
+            edits = _random_edits(rng)
+        symbols = list(self.member(rng, length - sum(edits)))
+        # Deletions come last, so that there is always a symbol to edit.
+        for edit in sorted(edits, reverse=True):
+            place = rng.randrange(len(symbols) + (edit == _INSERT))
+            if edit == _INSERT:
+                symbols.insert(place, rng.choice(self.alphabet))
+            elif edit == _DELETE:
+                del symbols[place]
+            else:
+                symbols[place] = self._other_symbol(rng, symbols[place])
+        return "".join(symbols)
+
+    def _other_symbol(self, rng: Random, symbol: str) -> str:
+        return rng.choice([other for other in self.alphabet if other != symbol])
+
+
+def _random_edits(rng: Random) -> list[int]:
+    count = 1
+    while rng.random() < 0.5:
+        count += 1
+    return rng.choices((_INSERT, _DELETE, _SUBSTITUTE), k=count)

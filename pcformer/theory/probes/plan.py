@@ -1,18 +1,13 @@
-"""What a probe asks for, and the training runs (cells) that it takes."""
+"""What a probe asks for, and the models that it takes."""
 
-import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
-from pcformer import __version__
 from pcformer.config import Config, flatten, load_config, override
 from pcformer.errors import did_you_mean, require
-from pcformer.runs.files import to_json
-from pcformer.runs.resuming import essential_settings
 from pcformer.theory.probes.catalogue import find_tasks
 from pcformer.theory.probes.formal import FormalTask
 
@@ -202,22 +197,6 @@ class Candidate:
         shape = f"depth {model.layers}, width {model.width}, positions {model.positions}"
         return f"{self.task.name}, {self.variant}, {shape}"
 
-    def cell(self, lengths: Lengths, rate: float, run: int) -> "Cell":
+    def run_config(self, rate: float, run: int) -> Config:
         changes = {"train.lr": float(f"{rate * self.config.train.lr:.10g}"), "seed": self.config.seed + run}
-        return Cell(self.task, lengths, override(self.config, changes))
-
-
-@dataclass(frozen=True)
-class Cell:
-    """One training run."""
-
-    task: FormalTask
-    lengths: Lengths
-    config: Config
-
-    @cached_property
-    def name(self) -> str:
-        """The same for the same training, whichever probe asks for it, and different for any other."""
-        identity = to_json([__version__, self.lengths, sorted(essential_settings(self.config).items())])
-        digest = hashlib.sha256(identity.encode()).hexdigest()
-        return f"{self.task.name}-{self.config.model.kind}-seed{self.config.seed}-{digest[:10]}"
+        return override(self.config, changes)

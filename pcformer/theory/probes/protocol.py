@@ -1,42 +1,172 @@
-"""Tune each model's rate on validation data of the training lengths, then train and test it at every seed."""
+"""Tune each model's rate on validation data of the training lengths, then train and test it at every seed.
 
-from dataclasses import dataclass
-from itertools import groupby
+In a probe's folder, cells/ holds a small record of each training run, and runs/ its run folder, which may be deleted.
+"""
 
-from pcformer.console import say
+import hashlib
+import shutil
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import pcformer
+from pcformer.config import Config
+from pcformer.errors import RunStopped
+from pcformer.experiments.runner import Job, Runner, stop_if_any
+from pcformer.report.results import Results, results_folder, write_results
+from pcformer.runs.files import read_json, to_json, write_json
+from pcformer.runs.folder import RunFolder
+from pcformer.runs.resuming import essential_settings
 from pcformer.theory.probes.exam import Exam, Marks
 from pcformer.theory.probes.plan import Candidate, Probe
-from pcformer.theory.probes.store import Record, Store
+from pcformer.theory.probes.results import Outcome, Record, summarise
+
+# A cell's name hashes these settings, as in the first release, and later ones only where they leave their defaults.
+# So a new setting does not rename the cells that exist.
+_FIRST_SETTINGS = {
+    "": "task seed",
+    "data.": "subset revision text_column label_column minus_one_is_class source target max_length_ratio "
+    "encoding holdout seed tokenizer vocab_size",
+    "data.frames.": "observed ignored loss mel_bands window_ms hop_ms",
+    "model.": "kind width layers heads context kv_heads ffn_ratio ffn_width encoder_layers "
+    "encoder_ffn_ratio activation norm norm_eps bias positions rotary_base qk_norm tie_embeddings "
+    "scale_embeddings dropout pretrained",
+    "model.predictive.": "observation error_width entry query window horizon memory alpha precision working_memory "
+    "standardise",
+    "model.drift.": "gain reset_every reset_above",
+    "model.defence.": "spelling typos splits freelb freelb_steps language",
+    "objective.": "beta gamma floor predictor_penalty label_smoothing",
+    "curriculum.": "stages anchor_every passes",
+    "train.": "steps batch_tokens optimizer lr adamw_lr_ratio new_parts_lr new_parts_only weight_decay clip "
+    "warmup decay final_lr_ratio eval_tokens select average_last precision",
+}
+
+
+def run_probe(probe: Probe, out: str | Path, report: bool = True, workers: int = 1) -> Results:
+    """Train and test whatever `out` does not hold yet, write the results there, and return them."""
+    from pcformer.theory.probes.report import files  # Imported late, so that `--help` does not wait for matplotlib.
+
+    candidates = probe.candidates()
+    runner = Runner(workers, candidates[0].config.train.accelerator)
+    with results_folder(out, "cells") as folder, runner:
+        (folder / "cells").mkdir(exist_ok=True)
+        results = summarise(probe, _measure(probe, candidates, folder, runner))
+        write_results(folder, files(results, with_page=report))
+    if not any(model["runs"] for model in results["models"]):
+        raise RunStopped("Every run diverged. Lower train.lr or --rates.")
+    return results
+
+
+def _measure(probe: Probe, candidates: list[Candidate], folder: Path, runner: Runner) -> list[Outcome]:
+    """Only the chosen rate is ever tested, so the test sets cannot steer the choice."""
+
+    def cell(candidate: Candidate, rate: float, run: int = 0, tested: bool = False) -> Cell:
+        exam = Exam(candidate.task, probe.short, probe.long, probe.examples)
+        return Cell(folder, candidate.run_config(rate, run), exam, tested)
+
+    def do(stage: str, groups: list[list[Cell]]) -> None:
+        runner.run(stage, [cell for group in groups for cell in group])
+        stop_if_any(runner.failures)
+
+    rates = sorted(probe.rates)
+    tuning = [[cell(candidate, rate) for rate in rates] for candidate in candidates]
+    do("tuning", tuning)
+    best = [_best_rate(rates, cells) for cells in tuning]
+    seeds = [
+        [cell(candidate, rate, run, tested=True) for run in range(probe.seeds)]
+        for candidate, rate in zip(candidates, best, strict=True)
+    ]
+    do("seeds", seeds)
+    return [
+        Outcome(
+            candidate,
+            tuning={cell.config.train.lr: cell.record() for cell in trials},
+            rate=chosen[0].config.train.lr,
+            runs=[marks for cell in chosen if (marks := cell.marks())],
+        )
+        for candidate, trials, chosen in zip(candidates, tuning, seeds, strict=True)
+    ]
+
+
+def _best_rate(rates: list[float], cells: list["Cell"]) -> float:
+    """The lowest, if every run diverged."""
+    losses = (cell.record()["valid_loss"] for cell in cells)
+    return min(
+        ((loss, rate) for loss, rate in zip(losses, rates, strict=True) if loss is not None), default=(0, rates[0])
+    )[1]
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """All that was measured of one model on one task."""
+class Cell(Job):
+    """One training run and, if it is `tested`, its exam."""
 
-    candidate: Candidate
-    tuning: dict[float, Record]
-    """The first seed at each learning rate."""
-    rate: float
-    runs: list[dict[str, Marks]]
-    """One for each seed that did not diverge."""
+    folder: Path
+    config: Config
+    exam: Exam
+    tested: bool = False
 
+    @cached_property
+    def name(self) -> str:
+        """The same for the same training, whichever probe asks for it, and different for any other."""
+        first = {f"{section}{name}" for section, names in _FIRST_SETTINGS.items() for name in names.split()}
+        settings = essential_settings(self.config).items()
+        defaults = essential_settings(Config()).items()
+        identity = sorted(item for item in settings if item[0] in first or item not in defaults)
+        digest = hashlib.sha256(to_json(["0.1.0", self.exam.short, identity]).encode()).hexdigest()
+        return f"{self.exam.task.name}-{self.config.model.kind}-seed{self.config.seed}-{digest[:10]}"
 
-def measure(probe: Probe, candidates: list[Candidate], store: Store) -> list[Outcome]:
-    outcomes: list[Outcome] = []
-    for task, group in groupby(candidates, key=lambda candidate: candidate.task):
-        exam = Exam(task, probe.short, probe.long, probe.examples)
-        for candidate in group:
-            say(f"[{len(outcomes) + 1}/{len(candidates)}] {candidate}")
-            outcomes.append(_measure_one(probe, candidate, exam, store))
-    return outcomes
+    def record(self) -> Record:
+        return read_json(self._file)
 
+    def marks(self) -> dict[str, Marks] | None:
+        """None if it diverged, or has not sat the exam."""
+        return self.record()["exams"].get(self.exam.name)
 
-def _measure_one(probe: Probe, candidate: Candidate, exam: Exam, store: Store) -> Outcome:
-    """Only the chosen rate is ever tested, so the test sets cannot steer the choice."""
-    trials = {rate: candidate.cell(probe.short, rate, run=0) for rate in sorted(probe.rates)}
-    records = {rate: store.record(cell) for rate, cell in trials.items()}
-    losses = {rate: record["valid_loss"] for rate, record in records.items() if record["valid_loss"] is not None}
-    best = min(losses, key=losses.__getitem__, default=min(trials))
-    runs = [store.marks(candidate.cell(probe.short, best, run), exam) for run in range(probe.seeds)]
-    tuning = {cell.config.train.lr: records[rate] for rate, cell in trials.items()}
-    return Outcome(candidate, tuning, trials[best].config.train.lr, [marks for marks in runs if marks is not None])
+    def is_done(self) -> bool:
+        return self._file.exists() and not self._awaits_exam()
+
+    def work(self) -> None:
+        if not self._run.summary.exists() or not self._file.exists():
+            # Its record may have outlived its run folder, which was deleted or is on another machine.
+            write_json(self._file, self._train() | {"exams": self.record()["exams"] if self._file.exists() else {}})
+        if self._awaits_exam():
+            record = self.record()
+            record["exams"][self.exam.name] = self._sit()
+            write_json(self._file, record)
+
+    def outcome(self) -> str:
+        loss = self.record()["valid_loss"]
+        return f"at rate {self.config.train.lr:g}, {'diverged' if loss is None else f'valid loss {loss:.4f}'}"
+
+    def _awaits_exam(self) -> bool:
+        return self.tested and self.record()["valid_loss"] is not None and self.marks() is None
+
+    def _train(self) -> Record:
+        from pcformer.theory.probes.learner import Learner, ProbeData
+
+        run, config = self._run, replace(self.config, out=str(self._run.path))
+        data = ProbeData(config, self.exam.task, self.exam.short)
+        try:
+            summary = run.read_summary() or pcformer.fit(config, data=data, task=Learner)
+        except RunStopped:
+            if not run.diverged.exists():
+                raise
+            return Record(valid_loss=None, parameters=None, device=None, exams={})
+        shutil.rmtree(run.checkpoint(0).parent, ignore_errors=True)
+        loss, parameters = summary["valid"]["loss"], summary["parameters"]["total"]
+        return Record(valid_loss=loss, parameters=parameters, device=summary["device"], exams={})
+
+    def _sit(self) -> dict[str, Marks]:
+        from pcformer.theory.probes.learner import Learner
+        from pcformer.training.hardware import explaining_out_of_memory
+
+        with explaining_out_of_memory():
+            return self.exam.mark(Learner.load(self._run.path, self.config.train.accelerator).answer)
+
+    @property
+    def _file(self) -> Path:
+        return self.folder / "cells" / f"{self.name}.json"
+
+    @property
+    def _run(self) -> RunFolder:
+        return RunFolder(self.folder / "runs" / self.name)

@@ -6,8 +6,7 @@ from abc import abstractmethod
 from itertools import permutations
 from random import Random
 
-from pcformer.theory.probes.formal import Answer, Example, FormalTask, Word
-from pcformer.theory.probes.recognition import NO, YES, Language
+from pcformer.theory.probes.formal import NO, YES, Answer, Example, FormalTask, Language, Word
 
 MODULUS = 5
 _DIGITS = "01234"

@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 from statistics import fmean
-from typing import Any
+from typing import Any, TypedDict
 
 from pcformer.config import flatten
-from pcformer.theory.probes.advice import depth_advice
+from pcformer.report.results import Results
+from pcformer.theory.probes.catalogue import depth_advice
 from pcformer.theory.probes.exam import Marks
-from pcformer.theory.probes.plan import DEFAULT_SETTINGS, Probe
-from pcformer.theory.probes.protocol import Outcome
+from pcformer.theory.probes.plan import DEFAULT_SETTINGS, Candidate, Probe
 
 SOLVED = 0.9
 """The mean accuracy at which a depth is enough, or a gap is within the horizon."""
@@ -18,7 +19,27 @@ SOLVED = 0.9
 SHAPE = "layers", "width", "positions"
 
 Row = dict[str, Any]
-Results = dict[str, Any]
+
+
+class Record(TypedDict):
+    """What is kept of a cell. A run that diverged has no loss."""
+
+    valid_loss: float | None
+    parameters: int | None
+    device: str | None
+    exams: dict[str, dict[str, Marks]]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """All that was measured of one model on one task."""
+
+    candidate: Candidate
+    tuning: dict[float, Record]
+    """The first seed at each learning rate."""
+    rate: float
+    runs: list[dict[str, Marks]]
+    """One for each seed that did not diverge."""
 
 
 def summarise(probe: Probe, outcomes: Sequence[Outcome]) -> Results:

@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import signal
+from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -11,12 +12,11 @@ from pcformer import load
 from pcformer.cli.main import main
 from pcformer.errors import UserError
 from pcformer.theory.probes import TASKS, Probe, depth_advice, preset, run_probe
-from pcformer.theory.probes.data import ProbeData
 from pcformer.theory.probes.exam import Exam
-from pcformer.theory.probes.learner import Learner
-from pcformer.theory.probes.page import _pooled
+from pcformer.theory.probes.learner import Learner, ProbeData
 from pcformer.theory.probes.plan import Lengths
-from pcformer.theory.probes.store import Store
+from pcformer.theory.probes.protocol import Cell
+from pcformer.theory.probes.report import _pooled
 from tests.support import flags
 
 TINY = {"model.width": 8, "model.heads": 2, "model.layers": 1, "train.steps": 3, "train.batch_tokens": 64}
@@ -133,18 +133,19 @@ def test_each_model_gets_its_own_rate_and_its_smallest_depth(tmp_path, capsys, m
     """Stand-ins for training: plain likes the highest rate and needs three layers; predictive the lowest, and two."""
     tested = set()
 
-    def record(self, cell):
+    def record(cell):
         loss = cell.config.train.lr * (-1 if cell.config.model.kind == "plain" else 1)
         return {"valid_loss": loss, "parameters": 1, "device": "cpu"}
 
-    def marks(self, cell, exam: Exam):
+    def marks(cell):
         model = cell.config.model
         tested.add((model.kind, cell.config.train.lr))
         longest = {1: 0, 2: 0 if model.kind == "plain" else 6, 3: 9}[model.layers]
-        return exam.mark(lambda examples: [e.answer if len(e.word) <= longest else ("no",) for e in examples])
+        return cell.exam.mark(lambda examples: [e.answer if len(e.word) <= longest else ("no",) for e in examples])
 
-    monkeypatch.setattr(Store, "record", record)
-    monkeypatch.setattr(Store, "marks", marks)
+    monkeypatch.setattr(Cell, "record", record)
+    monkeypatch.setattr(Cell, "marks", marks)
+    monkeypatch.setattr(Cell, "is_done", lambda cell: True)
     results = probe_json(
         capsys, "parity", *TINY_FLAGS, "--layers=3,1,2", "--variants=predictive,plain", "--out", tmp_path
     )
@@ -178,7 +179,8 @@ def test_a_length_that_is_left_over_is_not_drawn_alone():
 def test_cells_differ_exactly_when_training_does():
     def name(train_lengths=(2, 20), test_lengths=(41, 100), **settings):
         probe = Probe(tasks=["first"], train_lengths=train_lengths, test_lengths=test_lengths, settings=settings)
-        return probe.candidates()[0].cell(probe.short, rate=1, run=0).name
+        exam = Exam(TASKS["first"], probe.short, probe.long, probe.examples)
+        return Cell(Path(), probe.candidates()[0].run_config(rate=1, run=0), exam).name
 
     assert name() == name(test_lengths=(30, 40)) == name(train={"accelerator": "cpu", "steps": 300, "accumulation": 2})
     others = [name((3, 20)), name(seed=1), name(train={"steps": 1000}), name(objective={"beta": 0})]
@@ -220,7 +222,7 @@ def test_mistakes_are_refused_before_any_work(arguments, cause, tmp_path, capsys
 
 def test_a_folder_of_other_things_is_left_alone(tmp_path, capsys):
     (tmp_path / "results.json").write_text("mine")
-    assert "holds no probe" in refusal(capsys, "parity", "--out", tmp_path)
+    assert "holds other files" in refusal(capsys, "parity", "--out", tmp_path)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("results.json", "mine")]
 
 

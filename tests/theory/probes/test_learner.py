@@ -10,10 +10,9 @@ from pcformer.data.batches import Batch
 from pcformer.model.decoder import count_parameters
 from pcformer.model.vocabulary import IGNORE
 from pcformer.theory.probes import TASKS, Probe
-from pcformer.theory.probes.data import ProbeData, Symbols
 from pcformer.theory.probes.exam import END, Exam, expected
 from pcformer.theory.probes.formal import Example
-from pcformer.theory.probes.learner import Learner
+from pcformer.theory.probes.learner import Learner, ProbeData, Symbols
 from pcformer.theory.probes.plan import Lengths
 from tests.support import randomise
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from pcformer.errors import UserError
 from pcformer.theory.probes import TASKS
 from pcformer.theory.probes.catalogue import find_tasks
-from pcformer.theory.probes.recognition import NO, YES, Language
+from pcformer.theory.probes.formal import NO, YES, Language
 
 LANGUAGES = [name for name, task in TASKS.items() if isinstance(task, Language)]
 seeds, sizes = st.integers(0, 2**32), st.integers(0, 40)

@@ -1,28 +1,146 @@
-"""The HTML reports of experiments."""
+"""An experiment's results as tables and figures, the same for the terminal, the files and the page."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from pcformer.config import Config, flatten, setting_text
-from pcformer.experiments.arm import Arm
-from pcformer.experiments.experiment import Results
 from pcformer.experiments.metrics import described
 from pcformer.experiments.statistics import t_interval
-from pcformer.experiments.tables import comparison_tables, runs_table, sweep_tables, verdicts
+from pcformer.experiments.variants import Arm
 from pcformer.report.figures import Series, bars, heat_map, lines, scatter
 from pcformer.report.page import Page
-from pcformer.report.table import Table
+from pcformer.report.results import REPORT, RESULTS, Results
+from pcformer.report.table import Table, format_cell
+
+_DIFFERENCE = {
+    **{key: key for key in ("variant", "baseline", "metric", "mean", "low", "high")},
+    "perplexity_ratio.mean": "perplexity ratio",
+    "verdict": "verdict",
+}
+_COST = {
+    "parameters": "parameters",
+    "flops": "training FLOPs",
+    "seconds": "training seconds",
+    "steps": "steps",
+    "equal_time_steps": "steps in equal time",
+}
 
 
-def comparison_page(results: Results, arms: Sequence[Arm], config: Config) -> Page:
+def tables(results: Results) -> list[Table]:
+    """Those that have rows."""
+    found = (
+        [_cells(results), _correlations(results), _best(results)] if "grid" in results else _comparison_tables(results)
+    )
+    return [table for table in found if table.rows]
+
+
+def _comparison_tables(results: Results) -> list[Table]:
+    titled = [
+        Table.of_records(rows, _DIFFERENCE, f"Variant minus baseline, with 95% interval: {where}")
+        for where, rows in _differences(results).items()
+    ]
+    title = f"Means over seeds, at the rate chosen by validation {described(results['metric'])}"
+    variants = _variants(results, _figure_columns(results), title), _variants(results, _COST, "The cost of one run")
+    return [*variants, *titled, _correlations(results)]
+
+
+def verdicts(results: Results) -> list[str]:
+    """A sentence on each variant against the baseline. A sweep has none."""
+    rows = results.get("differences", [])
+    return [_sentence(row) for row in rows if all(row[key] == results[key] for key in ("baseline", "metric"))]
+
+
+def comparison_files(results: Results, arms: Sequence[Arm], config: Config) -> dict[str, Any]:
+    rows = [row | {"where": where} for where, own in _differences(results).items() for row in own]
+    differences = Table.of_records(
+        rows, {"where": "measured"} | _DIFFERENCE, "Variant minus baseline, with 95% interval"
+    )
+    variants = _variants(results, _figure_columns(results) | _COST, "Means over seeds, at the chosen rates")
+    return _files(results, _comparison_page(results, arms, config), variants=variants, differences=differences)
+
+
+def sweep_files(results: Results, config: Config) -> dict[str, Any]:
+    return _files(results, _sweep_page(results, config), cells=_cells(results))
+
+
+def _files(results: Results, page: Page, **named: Table) -> dict[str, Any]:
+    named["runs"] = _runs(results)
+    files = {f"{name}.{suffix}": table for name, table in named.items() for suffix in ("csv", "tex")}
+    return files | {RESULTS: results, REPORT: page}
+
+
+def _runs(results: Results) -> Table:
+    rows = [row | _as_typed({key: row[key] for key in results.get("grid", ())}) for row in results["runs"]]
+    return Table.of_records(rows, title="Every run, on validation data")
+
+
+def _sentence(row: dict[str, Any]) -> str:
+    size = f"validation {row['metric']} differs by {format_cell(row['mean'])}"
+    interval = "" if row["low"] is None else f" (95% interval {format_cell(row['low'])} to {format_cell(row['high'])})"
+    return f"{row['variant']} against {row['baseline']} at equal steps: {size}{interval}. Verdict: {row['verdict']}."
+
+
+def _differences(results: Results) -> dict[str, list[dict[str, Any]]]:
+    return {
+        "validation, equal steps": results["differences"],
+        "test, equal steps": results["test_differences"],
+        f"validation, equal time ({results['equal_time']})": results["equal_time_differences"],
+    }
+
+
+def _variants(results: Results, columns: Mapping[str, str], title: str) -> Table:
+    rows = [row | {"seeds": len(row["runs"])} for row in results["variants"]]
+    return Table.of_records(rows, {"variant": "variant", **columns}, title)
+
+
+def _cells(results: Results) -> Table:
+    metric = results["metric"]
+    columns = {f"settings.{key}": key for key in results["grid"]} | {"mean": f"valid {metric}"}
+    columns |= {"low": "low", "high": "high"} if len(results["seeds"]) > 1 else {}
+    columns |= {
+        f"valid.{name}": f"valid {name}" for name in ("loss", "perplexity", "prediction_error") if name != metric
+    }
+    rows = [row | {"settings": _as_typed(row["settings"])} for row in results["cells"]]
+    return Table.of_records(rows, columns | _named("parameters", "status"), f"Cells by validation {described(metric)}")
+
+
+def _best(results: Results) -> Table:
+    best = results["best"]
+    figures = {name: best[name] for name in ("valid", "test", "config")} if best else {}
+    return Table.of_figures(_as_typed(best["settings"] if best else {}) | figures, "The best cell")
+
+
+def _as_typed(settings: Mapping[str, Any]) -> dict[str, str]:
+    return {key: setting_text(value) for key, value in settings.items()}
+
+
+def _named(*keys: str) -> dict[str, str]:
+    return {key: key for key in keys}
+
+
+def _figure_columns(results: Results) -> dict[str, str]:
+    names = results["metric"], "loss", "perplexity"
+    figures = {f"{split}.{name}": f"{split} {name}" for split in ("valid", "test") for name in names}
+    return _named("lr", "seeds") | figures
+
+
+def _correlations(results: Results) -> Table:
+    columns = {"scope": "scope", "mean": "r", "low": "low", "high": "high", "runs": "runs"}
+    return Table.of_records(
+        results["correlations"], columns, "Correlation of prediction error with loss, with 95% interval"
+    )
+
+
+def _comparison_page(results: Results, arms: Sequence[Arm], config: Config) -> Page:
     page = Page(f"Comparison with {results['baseline']}", _subtitle(results))
     for verdict in verdicts(results):
         page.paragraph(verdict)
     for warning in results["warnings"]:
         page.warning(warning)
-    for table in comparison_tables(results):
+    for table in tables(results):
         page.table(table)
     page.heading("Curves")
     page.paragraph(
@@ -31,13 +149,13 @@ def comparison_page(results: Results, arms: Sequence[Arm], config: Config) -> Pa
     )
     page.figures(_comparison_figures(results, arms))
     page.heading("Details")
-    page.table(runs_table(results), folded=True)
+    page.table(_runs(results), folded=True)
     page.table(_changes(arms, config), folded=True)
     page.table(_settings(config), folded=True)
     return page
 
 
-def sweep_page(results: Results, config: Config) -> Page:
+def _sweep_page(results: Results, config: Config) -> Page:
     page = Page(f"Sweep over {', '.join(results['grid'])}", _subtitle(results))
     if best := results["best"]:
         settings = {f"best {key}": setting_text(value) for key, value in best["settings"].items()}
@@ -46,10 +164,10 @@ def sweep_page(results: Results, config: Config) -> Page:
         page.warning(warning)
     if best:
         page.figures([*_heat_maps(results), *_error_against_loss(results, [""])])
-    for table in sweep_tables(results):
+    for table in tables(results):
         page.table(table)
     page.heading("Details")
-    page.table(runs_table(results), folded=True)
+    page.table(_runs(results), folded=True)
     page.table(_settings(config), folded=True)
     return page
 

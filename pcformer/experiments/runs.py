@@ -1,0 +1,196 @@
+"""One run of an experiment: the job that trains it, and what its folder has recorded."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any, Literal, Self
+
+import numpy as np
+
+import pcformer
+from pcformer.config import Config, flatten
+from pcformer.errors import RunStopped
+from pcformer.experiments.metrics import direction
+from pcformer.experiments.runner import Job
+from pcformer.experiments.statistics import Interval, correlation, t_interval
+from pcformer.report.table import format_cell
+from pcformer.runs.files import read_json, write_json, write_text
+from pcformer.runs.folder import Row, RunFolder
+from pcformer.runs.resuming import CURES_FOR_DIVERGENCE
+
+Split = Literal["valid", "test"]
+
+
+@dataclass(frozen=True)
+class Training(Job):
+    config: Config
+    chosen: bool = False
+    """Whether the choosing is over and this run was chosen. Only then may it see the test split."""
+    test_hash: str | None = None
+    """Identifies the test split, if the run is to be measured on it."""
+    shares_device: bool = False
+
+    @classmethod
+    def within(cls, experiment: Path, label: str, config: Config, seed: int, chosen: bool = False) -> Self:
+        """The name holds the steps, because a run that is continued past its schedule does not equal a longer run."""
+        out = experiment / "runs" / f"{label}_steps{config.train.steps}_seed{seed}"
+        log = replace(config.log, report=False, wandb_group=config.log.wandb_group or experiment.resolve().name)
+        return cls(replace(config, out=str(out), seed=seed, log=log), chosen)
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.config.out)
+
+    @property
+    def name(self) -> str:
+        return self.folder.path.name
+
+    @property
+    def test_file(self) -> Path:
+        return self.folder.path / "test.json"
+
+    @property
+    def shared_marker(self) -> Path:
+        return self.folder.path / "shared-device"
+
+    @property
+    def status(self) -> Literal["finished", "diverged", "unfinished"]:
+        """Divergence is an outcome: the run would only diverge again, unless a setting that cures it has changed."""
+        if self.folder.summary.exists():
+            return "finished"
+        if not self.folder.diverged.exists():
+            return "unfinished"
+        stored, wanted = flatten(self.folder.read_config()), flatten(self.config)
+        return "diverged" if all(stored[key] == wanted[key] for key in CURES_FOR_DIVERGENCE) else "unfinished"
+
+    def is_done(self) -> bool:
+        return self.status != "unfinished" and not self._awaits_test()
+
+    def work(self) -> None:
+        if self.status == "unfinished":
+            self._train()
+        if self._awaits_test():
+            self._test()
+
+    def outcome(self) -> str:
+        return "diverged" if self.status == "diverged" else f"valid loss {format_cell(Run(self).figure('loss'))}"
+
+    def for_worker(self, shares_device: bool) -> Self:
+        """Several progress bars cannot share a terminal."""
+        quiet = replace(self.config, log=replace(self.config.log, progress=False))
+        return replace(self, config=quiet, shares_device=shares_device)
+
+    def _awaits_test(self) -> bool:
+        return self.status == "finished" and self.test_hash is not None and not self.test_file.exists()
+
+    def _train(self) -> None:
+        import torch
+
+        try:
+            pcformer.fit(self.config)
+        except RunStopped:
+            if self.status != "diverged":
+                raise
+        finally:
+            if self.shares_device and self.folder.has_work():
+                write_text(
+                    self.shared_marker, "Other jobs ran on the same device, so this run's times are distorted.\n"
+                )
+            if self.config.train.compile:  # Past a few recompilations, torch would silently stop compiling.
+                torch.compiler.reset()
+
+    def _test(self) -> None:
+        accelerator = self.config.train.accelerator
+        # The data may have moved, or gained its test split, since the run was trained.
+        data = {key: value for key, value in flatten(self.config).items() if key.startswith("data.")}
+        task = pcformer.load(self.config.out, None if accelerator == "auto" else accelerator, overrides=data)
+        write_json(self.test_file, task.evaluate(split="test") | {"data_hash": self.test_hash})
+
+
+class Run:
+    """A job's results. Each file is read once."""
+
+    def __init__(self, job: Training) -> None:
+        self.job, self.config, self.summary = job, job.config, job.folder.read_summary()
+        tested = job.chosen and job.test_file.exists()
+        self.figures = {"valid": self.summary.get("valid", {}), "test": read_json(job.test_file) if tested else {}}
+
+    def figure(self, name: str, split: Split = "valid") -> Any:
+        """None if the run has not finished, or has no such figure, or the figure was not finite."""
+        return self.figures[split].get(name)
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        return self.job.folder.metrics.read()
+
+    def curve(self, name: str) -> dict[float, float]:
+        """A validation figure by step."""
+        return {row["step"]: value for row in self.rows if (value := row.get(f"valid/{name}")) is not None}
+
+    @cached_property
+    def seconds(self) -> float:
+        """Training time at the run's median speed, which leaves out compiling and a process's slow first steps."""
+        return self.summary["tokens"] / median(row["tokens_per_second"] for row in self.rows)
+
+    def record(self, metric: str) -> dict[str, Any]:
+        train = self.config.train
+        return {
+            "run": self.job.name,
+            "seed": self.config.seed,
+            "lr": train.lr,
+            "steps": train.steps,
+            "status": self.job.status,
+            **{name: self.figure(name) for name in (metric, "loss", "prediction_error")},
+            "seconds": self.seconds if self.summary else None,
+        }
+
+
+def mean_figure(runs: Sequence[Run], name: str, split: Split = "valid") -> float | None:
+    """None unless every run has the figure: a mean over the survivors would flatter an unstable setting."""
+    values = [run.figure(name, split) for run in runs]
+    return fmean(values) if values and None not in values else None
+
+
+def mean_figures(runs: Sequence[Run], metric: str, split: Split = "valid") -> dict[str, float]:
+    names = metric, "loss", "perplexity", "prediction_error"
+    return {name: value for name in names if (value := mean_figure(runs, name, split)) is not None}
+
+
+def shortfall(runs: Sequence[Run], metric: str) -> tuple[float, float]:
+    """The key to choose by, on validation data alone. Lower is better, and the loss breaks ties."""
+    value, loss = mean_figure(runs, metric), mean_figure(runs, "loss")
+    return (math.inf, math.inf) if value is None or loss is None else (-direction(metric) * value, loss)
+
+
+def error_and_loss(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    """Pearson's r on validation data, in each way that these runs allow. Twins have no prediction error.
+
+    Within a run both figures fall with training, which alone makes r high; their changes are less bound to that trend.
+    """
+    runs = [run for run in runs if None not in (run.figure("prediction_error"), run.figure("loss"))]
+    curves = [_curves(run) for run in runs]
+    finals = [[run.figure(name) for run in runs] for name in ("prediction_error", "loss")]
+    found = {
+        "within runs": _mean([correlation(*pair) for pair in curves]),
+        "within runs, changes between validations": _mean([correlation(*np.diff(pair)) for pair in curves]),
+        "across runs": (correlation(*finals), len(runs)),
+    }
+    return [{"scope": scope, **asdict(r), "runs": count} for scope, (r, count) in found.items() if r]
+
+
+def _curves(run: Run) -> list[list[float]]:
+    error, loss = run.curve("prediction_error"), run.curve("loss")
+    return [[curve[step] for step in error if step in loss] for curve in (error, loss)]
+
+
+def _mean(correlations: Sequence[Interval | None]) -> tuple[Interval | None, int]:
+    """The mean over runs, with its t interval cut to the range of r."""
+    values = [r.mean for r in correlations if r]
+    if not values:
+        return None, 0
+    r = t_interval(values)
+    cut = r if r.low is None or r.high is None else Interval(r.mean, max(r.low, -1.0), min(r.high, 1.0))
+    return cut, len(values)
