@@ -1,21 +1,28 @@
 """The networks, in plain torch. Nothing here knows of Lightning, files or tokenizers.
 
+Read `decoder.py` for the layer, `error_path.py` for what is predictive about it, and `memory.py` for its memories.
 Shapes in comments: B rows, T positions, S source positions, D width, K error width, H heads, E head width.
 """
 
-from pcformer.model.decoder import Decoder, DecoderOutput, Encoder, PredictiveDecoderLayer
-from pcformer.model.error_path import ErrorTrace, free_energy
-from pcformer.model.state import DecoderState, ForwardContext, LayerState, Source
+from pcformer.model.decoder import Decoder, DecoderOutput, Encoder, PredictiveDecoderLayer, start_at_zero
+from pcformer.model.error_path import ErrorPath, ErrorTrace, free_energy
+from pcformer.model.memory import Errors, Memory
+from pcformer.model.state import DecoderState, ForwardContext, LayerState, MemoryState, Source
 
 __all__ = [
     "Decoder",
     "DecoderOutput",
     "DecoderState",
     "Encoder",
+    "ErrorPath",
     "ErrorTrace",
+    "Errors",
     "ForwardContext",
     "LayerState",
+    "Memory",
+    "MemoryState",
     "PredictiveDecoderLayer",
     "Source",
     "free_energy",
+    "start_at_zero",
 ]

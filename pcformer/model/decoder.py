@@ -1,6 +1,8 @@
 """The predictive layer and its stacks. They take vectors, not token ids, so that every task can use them."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -8,11 +10,17 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from pcformer.config import DriftConfig, ModelConfig
+from pcformer.config.reading import typed_layer_settings
 from pcformer.model.error_path import ErrorPath, ErrorTrace, FreeEnergy
 from pcformer.model.memory import ErrorRecall
 from pcformer.model.state import DecoderState, ForwardContext, LayerState, Source, real_positions
 from pcformer.model.transformer import CrossAttention, FeedForward, Positions, SelfAttention, build_norm, full_precision
 from pcformer.model.vocabulary import Vocabulary
+
+
+@dataclass
+class NoSettings:
+    pass
 
 
 class PredictiveDecoderLayer(nn.Module):
@@ -25,13 +33,18 @@ class PredictiveDecoderLayer(nn.Module):
     y[t] = c[t] + ffn([norm(c[t]); e[t]]) + gain * M[t]   correct
     """
 
+    error_path_class: ClassVar[type[ErrorPath]] = ErrorPath
+    Settings: ClassVar[type[Any]] = NoSettings
+    """A subclass's own settings, as a dataclass with defaults. Each is a key `model.layer.NAME`."""
+
     def __init__(self, config: ModelConfig, index: int = 0, cross_attention: bool = False) -> None:
         super().__init__()
-        self.config = config
+        self.settings = typed_layer_settings(self.Settings, config.layer)
+        self.config = config = replace(config, layer=asdict(self.settings)) if asdict(self.settings) else config
         self.query = config.predictive.query if config.kind == "predictive" else "state"
         self.attention_norm = build_norm(config)
         self.attention = SelfAttention(config)
-        self.error_path = None if config.kind == "plain" else ErrorPath(config, index)
+        self.error_path = None if config.kind == "plain" else self.error_path_class(config, index)
         self.cross_norm = build_norm(config) if cross_attention and self.query != "prediction" else None
         self.cross_attention = CrossAttention(config) if cross_attention else None
         self.ffn_norm = build_norm(config)
@@ -40,19 +53,25 @@ class PredictiveDecoderLayer(nn.Module):
     def forward(
         self, x: Tensor, span: ForwardContext | None = None, state: LayerState | None = None
     ) -> tuple[Tensor, ErrorTrace | None]:
-        """(B, T, D) -> (B, T, D), and the errors. Without a span, x holds whole sequences with no padding."""
-        span = span or self._whole_sequences(x)
+        """(B, T, D) -> (B, T, D), and the errors. Without a span, x has no padding."""
+        span = span or self._unpadded(x, state)
         h, trace = self._attend_and_predict(x, span, state)
         if self.cross_attention is not None:
             h = h + self._dropout(self.cross_attention(self._source_query(h, trace), span, state))
         y = h + self._dropout(self.ffn(self.ffn_norm(h), None if trace is None else trace.signal))
         return (y if trace is None or trace.correction is None else y + trace.correction), trace
 
-    def start(self, source: Source | None) -> LayerState:
+    def start(self, source: Source | None = None) -> LayerState:
         """The state before the first token."""
         if self.cross_attention is None or source is None:
             return LayerState()
-        return LayerState(source=self.cross_attention.project_source(source.states))
+        return LayerState(source=self.cross_attention.project_source(source.states), source_mask=source.mask)
+
+    def carry_over(self, earlier: LayerState, state: LayerState) -> None:
+        """Give a new window's state the last predictions of the one before, and the memories that outlive it."""
+        memories = {} if self.error_path is None else self.error_path.memories
+        state.carried |= earlier.carried
+        state.memories |= {name: kept for name, kept in earlier.memories.items() if memories[name].outlives_window}
 
     def _attend_and_predict(
         self, x: Tensor, span: ForwardContext, state: LayerState | None
@@ -74,10 +93,23 @@ class PredictiveDecoderLayer(nn.Module):
     def _dropout(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.config.dropout) if self.training and self.config.dropout else x
 
-    def _whole_sequences(self, x: Tensor) -> ForwardContext:
-        positions = torch.arange(x.shape[1], device=x.device)[None]
-        rotary = Positions(self.config).to(x.device) if self.config.positions == "rotary" else None
-        return ForwardContext(x, positions, rotation=None if rotary is None else rotary.rotation(positions))
+    def _unpadded(self, x: Tensor, state: LayerState | None) -> ForwardContext:
+        """The context of a layer outside a stack: x continues from the positions in the state's KV cache."""
+        state = state or LayerState()
+        cache, size = state.caches["attention"], x.shape[1]
+        if cache.ragged:
+            raise ValueError("This state has seen padded rows, so the layer needs the span that says where each is.")
+        positions = torch.arange(cache.used, cache.used + size, device=x.device)[None]
+        mask = causal_mask(positions, cache.used + size) if cache.used and size > 1 else None
+        rotation = (
+            Positions(self.config).to(x.device).rotation(positions) if self.config.positions == "rotary" else None
+        )
+        return ForwardContext(x, positions, None, rotation, mask, source_mask=state.source_mask)
+
+
+def causal_mask(positions: Tensor, keys: int) -> Tensor:
+    """(B, 1, T, keys): true where a key does not come after the query."""
+    return torch.arange(keys, device=positions.device) <= positions[:, None, :, None]
 
 
 LayerClass = type[PredictiveDecoderLayer]
@@ -90,6 +122,21 @@ _ALIGNED_FROM = 256
 
 def count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
+
+
+def start_at_zero(model: nn.Module, new_parameters: Iterable[str]) -> None:
+    """Make the parts that were added to a trained model change nothing yet.
+
+    Each module names, in `starts_at_zero`, the last factor of each path that it may add. Gains start at zero anyway.
+    """
+    last_factors = tuple(
+        f"{path}.{part}.".lstrip(".")
+        for path, module in model.named_modules()
+        for part in getattr(module, "starts_at_zero", ())
+    )
+    for name in new_parameters:
+        if f"{name}.".startswith(last_factors):
+            nn.init.zeros_(model.get_parameter(name))
 
 
 def decoder_ffn_width(config: ModelConfig, layer: LayerClass, cross_attention: bool) -> int:
@@ -165,7 +212,7 @@ class Encoder(Stack):
 
     def __init__(self, config: ModelConfig) -> None:
         layers, ffn_ratio = config.encoder_layers or config.layers, config.encoder_ffn_ratio
-        plain = replace(config, kind="plain", layers=layers, ffn_ratio=ffn_ratio, ffn_width=None)
+        plain = replace(config, kind="plain", layers=layers, ffn_ratio=ffn_ratio, ffn_width=None, layer={})
         super().__init__(plain, PredictiveDecoderLayer, cross_attention=False)
 
     def forward(self, x: Tensor, lengths: Tensor) -> Source:
@@ -198,11 +245,21 @@ class Decoder(Stack):
         self.check_length(x.shape[1] if state is None else state.longest)
         return output
 
-    def start(self, rows: int, source: Source | None = None, room: int = 0) -> DecoderState:
-        """The state of `rows` sequences that have not begun. Up to `room` positions, its caches need not grow."""
+    def start(
+        self, rows: int, source: Source | None = None, room: int = 0, after: DecoderState | None = None
+    ) -> DecoderState:
+        """The state of `rows` sequences at the start of a window. Up to `room` positions, its caches need not grow.
+
+        With `after`, the window continues that state's documents, and takes over the memories that outlive a window.
+        """
         lengths = torch.zeros(rows, dtype=torch.long, device=self.positions.frequencies.device)
-        layers = [layer.start(source) for layer in self.layers if isinstance(layer, PredictiveDecoderLayer)]
-        return DecoderState(layers, lengths, None if source is None else source.mask, room)
+        layers = [layer for layer in self.layers if isinstance(layer, PredictiveDecoderLayer)]
+        states = [layer.start(source) for layer in layers]
+        if after is not None:
+            for layer, state, earlier in zip(layers, states, after.layers, strict=True):
+                layer.carry_over(earlier, state)
+        memories = {} if after is None else after.memories
+        return DecoderState(states, lengths, None if source is None else source.mask, room, memories)
 
     @property
     def error_paths(self) -> list[ErrorPath]:
@@ -227,6 +284,6 @@ class Decoder(Stack):
             source_mask, seats, room = state.source_mask, state.seats, state.room
             positions = positions + (state.lengths[:, None] if state.ragged else state.longest)
             if state.ragged or (state.longest and size > 1):
-                mask = torch.arange(state.longest + size, device=x.device) <= positions[:, None, :, None]
+                mask = causal_mask(positions, state.longest + size)
         rotation, drift = self.positions.rotation(positions), None if self.training else self.drift
         return ForwardContext(x, positions, lengths, rotation, mask, source_states, source_mask, drift, seats, room)

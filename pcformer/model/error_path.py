@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from pcformer.config import ModelConfig
 from pcformer.model.linear import Linear
-from pcformer.model.memory import ErrorRecall, MovingAverage, WorkingMemory
+from pcformer.model.memory import ErrorRecall, Errors, Memory, MovingAverage, WorkingMemory
 from pcformer.model.recurrence import accumulated, delayed
 from pcformer.model.state import ForwardContext, LayerState
 from pcformer.model.transformer import Standardiser, build_norm, full_precision
@@ -38,15 +38,17 @@ class ErrorTrace(NamedTuple):
     window_energy: Tensor | None
     """(B, T): what the heads that look further ahead add, in training."""
     penalty: Tensor | None
-    """R: the predictor's squared weights per output channel. None while decoding, and for twins."""
+    """R: the predictor's squared weights per output channel. None for twins."""
+    objective_error: Tensor
+    """d[t] = stop_gradient(o[t]) - p[t-1]: the error again, which cannot pull on the observation."""
 
     def squared_error(self) -> Tensor:
         """(B, T): the mean of e[t]^2 over channels, and 0 where nothing was predicted."""
         return self.error.square().mean(-1) * self.scored
 
     def energy(self) -> Tensor:
-        """(B, T): the mean over channels of d^2, or of d^2 exp(-v) + v, where d = stop_gradient(o[t]) - p[t-1]."""
-        terms = (self.observation.detach() - self.expected).square()
+        """(B, T): the mean over channels of d^2, or of d^2 exp(-v) + v."""
+        terms = self.objective_error.square()
         if self.log_variance is not None:
             terms = terms * torch.exp(-self.log_variance) + self.log_variance
         energy = terms.mean(-1) if self.window_energy is None else terms.mean(-1) + self.window_energy
@@ -68,11 +70,14 @@ class FreeEnergy(NamedTuple):
         sums = torch.stack([trace.energy().sum() for trace in traces])
         return cls(sums, torch.stack([trace.scored.sum() for trace in traces]), torch.stack(penalties).mean())
 
+    def mean(self, predictor_penalty: float) -> Tensor:
+        """F = mean over layers, positions and channels of (stop_gradient(o[t]) - p[t-1])^2 + lambda * R"""
+        return layer_mean(self.sums / self.counts.clamp(min=1)) + predictor_penalty * self.penalty
+
 
 def free_energy(traces: Sequence[ErrorTrace], predictor_penalty: float = 1e-4) -> Tensor:
-    """F = mean over layers, positions and channels of (stop_gradient(o[t]) - p[t-1])^2 + lambda * R"""
-    energy = FreeEnergy.of(traces, like=traces[0].error if traces else torch.zeros(()))
-    return layer_mean(energy.sums / energy.counts.clamp(min=1)) + predictor_penalty * energy.penalty
+    """F of one pass, from each layer's trace, for a training loop of your own."""
+    return FreeEnergy.of(traces, like=traces[0].error if traces else torch.zeros(())).mean(predictor_penalty)
 
 
 def layer_mean(per_layer: Tensor) -> Tensor:
@@ -103,15 +108,12 @@ class Predictor(nn.Module):
         log_variance = full_precision(self.variance_head(normed))
         return self.head(normed), log_variance.clamp(-LOG_VARIANCE_LIMIT, LOG_VARIANCE_LIMIT)
 
-    def window_energy(self, h: Tensor, observation: Tensor, horizon: int, span: ForwardContext) -> Tensor | None:
-        """(B, T): the mean squared error of the heads that predict horizon + 1, horizon + 2, ... positions ahead."""
+    def further_predictions(self, h: Tensor) -> list[Tensor]:
+        """With `window`, in training: predictions of the positions after the one that p is about."""
         if not (self.training and self.window_heads):
-            return None
-        normed, errors = self.norm(h), []
-        for ahead, head in enumerate(self.window_heads, horizon + 1):
-            expected = F.pad(head(normed), (0, 0, ahead, 0))[:, :-ahead]
-            errors.append((observation.detach() - expected).square().mean(-1) * span.scored(ahead))
-        return torch.stack(errors).mean(0)
+            return []
+        normed = self.norm(h)
+        return [head(normed) for head in self.window_heads]
 
     def penalty(self) -> Tensor:
         """R: the squared weights per output channel."""
@@ -147,17 +149,23 @@ class DriftControl(nn.Module):
 
 
 class ErrorPath(nn.Module):
+    """A layer's predictor, error and memories.
+
+    To try an idea, override `observe`, `predict`, `compare`, `signal` or `build_memories`, and name the subclass as a
+    layer's `error_path_class`.
+    """
+
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
-        self.settings = settings = config.predictive
-        self.kind, self.width, self.error_width = config.kind, config.width, config.error_width
-        self.horizon = 1 + (settings.horizon - 1) * index // max(1, config.layers - 1)
+        self.config, settings = config, config.predictive
+        self.horizon = settings.horizon
+        if config.layers > 1:
+            self.horizon = 1 + (settings.horizon - 1) * index // (config.layers - 1)
         self.standardise_observed = Standardiser(config.width) if settings.standardise else None
         self.standardise_state = Standardiser(config.width) if settings.standardise else None
         self.predictor = Predictor(config) if config.kind == "predictive" else None
-        self.memory = MovingAverage(config) if settings.memory == "average" else None
-        self.recall = ErrorRecall(config) if settings.memory == "recall" else None
-        self.working_memory = WorkingMemory(config) if settings.working_memory else None
+        for name, memory in self.build_memories().items():
+            self.add_module(name, memory)
         self.attention_gate = nn.Parameter(torch.zeros(config.error_width)) if settings.entry == "attention" else None
         self.drift = DriftControl(config)
 
@@ -167,55 +175,92 @@ class ErrorPath(nn.Module):
         observation = self.observe(x, span)
         prediction, log_variance = self.predict(h, observation)
         expected = delayed("prediction", prediction, self.horizon, span, state)
-        error = observation - expected
-
-        boost, reset = self.drift(error, span, state)
-        signal = error if boost is None else error * boost
         if log_variance is not None:
             log_variance = delayed("log-variance", log_variance, self.horizon, span, state)
-            # The task may not train the variance, but an attack on the finished model must see every gradient.
-            signal = signal * torch.exp(-(log_variance.detach() if self.training else log_variance) / 2)
-
-        # Only the objective needs these, and decoding has none.
-        trained = self.predictor if state is None else None
+        error = self.compare(observation, expected)
+        boost, reset = self.drift(error, span, state)
         return ErrorTrace(
             observation=observation,
             prediction=prediction,
             expected=expected,
             log_variance=log_variance,
             error=error,
-            signal=signal,
-            correction=self.remember(h, error, reset, span, state),
+            signal=self.signal(error if boost is None else error * boost, log_variance),
+            correction=self._remember(Errors(error, h, reset), span, state),
             scored=span.scored(self.horizon),
-            window_energy=None if trained is None else trained.window_energy(h, observation, self.horizon, span),
-            penalty=None if trained is None else trained.penalty(),
+            window_energy=self._window_energy(h, observation, span, state),
+            penalty=self._penalty(state),
+            objective_error=self.compare(observation.detach(), expected) if observation.requires_grad else error,
         )
 
     def observe(self, x: Tensor, span: ForwardContext) -> Tensor:
-        """o = layer_norm(x), with no learned scale or shift that could make it easy to predict."""
-        observed = full_precision(span.embedding if self.settings.observation == "embedding" else x)
+        """What is predicted: o = layer_norm(x), with no learned scale or shift that could make it easy to predict."""
+        observed = full_precision(span.embedding if self.config.predictive.observation == "embedding" else x)
         if self.standardise_observed is not None:
             observed = self.standardise_observed(observed)
-        return F.layer_norm(observed, (self.width,))[..., : self.error_width]
+        return F.layer_norm(observed, (self.config.width,))[..., : self.config.error_width]
 
     def predict(self, h: Tensor, observation: Tensor) -> tuple[Tensor, Tensor | None]:
+        """p[t], and the log-variance of its error if that is predicted too. A twin has no predictor."""
         if self.predictor is not None:
             return self.predictor(h)
-        return (observation if self.kind == "shift" else torch.zeros_like(observation)), None
+        return (observation if self.config.kind == "shift" else torch.zeros_like(observation)), None
 
-    def remember(
-        self, h: Tensor, error: Tensor, reset: Tensor | None, span: ForwardContext, state: LayerState | None
-    ) -> Tensor | None:
-        """(B, T, D): the sum of what the memories give back."""
-        parts = []
-        if self.memory is not None:
-            parts.append(self.widen(self.memory(error, reset, span, state)))
-        if self.recall is not None:
-            parts.append(self.recall(h, error, span, state))
-        if self.working_memory is not None:
-            parts.append(self.widen(self.working_memory(error, span, state)))
-        return sum(parts[1:], parts[0]) if parts else None
+    def compare(self, observation: Tensor, expected: Tensor) -> Tensor:
+        """e[t] = o[t] - p[t-1]. Its mean square is the free energy."""
+        return observation - expected
+
+    def signal(self, error: Tensor, log_variance: Tensor | None) -> Tensor:
+        """What the FFN reads: e[t], or e[t] * exp(-v / 2) with `precision`."""
+        if log_variance is None:
+            return error
+        # The task may not train the variance, but an attack on the finished model must see every gradient.
+        return error * torch.exp(-(log_variance.detach() if self.training else log_variance) / 2)
+
+    def build_memories(self) -> dict[str, Memory[Errors, Any]]:
+        """The memories, by the names under which their weights are stored."""
+        settings = self.config.predictive
+        memories: dict[str, Memory[Errors, Any]] = {}
+        if settings.memory == "average":
+            memories["memory"] = MovingAverage(self.config)
+        if settings.memory == "recall":
+            memories["recall"] = ErrorRecall(self.config)
+        if settings.working_memory:
+            memories["working_memory"] = WorkingMemory(self.config)
+        return memories
+
+    @property
+    def memories(self) -> dict[str, Memory[Errors, Any]]:
+        return {name: child for name, child in self.named_children() if isinstance(child, Memory)}
 
     def widen(self, x: Tensor) -> Tensor:
         """Pad the error's channels with zeros, up to the model's width."""
-        return x if self.error_width == self.width else F.pad(x, (0, self.width - self.error_width))
+        missing = self.config.width - x.shape[-1]
+        return F.pad(x, (0, missing)) if missing else x
+
+    def _remember(self, errors: Errors, span: ForwardContext, state: LayerState | None) -> Tensor | None:
+        reads = []
+        for name, memory in self.memories.items():
+            if state is not None and name not in state.memories:
+                state.memories[name] = memory.start()
+            reads.append(self.widen(memory(errors, span, None if state is None else state.memories[name])))
+        return sum(reads[1:], reads[0]) if reads else None
+
+    def _window_energy(
+        self, h: Tensor, observation: Tensor, span: ForwardContext, state: LayerState | None
+    ) -> Tensor | None:
+        predictions = [] if self.predictor is None else self.predictor.further_predictions(h)
+        energies = []
+        for ahead, prediction in enumerate(predictions, self.horizon + 1):
+            expected = delayed(f"prediction {ahead} ahead", prediction, ahead, span, state)
+            energies.append(self.compare(observation.detach(), expected).square().mean(-1) * span.scored(ahead))
+        return torch.stack(energies).mean(0) if energies else None
+
+    def _penalty(self, state: LayerState | None) -> Tensor | None:
+        if self.predictor is None:
+            return None
+        if state is None or torch.is_grad_enabled():
+            return self.predictor.penalty()
+        if state.penalty is None:
+            state.penalty = self.predictor.penalty()
+        return state.penalty

@@ -1,6 +1,8 @@
-"""The ways in which a layer remembers its errors. Each starts with no effect on the output."""
+"""Memories of errors: their one interface, and the three that a layer can have."""
 
 import math
+from abc import ABC, abstractmethod
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +11,50 @@ from torch.nn import functional as F
 from pcformer.config import ModelConfig
 from pcformer.model.linear import Linear
 from pcformer.model.recurrence import accumulated, delayed, with_history
-from pcformer.model.state import ForwardContext, LayerState
+from pcformer.model.state import ForwardContext, MemoryState
 from pcformer.model.transformer import attend, build_norm, full_precision, rotate
 
+Written = TypeVar("Written")
+Contents = TypeVar("Contents")
 
-class MovingAverage(nn.Module):
-    """gain * M[t], where M[t] = alpha * M[t-1] + (1 - alpha) * e[t]"""
+
+class Memory(nn.Module, ABC, Generic[Written, Contents]):
+    """A memory of errors, inside a layer or above the stack.
+
+    `write` files the errors of one pass and returns the contents as each position may see them. `read` turns those
+    into a correction. All that lasts between passes is in the state from `start`, which has `select`, `detach` and
+    `reset`. Without a state, the pass holds whole sequences.
+    """
+
+    outlives_window = True
+    """Whether its state still means something when positions start again, in a document's next window."""
+
+    def start(self) -> MemoryState:
+        return MemoryState()
+
+    @abstractmethod
+    def write(self, errors: Written, span: ForwardContext, state: MemoryState | None) -> Contents: ...
+
+    @abstractmethod
+    def read(self, contents: Contents, span: ForwardContext) -> Tensor: ...
+
+    def forward(self, errors: Written, span: ForwardContext, state: MemoryState | None) -> Tensor:
+        return self.read(self.write(errors, span, state), span)
+
+
+class Errors(NamedTuple):
+    """What a layer writes to its memories. What they read, (B, T, K) or (B, T, D), is added to its output."""
+
+    error: Tensor
+    """(B, T, K): e[t]"""
+    cue: Tensor
+    """(B, T, D): h[t], the state from which the next prediction is made."""
+    reset: Tensor | None = None
+    """(B, T, 1): true where drift control asks to forget what came before."""
+
+
+class MovingAverage(Memory[Errors, Tensor]):
+    """gain * M[t], where M[t] = alpha * M[t-1] + (1 - alpha) * e[t]: an EMA for each channel."""
 
     log_alpha: Tensor
     intake: Tensor
@@ -28,38 +68,52 @@ class MovingAverage(nn.Module):
         )
         self.gain = nn.Parameter(torch.zeros(config.error_width))
 
-    def forward(self, error: Tensor, reset: Tensor | None, span: ForwardContext, state: LayerState | None) -> Tensor:
-        """Where `reset` (B, T, 1) is true, M[t-1] counts as zero."""
-        log_decay = self.log_alpha if reset is None else torch.where(reset, -math.inf, self.log_alpha)
+    def write(self, errors: Errors, span: ForwardContext, state: MemoryState | None) -> Tensor:
+        log_decay = self.log_alpha if errors.reset is None else torch.where(errors.reset, -math.inf, self.log_alpha)
+        return accumulated("sum", errors.error, log_decay, span, state)
+
+    def read(self, contents: Tensor, span: ForwardContext) -> Tensor:
         # The scan is linear, so (1 - alpha) can join the gain and save a pass over the errors.
-        return self.gain * self.intake * accumulated("memory", error, log_decay, span, state)
+        return self.gain * self.intake * contents
 
 
-class WorkingMemory(nn.Module):
+class WorkingMemory(Memory[Errors, Tensor]):
     """sum over i of filter[i] * e[t - N + 1 + i]: the last N errors, as they are."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.filter = nn.Parameter(torch.zeros(config.predictive.working_memory, config.error_width))
 
-    def forward(self, error: Tensor, span: ForwardContext, state: LayerState | None) -> Tensor:
-        length = error.shape[1]
-        recent = with_history("recent errors", error, len(self.filter), span, state)
-        read = torch.zeros_like(error)
+    def write(self, errors: Errors, span: ForwardContext, state: MemoryState | None) -> Tensor:
+        return with_history("recent errors", errors.error, len(self.filter), span, state)
+
+    def read(self, contents: Tensor, span: ForwardContext) -> Tensor:
+        length = contents.shape[1] - len(self.filter)
+        total = torch.zeros_like(contents[:, -length:])
         for start, weight in enumerate(self.filter.unbind(), 1):
-            read = torch.addcmul(read, weight, recent[:, start : start + length])
-        return read
+            total = torch.addcmul(total, weight, contents[:, start : start + length])
+        return total
 
 
 INITIAL_SHARPNESS = 2.0
 
 
-class ErrorRecall(nn.Module):
+class FiledErrors(NamedTuple):
+    queries: Tensor  # (B, H, T, E)
+    keys: Tensor  # (B, H, all positions so far, E)
+    errors: Tensor
+    gates: Tensor  # (B, T, H, 1)
+
+
+class ErrorRecall(Memory[Errors, FiledErrors]):
     """output(gate[t] * sum over s <= t of softmax_s(sharpness * c[t] . c[s-1]) e[s]), for each head.
 
     The cue c is a projection of the state. Each error is filed under the cue of the position that predicted it, and
     looked up by the cue of the position that predicts next.
     """
+
+    outlives_window = False
+    starts_at_zero = ("output",)
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -70,18 +124,21 @@ class ErrorRecall(nn.Module):
         self.gate = Linear(config.width, heads)
         self.output = Linear(config.error_width, config.width, bias=False)
 
-    def forward(self, h: Tensor, error: Tensor, span: ForwardContext, state: LayerState | None) -> Tensor:
-        normed = self.norm(h)
+    def write(self, errors: Errors, span: ForwardContext, state: MemoryState | None) -> FiledErrors:
+        normed = self.norm(errors.cue)
         cues = self.cue(normed)
         dtype = cues.dtype
         cues = F.layer_norm(full_precision(cues).unflatten(-1, self.head_shape), self.head_shape[1:]).flatten(2)
         queries = self._heads(self.sharpness * cues, span).to(dtype)
         keys = self._heads(delayed("cue", cues, 1, span, state), span).to(dtype)
-        values = self._heads(error).to(dtype)
+        values = self._heads(errors.error).to(dtype)
         if state is not None:
-            keys, values = state.caches["recall"].extend(keys, values, span)
-        recalled = attend(queries, keys, values, span.attention_mask) * 2 * self.gate(normed).sigmoid()[..., None]
-        return self.output(recalled.flatten(2))
+            keys, values = state.caches["errors"].extend(keys, values, span)
+        return FiledErrors(queries, keys, values, 2 * self.gate(normed).sigmoid()[..., None])
+
+    def read(self, contents: FiledErrors, span: ForwardContext) -> Tensor:
+        recalled = attend(contents.queries, contents.keys, contents.errors, span.attention_mask)
+        return self.output((recalled * contents.gates).flatten(2))
 
     def _heads(self, x: Tensor, span: ForwardContext | None = None) -> Tensor:
         """(B, T, K) -> (B, H, T, E). Rotated by the span's positions, cues can prefer recent matches."""

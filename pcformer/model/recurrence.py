@@ -1,6 +1,6 @@
 """Looking back along a sequence, alike in one parallel pass and step by step.
 
-Each function takes a `name` under which it keeps what it needs in the layer's state. A part that looks back only
+Each function takes a `name` under which it keeps what it needs in the state. A part that looks back only
 through these is causal, ignores padding, and works with cached decoding and beam search.
 """
 
@@ -8,24 +8,26 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from pcformer.model.state import ForwardContext, LayerState
+from pcformer.model.state import ForwardContext, MemoryState
 
 
-def with_history(name: str, x: Tensor, size: int, span: ForwardContext, state: LayerState | None) -> Tensor:
+def with_history(name: str, x: Tensor, size: int, span: ForwardContext | None, state: MemoryState | None) -> Tensor:
     """(B, T, K) -> (B, size + T, K): x after the `size` values that came before it, which are zero at the start."""
     earlier = None if state is None else state.carried.get(name)
     joined = F.pad(x, (0, 0, size, 0)) if earlier is None else torch.cat([earlier, x], 1)
     if state is not None:
-        state.carried[name] = _last_real(joined, size, span.lengths)
+        state.carried[name] = _last_real(joined, size, None if span is None else span.lengths)
     return joined
 
 
-def delayed(name: str, x: Tensor, delay: int, span: ForwardContext, state: LayerState | None) -> Tensor:
+def delayed(name: str, x: Tensor, delay: int, span: ForwardContext | None, state: MemoryState | None) -> Tensor:
     """y[t] = x[t - delay]"""
     return with_history(name, x, delay, span, state)[:, :-delay]
 
 
-def accumulated(name: str, inputs: Tensor, log_decay: Tensor, span: ForwardContext, state: LayerState | None) -> Tensor:
+def accumulated(
+    name: str, inputs: Tensor, log_decay: Tensor, span: ForwardContext | None, state: MemoryState | None
+) -> Tensor:
     """M[t] = exp(log_decay[t]) * M[t-1] + inputs[t]; see `decay_scan` for the shapes."""
     if state is None:
         return decay_scan(inputs, log_decay)

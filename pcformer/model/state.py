@@ -38,6 +38,8 @@ class Rotation(NamedTuple):
 
 @dataclass(frozen=True)
 class ForwardContext:
+    """What the stack tells each layer about one pass. A layer receives it as `span`."""
+
     embedding: Tensor
     """(B, T, D): the stack's input, before positions and dropout."""
     positions: Tensor
@@ -77,6 +79,8 @@ class KVCache:
     def __init__(self) -> None:
         self.buffer: Tensor | None = None  # (B, 2 H, capacity, E): the keys' heads, then the values'
         self.used = 0
+        self.ragged = False
+        """Whether padding has been stored, so that rows may stand at different positions."""
 
     def extend(self, keys: Tensor, values: Tensor, span: ForwardContext) -> tuple[Tensor, Tensor]:
         """Store this pass's (B, H, T, E) keys and values, and return all so far.
@@ -85,7 +89,10 @@ class KVCache:
         """
         new, start, mask = torch.cat([keys, values], 1), self.used, span.attention_mask
         self.used = start + new.shape[2] if mask is None else mask.shape[-1]
+        self.ragged |= span.lengths is not None
         buffer = self._with_room(new, span.room)
+        if buffer.requires_grad or new.requires_grad:  # An earlier pass's backward needs the buffer as it was.
+            buffer = self.buffer = buffer.clone()
         if mask is None:
             buffer[:, :, start : self.used] = new
         else:
@@ -94,15 +101,16 @@ class KVCache:
         keys, values = buffer[:, :, : self.used].chunk(2, 1)
         return keys, values
 
-    def select(self, rows: Tensor, moved: Tensor) -> None:
-        """Unless the rows grow in number, only those that `moved` are copied, in place."""
+    def select(self, rows: Tensor) -> None:
+        """Unless the rows grow in number, only those that moved are copied, in place."""
         if self.buffer is None:
             return
         filled = self.buffer[:, :, : self.used]
-        if len(rows) > len(filled):
+        if len(rows) > len(filled) or filled.requires_grad:
             self.buffer = filled.new_empty(len(rows), *self.buffer.shape[1:])
             self.buffer[:, :, : self.used] = filled.index_select(0, rows)
         else:
+            moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero()[:, 0]
             filled.index_copy_(0, moved, filled.index_select(0, rows[moved]))
             self.buffer = self.buffer[: len(rows)]
 
@@ -117,12 +125,43 @@ class KVCache:
 
 
 @dataclass
-class LayerState:
+class MemoryState:
+    """What one part of the model keeps between passes. Each tensor has one row for each sequence."""
+
+    carried: dict[str, Tensor] = field(default_factory=dict)
+    """Values of a fixed size, such as the last prediction or a moving average, by name."""
     caches: dict[str, KVCache] = field(default_factory=lambda: defaultdict(KVCache))
+    """Values for each position of the window, by name."""
+
+    def select(self, rows: Tensor) -> None:
+        """Keep, repeat or reorder rows: new row i is old row rows[i]."""
+        self.carried = {name: value.index_select(0, rows) for name, value in self.carried.items()}
+        for cache in self.caches.values():
+            cache.select(rows)
+
+    def detach(self) -> None:
+        """Let no later gradient reach the passes so far."""
+        self.carried = {name: value.detach() for name, value in self.carried.items()}
+        for cache in self.caches.values():
+            cache.buffer = None if cache.buffer is None else cache.buffer.detach().clone()
+
+    def reset(self) -> None:
+        """Forget everything, as at the start of a document."""
+        self.carried.clear()
+        self.caches.clear()
+
+
+@dataclass
+class LayerState(MemoryState):
+    """Its own caches are the attention's, and it carries the last predictions."""
+
+    memories: dict[str, MemoryState] = field(default_factory=dict)
+    """The state of each of the layer's memories."""
     source: tuple[Tensor, Tensor] | None = None
     """The keys and values of each source. Rows with the same source share them."""
-    carried: dict[str, Tensor] = field(default_factory=dict)
-    """The last predictions, the memory and the like, by name. Each has one row for each sequence."""
+    source_mask: Tensor | None = None
+    penalty: Tensor | None = None
+    """The predictor's R, which costs as much as a step of decoding and is the same at each."""
 
 
 @dataclass
@@ -134,6 +173,8 @@ class DecoderState:
     """(B,): the real tokens seen so far."""
     source_mask: Tensor | None = None
     room: int = 0
+    memories: dict[str, MemoryState] = field(default_factory=dict)
+    """The states of memories above the stack, which follow their rows as the layers' do."""
     seats: Seats | None = None
     longest: int = 0
     ragged: bool = False
@@ -149,12 +190,20 @@ class DecoderState:
         self.lengths = self.lengths[rows]
         if self.ragged and len(rows):
             self.longest = int(self.lengths.max())
-        moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero()[:, 0]
-        for layer in self.layers:
-            for cache in layer.caches.values():
-                cache.select(rows, moved)
-            layer.carried = {name: value.index_select(0, rows) for name, value in layer.carried.items()}
+        for part in self._parts():
+            part.select(rows)
         self._select_sources(rows)
+
+    def detach(self) -> None:
+        """Let no later gradient reach the passes so far, as truncated backpropagation needs."""
+        for part in self._parts():
+            part.detach()
+        for layer in self.layers:
+            layer.source = layer.source and (layer.source[0].detach(), layer.source[1].detach())
+
+    def _parts(self) -> list[MemoryState]:
+        in_layers = [memory for layer in self.layers for memory in layer.memories.values()]
+        return [*self.layers, *in_layers, *self.memories.values()]
 
     def _select_sources(self, rows: Tensor) -> None:
         if self.source_mask is None or not len(rows):

@@ -135,6 +135,8 @@ class SelfAttention(Attention):
 
 
 class CrossAttention(Attention):
+    starts_at_zero = ("output",)
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self.query = Linear(config.width, config.width, config.bias)
@@ -161,6 +163,8 @@ class CrossAttention(Attention):
 
 class FeedForward(nn.Module):
     """ffn([x; e]), with the concatenation as two matrices, so that the error's can start at zero or train alone."""
+
+    starts_at_zero = ("up_error", "added.down")
 
     def __init__(self, config: ModelConfig, added_units: int = 0) -> None:
         super().__init__()

@@ -68,6 +68,54 @@ def test_cached_decoding_equals_the_parallel_pass(config, cross):
     assert_same(torch.cat([step.squared_errors() for step in steps], -1), parallel.squared_errors())
 
 
+@settings(max_examples=20)
+@cases
+def test_training_through_a_state_has_the_free_energy_and_gradients_of_one_pass(config, cross):
+    decoder, x, source = build(config, cross)
+    decoder, x, state = decoder.train(), x.requires_grad_(), decoder.start(3, source([0, 1, 2]), LENGTH)
+    whole = decoder(x, source=source([0, 1, 2]))
+    parts = [decoder(part, state=state) for part in x.split([11, 1, LENGTH - 12], 1)]
+    torch.testing.assert_close(sum(part.free_energy().sums for part in parts), whole.free_energy().sums)
+
+    def gradient(outputs):
+        return torch.autograd.grad(sum(one.hidden[..., 0].sum() + one.free_energy().sums.sum() for one in outputs), x)
+
+    torch.testing.assert_close(gradient(parts), gradient([whole]), atol=1e-3, rtol=1e-3)
+    state = decoder.start(3, source([0, 1, 2]))
+    decoder(x[:, :5], state=state)
+    state.detach()
+    (late,) = gradient([decoder(x[:, 5:], state=state)])
+    assert late[:, 5:].any()
+    assert not late[:, :5].any()
+
+
+@settings(max_examples=20)
+@given(config=model_configs)
+@torch.no_grad()
+def test_a_layer_on_its_own_continues_from_its_state(config):
+    decoder, x, _ = build(config, cross=False)
+    layer = decoder.layers[-1]
+    state = layer.start()
+    assert_same(torch.cat([layer(part, state=state)[0] for part in x.split([4, 1, 9, 26], 1)], 1), layer(x)[0])
+
+    padded = decoder.start(3)
+    decoder(x[:, :4], torch.tensor([4, 2, 1]), padded)
+    with pytest.raises(ValueError, match="needs the span"):
+        layer(x[:, 4:5], state=padded.layers[-1])
+
+
+@torch.no_grad()
+def test_the_moving_average_outlives_a_window():
+    decoder, x, _ = build(ModelConfig(width=8, heads=2, layers=1), cross=False)
+    first = decoder.start(3)
+    errors = [decoder(x[:, :20], state=first).traces[0].error]
+    trace = decoder(x[:, 20:], state=decoder.start(3, after=first)).traces[0]
+    average = torch.zeros(3, 8)
+    for error in torch.cat([*errors, trace.error], 1).unbind(1):
+        average = 0.9 * average + 0.1 * error
+    assert_same(trace.correction[:, -1], decoder.error_paths[0].memory.gain * average)
+
+
 @pytest.fixture
 def _empty_tensors_hold_nan():
     torch.use_deterministic_algorithms(True)

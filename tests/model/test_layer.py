@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from pcformer.config import DriftConfig, ModelConfig, PredictiveConfig
-from pcformer.model import Decoder, ForwardContext, PredictiveDecoderLayer, free_energy
+from pcformer.model import Decoder, Errors, ForwardContext, PredictiveDecoderLayer, free_energy
 from tests.support import randomise
 
 WIDTH, LENGTH = 8, 12
@@ -105,6 +105,7 @@ def test_window_heads_add_to_free_energy_in_training_only():
 def test_horizons_grow_with_depth():
     decoder = Decoder(ModelConfig(layers=4, predictive=PredictiveConfig(horizon=7)))
     assert [path.horizon for path in decoder.error_paths] == [1, 3, 5, 7]
+    assert Decoder(ModelConfig(layers=1, predictive=PredictiveConfig(horizon=7))).predicted_horizons == [7]
 
 
 @torch.no_grad()
@@ -119,5 +120,5 @@ def test_recall_looks_errors_up_by_the_cue_that_came_before_them():
             query = recall.sharpness.view(2, 4)[head] * cues[t, head]
             scores = torch.tensor([0, *(query @ cues[s - 1, head] / 2 for s in range(1, t + 1))]).float()
             expected[t, head] = gates[t, head] * scores.softmax(0) @ error.view(LENGTH, 2, 4)[: t + 1, head]
-    actual = recall(h[None], error[None], ForwardContext(h[None], torch.arange(LENGTH)[None]), None)
+    actual = recall(Errors(error[None], h[None]), ForwardContext(h[None], torch.arange(LENGTH)[None]), None)
     torch.testing.assert_close(actual[0], recall.output(expected.flatten(1)))

@@ -1,0 +1,140 @@
+"""A researcher's own layer: its hooks, its settings, and the check before training."""
+
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from pcformer import ModelConfig, PredictiveDecoderLayer, UserError, free_energy, load_config
+from pcformer.config import PredictiveConfig
+from pcformer.model import ErrorPath, Memory
+from pcformer.model.custom import check_before_training, check_layer, find_layer, with_layer_settings
+from pcformer.model.recurrence import delayed
+
+SMALL = ModelConfig(width=16, heads=2, layers=2, context=24, dropout=0.1)
+
+
+class Echo(Memory):
+    def __init__(self, config):
+        super().__init__()
+        self.delay, self.gain = config.layer["delay"], nn.Parameter(torch.ones(config.error_width))
+
+    def write(self, errors, span, state):
+        return delayed("echo", errors.error, self.delay, span, state)
+
+    def read(self, contents, span):
+        return self.gain * contents
+
+
+class Clipped(ErrorPath):
+    def compare(self, observation, expected):
+        return (observation - expected).clamp(-self.config.layer["limit"], self.config.layer["limit"])
+
+    def signal(self, error, log_variance):
+        return error.abs()
+
+    def build_memories(self):
+        return {"echo": Echo(self.config)}
+
+
+class Mine(PredictiveDecoderLayer):
+    error_path_class = Clipped
+
+    @dataclass
+    class Settings:
+        limit: float = 0.5
+        delay: int = 2
+
+
+def adding(term):
+    """A layer with a term behind a gain that starts at zero, as most new ideas have."""
+
+    class Added(PredictiveDecoderLayer):
+        def __init__(self, config, index=0, cross_attention=False):
+            super().__init__(config, index, cross_attention)
+            self.gain = nn.Parameter(torch.zeros(config.width))
+
+        def forward(self, x, span=None, state=None):
+            y, trace = super().forward(x, span, state)
+            return y + self.gain * term(self, x), trace
+
+    return Added
+
+
+def test_each_hook_reaches_the_trace_and_the_free_energy():
+    _, trace = Mine(replace(SMALL, layer={"delay": "3"}))(torch.randn(2, 9, 16, requires_grad=True))
+    error = (trace.observation - trace.expected).clamp(-0.5, 0.5)
+    assert trace.error.equal(error)
+    assert trace.signal.equal(error.abs())
+    assert trace.correction[:, 3:].equal(error[:, :-3])
+    torch.testing.assert_close(free_energy([trace], predictor_penalty=0), error[:, 1:].square().mean())
+
+
+def test_settings_are_typed_and_completed():
+    config = load_config(overrides={"model.layer.limit": "2"})
+    assert with_layer_settings(config, Mine).model.layer == {"limit": 2.0, "delay": 2}
+    for layer, settings, message in [
+        (Mine, {"model.layer.delay": "soon"}, "model.layer.delay cannot be 'soon'; it takes a whole number"),
+        (Mine, {"model.layer.dealy": 1}, "declares limit, delay"),
+        (PredictiveDecoderLayer, {"model.layer.delay": 1}, "with --layer"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            with_layer_settings(load_config(overrides=settings), layer)
+
+
+@pytest.mark.parametrize("cross_attention", [False, True])
+def test_honest_layers_pass_and_leave_the_seed_alone(cross_attention):
+    before = torch.get_rng_state()
+    check_layer(Mine, SMALL, cross_attention)
+    everything = PredictiveConfig(memory="recall", precision=True, window=2, horizon=2, working_memory=3)
+    check_layer(PredictiveDecoderLayer, replace(SMALL, predictive=everything), cross_attention)
+    check_layer(Mine, replace(SMALL, context=2), cross_attention)
+    assert torch.get_rng_state().equal(before)
+
+
+@pytest.mark.parametrize(
+    ("term", "positions"),
+    [
+        (lambda _, x: F.pad(x[:, 1:], (0, 0, 0, 1)), "position 23 changes the output at positions 21 to 22"),
+        (lambda _, x: x.mean(1, keepdim=True), "at positions 0 to 22"),
+        (lambda layer, x: x.roll(-1, 1) * layer.training, "position 23 changes"),
+        (lambda _, x: x[:, torch.arange(x.shape[1]) // 4 * 4 + 1], "at positions 1 to 23 changes .* position 0"),
+    ],
+)
+def test_a_layer_that_reads_the_future_is_refused(term, positions):
+    with pytest.raises(UserError, match=f"Added reads the future.*{positions}"):
+        check_before_training(adding(term), SMALL, False, torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("term", "fault"),
+    [
+        (lambda _, x: F.pad(x, (0, 0, 1, 0))[:, :-1], "Cached decoding with Added differs"),
+        (lambda _, x: x[:, [0]] * x.shape[1], "Padding after a row changes"),
+        (lambda _, x: x - x[:, [0]] + 0 * x[:, [1]], "fails in cached decoding"),
+    ],
+)
+def test_other_faults_are_named_and_do_not_stop_training(term, fault, capsys):
+    with pytest.raises(UserError, match=fault):
+        check_layer(adding(term), SMALL)
+    check_before_training(adding(term), SMALL, False, torch.device("cpu"))
+    assert fault in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_layer_is_found_in_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path / "elsewhere")  # Restores the path afterwards.
+    (tmp_path / "an_idea.py").write_text("import pcformer\nclass Idea(pcformer.PredictiveDecoderLayer): ...\n")
+    (tmp_path / "half_done.py").write_text("import not_installed\n")
+    assert find_layer("an_idea:Idea") is find_layer("an_idea.py:Idea")
+    assert find_layer("an_idea:Idea").__name__ == "Idea"
+    for name, message in [
+        ("Idea", "takes module:Class"),
+        ("no_idea:Idea", "no module no_idea"),
+        ("an_idea:Ideal", "it has Idea"),
+        ("half_done:Idea", "failed with.*not_installed"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            find_layer(name)
