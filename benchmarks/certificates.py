@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 from pcformer import load_config
 from pcformer.data.readers.lines import read_lines
+from pcformer.report.results import Results
 from pcformer.report.table import Table, format_cell
 from pcformer.theory.certificates import BoundOptions, certify
-from pcformer.theory.claims import Result
 from pcformer.theory.meta import MetaOptions, meta_learn
 
 MAX_CPU_SECONDS = 120
@@ -29,7 +29,7 @@ QUICK = {"draws": 2000, "posterior_steps": 30, "keep_repeats": True}
 
 class Outcome(NamedTuple):
     name: str
-    claim: Result
+    claim: Results
     measured: float
     most: float | None
     """The bound has to be below this; with None, it has to be reported as vacuous."""

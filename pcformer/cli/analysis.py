@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
+from typing import Any
 
 from pcformer.cli.command import Measures, OnDevice, ReadsConfig, flag
 from pcformer.errors import require
+from pcformer.report.results import REPORT, Results
 from pcformer.robustness.options import Options
-from pcformer.theory.claims import REPORT, bounds_table
 from pcformer.theory.options import META_MODEL, BoundOptions, MetaOptions
 
 _SETTINGS_OF_A_RUN = ("data.", "model.drift.", "seed")
@@ -72,15 +73,14 @@ class Bound(ReadsConfig, OnDevice, Measures):
                 allowed = key.startswith(_SETTINGS_OF_A_RUN)
                 require(allowed, f"--{key} cannot be changed in a run that is already trained.")
 
-        from pcformer.theory.certificates import certify, certify_run, report
+        from pcformer.theory.certificates import certify, certify_run
+        from pcformer.theory.report import certificate_findings
 
         if self.run is None:
             result = certify(config, out, options, self.device)
         else:
             result = certify_run(self.run, self.data, out, options, self.device, self.overrides)
-        # The bounds come last, where a terminal leaves them in view.
-        tables = [*report.tables(result), bounds_table(report.claims_of(result))]
-        self.show(result, tables, [*report.remarks(result), "", f"Report: {out / REPORT}"], report.warnings(result))
+        _show_bounds(self, result, certificate_findings(result), out)
 
 
 @dataclass(kw_only=True)
@@ -102,8 +102,14 @@ class Meta(ReadsConfig, OnDevice, Measures):
             self.overrides = META_MODEL | self.overrides
         config = self.read_config()
 
-        from pcformer.theory.meta import meta_learn, report
+        from pcformer.theory.meta import meta_learn
+        from pcformer.theory.report import meta_findings
 
         result = meta_learn(self.out, options, config, self.device)
-        tables = [*report.tables(result), bounds_table(report.claims_of(result))]
-        self.show(result, tables, [*result["assumptions"], "", f"Report: {self.out / REPORT}"], report.warnings(result))
+        _show_bounds(self, result, meta_findings(result), self.out)
+
+
+def _show_bounds(command: Measures, result: Results, findings: Any, out: Path) -> None:
+    """The bounds come last, where a terminal leaves them in view."""
+    notes = [*findings.assumptions, "", f"Report: {out / REPORT}"]
+    command.show(result, [*findings.details, findings.bounds], notes, findings.warnings)

@@ -24,6 +24,7 @@ from pcformer.model.vocabulary import IGNORE, Vocabulary
 from pcformer.tasks.measurement import Measurement
 from pcformer.tasks.model import Counts, Losses, TaskModel
 from pcformer.tasks.task import TEXT_SETTINGS, Metric, Metrics, Task
+from pcformer.tasks.units import LabelledTexts
 
 _TINY = 1e-30
 
@@ -122,6 +123,7 @@ SAMPLES = 6
 
 class ClassificationTask(Task[LabelledCodec, ClassificationData, Classifier]):
     data_class = ClassificationData
+    units = LabelledTexts
     purpose = "text classification"
     judged_by: ClassVar = {
         "accuracy": Metric("accuracy", higher_is_better=True),
@@ -135,6 +137,10 @@ class ClassificationTask(Task[LabelledCodec, ClassificationData, Classifier]):
 
     def build_model(self, layer: LayerClass) -> Classifier:
         return Classifier(self.config, self.codec.tokenizer.vocab_size, len(self.codec.labels), layer)
+
+    @property
+    def classes(self) -> list[str]:
+        return self.codec.labels
 
     def final_metrics(self, data: ClassificationData, split: Split, measurement: Measurement) -> Metrics:
         return {"accuracy": None, "examples": measurement.targets}

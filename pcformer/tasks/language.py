@@ -17,12 +17,14 @@ from pcformer.report.surprise import MAX_CHARACTERS, Surprise
 from pcformer.tasks.measurement import Measurement, layer_errors
 from pcformer.tasks.model import TokenModel
 from pcformer.tasks.task import TEXT_SETTINGS, Metric, Metrics, Task
+from pcformer.tasks.units import Passages
 
 ROLLOUT_ROWS = 32
 
 
 class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
     data_class = LanguageData
+    units = Passages
     purpose = "language modelling"
     judged_by: ClassVar = {
         "loss": Metric("loss (nats per token)"),

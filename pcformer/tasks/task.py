@@ -18,6 +18,7 @@ from pcformer.errors import require
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
 from pcformer.tasks.measurement import Measurement
 from pcformer.tasks.model import TaskModel
+from pcformer.tasks.units import Units
 
 ModelT = TypeVar("ModelT", bound=TaskModel)
 DataT = TypeVar("DataT", bound=TaskData)
@@ -61,6 +62,8 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
     """The metrics that can rank runs. The first is the default, and `loss` is always among them."""
     reads: ClassVar[tuple[str, ...]] = ()
     """Which of the settings that only some tasks read this one does. A section's name ends in a dot."""
+    units: ClassVar[type[Units] | None] = None
+    """How a certificate cuts the data into independent units. None if the loss cannot be bounded."""
 
     def __init__(self, config: Config, codec: CodecT, layer: LayerClass = PredictiveDecoderLayer) -> None:
         self.config, self.codec = config, codec
@@ -110,6 +113,11 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
 
     def samples(self, data: DataT) -> list[dict[str, str]]:
         """A few examples of the model's output, for the report."""
+        return []
+
+    @property
+    def classes(self) -> list[str]:
+        """The labels among which a classifier chooses."""
         return []
 
     @property

@@ -26,6 +26,7 @@ from pcformer.model.decoder import LayerClass
 from pcformer.tasks.measurement import Measurement
 from pcformer.tasks.model import TokenModel
 from pcformer.tasks.task import TEXT_SETTINGS, Metric, Metrics, Task
+from pcformer.tasks.units import SentencePairs
 
 # These scripts put no spaces between words. Characters stand in for Japanese words, which would need MeCab.
 _TOKENISERS = dict.fromkeys(["zh", "zho", "cmn"], "zh") | dict.fromkeys(["ja", "jpn"], "char")
@@ -77,6 +78,7 @@ class TranslationModel(TokenModel):
 
 class TranslationTask(Task[Tokenizer, TranslationData, TranslationModel]):
     data_class = TranslationData
+    units = SentencePairs
     purpose = "translation"
     judged_by: ClassVar = {
         "bleu": Metric("BLEU", higher_is_better=True),

@@ -7,17 +7,23 @@ from pcformer.theory.arithmetic import (
     Smoothing,
     binary_kl,
     certificate_bound,
+    dirichlet_concentration,
+    dirichlet_kl,
+    dispersion,
     gate_kl,
     gaussian_kl,
     holdout_bound,
     kl_inverse,
+    linear_tv,
     markov_kl,
+    naive_bound,
+    naive_kl,
     query_bound,
     relaxed_kl_inverse,
+    reweighted_tv,
+    shifted_bound,
     two_level_bound,
 )
-from pcformer.theory.diagnostics import dirichlet_concentration, dirichlet_kl, dispersion, naive_bound, naive_kl
-from pcformer.theory.shift import linear_tv, reweighted_tv, shifted_bound
 
 __all__ = [
     "Smoothing",

@@ -12,6 +12,9 @@ FEWEST_UNITS = 8
 MONTE_CARLO_SHARE = 0.2
 """The part of a certificate's delta that pays for estimating the empirical risk from draws."""
 
+_NORMAL_REACH = 12.0  # Beyond it the normal density holds less mass than float64 resolves.
+_PINSKER_BELOW = 1e-4
+
 
 def binary_kl(q: float, p: float) -> float:
     """kl(q, p) = q ln(q / p) + (1 - q) ln((1 - q) / (1 - p)), with 0 ln 0 = 0."""
@@ -142,6 +145,44 @@ class Smoothing:
         return self.lowest + self.width * loss
 
 
+def shifted_bound(bound: float, tv: float) -> float:
+    """min(1, B + TV): for a loss from 0 to 1, task shift adds at most the total variation between the task laws."""
+    require(0 <= bound <= 1 and 0 <= tv <= 1, f"A bound and a total variation are from 0 to 1, not {bound} and {tv}.")
+    return min(1.0, bound + tv)
+
+
+def linear_tv(shift: float) -> float:
+    """TV between the linear family at 0 and at z: G(1 - 1/u, 1 - 1/v) - G(u - 1, v - 1).
+
+    The slopes' variance grows by u = 1 + 4 z^2 and the intercept's by v = 1 + 25 z^2. G(x, y) is the chance that
+    x chi2(2) + y chi2(1) < 2 ln u + ln v, which is where the source's density is the higher.
+    """
+    from scipy.integrate import quad
+
+    require(0 <= shift <= 1e6, f"A shift must be from 0 to 1,000,000, not {shift}.")
+    u, v = 1 + 4 * shift**2, 1 + 25 * shift**2
+    if shift < _PINSKER_BELOW:  # The two integrals would cancel; sqrt(KL / 2) is an upper limit.
+        return math.sqrt(2 * (u - 1) ** 2 + (v - 1) ** 2) / math.sqrt(8)
+    level = 2 * math.log(u) + math.log(v)
+
+    def mass(x: float, y: float) -> float:
+        reach = min(math.sqrt(level / y), _NORMAL_REACH)
+        integral, _ = quad(lambda t: math.exp(-t * t / 2) * -math.expm1(-(level - y * t * t) / (2 * x)), -reach, reach)
+        return integral / math.sqrt(2 * math.pi)
+
+    return min(1.0, mass(1 - 1 / u, 1 - 1 / v) - mass(u - 1, v - 1))
+
+
+def reweighted_tv(source: Sequence[float], target: Sequence[float]) -> float:
+    """Half the L1 distance between two weightings of the same kinds of task, which is at least their TV."""
+    require(len(source) == len(target), f"There are {len(source)} source and {len(target)} target weights; match them.")
+    for weights in source, target:
+        valid = all(weight >= 0 for weight in weights) and 0 < sum(weights) < math.inf
+        require(valid, f"Weights must be finite, at least 0 and not all 0, unlike {list(weights)}.")
+    source_sum, target_sum = sum(source), sum(target)
+    return min(1.0, math.fsum(abs(p / source_sum - q / target_sum) for p, q in zip(source, target, strict=True)) / 2)
+
+
 def _mean_of_draws(mean: float, draws: int, delta: float) -> float:
     """Chernoff's upper limit on the expectation of independent draws in [0, 1]."""
     require(draws >= 1, f"A bound needs at least one draw, not {draws}.")
@@ -152,3 +193,38 @@ def _check(n: int, delta: float, *divergences: float) -> None:
     require(n >= FEWEST_UNITS, f"A bound needs at least {FEWEST_UNITS} independent units, not {n}.")
     require(0 < delta < 1, f"delta must be above 0 and below 1, not {delta}.")
     require(all(value >= 0 for value in divergences), f"A divergence must be at least 0, not {divergences}.")
+
+
+# The formulas from here on describe a model and guarantee nothing. None of them enters a bound.
+
+
+def dispersion(row: Sequence[float]) -> float:
+    """exp(-sum w ln w): over how many keys a row of attention is spread, in effect."""
+    return math.exp(-math.fsum(weight * math.log(weight) for weight in row if weight))
+
+
+def dirichlet_concentration(mean_square_sum: float, keys: int) -> float:
+    """g = (1 - t) / (k t - 1), where t is the mean of sum w^2: 0 for one-hot rows, and infinite for uniform ones."""
+    excess = keys * mean_square_sum - 1
+    return max(1 - mean_square_sum, 0) / excess if excess > 0 else math.inf
+
+
+def dirichlet_kl(concentration: float, keys: int) -> float:
+    """KL to the flat Dirichlet: lgamma(kg) - k lgamma(g) - lgamma(k) + k (g - 1) (digamma(g) - digamma(kg))."""
+    from scipy.special import digamma
+
+    g, k = concentration, keys
+    if not 0 < g < math.inf:
+        return math.inf
+    return math.lgamma(k * g) - k * math.lgamma(g) - math.lgamma(k) + k * (g - 1) * float(digamma(g) - digamma(k * g))
+
+
+def naive_kl(size: int, variance: float, prior_deviation: float) -> float:
+    """(size / 2) (v / s0^2 - 1 + ln(s0^2 / v)), as if a tensor's weights were draws from a posterior."""
+    ratio = variance / prior_deviation**2
+    return size / 2 * (ratio - 1 - math.log(ratio))
+
+
+def naive_bound(risk: float, kl: float, n: int, delta: float = 0.05) -> float:
+    """r + sqrt((KL + ln(2 sqrt(n) / delta)) / (2 n)). With a naive KL it is a heuristic."""
+    return risk + math.sqrt((kl + math.log(2 * math.sqrt(n) / delta)) / (2 * n))

@@ -1,7 +1,7 @@
 """Losses from 0 to 1, and a model as a function of one vector of weights."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,9 +10,14 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional as F
 
+from pcformer.config import Config
 from pcformer.data.batches import Batch
+from pcformer.errors import UserError
+from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
 from pcformer.model.transformer import Positions
 from pcformer.model.vocabulary import IGNORE
+from pcformer.tasks import task_class
+from pcformer.tasks.units import Unit, Units
 from pcformer.theory.arithmetic import Smoothing
 
 
@@ -63,6 +68,23 @@ class Loss:
         if self.classifies:
             return {"the majority class": 1 - shares.max().item()}
         return {"a unigram model": torch.special.entr(shares).sum().item(), "a uniform guess": math.log(len(shares))}
+
+
+def loss_of(task: Any, smoothing: float) -> Loss:
+    return Loss(Smoothing(len(task.classes) or task.codec.vocab_size, smoothing), classifies=bool(task.classes))
+
+
+def units_of(config: Config) -> Units:
+    if (units := task_class(config.task).units) is None:
+        raise UserError("Bounds need a loss from 0 to 1: use a classifier, language model or translator.")
+    return units(config.data)
+
+
+def untrained_task(
+    config: Config, units: Sequence[Unit], classes: list[str], layer: LayerClass = PredictiveDecoderLayer
+) -> Any:
+    """A new model, whose tokenizer has seen these units only."""
+    return task_class(config.task)(config, units_of(config).new_codec(units, classes), layer)
 
 
 class FlatModel:

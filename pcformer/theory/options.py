@@ -5,8 +5,7 @@ from typing import Any, Literal
 
 from pcformer.config import checks
 from pcformer.errors import require
-from pcformer.theory.arithmetic import FEWEST_UNITS
-from pcformer.theory.shift import linear_tv, reweighted_tv
+from pcformer.theory.arithmetic import FEWEST_UNITS, linear_tv, reweighted_tv
 
 MOST_SHIFT = 100
 META_MODEL = {"model.width": 32, "model.layers": 1, "model.heads": 2}

@@ -10,8 +10,10 @@ import pcformer
 from pcformer import theory
 from pcformer.cli.main import main
 from pcformer.config import override
+from pcformer.report.page import Page
 from pcformer.runs.folder import RunFolder
-from pcformer.theory.certificates import procedure, search
+from pcformer.theory import posterior
+from pcformer.theory.report import Findings
 from tests.support import TINY, flags
 
 QUICK = ["--draws=3", "--posterior_steps=1", "--batch_size=4"]
@@ -22,8 +24,8 @@ SMALL = TINY | {"model.layers": 1, "train.steps": 2, "log.progress": False}
 def _quick(request, monkeypatch):
     """Only the test of the whole command draws a page and searches the whole grid."""
     if request.node.name != "test_a_classifier_from_a_config":
-        monkeypatch.setattr(procedure, "write_report", lambda *_: None)
-        monkeypatch.setattr(search, "SCALES", (0.001, 0.01))
+        monkeypatch.setattr(Findings, "page", lambda _: Page(""))
+        monkeypatch.setattr(posterior, "SCALES", (0.001, 0.01))
 
 
 def sentences(count, seed):

@@ -8,17 +8,12 @@ from torch import nn
 from pcformer import theory
 from pcformer.config import ModelConfig
 from pcformer.data.batches import Batch
-from pcformer.theory.certificates.layout import Layout
-from pcformer.theory.certificates.posterior import SHARED, Posterior, Prior
-from pcformer.theory.certificates.search import FINAL, Search
+from pcformer.tasks.units import Rows
+from pcformer.theory.families import Regressor, linear_episodes
 from pcformer.theory.losses import FlatModel, Loss
-from pcformer.theory.meta.families import linear_episodes
-from pcformer.theory.meta.learners import Regressor
-from pcformer.theory.meta.maml import MetaLearner
-from pcformer.theory.meta.measuring import measure
-from pcformer.theory.meta.training import HYPER_DEVIATION, log_density_ratio
+from pcformer.theory.maml import HYPER_DEVIATION, MetaLearner, log_density_ratio, measure
 from pcformer.theory.options import BoundOptions, MetaOptions
-from pcformer.theory.rows import Rows
+from pcformer.theory.posterior import FINAL, SHARED, Layout, Posterior, Prior, Search
 
 REPETITIONS, DELTA = 200, 0.05
 

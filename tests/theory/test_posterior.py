@@ -11,14 +11,11 @@ from pcformer import theory
 from pcformer.config import load_config
 from pcformer.model.transformer import Attention
 from pcformer.model.vocabulary import IGNORE
-from pcformer.theory.certificates.attention import attention_rows, describe_heads
-from pcformer.theory.certificates.layout import Layout
-from pcformer.theory.certificates.posterior import SHARED, Posterior, Prior
-from pcformer.theory.certificates.search import FINAL, Search, grid_size
-from pcformer.theory.losses import FlatModel, Loss
+from pcformer.tasks.units import Unit
+from pcformer.theory.diagnostics import attention_rows, describe_heads
+from pcformer.theory.losses import FlatModel, Loss, loss_of, units_of, untrained_task
 from pcformer.theory.options import BoundOptions
-from pcformer.theory.rows import loss_of, rows_of, untrained_task
-from pcformer.theory.units import Unit, read_units, unit_kind
+from pcformer.theory.posterior import FINAL, SHARED, Layout, Posterior, Prior, Search, grid_size
 from tests.support import randomise
 
 UNITS = [Unit("one two", "0"), Unit("a text that is longer than the context\n", "1"), Unit("three", "1")]
@@ -33,7 +30,7 @@ def new_task(task="language", **model):
 
 
 def layout_of(task, with_frequencies=False):
-    heads = describe_heads(task.model, [rows_of(task, UNITS).batch(np.arange(3))])
+    heads = describe_heads(task.model, [task.units.rows(task, UNITS).batch(np.arange(3))])
     types = {row["head"]: row["type"] for row in heads}
     return Layout(FlatModel(task.model, with_frequencies), task.config.model, types)
 
@@ -66,7 +63,7 @@ def test_the_kl_is_exact_and_its_groups_add_up():
 def test_a_head_owns_the_weights_that_act_through_it():
     """With one head's output cut off, just its own query, key and value weights stop mattering."""
     task = new_task(qk_norm=False)
-    layout, batch = layout_of(task), rows_of(task, UNITS).batch(np.arange(3))
+    layout, batch = layout_of(task), task.units.rows(task, UNITS).batch(np.arange(3))
     posterior = Posterior(layout, Prior({SHARED: 1e-4}, keep=0.5))
     posterior.gate_shift.data = torch.tensor([9.0 if head != "decoder.1.2" else -9.0 for head in layout.head_types])
     weights = posterior.draw(torch.Generator().manual_seed(0)).detach().requires_grad_()
@@ -99,7 +96,7 @@ def test_draws_follow_the_posterior():
 
 def test_fixed_positions_cost_nothing_unless_they_are_randomised():
     task = new_task()
-    plain, layout, batch = layout_of(task), layout_of(task, True), rows_of(task, UNITS).batch(np.arange(3))
+    plain, layout, batch = layout_of(task), layout_of(task, True), task.units.rows(task, UNITS).batch(np.arange(3))
     assert "positions" not in plain.totals(plain.model.weights, "module")
     weights, positions = layout.model.weights, layout.spread(lambda piece: float(piece.module == "positions"))
     torch.testing.assert_close(layout.model.logits(weights, batch), task.model.logits(batch))
@@ -129,7 +126,7 @@ def test_the_risk_is_a_mean_over_units_of_token_means():
             losses.append(smoothing.loss(task.model.vocabulary.logits(hidden)[0, -1].softmax(-1)[ids[place]].item()))
         expected.append(np.mean(losses))
     task.model.train()
-    rows, loss, layout = rows_of(task, UNITS), loss_of(task, 0.1), layout_of(task)
+    rows, loss, layout = task.units.rows(task, UNITS), loss_of(task, 0.1), layout_of(task)
     exact = sum(loss(task.model.logits(b), b.targets).bounded.double() @ weights for b, weights in rows.each_once())
     assert exact.item() == pytest.approx(np.mean(expected), abs=1e-5)
 
@@ -143,7 +140,7 @@ def test_the_risk_is_a_mean_over_units_of_token_means():
 @torch.no_grad()
 def test_a_units_loss_does_not_depend_on_its_batch(task):
     made = new_task(task)
-    rows, loss, model = rows_of(made, UNITS), loss_of(made, 0.1), FlatModel(made.model)
+    rows, loss, model = made.units.rows(made, UNITS), loss_of(made, 0.1), FlatModel(made.model)
     batches = map(rows.batch, [[0], [2], [0, 1, 2]])
     first, last, together = (loss(model.logits(model.weights, batch), batch.targets).surrogate for batch in batches)
     torch.testing.assert_close(torch.cat([first, last]), together[::2])
@@ -173,14 +170,14 @@ def test_the_diagnostics_read_the_attention_that_the_model_uses():
     for module in task.model.modules():
         if isinstance(module, Attention):
             module.register_forward_hook(compare)
-    task.model.decode(rows_of(task, [Unit("ab", "cde fg"), Unit("hij klm", "n")]).batch([0, 1]))
+    task.model.decode(task.units.rows(task, [Unit("ab", "cde fg"), Unit("hij klm", "n")]).batch([0, 1]))
     assert compared == [True] * 6
 
 
 def test_uniform_attention_has_known_diagnostics():
     task = new_task(layers=1)
     task.model.decoder.layers[0].attention.query_key_value.weight.data.zero_()
-    head, *_ = describe_heads(task.model, [rows_of(task, [Unit("xyzxy"), Unit("xyz")]).batch([0, 1])])
+    head, *_ = describe_heads(task.model, [task.units.rows(task, [Unit("xyzxy"), Unit("xyz")]).batch([0, 1])])
     keys = np.array([2, 3, 4, 5, 2, 3])
     assert [head["dispersion"], head["distance"]] == pytest.approx([keys.mean(), (keys.mean() - 1) / 2])
     assert head["dispersion_share"] == pytest.approx(1)
@@ -191,7 +188,7 @@ def test_text_is_cut_into_documents_lines_or_blocks(tmp_path):
     for number in range(16):
         (tmp_path / f"{number:02}.txt").write_text(f"file {number}\n\nalpha beta gamma\n")
     folder, file = (load_config(overrides={"data.train": path}) for path in (tmp_path, tmp_path / "00.txt"))
-    assert [unit_kind(folder, "train", None), unit_kind(file, "train", None)] == ["document", "block"]
-    assert len(read_units(folder, "train", "document", 0)) == 16
-    assert [unit.text for unit in read_units(file, "train", "line", 0)] == ["file 0\n", "alpha beta gamma\n"]
-    assert [unit.text for unit in read_units(file, "train", "block", 10)] == ["file 0\n\nalpha", " beta gamma"]
+    assert [units_of(folder).kind("train", None), units_of(file).kind("train", None)] == ["document", "block"]
+    assert len(units_of(folder).read("train", "document", 0)) == 16
+    assert [unit.text for unit in units_of(file).read("train", "line", 0)] == ["file 0\n", "alpha beta gamma\n"]
+    assert [unit.text for unit in units_of(file).read("train", "block", 10)] == ["file 0\n\nalpha", " beta gamma"]

@@ -4,9 +4,9 @@ import unicodedata
 
 import pytest
 
-from pcformer.theory.certificates import seen
-from pcformer.theory.certificates.seen import seen_in_running_text, seen_whole
-from pcformer.theory.units import Unit
+from pcformer.tasks.units import Unit
+from pcformer.theory import evidence
+from pcformer.theory.evidence import seen_in_running_text, seen_whole
 
 WORDS = [f"w{number}" for number in range(400)]
 
@@ -21,7 +21,7 @@ def lines_of(words, size):
 
 @pytest.mark.parametrize("lines_at_once", [1, 1000])
 def test_seen_text_is_found_however_it_was_cut_or_spelt(monkeypatch, lines_at_once):
-    monkeypatch.setattr(seen, "LINES_AT_ONCE", lines_at_once)
+    monkeypatch.setattr(evidence, "LINES_AT_ONCE", lines_at_once)
     known = units([*lines_of(WORDS[:200], 7), "A short caf\u00e9's end."])
     cases = {
         "  ".join(WORDS[33:120]).upper(): (True, False),

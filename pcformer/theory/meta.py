@@ -1,4 +1,4 @@
-"""From a family of tasks to a meta-learner, its bounds and the sweep over shift."""
+"""PB-MAML: meta-learning with bounds on the risk in new and shifted tasks."""
 
 import math
 from dataclasses import asdict
@@ -11,25 +11,22 @@ from safetensors.torch import save
 from pcformer.config import Config, load_config
 from pcformer.errors import require
 from pcformer.loading.run import usable_device
-from pcformer.runs.files import replacing, write_json
-from pcformer.theory.arithmetic import query_bound, two_level_bound
-from pcformer.theory.claims import REPORT, Result, bound_claim, results_folder
-from pcformer.theory.meta.families import Family, Target, generated_family
-from pcformer.theory.meta.groups import grouped_family
-from pcformer.theory.meta.learners import Learner
-from pcformer.theory.meta.maml import MetaLearner
-from pcformer.theory.meta.measuring import Measured, measure
-from pcformer.theory.meta.report import write_report
-from pcformer.theory.meta.training import Trained, train
+from pcformer.report.results import REPORT, Results, results_folder, write_results
+from pcformer.runs.files import replacing
+from pcformer.theory.arithmetic import query_bound, shifted_bound, two_level_bound
+from pcformer.theory.families import Family, Learner, Target, generated_family, grouped_family
+from pcformer.theory.maml import Measured, MetaLearner, Trained, measure, train
 from pcformer.theory.options import META_MODEL, MetaOptions
-from pcformer.theory.shift import shifted_bound
+from pcformer.theory.report import bound_claim, meta_findings
+
+__all__ = ["MetaOptions", "meta_learn"]
 
 RESULT, WEIGHTS, TOKENIZER = "meta.json", "meta.safetensors", "tokenizer"
 
 
 def meta_learn(
     out: str | Path, options: MetaOptions | None = None, config: Config | None = None, device: str | None = None
-) -> Result:
+) -> Results:
     """Train, bound and sweep, and write the results into the folder `out`. `config` gives the seed, model and data."""
     options, config = options or MetaOptions(), config or load_config(overrides=META_MODEL)
     require(
@@ -40,7 +37,7 @@ def meta_learn(
     family = (grouped_family if options.family == "groups" else generated_family)(options, config, device)
     rng, generator = np.random.default_rng([config.seed, 4]), torch.Generator(device)
     generator.manual_seed(int(rng.integers(2**62)))
-    with results_folder(out, (RESULT, WEIGHTS)) as folder:
+    with results_folder(out, RESULT, WEIGHTS) as folder:
         trained = train(family, options, rng, generator)
         meta, two_level = trained.meta, trained.meta.plan.two_level
         source = measure(meta, family.episodes, rng, generator, options.draws if two_level else 0)
@@ -64,7 +61,7 @@ def meta_learn(
     return result
 
 
-def _source_bounds(family: Family, trained: Trained, source: Measured, options: MetaOptions) -> list[Result]:
+def _source_bounds(family: Family, trained: Trained, source: Measured, options: MetaOptions) -> list[Results]:
     """The bound that was trained for comes first."""
     learner, n, m, delta = family.learner, len(family.episodes), trained.meta.plan.examples, options.delta
     baselines, bounds = learner.baselines([episode.query for episode in family.episodes]), []
@@ -82,7 +79,7 @@ def _source_bounds(family: Family, trained: Trained, source: Measured, options: 
     return bounds
 
 
-def _risks(learner: Learner, measured: Measured, two_level: bool) -> Result:
+def _risks(learner: Learner, measured: Measured, two_level: bool) -> Results:
     return {
         "kind": "diagnostic",
         "before_adaptation": learner.in_unit(measured.before),
@@ -92,7 +89,7 @@ def _risks(learner: Learner, measured: Measured, two_level: bool) -> Result:
     }
 
 
-def _target(family: Family, target: Target, source: Result, measured: Measured | None, two_level: bool) -> Result:
+def _target(family: Family, target: Target, source: Results, measured: Measured | None, two_level: bool) -> Results:
     """With no total variation there is no bound, and with no tasks no measurement."""
     learner, queries = family.learner, [episode.query for episode in target.episodes]
     claim, baselines = None, learner.baselines(queries) if queries else source["baselines"]
@@ -123,7 +120,7 @@ def _assumptions(family: Family, options: MetaOptions) -> list[str]:
     return [*lines, *family.assumptions, "Assumes that no setting was chosen by looking at a bound on the same tasks."]
 
 
-def _heuristics(source: Measured, n: int, targets: list[Result], two_level: bool, delta: float) -> Result:
+def _heuristics(source: Measured, n: int, targets: list[Results], two_level: bool, delta: float) -> Results:
     """r + TV / 2 + sqrt((mean KL + ln(n / delta)) / (2 n)). A learner with no posterior counts a KL of 0."""
     risk = source.support_risk if two_level else source.after
     level = risk + math.sqrt((source.kl + math.log(n / delta)) / (2 * n))
@@ -131,7 +128,7 @@ def _heuristics(source: Measured, n: int, targets: list[Result], two_level: bool
     return {"kind": "heuristic", "by_tv": [{"tv": tv, "formula": level + tv / 2} for tv in tvs]}
 
 
-def _save(result: Result, meta: MetaLearner, family: Family, folder: Path) -> None:
+def _save(result: Results, meta: MetaLearner, family: Family, folder: Path) -> None:
     (folder / RESULT).unlink(missing_ok=True)
     shared, start, log_prior, log_posterior = meta.parts
     tensors = meta.learner.named(torch.cat([shared, start]))
@@ -141,5 +138,4 @@ def _save(result: Result, meta: MetaLearner, family: Family, folder: Path) -> No
         file.write(save({name: value.cpu().clone() for name, value in tensors.items()}))
     if family.codec is not None:
         family.codec.save(folder / TOKENIZER)
-    write_report(result, folder / REPORT)
-    write_json(folder / RESULT, result)
+    write_results(folder, {REPORT: meta_findings(result).page(), RESULT: result})

@@ -1,7 +1,7 @@
-"""From a config or a run to a certificate."""
+"""PAC-Bayes risk certificates for classifiers, language models and translators."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,22 +15,20 @@ from pcformer.errors import require
 from pcformer.loading.pretrained import resolved
 from pcformer.loading.run import load
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
-from pcformer.runs.files import replacing, write_json
+from pcformer.report.results import REPORT, Results, results_folder, write_results
+from pcformer.runs.files import replacing
 from pcformer.runs.folder import RunFolder
+from pcformer.tasks import task_class
+from pcformer.tasks.units import Rows, Unit
 from pcformer.theory.arithmetic import certificate_bound, holdout_bound
-from pcformer.theory.certificates.attention import describe_heads
-from pcformer.theory.certificates.breakdown import kl_breakdown
-from pcformer.theory.certificates.heuristics import heuristics
-from pcformer.theory.certificates.layout import Layout
-from pcformer.theory.certificates.posterior import Posterior
-from pcformer.theory.certificates.prior import PRIOR_SET, SAMPLE_UNITS, Evidence, from_config, from_run
-from pcformer.theory.certificates.report import write_report
-from pcformer.theory.certificates.search import CHECK, FINAL, SMOOTHINGS, Search, grid_size
-from pcformer.theory.claims import REPORT, Result, bound_claim, results_folder
-from pcformer.theory.losses import FlatModel, Loss
+from pcformer.theory.diagnostics import describe_heads, heuristics, kl_breakdown
+from pcformer.theory.evidence import PRIOR_SET, SAMPLE_UNITS, Evidence, from_config, from_run
+from pcformer.theory.losses import FlatModel, Loss, loss_of, units_of
 from pcformer.theory.options import BoundOptions
-from pcformer.theory.rows import Rows, classes_of, loss_of, rows_of
-from pcformer.theory.units import Unit, read_units, require_text_task, unit_kind
+from pcformer.theory.posterior import CHECK, FINAL, SMOOTHINGS, Layout, Posterior, Search, grid_size
+from pcformer.theory.report import bound_claim, certificate_findings
+
+__all__ = ["BoundOptions", "certify", "certify_run"]
 
 CERTIFICATE, POSTERIOR = "certificate.json", "posterior.safetensors"
 CHECK_DRAWS = 1000
@@ -46,15 +44,15 @@ def certify(
     options: BoundOptions | None = None,
     device: str | None = None,
     layer: LayerClass = PredictiveDecoderLayer,
-) -> Result:
+) -> Results:
     """Train a prior on part of `data.train`, certify on the rest, and write both into the folder `out`."""
     options = options or BoundOptions()
     require(
         not options.drop_seen, "--drop_seen applies to a run. From a config, repeats of the prior set are left out."
     )
     _check(resolved(config), options)
-    checked = _units_to_check(config, unit_kind(config, "train", options.unit), options)
-    with results_folder(out, _MARKS) as folder:
+    checked = _units_to_check(config, units_of(config).kind("train", options.unit), options)
+    with results_folder(out, *_MARKS) as folder:
         return _certify(from_config(config, options, folder, device, layer), checked, options, folder)
 
 
@@ -66,7 +64,7 @@ def certify_run(
     device: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     layer: LayerClass = PredictiveDecoderLayer,
-) -> Result:
+) -> Results:
     """Certify a trained run on `data` that it has never seen, or with None on its test split."""
     options, settings, source = options or BoundOptions(), flatten(overrides or {}), RunFolder.existing(run)
     require(not options.keep_repeats, "--keep_repeats applies to a config. A run's own data can never certify it.")
@@ -76,16 +74,16 @@ def certify_run(
     _check(source.read_config(), options)
     task = load(run, device, layer, settings)
     moved = {key: settings[key] for key in _DATA_LOCATIONS if key in settings}
-    with results_folder(out, _MARKS) as folder:
+    with results_folder(out, *_MARKS) as folder:
         evidence = from_run(task, source, data, options, moved)
-        checked = _units_to_check(task.config, evidence.kind, options, classes_of(task))
+        checked = _units_to_check(task.config, evidence.kind, options, task.classes)
         return _certify(evidence, checked, options, folder)
 
 
 def _check(config: Config, options: BoundOptions) -> None:
-    require_text_task(config)
-    model = config.model
-    encoder_and_cross = (model.encoder_layers or model.layers) + model.layers if config.task == "translation" else 0
+    units_of(config)
+    model, encodes = config.model, "model.encoder_layers" in task_class(config.task).reads
+    encoder_and_cross = (model.encoder_layers or model.layers) + model.layers if encodes else 0
     heads = (model.layers + encoder_and_cross) * model.heads
     require(
         options.head_weights is None or len(options.head_weights) == heads,
@@ -97,19 +95,19 @@ def _check(config: Config, options: BoundOptions) -> None:
     )
 
 
-def _units_to_check(config: Config, kind: str, options: BoundOptions, classes: list[str] | None = None) -> list[Unit]:
+def _units_to_check(config: Config, kind: str, options: BoundOptions, classes: Sequence[str] = ()) -> list[Unit]:
     if options.check is None:
         return []
-    return read_units(override(config, {"data.test": options.check}), "test", kind, options.block_size, classes)
+    return units_of(override(config, {"data.test": options.check})).read("test", kind, options.block_size, classes)
 
 
-def _certify(evidence: Evidence, checked: list[Unit], options: BoundOptions, folder: Path) -> Result:
+def _certify(evidence: Evidence, checked: list[Unit], options: BoundOptions, folder: Path) -> Results:
     task, n = evidence.task, len(evidence.units)
-    heads, rows = _heads(evidence, options), rows_of(task, evidence.units)
+    heads, rows = _heads(evidence, options), task.units.rows(task, evidence.units)
     types = {row["head"]: row["type"] for row in heads}
     layout = Layout(FlatModel(task.model, options.random_positions), task.config.model, types)
 
-    classifies = task.config.task == "classification"
+    classifies = bool(task.classes)
     losses = [loss_of(task, share) for share in ([SURROGATE_SMOOTHING] if classifies else SMOOTHINGS)]
     risks, size = _checkpoint_risks(task, rows, losses), grid_size(layout, options, classifies)
     holdouts = {loss: holdout_bound(risks[loss], n, len(losses), options.delta) for loss in losses}
@@ -146,19 +144,26 @@ def _certify(evidence: Evidence, checked: list[Unit], options: BoundOptions, fol
     return result
 
 
-def _heads(evidence: Evidence, options: BoundOptions) -> list[Result]:
+def _heads(evidence: Evidence, options: BoundOptions) -> list[Results]:
     """Head types may come from the bound set only while they have no part in the prior."""
     require(
         evidence.sample or options.own_scales != "head_type",
         "--own_scales head_type finds the types on the prior set, and none is at hand; use --own_scales role.",
     )
-    sample = rows_of(evidence.task, evidence.sample or evidence.units[:SAMPLE_UNITS], whole=False)
+    sample = evidence.task.units.rows(evidence.task, evidence.sample or evidence.units[:SAMPLE_UNITS], whole=False)
     return describe_heads(evidence.task.model, (batch for batch, _ in sample.each_once()))
 
 
 def _claim(
-    evidence: Evidence, delta: float, baselines: Result, name: str, loss: Loss, bound: float, risk: float, terms: Result
-) -> Result:
+    evidence: Evidence,
+    delta: float,
+    baselines: Results,
+    name: str,
+    loss: Loss,
+    bound: float,
+    risk: float,
+    terms: Results,
+) -> Results:
     parts = {"n": len(evidence.units), "empirical_loss": risk}
     if not loss.classifies:
         parts |= {
@@ -184,8 +189,8 @@ def _checkpoint_risks(task: Any, rows: Rows, losses: list[Loss]) -> dict[Loss, f
     return {loss: min(total, 1.0) for loss, total in totals.items()}
 
 
-def _measure(task: Any, search: Search, posterior: Posterior, holdout_loss: Loss, units: list[Unit]) -> Result:
-    rows = rows_of(task, units)
+def _measure(task: Any, search: Search, posterior: Posterior, holdout_loss: Loss, units: list[Unit]) -> Results:
+    rows = task.units.rows(task, units)
     randomised = search.risk(posterior, min(CHECK_DRAWS, search.options.draws), CHECK, rows)
     return {
         "kind": "diagnostic",
@@ -196,26 +201,25 @@ def _measure(task: Any, search: Search, posterior: Posterior, holdout_loss: Loss
 
 
 def _assumptions(evidence: Evidence, options: BoundOptions) -> list[str]:
-    kind, task = evidence.kind, evidence.task.config.task
+    kind, task = evidence.kind, evidence.task
     lines = [f"Assumes independent {kind}s from one distribution, and bounds the risk on that distribution only."]
     if evidence.dropped:
         lines.append(f"Covers {kind}s that the prior has not seen; {evidence.dropped:,} others were left out.")
-    if task == "classification" and not options.prior_share:
+    if task.classes and not options.prior_share:
         lines.append("Assumes that the names of the classes were known in advance.")
-    if task != "classification":
+    if not task.classes:
         lines.append(f"The risk is the smoothed model's teacher-forced loss per token, averaged over {kind}s.")
-    if task == "translation":
-        lines.append("Each side is cut at model.context tokens. The bound says nothing about BLEU.")
+    lines += task.units.caveats
     lines.append("Assumes that no setting was chosen by looking at the bound set, or at an earlier bound on it.")
     return lines + [f"Declared, not checked: {declaration}" for declaration in evidence.declarations]
 
 
-def _describe_data(evidence: Evidence) -> Result:
+def _describe_data(evidence: Evidence) -> Results:
     counts = {"units": len(evidence.units), "repeats": len(evidence.units) - len(set(evidence.units))}
     return {"kind": "diagnostic", "unit": evidence.kind, **counts, "left_out_as_seen": evidence.dropped}
 
 
-def _save(result: Result, posterior: Posterior, folder: Path) -> None:
+def _save(result: Results, posterior: Posterior, folder: Path) -> None:
     """The certificate comes last, so that it never stands beside another's posterior."""
     (folder / CERTIFICATE).unlink(missing_ok=True)
     named = posterior.layout.model.named
@@ -223,5 +227,4 @@ def _save(result: Result, posterior: Posterior, folder: Path) -> None:
     tensors |= {f"{name}.deviation": value for name, value in named(posterior.deviation).items()}
     with replacing(folder / POSTERIOR) as file:
         file.write(save({name: value.detach().cpu().clone() for name, value in tensors.items()}))
-    write_report(result, folder / REPORT)
-    write_json(folder / CERTIFICATE, result)
+    write_results(folder, {REPORT: certificate_findings(result).page(), CERTIFICATE: result})

@@ -1,6 +1,7 @@
-"""A checkpoint, and units that had no part in it."""
+"""What a certificate rests on: a checkpoint, and units that had no part in it."""
 
-import json
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -18,15 +19,26 @@ from pcformer.loading.run import load, usable_device
 from pcformer.model.decoder import LayerClass
 from pcformer.runs.files import write_text
 from pcformer.runs.folder import RunFolder
+from pcformer.tasks.units import Unit, Units
 from pcformer.theory.arithmetic import FEWEST_UNITS
-from pcformer.theory.certificates.seen import seen_in_running_text, seen_whole
+from pcformer.theory.losses import units_of, untrained_task
 from pcformer.theory.options import BoundOptions
-from pcformer.theory.rows import classes_of, untrained_task
-from pcformer.theory.units import Unit, read_units, stream_units, unit_kind
 from pcformer.training.fit import fit
 
 PRIOR_RUN, PRIOR_SET = "prior", "prior-set"
 SAMPLE_UNITS = 256
+
+PASSAGE_WORDS = 16
+SEEN_SHARE = 0.25
+SEEN_SHARE_OF_LINES = 0.5  # Higher, since short lines recur by chance.
+LINES_AT_ONCE = 1000
+
+# Where a cut may fall inside a run of letters, each counts as a word: in scripts without spaces, and in very long runs.
+_LETTER = r"[^\W\u2e80-\ud7ff]"
+_WORD = re.compile(rf"(?<!{_LETTER}){_LETTER}{{1,40}}+(?!{_LETTER})|\S")
+_STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+
+Passage = tuple[str, ...]
 
 
 @dataclass
@@ -52,20 +64,21 @@ def from_config(config: Config, options: BoundOptions, folder: Path, device: str
         options.prior_share or not config.model.pretrained,
         "--prior_share 0 is the random initialisation. For a pretrained model, pass --train.steps 0 instead.",
     )
-    kind = unit_kind(config, "train", options.unit)
-    units = read_units(config, "train", kind, options.block_size)
+    source = units_of(config)
+    kind = source.kind("train", options.unit)
+    units = source.read("train", kind, options.block_size)
     order = np.random.default_rng(config.data.seed).permutation(len(units))
     prior_set, rest = ([units[i] for i in part] for part in np.split(order, [round(options.prior_share * len(units))]))
     require(len(prior_set) > 1 or not options.prior_share, f"{len(units)} {kind}s are too few to split; add data.")
     if options.keep_repeats:
         declarations.append(f"Equal {kind}s are independent draws, not copies.")
-    kept = _unseen(rest, _seen(config, rest, [] if options.keep_repeats else prior_set), kind)
+    kept = _unseen(rest, _seen(source, rest, [] if options.keep_repeats else prior_set), kind)
     if prior_set:
-        prior_config = override(config, _write_prior_set(config, prior_set, folder) | {"out": folder / PRIOR_RUN})
+        prior_config = override(config, _write_prior_set(source, prior_set, folder) | {"out": folder / PRIOR_RUN})
         fit(prior_config, layer=layer)
         task, weights = load(prior_config.out, place, layer), sha256_of(RunFolder(prior_config.out).weights)
     else:
-        classes = sorted({unit.answer for unit in units}) if config.task == "classification" else []
+        classes = source.classes(units)
         task, weights = untrained_task(config, [], classes, layer).to(place), None
     return Evidence(task, kind, kept, prior_set[:SAMPLE_UNITS], len(rest) - len(kept), declarations, weights)
 
@@ -78,20 +91,20 @@ def from_run(
     `moved` are settings that say where that data is now.
     """
     weights = sha256_of(run.weights)
-    config = task.config if data is None else override(task.config, {"data.test": data})
-    kind = unit_kind(config, "test", options.unit)
-    units = read_units(config, "test", kind, options.block_size, classes_of(task))
+    source = units_of(task.config if data is None else override(task.config, {"data.test": data}))
+    kind = source.kind("test", options.unit)
+    units = source.read("test", kind, options.block_size, task.classes)
     trained, unreadable = override(without_lost_cache(run.read_config()), moved), list[str]()
 
     def known() -> Iterator[Unit]:
         """What can still be read is compared, whatever the user declares about the rest."""
         for split in "train", "valid":
             try:
-                yield from stream_units(trained, split)
+                yield from units_of(trained).stream(split)
             except UserError as error:
                 unreadable.append(_unreadable(error))
 
-    seen = _seen(config, units, known())
+    seen = _seen(source, units, known())
     doubts = _foreign_parts(trained) + (unreadable[:1] or _unconfirmed_data(task, run, trained))
     require(
         options.drop_seen or not any(seen),
@@ -99,13 +112,17 @@ def from_run(
         "certify it. Use other data, or pass --drop_seen to leave them out.",
     )
     declarations = _declared(doubts, options)
-    filled = (unit for unit in stream_units(trained, "train") if unit.text.strip())
+    filled = (unit for unit in units_of(trained).stream("train") if unit.text.strip())
     sample = [] if doubts else list(islice(filled, SAMPLE_UNITS))
     return Evidence(task, kind, _unseen(units, seen, kind), sample, sum(seen), declarations, weights)
 
 
-def _seen(config: Config, units: Sequence[Unit], known: Iterable[Unit]) -> list[bool]:
-    return (seen_in_running_text if config.task == "language" else seen_whole)(units, known)
+def _seen(source: Units, units: Sequence[Unit], known: Iterable[Unit]) -> list[bool]:
+    """Spacing, letter case, the style of quotes and the Unicode form count for nothing.
+
+    The answer for one unit never depends on another, so those that are left are still independent.
+    """
+    return (seen_in_running_text if source.running_text else seen_whole)(units, known)
 
 
 def _unconfirmed_data(task: Any, run: RunFolder, trained: Config) -> list[str]:
@@ -148,13 +165,9 @@ def _unseen(units: Sequence[Unit], seen: Sequence[bool], kind: str) -> list[Unit
     return kept
 
 
-def _write_prior_set(config: Config, units: Sequence[Unit], folder: Path) -> dict[str, Any]:
+def _write_prior_set(source: Units, units: Sequence[Unit], folder: Path) -> dict[str, Any]:
     """Returns the settings under which a run sees that file and nothing else."""
-    if config.task == "language":
-        name, text = "train.txt", "".join(unit.text for unit in units)
-    else:
-        keys = ("text", "label") if config.task == "classification" else (config.data.source, config.data.target)
-        name, text = "train.jsonl", "".join(json.dumps(dict(zip(keys, unit, strict=True))) + "\n" for unit in units)
+    name, text = source.as_file(units)
     path = folder / PRIOR_SET / name
     # An earlier prior's data must stay as it is: that run would refuse to go on, and could no longer be checked.
     require(
@@ -164,3 +177,46 @@ def _write_prior_set(config: Config, units: Sequence[Unit], folder: Path) -> dic
     write_text(path, text)
     cleared = dict.fromkeys(["valid", "test", "hub", "subset", "revision", "text_column"])
     return {"data": cleared | {"train": path, "encoding": "utf-8", "label_column": "label"}}
+
+
+def seen_whole(units: Sequence[Unit], known: Iterable[Unit]) -> list[bool]:
+    """Whether each unit's text is that of a known unit."""
+    texts = [_words(unit.text) for unit in units]
+    found = set(texts).intersection(_words(unit.text) for unit in known)
+    return [text in found for text in texts]
+
+
+def seen_in_running_text(units: Sequence[Unit], known: Iterable[Unit]) -> list[bool]:
+    """Whether much of each unit occurs anywhere in the text that the known units make up.
+
+    Passages that run across line ends find a copy that was cut elsewhere; those within lines, one that was reordered.
+    """
+    across = [_passages(unit.text) for unit in units]
+    within = [[passage for line in unit.text.split("\n") for passage in _passages(line)] for unit in units]
+    found = _occurring({passage for own in across + within for passage in own}, known)
+
+    def share(passages: list[Passage]) -> float:
+        return sum(len(passage) for passage in passages if passage in found) / sum(map(len, passages))
+
+    return [share(a) >= SEEN_SHARE or share(w) >= SEEN_SHARE_OF_LINES for a, w in zip(across, within, strict=True)]
+
+
+def _words(text: str) -> Passage:
+    return tuple(_WORD.findall(unicodedata.normalize("NFC", text).casefold().translate(_STRAIGHT_QUOTES)))
+
+
+def _passages(text: str) -> list[Passage]:
+    """Runs of 16 words that do not overlap. A shorter text is one passage."""
+    words = _words(text)
+    return list(zip(*[iter(words)] * min(len(words), PASSAGE_WORDS), strict=False))
+
+
+def _occurring(wanted: set[Passage], known: Iterable[Unit]) -> set[Passage]:
+    lengths, texts, found = set(map(len, wanted)), (unit.text for unit in known), set[Passage]()
+    words: Passage = ()
+    while lines := list(islice(texts, LINES_AT_ONCE)):
+        words = words[1 - PASSAGE_WORDS :] + _words("\n".join(lines))
+        shifted = [words[start:] for start in range(PASSAGE_WORDS)]
+        for length in lengths:
+            found |= wanted.intersection(zip(*shifted[:length], strict=False))
+    return found

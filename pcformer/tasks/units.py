@@ -1,0 +1,256 @@
+"""How a certificate counts a task's data: in examples, sentence pairs, documents, lines or blocks. Never in tokens."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pcformer.config import DataConfig
+from pcformer.data.batches import Batch, pad_rows
+from pcformer.data.cache import digest_of
+from pcformer.data.classification import Example, LabelledCodec, find_classes, label_key, read_examples, with_classes
+from pcformer.data.corpus import TextCorpus
+from pcformer.data.module import Codec
+from pcformer.data.readers.parallel import read_pairs, split_parts
+from pcformer.data.readers.sources import Split, own_path, reading_config, split_files
+from pcformer.data.readers.tables import Column, is_table, pair_columns, read_table, text_column
+from pcformer.data.readers.text import file_lines
+from pcformer.data.tokenizer import Tokenizer, given_tokenizer, spaced, train_tokenizer
+from pcformer.errors import require
+from pcformer.model.vocabulary import IGNORE
+
+FEWEST_DOCUMENTS = 16
+PASS_ROWS = 32
+UNITS_PER_ENCODING = 4096
+
+_REST_OF_WORD = re.compile(r"\S{0,40}")
+
+
+class Unit(NamedTuple):
+    text: str
+    answer: str = ""
+    """The label or the translation."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Units as a model scores them. The mean loss over units is the sum of `weights` times the rows' losses."""
+
+    weights: np.ndarray
+    sizes: np.ndarray
+    """Anything that orders the rows by length."""
+    batch: Callable[[np.ndarray], Batch]
+
+    def sample(self, count: int, rng: np.random.Generator, batches: int) -> Iterator[Batch]:
+        """Independent batches. The expected mean loss of each is the mean loss over units."""
+        return map(self.batch, rng.choice(len(self.weights), (batches, count), p=self.weights))
+
+    def each_once(self) -> Iterator[tuple[Batch, Tensor]]:
+        order = np.argsort(self.sizes, kind="stable")
+        for rows in np.split(order, range(PASS_ROWS, len(order), PASS_ROWS)):
+            yield self.batch(rows), torch.from_numpy(self.weights[rows])
+
+
+class Units(ABC):
+    """The independent units of a data set. How they are cut does not depend on a tokenizer."""
+
+    name: ClassVar[str]
+    running_text: ClassVar[bool] = False
+    """Whether a model may have seen a unit as part of a longer text, cut at other places."""
+    caveats: ClassVar[tuple[str, ...]] = ()
+    """What a bound on this task does not say."""
+
+    def __init__(self, data: DataConfig) -> None:
+        self.data = data
+
+    @abstractmethod
+    def stream(self, split: Split) -> Iterator[Unit]:
+        """All that a model trained on the split has read, blank units too. Nothing if it has no files of its own."""
+
+    @abstractmethod
+    def columns(self) -> list[Column]:
+        """Where a table holds a unit."""
+
+    @abstractmethod
+    def as_file(self, units: Sequence[Unit]) -> tuple[str, str]:
+        """The name and the content of a training file that holds these units."""
+
+    def kind(self, split: Split, wanted: str | None = None) -> str:
+        """What one unit of this split is called."""
+        require(wanted is None, f"--unit applies to language models. Here the unit is always the {self.name}.")
+        return self.name
+
+    def read(self, split: Split, kind: str, block_size: int, classes: Sequence[str] = ()) -> list[Unit]:
+        """Every unit in the split's own files."""
+        units, path = self._read(split, kind, block_size, classes), own_path(self.data, split)
+        require(units or path, f"There is no {split} split; set {'--data' if split == 'test' else 'data.train'}.")
+        require(units, f"{path} holds no {kind}; {'lower --block_size' if kind == 'block' else 'add some'}.")
+        return units
+
+    def classes(self, units: Sequence[Unit]) -> list[str]:
+        """The classes among the answers, if answers are classes."""
+        return []
+
+    def new_codec(self, units: Sequence[Unit], classes: list[str]) -> Codec:
+        """One that has seen these units only. With none, it reads bytes."""
+        return self._tokenizer([spaced(text) for unit in units for text in unit])
+
+    @classmethod
+    def rows(cls, task: Any, units: Sequence[Unit], whole: bool = True) -> Rows:
+        """One row for each unit. A long text takes several, unless only its start is wanted."""
+
+        def batch(rows: np.ndarray) -> Batch:
+            return cls._batch(task, *zip(*(units[row] for row in rows), strict=True)).to(task.device)
+
+        return Rows(np.full(len(units), 1 / len(units)), np.array([len(unit.text) for unit in units]), batch)
+
+    @staticmethod
+    def _batch(task: Any, texts: Sequence[str], answers: Sequence[str]) -> Batch:
+        return task.batch(texts, answers)
+
+    def _read(self, split: Split, kind: str, block_size: int, classes: Sequence[str]) -> list[Unit]:
+        return [unit for unit in self.stream(split) if unit.text.strip() and unit.answer.strip()]
+
+    def _tokenizer(self, texts: list[str]) -> Tokenizer:
+        data = self.data
+        return given_tokenizer(data.tokenizer) if data.tokenizer else train_tokenizer(data, texts, digest_of(texts))
+
+
+class SentencePairs(Units):
+    name = "sentence pair"
+    caveats = ("Each side is cut at model.context tokens. The bound says nothing about BLEU.",)
+
+    def stream(self, split: Split) -> Iterator[Unit]:
+        data = reading_config(self.data, split)
+        yield from (Unit(*pair) for part in split_parts(self.data, split) for pair in read_pairs(part, data))
+
+    def columns(self) -> list[Column]:
+        return pair_columns(self.data)
+
+    def as_file(self, units: Sequence[Unit]) -> tuple[str, str]:
+        return _as_table(units, self.data.source, self.data.target)
+
+
+class LabelledTexts(Units):
+    name = "example"
+
+    def stream(self, split: Split) -> Iterator[Unit]:
+        yield from map(Unit._make, self._examples(split))
+
+    def columns(self) -> list[Column]:
+        return [text_column(self.data), Column("data.label_column", (self.data.label_column,))]
+
+    def as_file(self, units: Sequence[Unit]) -> tuple[str, str]:
+        return _as_table(units, "text", "label")
+
+    def classes(self, units: Sequence[Unit]) -> list[str]:
+        return find_classes([Example(*unit) for unit in units], self.data)
+
+    def new_codec(self, units: Sequence[Unit], classes: list[str]) -> Codec:
+        return LabelledCodec(self._tokenizer([spaced(unit.text) for unit in units]), classes)
+
+    @staticmethod
+    def _batch(task: Any, texts: Sequence[str], answers: Sequence[str]) -> Batch:
+        """A class that the model does not know is no target, and so counts as an error."""
+        numbers = {label_key(label): number for number, label in enumerate(task.classes)}
+        return task.batch(texts)._replace(targets=torch.tensor([numbers.get(label_key(a), IGNORE) for a in answers]))
+
+    def _read(self, split: Split, kind: str, block_size: int, classes: Sequence[str]) -> list[Unit]:
+        if not (examples := self._examples(split)):
+            return []
+        where = own_path(self.data, split) or f"The {split} split"
+        return [Unit(*one) for one in with_classes(examples, classes or find_classes(examples, self.data), where)]
+
+    def _examples(self, split: Split) -> list[Example]:
+        data = reading_config(self.data, split)
+        return read_examples(split_files(self.data, split), data, data.encoding)
+
+
+class Passages(Units):
+    """Documents, lines or blocks of running text."""
+
+    running_text = True
+
+    def stream(self, split: Split) -> Iterator[Unit]:
+        data = reading_config(self.data, split)
+        yield from (Unit(line) for path in TextCorpus(self.data).files(split) for line in file_lines(path, data))
+
+    def columns(self) -> list[Column]:
+        return [text_column(self.data)]
+
+    def as_file(self, units: Sequence[Unit]) -> tuple[str, str]:
+        return "train.txt", "".join(unit.text for unit in units)
+
+    def kind(self, split: Split, wanted: str | None = None) -> str:
+        if wanted:
+            return wanted
+        files, data = TextCorpus(self.data).files(split), reading_config(self.data, split)
+        documents = chain.from_iterable(_documents(path, data) if is_table(path) else [""] for path in files)
+        return "document" if len(list(islice(documents, FEWEST_DOCUMENTS))) == FEWEST_DOCUMENTS else "block"
+
+    def new_codec(self, units: Sequence[Unit], classes: list[str]) -> Codec:
+        return self._tokenizer([line for unit in units for line in unit.text.split("\n")])
+
+    @classmethod
+    def rows(cls, task: Any, units: Sequence[Unit], whole: bool = True) -> Rows:
+        """Each token is a target once. A window weighs as much of its unit as it has of the unit's tokens."""
+        codec, context = task.codec, task.config.model.context
+        # Training reads running text, in which a line end is the usual thing to start after and the boundary is rare.
+        lead = codec.encode("\n")[-1:] or [codec.boundary_id]
+        windows, shares = [], []
+        for first in range(0, len(units), UNITS_PER_ENCODING):
+            for tokens in codec.encode_batch([unit.text for unit in units[first : first + UNITS_PER_ENCODING]]):
+                ids = np.array(lead + (tokens if whole else tokens[:context]), dtype=np.int32)
+                own = [ids[start : start + context + 1] for start in range(0, max(len(ids) - 1, 1), context)]
+                windows += own
+                shares += [(len(window) - 1) / (len(ids) - 1) if len(own) > 1 else 1.0 for window in own]
+
+        def batch(rows: np.ndarray) -> Batch:
+            inputs, lengths = pad_rows(windows[row][:-1] for row in rows)
+            targets, _ = pad_rows((windows[row][1:] for row in rows), IGNORE)
+            return Batch(inputs, targets, lengths).to(task.device)
+
+        return Rows(np.array(shares) / len(units), np.array([len(window) for window in windows]), batch)
+
+    def _read(self, split: Split, kind: str, block_size: int, classes: Sequence[str]) -> list[Unit]:
+        files, data = TextCorpus(self.data).files(split), reading_config(self.data, split)
+        return [Unit(text) for path in files for text in _cut(path, data, kind, block_size) if text.strip()]
+
+
+def _as_table(units: Sequence[Unit], *keys: str) -> tuple[str, str]:
+    return "train.jsonl", "".join(json.dumps(dict(zip(keys, unit, strict=True))) + "\n" for unit in units)
+
+
+def _cut(path: Path, data: DataConfig, kind: str, block_size: int) -> Iterator[str]:
+    if kind == "line":
+        return (f"{line}\n" for line in file_lines(path, data))
+    if kind == "document":
+        return _documents(path, data)
+    return _blocks(_whole_text(path, data), block_size)
+
+
+def _blocks(text: str, size: int) -> Iterator[str]:
+    """A block runs on to the end of its last word. What is left at the end of the text is no block."""
+    start = 0
+    while rest_of_word := start + size <= len(text) and _REST_OF_WORD.match(text, start + size):
+        yield text[start : rest_of_word.end()]
+        start = rest_of_word.end()
+
+
+def _documents(path: Path, data: DataConfig) -> Iterator[str]:
+    if not is_table(path):
+        return iter([_whole_text(path, data)])
+    rows = (row.cells[0] for row in read_table(path, [text_column(data)], data.encoding))
+    return (text.replace("\r\n", "\n").removesuffix("\n") + "\n" for text in rows if text.strip())
+
+
+def _whole_text(path: Path, data: DataConfig) -> str:
+    return "".join(f"{line}\n" for line in file_lines(path, data))

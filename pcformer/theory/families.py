@@ -1,0 +1,293 @@
+"""Families of tasks to meta-learn on: linear regression, token chains, and the groups of rows in a user's table."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from pcformer.config import Config
+from pcformer.console import say
+from pcformer.data.batches import Batch
+from pcformer.data.classification import class_names, label_key
+from pcformer.data.module import Codec
+from pcformer.data.readers.sources import Split, reading_config, split_files
+from pcformer.data.readers.tables import Column, is_table, read_table
+from pcformer.errors import require
+from pcformer.model import PredictiveDecoderLayer
+from pcformer.tasks.model import TokenModel
+from pcformer.tasks.units import Unit
+from pcformer.theory.arithmetic import FEWEST_UNITS, Smoothing
+from pcformer.theory.losses import FlatModel, Loss, Scores, loss_of, units_of, untrained_task
+from pcformer.theory.options import MetaOptions
+
+SHIFTS = (0.0, 0.1, 0.3, 0.5, 0.8, 1.0)
+TRAINING_TASKS = 500
+SMOOTHING = 0.1
+CHAIN_TOKENS, CHAIN_LENGTH = 8, 17
+
+Group = list[Unit]
+
+
+class Learner(ABC):
+    """What adapts to a task: a function of weights that all tasks share and of each task's own."""
+
+    weights: Tensor
+    """The initial ones. The last `adapted` of them are each task's own."""
+    adapted: int
+    unit: str
+    deviation = 0.1
+    """Where the deviations of the task prior and posterior start."""
+    tasks_at_once = 1
+
+    @abstractmethod
+    def scores(self, shared: Tensor, own: Tensor, batches: Sequence[Batch]) -> Scores:
+        """The mean losses of each task, given its row of `own` and its batch of examples."""
+
+    @abstractmethod
+    def baselines(self, batches: Sequence[Batch]) -> dict[str, float]: ...
+
+    @abstractmethod
+    def named(self, weights: Tensor) -> dict[str, Tensor]: ...
+
+    def in_unit(self, loss: float) -> float:
+        return loss
+
+
+class Regressor(Learner):
+    """A ReLU network that adapts its last layer. With no hidden layer it is linear."""
+
+    unit = "min(1, squared error)"
+    tasks_at_once = 500
+
+    def __init__(self, hidden: Sequence[int]) -> None:
+        layers = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise([2, *hidden, 1]))
+        self.model = FlatModel(layers)
+        self.weights, self.adapted = self.model.weights, [2, *hidden][-1] + 1
+        self.deviation = 0.1 if hidden else 0.3
+
+    def scores(self, shared: Tensor, own: Tensor, batches: Sequence[Batch]) -> Scores:
+        x, y = torch.stack([batch.inputs for batch in batches]), torch.stack([batch.targets for batch in batches])
+        hidden = list(self.named(F.pad(shared, (0, self.adapted))).values())[:-2]
+        for weight, bias in zip(hidden[::2], hidden[1::2], strict=True):
+            x = F.linear(x, weight, bias).relu()
+        squared = ((x * own[:, None, :-1]).sum(-1) + own[:, -1:] - y).square()
+        bounded = squared.nan_to_num(1.0).clamp(max=1).mean(1)
+        return Scores(bounded, bounded, squared.mean(1))
+
+    def baselines(self, batches: Sequence[Batch]) -> dict[str, float]:
+        return {"predicting zero": torch.stack([b.targets for b in batches]).square().clamp(max=1).mean().item()}
+
+    def named(self, weights: Tensor) -> dict[str, Tensor]:
+        return self.model.named(weights)
+
+
+class Transformer(Learner):
+    """A classifier, language model or translator, which adapts all its weights."""
+
+    def __init__(self, model: Any, loss: Loss) -> None:
+        self.model, self.loss, self.unit = FlatModel(model), loss, loss.unit
+        self.weights, self.adapted = self.model.weights, len(self.model.weights)
+
+    def scores(self, shared: Tensor, own: Tensor, batches: Sequence[Batch]) -> Scores:
+        tasks = [self.loss(self.model.logits(w, batch), batch.targets) for w, batch in zip(own, batches, strict=True)]
+        return Scores(*(torch.stack([rows.mean() for rows in kind]) for kind in zip(*tasks, strict=True)))
+
+    def baselines(self, batches: Sequence[Batch]) -> dict[str, float]:
+        evenly = (torch.ones(len(b.targets), dtype=torch.float64) / len(b.targets) / len(batches) for b in batches)
+        return self.loss.baselines(zip(batches, evenly, strict=True))
+
+    def named(self, weights: Tensor) -> dict[str, Tensor]:
+        return self.model.named(weights)
+
+    def in_unit(self, loss: float) -> float:
+        return self.loss.in_unit(loss)
+
+
+class Episode(NamedTuple):
+    """Two independent samples of one task."""
+
+    support: Batch
+    """The m examples to adapt on."""
+    query: Batch
+
+
+class Target(NamedTuple):
+    shift: float | None
+    tv: float | None
+    episodes: list[Episode]
+    """Fresh tasks to measure on, if there are any."""
+
+
+@dataclass(frozen=True)
+class Family:
+    learner: Learner
+    name: str
+    training: Callable[[Generator, int], list[Episode]]
+    """A batch of the tasks that train the meta-parameters."""
+    episodes: list[Episode]
+    """The tasks of the bound."""
+    targets: Iterable[Target]
+    assumptions: list[str] = field(default_factory=list)
+    declared: bool = False
+    """Whether the total variation is the user's word."""
+    codec: Codec | None = None
+
+
+def linear_episodes(rng: Generator, count: int, m: int, shift: float = 0, shift_noise: bool = False) -> list[Episode]:
+    """y = w.x + b + N(0, 0.1^2), with x ~ N(0, I), w ~ N(0, (0.25 + z^2) I) and b ~ N(0, 0.01 + 0.25 z^2)."""
+    slopes = rng.normal(0, np.sqrt(0.25 + shift**2), (count, 1, 2))
+    intercepts = rng.normal(0, np.sqrt(0.01 + 0.25 * shift**2), (count, 1))
+    x = rng.normal(size=(count, 2 * m, 2))
+    y = (x * slopes).sum(-1) + intercepts + rng.normal(0, 0.1 * (1 + shift_noise * shift / 2), (count, 2 * m))
+    return _episodes(torch.from_numpy(x).float(), torch.from_numpy(y).float(), m)
+
+
+def chain_episodes(rng: Generator, count: int, m: int, shift: float = 0, device: str = "cpu") -> list[Episode]:
+    """Markov chains with Dirichlet(0.3) rows. With probability `shift`, a task has Dirichlet(3) rows instead."""
+    concentrations = np.where(rng.random(count) < shift, 3.0, 0.3)
+    tables = rng.gamma(concentrations[:, None, None], size=(count, CHAIN_TOKENS, CHAIN_TOKENS)).cumsum(-1)
+    thresholds = tables[..., :-1] / tables[..., -1:]
+    tokens = [rng.integers(CHAIN_TOKENS, size=(count, 2 * m))]
+    while len(tokens) < CHAIN_LENGTH:
+        rows = thresholds[np.arange(count)[:, None], tokens[-1]]
+        tokens.append((rng.random((count, 2 * m, 1)) >= rows).sum(-1))
+    ids = torch.from_numpy(np.stack(tokens, -1)).to(device)
+    return _episodes(ids[..., :-1], ids[..., 1:].contiguous(), m)
+
+
+def sample_from(episodes: list[Episode], rng: Generator, count: int) -> list[Episode]:
+    return [episodes[index] for index in rng.integers(len(episodes), size=count)]
+
+
+def generated_family(options: MetaOptions, config: Config, device: str) -> Family:
+    m, linear = options.plan().examples, options.family == "linear"
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.seed)
+        if linear:
+            learner: Learner = Regressor([20, 20] if options.learner == "network" else [])
+            name = f"{options.learner or 'linear'} learner on linear tasks"
+        else:
+            require(
+                config.model.context >= CHAIN_LENGTH - 1,
+                f"A chain has {CHAIN_LENGTH} tokens; raise model.context to at least {CHAIN_LENGTH - 1}.",
+            )
+            model = TokenModel(config, CHAIN_TOKENS, PredictiveDecoderLayer).to(device)
+            learner = Transformer(model, Loss(Smoothing(CHAIN_TOKENS, SMOOTHING)))
+            name = f"{config.model.kind} decoder on token chains"
+
+    def episodes(stream: int, count: int, shift: float = 0) -> list[Episode]:
+        rng = np.random.default_rng([config.seed, stream, 2])
+        if linear:
+            return linear_episodes(rng, count, m, shift, options.shift_noise)
+        return chain_episodes(rng, count, m, shift, device)
+
+    tests, shifts = options.test_tasks or (2000 if linear else 100), sorted(set(options.shifts or SHIFTS))
+    return Family(
+        learner,
+        name,
+        partial(sample_from, episodes(0, options.training_tasks or TRAINING_TASKS)),
+        episodes(1, options.bound_tasks or (2000 if linear else 500)),
+        (Target(shift, options.generated_tv(shift), episodes(2, tests, shift)) for shift in shifts),
+    )
+
+
+def _episodes(inputs: torch.Tensor, targets: torch.Tensor, m: int) -> list[Episode]:
+    return [Episode(Batch(x[:m], y[:m]), Batch(x[m:], y[m:])) for x, y in zip(inputs, targets, strict=True)]
+
+
+def grouped_family(options: MetaOptions, config: Config, device: str) -> Family:
+    """The groups are split at random. The tokenizer and the meta-parameters never see those of the bound."""
+    source = units_of(config)
+    m, rng = options.plan().examples, np.random.default_rng([config.data.seed, 3])
+    groups = _read_groups(config, "train", options.group_column)
+    classes = source.classes([unit for group in groups for unit in group])
+    groups = _usable(groups, classes, m)
+    bound_groups, training_groups = _split([groups[index] for index in rng.permutation(len(groups))], options)
+    shifted = _target_groups(config, options.group_column, classes, m)
+    task = untrained_task(config, [unit for group in training_groups for unit in group], classes).to(device)
+
+    def training(rng: Generator, count: int) -> list[Episode]:
+        return [_episode(task, training_groups[i], rng, m) for i in rng.integers(len(training_groups), size=count)]
+
+    tv = options.declared_tv
+    return Family(
+        Transformer(task.model, loss_of(task, SMOOTHING)),
+        f"{config.model.kind} {config.task} model on groups",
+        training,
+        [_episode(task, group, rng, m) for group in bound_groups],
+        [Target(None, tv, [_episode(task, group, rng, m) for group in shifted])] if shifted or tv is not None else [],
+        [
+            f"Assumes that groups of more than {m} rows are independent tasks, each of independent rows.",
+            "Assumes that the names of the classes were known in advance."
+            if classes
+            else "Each row is scored on its first model.context tokens.",
+        ],
+        declared=True,
+        codec=task.codec,
+    )
+
+
+def _target_groups(config: Config, group_column: str, classes: Sequence[str], m: int) -> list[Group]:
+    if not config.data.test:
+        return []
+    groups = _read_groups(config, "test", group_column)
+    if classes:  # Refuses an unknown class: leaving its rows out would flatter the measured risk.
+        class_names((unit.answer for group in groups for unit in group), classes, config.data.test)
+    return _usable(groups, classes, m)
+
+
+def _read_groups(config: Config, split: Split, group_column: str) -> list[Group]:
+    data, files = reading_config(config.data, split), split_files(config.data, split)
+    require(files, f"--family groups needs a table with a column of task names; set data.{split}.")
+    names = Column("--group_column", (group_column,))
+    columns = units_of(replace(config, data=data)).columns()
+    groups: dict[str, Group] = defaultdict(list)
+    for path in files:
+        require(is_table(path), f"{path} is no table; grouped data has to be .csv, .tsv, .jsonl or .parquet.")
+        for number, (group, *cells) in read_table(path, [names, *columns], data.encoding):
+            if all(cell.strip() for cell in cells):
+                require(group.strip(), f"{path}, row {number}: its {group_column} is empty; name a task in every row.")
+                groups[group.strip().casefold()].append(Unit(*cells))
+    return list(groups.values())
+
+
+def _usable(groups: Sequence[Group], classes: Sequence[str], m: int) -> list[Group]:
+    """The groups that have m labelled rows to adapt on, and at least one more to be scored on."""
+    known = set(map(label_key, classes))
+    labelled = ([unit for unit in group if not known or label_key(unit.answer) in known] for group in groups)
+    usable = [group for group in labelled if len(group) > m]
+    require(usable, f"No group has more than {m} usable rows; lower --examples, or check --group_column.")
+    if len(usable) < len(groups):
+        say(f"{len(groups) - len(usable):,} of {len(groups):,} groups are left out: they have {m} rows or fewer.")
+    require(
+        len({tuple(sorted(group)) for group in usable}) == len(usable),
+        "Some groups are copies of others, so they are not independent tasks; remove the copies.",
+    )
+    return usable
+
+
+def _split(groups: list[Group], options: MetaOptions) -> tuple[list[Group], list[Group]]:
+    """The groups of the bound, and those to train on. A hyper-posterior needs none of the second kind."""
+    spare = 0 if options.hyper_posterior else 1
+    n = options.bound_tasks or max(len(groups) // (1 + spare), FEWEST_UNITS)
+    require(
+        len(groups) >= n + spare,
+        f"There are {len(groups):,} usable groups, but {n + spare:,} are needed for a bound on {n:,} tasks; "
+        f"add groups{', or lower --bound_tasks' if n > FEWEST_UNITS else ''}.",
+    )
+    return groups[:n], groups[n:] if spare else []
+
+
+def _episode(task: Any, group: Group, rng: Generator, m: int) -> Episode:
+    units = [group[index] for index in rng.permutation(len(group))[: 2 * m]]
+    rows = task.units.rows(task, units, whole=False)
+    return Episode(rows.batch(np.arange(m)), rows.batch(np.arange(m, len(units))))

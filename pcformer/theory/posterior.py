@@ -1,0 +1,318 @@
+"""The Gaussian prior around a checkpoint, the posterior that is trained from it, and the search among priors."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from pcformer.config import ModelConfig
+from pcformer.console import progress
+from pcformer.tasks.units import Rows
+from pcformer.theory.arithmetic import (
+    certificate_bound,
+    certificate_complexity,
+    gate_kl,
+    relaxed_kl_inverse,
+    standard_kl,
+)
+from pcformer.theory.losses import FlatModel, Loss
+from pcformer.theory.options import BoundOptions
+
+SHARED = "weights"
+_GATE_LOGIT_STEP = 10.0  # Gates have further to go than weights, which are counted in prior deviations.
+_GATE_LOGIT_LIMIT = 12.0
+
+SCALES = (0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3)
+SMOOTHINGS = (0.001, 0.01, 0.05, 0.1, 0.5)
+RHOS = (0.0, 0.5, 0.9)
+
+RATE = 0.01  # In prior deviations, so the mean's own rate is s0 / 100.
+TRIAL_DRAWS = 200
+ROWS_PER_DRAW = 8
+
+# Separate random streams: the final draws must owe nothing to those that trained and chose the posterior.
+TRAINING, TRIAL, FINAL, CHECK = range(4)
+
+_ESTIMATE = attrgetter("estimate")
+_LAYER = re.compile(r"(\w+)\.layers\.(\d+)\.")
+_PROJECTION = re.compile(r"attention\.(query_key_value|key_value|query|output)\.(weight|bias)$")
+
+# The first of these that occurs in a parameter's name gives its module.
+_MODULES = {
+    "positions.": "positions",
+    "vocabulary.": "embedding",
+    "predictor.": "predictor",
+    "memory.": "memory",
+    "error": "error input",
+    "norm.": "norms",
+    "cross_attention.": "cross-attention",
+    "attention.": "attention",
+    "ffn.": "feed-forward",
+    "head.": "classifier head",
+}
+
+
+def head_name(attention: str, head: int) -> str:
+    """`decoder.layers.1.attention` and 2 give `decoder.1.2`; cross-attention gives `cross.1.2`."""
+    stack, _, layer, kind = attention.split(".")[:4]
+    return f"{'cross' if kind == 'cross_attention' else stack}.{layer}.{head}"
+
+
+class Piece(NamedTuple):
+    layer: str
+    module: str
+    head: str | None = None
+    head_type: str | None = None
+    role: str | None = None
+    """Query, key, value or output."""
+
+
+class Layout:
+    """Whose each weight is: a partition into pieces, each with a layer, a module and perhaps a head."""
+
+    def __init__(self, model: FlatModel, config: ModelConfig, head_types: Mapping[str, str]) -> None:
+        self.model, self.config, self.head_types = model, config, head_types
+        self.pieces: list[Piece] = []
+        owners = [self._partition(name, shape).flatten() for name, shape in model.shapes.items()]
+        self.owners = torch.cat(owners).to(model.weights.device)
+        """For each weight, the number of its piece."""
+
+    def spread(self, value: Callable[[Piece], float]) -> Tensor:
+        """For each weight, the value of its piece."""
+        return torch.tensor([value(piece) for piece in self.pieces], device=self.owners.device)[self.owners]
+
+    def totals(self, values: Tensor, attribute: str) -> dict[str, float]:
+        """A value for each weight, summed over pieces that agree in an attribute. Pieces without it are left out."""
+        sums = torch.bincount(self.owners.cpu(), values.cpu().double(), len(self.pieces))
+        totals: dict[str, float] = {}
+        for piece, value in zip(self.pieces, sums.tolist(), strict=True):
+            if (key := getattr(piece, attribute)) is not None:
+                totals[key] = totals.get(key, 0.0) + value
+        return totals
+
+    @cached_property
+    def gate_numbers(self) -> Tensor:
+        """For each weight of an output projection, the number of its head; for any other, -1."""
+        heads = list(self.head_types)
+        return self.spread(lambda piece: heads.index(piece.head) if piece.head and piece.role == "output" else -1)
+
+    @cached_property
+    def predecessors(self) -> Tensor:
+        """For each weight, the place of the same weight in the layer before, or -1 if there is none."""
+        places, parts = self.model.named(torch.arange(len(self.owners))), []
+        for name, own in places.items():
+            before = _LAYER.sub(lambda match: f"{match[1]}.layers.{int(match[2]) - 1}.", name, count=1)
+            linked = before != name and self.model.shapes.get(before) == own.shape
+            parts.append((places[before] if linked else torch.full_like(own, -1)).flatten())
+        return torch.cat(parts).to(self.owners.device)
+
+    def _partition(self, name: str, shape: torch.Size) -> Tensor:
+        """Add the pieces of one parameter, and return the number of each entry's piece."""
+        match, first, heads = _LAYER.match(name), len(self.pieces), self.config.heads
+        layer = f"{match[1]}.{match[2]}" if match else "outside the layers"
+        module = next((module for part, module in _MODULES.items() if part in name), "other")
+        projection = _PROJECTION.search(name) if match else None
+        if projection is None or name.endswith("output.bias"):
+            self.pieces.append(Piece(layer, module))
+            return torch.full(shape, first)
+        roles, names = projection[1].split("_"), [head_name(name, head) for head in range(heads)]
+        self.pieces += [Piece(layer, module, head, self.head_types[head], role) for role in roles for head in names]
+        # Heads that share keys and values own equal parts of them.
+        kv_width = (self.config.kv_heads or heads) * self.config.head_width
+        widths = [kv_width if role in ("key", "value") else self.config.width for role in roles]
+        owners = torch.cat([first + n * heads + torch.arange(width) * heads // width for n, width in enumerate(widths)])
+        return (owners if roles == ["output"] or len(shape) == 1 else owners[:, None]).expand(shape)
+
+
+@dataclass(frozen=True)
+class Prior:
+    """P = N(checkpoint + rho * the displacement of the layer before, s0^2)"""
+
+    scales: Mapping[str, float]
+    """s0 for all weights, under SHARED, and for any head types or roles that have their own."""
+    rho: float = 0.0
+    keep: float | None = None
+    """The probability of keeping each head, if heads are gated."""
+
+    def scale_of(self, piece: Piece) -> float:
+        return next(self.scales[key] for key in (piece.head_type, piece.role, SHARED) if key and key in self.scales)
+
+
+class Posterior(nn.Module):
+    """Q = N(checkpoint + s0 * shift, (s0 * exp(log_ratio))^2), and a Bernoulli gate on each head."""
+
+    def __init__(self, layout: Layout, prior: Prior) -> None:
+        super().__init__()
+        self.layout, self.prior, self.centre = layout, prior, layout.model.weights
+        self.scale = layout.spread(prior.scale_of)
+        self.shift = nn.Parameter(torch.zeros_like(self.centre))
+        self.log_ratio = nn.Parameter(torch.zeros_like(self.centre))
+        self.gate_shift = nn.Parameter(self.centre.new_zeros(0 if prior.keep is None else len(layout.head_types)))
+
+    @property
+    def mean(self) -> Tensor:
+        return self.centre + self.scale * self.shift
+
+    @property
+    def deviation(self) -> Tensor:
+        return self.scale * self.log_ratio.exp()
+
+    @property
+    def keep(self) -> Tensor:
+        """The probability of keeping each head; empty without gates."""
+        prior = self.prior.keep or 0.5
+        logits = math.log(prior / (1 - prior)) + _GATE_LOGIT_STEP * self.gate_shift
+        return logits.clamp(-_GATE_LOGIT_LIMIT, _GATE_LOGIT_LIMIT).sigmoid()
+
+    def draw(self, generator: torch.Generator) -> Tensor:
+        """Weights, with the output projections of closed heads at zero. Gradients pass straight through a gate."""
+        noise = torch.randn(self.centre.shape, generator=generator, device=self.centre.device)
+        weights = self.mean + self.deviation * noise
+        if self.prior.keep is None:
+            return weights
+        keep = self.keep
+        gates = torch.bernoulli(keep.detach(), generator=generator) + (keep - keep.detach())
+        return weights * F.pad(gates, (0, 1), value=1.0)[self.layout.gate_numbers]
+
+    def training_kl(self, head_weights: Tensor | None) -> Tensor:
+        """The KL in working precision, with gradients. `head_weights` has a factor for each weight."""
+        weights = _weight_kl(self.shift, self.log_ratio, self.scale, self.prior.rho, self.layout)
+        total = (weights if head_weights is None else weights * head_weights).sum()
+        if self.prior.keep is None:
+            return total
+        q, p = self.keep, self.prior.keep
+        return total + (q * (q / p).log() + (1 - q) * ((1 - q) / (1 - p)).log()).sum()
+
+    def weight_kl(self, rho: float | None = None) -> Tensor:
+        """Each weight's exact KL in float64, under the prior's own rho unless another is given."""
+        shift, log_ratio, scale = (part.detach().cpu().double() for part in (self.shift, self.log_ratio, self.scale))
+        return _weight_kl(shift, log_ratio, scale, self.prior.rho if rho is None else rho, self.layout).clamp(min=0)
+
+    def gate_kl(self) -> float:
+        return gate_kl(self.keep.tolist(), self.prior.keep or 0.5)
+
+    def kl(self) -> float:
+        """KL(Q, P). It is infinite if training diverged."""
+        if not all(parameter.isfinite().all() for parameter in self.parameters()):
+            return math.inf
+        return self.weight_kl().sum().item() + self.gate_kl()
+
+
+def _weight_kl(shift: Tensor, log_ratio: Tensor, scale: Tensor, rho: float, layout: Layout) -> Tensor:
+    """ln(s0 / s) + (s^2 + rho^2 s'^2 + (m - rho m')^2) / (2 s0^2) - 1/2, where ' marks the layer before."""
+    if not rho:
+        return standard_kl(shift, log_ratio)
+
+    def inherited(standardised: Tensor) -> Tensor:
+        return rho * F.pad(standardised * scale, (0, 1))[layout.predecessors.to(scale.device)] / scale
+
+    return standard_kl(shift - inherited(shift), log_ratio) + inherited(log_ratio.exp()).square() / 2
+
+
+class _Trial(NamedTuple):
+    estimate: float
+    posterior: Posterior
+
+
+def own_scale_names(layout: Layout, options: BoundOptions) -> list[str]:
+    """The groups with an s0 of their own. They depend on the architecture alone, and so does the grid."""
+    if options.own_scales == "head_type":
+        return ["local", "global", *["cross"] * ("cross" in layout.head_types.values())]
+    return ["query", "key", "value", "output"] if options.own_scales == "role" else []
+
+
+def grid_size(layout: Layout, options: BoundOptions, classifies: bool) -> int:
+    """K counts the whole grid, also the points that the search does not visit."""
+    priors = len(SCALES) ** (1 + len(own_scale_names(layout, options))) * (len(RHOS) if options.markov else 1)
+    return priors * (1 if classifies else len(SMOOTHINGS))
+
+
+@dataclass
+class Search:
+    """Chooses a prior from a grid that was fixed beforehand, trains its posterior, and measures that."""
+
+    layout: Layout
+    rows: Rows
+    n: int
+    loss: Loss
+    options: BoundOptions
+    seed: int
+    trials: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def grid_size(self) -> int:
+        return grid_size(self.layout, self.options, self.loss.classifies)
+
+    def bound(self, risk: float, kl: float) -> float:
+        return certificate_bound(risk, self.options.draws, kl, self.n, self.grid_size, self.options.delta)
+
+    def best_posterior(self) -> Posterior:
+        """Try each s0 for all weights; then each for one group at a time, and each rho."""
+        names = own_scale_names(self.layout, self.options)
+        uniform = [Prior(dict.fromkeys([SHARED, *names], scale), keep=self.options.gates) for scale in SCALES]
+        best = min(self._tried(uniform, "the prior's deviation"), key=_ESTIMATE)
+        for name in [*names, *["rho"] * self.options.markov]:
+            best = min(chain([best], self._tried(_neighbours(best.posterior.prior, name), name)), key=_ESTIMATE)
+        return best.posterior
+
+    def train(self, prior: Prior) -> Posterior:
+        """Minimise f(batch loss, c), at a rate that falls to zero so that Adam's jitter does not count as KL."""
+        posterior, options = Posterior(self.layout, prior), self.options
+        optimizer, head_weights = torch.optim.Adam(posterior.parameters(), RATE, eps=1e-12), self._head_weights()
+        rng, generator = self._randomness(TRAINING)
+        for step, batch in enumerate(self.rows.sample(options.batch_size, rng, options.posterior_steps)):
+            risk = self.loss(self.layout.model.logits(posterior.draw(generator), batch), batch.targets).surrogate
+            c = certificate_complexity(posterior.training_kl(head_weights), self.n, self.grid_size, options.delta)
+            optimizer.param_groups[0]["lr"] = RATE * (1 - step / options.posterior_steps)
+            optimizer.zero_grad()
+            relaxed_kl_inverse(risk.mean(), c).backward()
+            optimizer.step()
+        return posterior
+
+    @torch.no_grad()
+    def risk(self, posterior: Posterior, draws: int, stream: int, rows: Rows | None = None) -> float:
+        """The mean loss of independent weight draws, each on its own batch."""
+        (rng, generator), losses = self._randomness(stream), []
+        with progress("Drawing weights", draws) as advance:
+            for batch in (rows or self.rows).sample(ROWS_PER_DRAW, rng, draws):
+                logits = self.layout.model.logits(posterior.draw(generator), batch)
+                losses.append(self.loss(logits, batch.targets).bounded.mean())
+                advance(1)
+        return torch.stack(losses).cpu().double().mean().item()
+
+    def _tried(self, priors: list[Prior], subject: str) -> Iterator[_Trial]:
+        """Each posterior with a rough estimate of its bound. All meet the same batches, so that they compare well."""
+        with progress(f"Choosing {subject}", len(priors)) as advance:
+            for prior in priors:
+                posterior = self.train(prior)
+                risk, kl = self.risk(posterior, min(TRIAL_DRAWS, self.options.draws), TRIAL), posterior.kl()
+                estimate = self.loss.in_unit(self.bound(risk, kl))
+                scales = {f"s0_{name}": scale for name, scale in prior.scales.items()}
+                self.trials.append(scales | {"rho": prior.rho, "kl": kl, "rough_estimate": estimate})
+                advance(1)
+                yield _Trial(estimate, posterior)
+
+    def _head_weights(self) -> torch.Tensor | None:
+        if self.options.head_weights is None:
+            return None
+        weights: dict[str | None, float] = dict(zip(self.layout.head_types, self.options.head_weights, strict=True))
+        return self.layout.spread(lambda piece: float(weights.get(piece.head, 1)))
+
+    def _randomness(self, stream: int) -> tuple[np.random.Generator, torch.Generator]:
+        rng = np.random.default_rng([self.seed, stream, 1])
+        return rng, torch.Generator(self.layout.owners.device).manual_seed(int(rng.integers(2**62)))
+
+
+def _neighbours(prior: Prior, name: str) -> list[Prior]:
+    if name == "rho":
+        return [replace(prior, rho=rho) for rho in RHOS if rho != prior.rho]
+    return [replace(prior, scales={**prior.scales, name: scale}) for scale in SCALES if scale != prior.scales[name]]
