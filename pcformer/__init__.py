@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from pcformer.moved import keep_released_paths
+from pcformer.threads import limit_spinning
 
 if TYPE_CHECKING:
     from pcformer.config import Config, ModelConfig, load_config
@@ -46,6 +47,7 @@ _HOMES = {
 }
 
 keep_released_paths()
+limit_spinning()
 
 
 def __getattr__(name: str) -> Any:

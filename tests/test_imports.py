@@ -9,6 +9,7 @@ ROOT = Path(pcformer.__file__).parent
 ORDER = [
     *(
         "moved",
+        "threads",
         "errors",
         "console",
         "config",
