@@ -1,8 +1,16 @@
-"""Linear maps that keep all of a processor's threads busy while decoding."""
+"""Matrix products, each by the library that is fastest for its shape on this processor."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.flop_counter import register_flop_formula
+
+from pcformer.model import processor
+
+# A call of oneDNN costs as much as MKL takes for about this many multiplications.
+LEAST_MULTIPLICATIONS = 2**22
 
 BLOCK_OUTPUTS = 64
 FEW_ROWS = 256
@@ -20,6 +28,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     For a few rows, the time goes into reading the weights, and MKL leaves most of that to one thread. As a batch of
     products, one for each block of outputs, every thread reads its own share.
     """
+    if _suits_onednn(x, weight):
+        y = torch.ops.pcformer.linear(x.reshape(-1, x.shape[-1]), weight, bias)
+        return y.view(*x.shape[:-1], -1)
     if not _is_thin(x, weight):
         return F.linear(x, weight, bias)
     rows, (blocks, spare) = x.reshape(-1, x.shape[-1]), divmod(len(weight), BLOCK_OUTPUTS)
@@ -30,12 +41,74 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return y if bias is None else y.add_(bias)
 
 
+def product(a: Tensor, b: Tensor, scratch: Tensor | None = None) -> Tensor:
+    """a @ b for two matrices or two stacks of them, outside autograd. It may be written over `scratch`."""
+    if a.ndim == 3:
+        return torch.stack(list(map(product, a, b))) if _suits_onednn(a[0], b[0].T) else a @ b
+    if _suits_onednn(a, b.T):
+        return torch.ops.pcformer.linear(a, b.T, None)
+    return a @ b if scratch is None else torch.mm(a, b, out=scratch[: len(a) * b.shape[1]].view(len(a), -1))
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a @ b, where the total may be more precise than the factors."""
+    if total.dtype != a.dtype or _suits_onednn(a, b.T):
+        total += product(a, b)
+    else:
+        total.addmm_(a, b)
+
+
 def _is_thin(x: Tensor, weight: Tensor) -> bool:
     return (
         not torch.is_grad_enabled()
         and x.is_cpu
+        and weight.is_contiguous()
         and 0 < x.numel() <= FEW_ROWS * x.shape[-1]
         and weight.numel() >= LEAST_WEIGHTS
         and len(weight) > BLOCK_OUTPUTS
         and (torch.compiler.is_compiling() or torch.get_num_threads() > 1)  # The compiler cannot ask.
     )
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    return (
+        processor.PREFERS_ONEDNN
+        and x.is_cpu
+        and x.numel() * len(weight) >= LEAST_MULTIPLICATIONS
+        and x.dtype == weight.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")  # torch gives bfloat16 to oneDNN by itself.
+        and not torch._C._are_functorch_transforms_active()  # torch.func refuses operators with their own gradient.
+    )
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # oneDNN is fast on a weight in either order, but on no other strides.
+    weight = weight if weight.T.is_contiguous() else weight.contiguous()
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+
+
+def _keep_factors(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor | None], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+
+
+def _linear_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    (x, weight), (for_x, for_weight, *for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+    return (
+        linear(gradient, weight.T) if for_x else None,
+        _weight_gradient(gradient, x) if for_weight else None,
+        gradient.sum(0) if any(for_bias) else None,
+    )
+
+
+def _weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
+    """gradient.T @ x. oneDNN copies its first factor into row order, so the narrower one goes first."""
+    return linear(gradient.T, x.T) if gradient.shape[1] <= x.shape[1] else linear(x.T, gradient.T).T
+
+
+# torch has oneDNN's product for inference only. As an operator of ours it has gradients of any order, and compiles.
+torch.library.define("pcformer::linear", "(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+torch.library.impl("pcformer::linear", "cpu", _onednn_linear)
+torch.library.register_fake("pcformer::linear", lambda x, weight, bias: x.new_empty(x.shape[0], weight.shape[0]))
+torch.library.register_autograd("pcformer::linear", _linear_gradients, setup_context=_keep_factors)
+register_flop_formula(torch.ops.pcformer.linear)(lambda x, weight, *_, **__: 2 * x[0] * x[1] * weight[0])

@@ -1,5 +1,6 @@
 """From token ids to vectors and back, and a cross-entropy that never holds all the logits."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from pcformer.config import ModelConfig
-from pcformer.model.linear import linear
+from pcformer.model import processor
+from pcformer.model.linear import add_product, linear, product
 from pcformer.model.transformer import full_precision
 
 
@@ -51,6 +53,7 @@ IGNORE = -100
 _CHUNK_LOGITS = {"cpu": 2**21}
 _ACCELERATOR_CHUNK_LOGITS = 2**28
 _MIN_CHUNK_ROWS = 256
+_LOG2_E = math.log2(math.e)
 
 
 def summed_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
@@ -78,8 +81,10 @@ class _GradientsInForward(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float) -> Tensor:
-        compute = _opaque if torch.compiler.is_compiling() and _is_plain_cpu(weight) else _loss_and_gradients
-        loss, *gradients = compute(hidden, weight, targets, smoothing)
+        compute = _opaque if torch.compiler.is_compiling() and _on_a_processor(weight) else _loss_and_gradients
+        device = weight.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        loss, *gradients = compute(hidden, weight, targets, smoothing, dtype)
         ctx.save_for_backward(*gradients)
         return loss
 
@@ -90,11 +95,12 @@ class _GradientsInForward(torch.autograd.Function):
 
 
 def _loss_and_gradients(
-    hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float
+    hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
-    rows, device = chunk_rows(weight), weight.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    rows = chunk_rows(weight)
     cast_weight, weight_gradient, hidden_gradients, losses = weight.to(dtype), torch.zeros_like(weight), [], []
+    # oneDNN would copy a first factor into row order for every chunk.
+    columns = cast_weight.T.contiguous() if weight.is_cpu and processor.PREFERS_ONEDNN else None
     parts = hidden.to(dtype).split(rows)
     for part, logits, wanted in zip(parts, _logits(parts, cast_weight), targets.split(rows), strict=True):
         loss, odds, totals = _softmax_loss(logits, wanted, smoothing)
@@ -102,12 +108,9 @@ def _loss_and_gradients(
         # Dividing by the totals after the products, where rows are narrow, saves a pass over the logits.
         excess = _less_targets(odds, totals, wanted, smoothing).to(dtype)
         scale = (wanted != IGNORE)[:, None] / totals
-        hidden_gradients.append(excess @ cast_weight * scale)
-        if dtype == weight.dtype:
-            weight_gradient.addmm_(excess.T, (part * scale).to(dtype))
-        else:
-            weight_gradient += excess.T @ (part * scale).to(dtype)
-    return torch.stack(losses).sum(), torch.cat(hidden_gradients).to(hidden.dtype), weight_gradient
+        hidden_gradients.append((excess @ cast_weight if columns is None else product(columns, excess.T).T) * scale)
+        add_product(weight_gradient, excess.T, (part * scale).to(dtype))
+    return torch.stack(losses).sum(), torch.cat(hidden_gradients).to(hidden.dtype).contiguous(), weight_gradient
 
 
 # On a processor, the compiler would only slow it down.
@@ -115,20 +118,19 @@ _opaque = torch.library.custom_op("pcformer::loss_and_gradients", _loss_and_grad
 _opaque.register_fake(lambda hidden, weight, *_: tuple(map(hidden.new_empty, [(), hidden.shape, weight.shape])))
 
 
-def _is_plain_cpu(weight: Tensor) -> bool:
-    return weight.is_cpu and not torch.is_autocast_enabled("cpu")
+def _on_a_processor(weight: Tensor) -> bool:
+    return weight.is_cpu
 
 
 def _logits(parts: Sequence[Tensor], weight: Tensor) -> Iterator[Tensor]:
     """part @ weight.T for each part. Each may overwrite the one before."""
-    if torch.is_grad_enabled() or not _is_plain_cpu(weight):
-        yield from (full_precision(part @ weight.T) for part in parts)
+    if torch.is_grad_enabled() or not _on_a_processor(weight) or parts[0].dtype != weight.dtype:
+        yield from (full_precision(linear(part, weight)) for part in parts)
         return
     # A processor is up to twice as fast when the vocabulary comes first, and in memory that it has touched before.
     scratch = weight.new_empty(len(weight) * len(parts[0]))
     for part in parts:
-        logits = scratch[: len(weight) * len(part)].view(len(weight), len(part))
-        yield full_precision(torch.mm(weight, part.T, out=logits).T)
+        yield full_precision(product(weight, part.T, scratch).T)
 
 
 def _softmax_loss(logits: Tensor, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -138,7 +140,8 @@ def _softmax_loss(logits: Tensor, targets: Tensor, smoothing: float) -> tuple[Te
         wanted = wanted.lerp(logits.mean(-1, keepdim=True), smoothing)
     highest = logits.detach().amax(-1, keepdim=True)
     # Autograd needs the logits as they were. Without it, they are the only large tensor.
-    odds = (logits - highest if logits.requires_grad else logits.sub_(highest)).exp_()
+    odds = logits - highest if logits.requires_grad else logits.sub_(highest)
+    odds = odds.mul_(_LOG2_E).exp2_()  # On a processor, `exp` goes to MKL, which can take three times as long.
     totals = odds.sum(-1, keepdim=True)
     return (totals.log() + (highest - wanted))[:, 0] * (targets != IGNORE), odds, totals
 

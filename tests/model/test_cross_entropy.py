@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from pcformer.model import vocabulary
+from pcformer.model import processor, vocabulary
 from pcformer.model.vocabulary import IGNORE, summed_cross_entropy, token_losses
 
 
@@ -14,10 +14,10 @@ def problem():
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("as_on_a_gpu", [False, True])
-def test_the_chunked_loss_equals_torchs_in_value_and_gradient(smoothing, compiled, as_on_a_gpu, monkeypatch):
-    if as_on_a_gpu:
-        monkeypatch.setattr(vocabulary, "_is_plain_cpu", lambda _: False)
+@pytest.mark.parametrize("hardware", ["mkl", "onednn", "gpu"])
+def test_the_chunked_loss_equals_torchs_in_value_and_gradient(smoothing, compiled, hardware, monkeypatch):
+    monkeypatch.setattr(vocabulary, "_on_a_processor", lambda _: hardware != "gpu")
+    monkeypatch.setattr(processor, "PREFERS_ONEDNN", hardware == "onednn")
     torch.compiler.reset()
     hidden, weight, targets = problem()
     ours = (
