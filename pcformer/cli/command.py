@@ -21,7 +21,6 @@ from pcformer.console import printable, warn
 from pcformer.errors import UserError, did_you_mean, require
 from pcformer.report.table import Table
 from pcformer.runs.files import to_json
-from pcformer.runs.folder import RunFolder
 
 
 def flag(default: Any = MISSING, **reading: Any) -> Any:
@@ -122,14 +121,16 @@ class OnDevice(Command):
 
 @dataclass
 class OpensRun(OnDevice):
-    settings: ClassVar[tuple[str, ...]] = "model.drift.", "data.encoding"
+    settings: ClassVar[tuple[str, ...]] = "model.drift.", "model.context", "data.encoding"
 
     run: Path = flag(metavar="RUN")
-    """a run folder"""
+    """a run folder, or a published model's hub name or folder"""
 
     def load_run(self, *tasks: str) -> Any:
         """The run's trained task, which has to be one of `tasks` if any are named."""
-        task = RunFolder.existing(self.run).read_config().task
+        from pcformer.loading.run import open_model
+
+        task = open_model(self.run).config.task
         needed = " or ".join(tasks)
         require(not tasks or task in tasks, f"{self.run} is a {task} run, and this needs a {needed} run.")
         return pcformer.load(self.run, self.device, overrides=self.overrides)

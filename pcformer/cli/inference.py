@@ -84,7 +84,7 @@ class Evaluate(OpensRun, Measures):
         data, stored = task.config.data, RunFolder(self.run).read_summary().get("data_hashes")
         require(
             (getattr(data, self.split) or data.hub or data.train) != WITHHELD,
-            f"{self.run} is an exported model and has no data of its own; name some with --data.",
+            f"{self.run} is an exported or published model and has no data of its own; name some with --data.",
         )
         held_out = self.split == "valid" and not (data.valid or data.hub)
         if held_out and stored and stored != task.open_data()[0].hashes:
@@ -200,8 +200,10 @@ class Surprise(OpensRun, Measures):
     """also write an .html page or, for frames, an image"""
 
     def execute(self) -> None:
+        from pcformer.loading.run import open_model
+
         require(self.input or self.text is not None, "One of the arguments --input --text is required.")
-        if RunFolder.existing(self.run).read_config().task == "frames":
+        if open_model(self.run).config.task == "frames":
             self._along_frames(self.layer)
         else:
             self._along_text(self.layer)

@@ -9,30 +9,50 @@ import random
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import sentencepiece
+from jinja2 import TemplateError
 
 from pcformer.config import expand_home
 from pcformer.config.data import DataConfig
 from pcformer.console import say, warn
 from pcformer.data.cache import cached
 from pcformer.data.readers.lines import reading
-from pcformer.errors import UserError, require
-from pcformer.runs.files import replacing, write_text
+from pcformer.errors import UserError, in_one_line, require
+from pcformer.runs.files import read_json, replacing, write_json, write_text
 
 MODEL_FILE = "tokenizer.model"
 JSON_FILE = "tokenizer.json"
 BOUNDARY_FILE = "tokenizer.boundary"
+SPECIAL_FILE = "tokenizer.special.json"
 USUAL_BOUNDARIES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 SPACE_MARK = "\u2581"
 REPLACEMENT = "\ufffd"
 LONGEST_WAIT_FOR_A_CHARACTER = 8
 
 _SURROGATE = re.compile("[\ud800-\udfff]")  # How Python passes on undecodable bytes of a command line.
+_CUT = "\ud800"  # No text holds it.
+
+
+Message = Mapping[str, str]
+"""One turn of a chat: its `role` and its `content`."""
+
+
+@dataclass(frozen=True)
+class SpecialTokens:
+    """What a published model says about its tokenizer, beyond the vocabulary."""
+
+    roles: dict[str, str] = field(default_factory=dict)
+    """Tokens under the names that `transformers` gives them, such as `eos_token` and `pad_token`."""
+    end_ids: list[int] = field(default_factory=list)
+    """The tokens with which it ends a text or a turn."""
+    chat_template: str | None = None
 
 
 class Tokenizer(ABC):
@@ -41,6 +61,7 @@ class Tokenizer(ABC):
     """The one special token: it starts a text and ends a translation. No text encodes to it; it decodes to nothing."""
     digest: str
     """A hash that differs between tokenizers that differ."""
+    special = SpecialTokens()
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]: ...
@@ -52,13 +73,22 @@ class Tokenizer(ABC):
     def save(self, folder: Path) -> None:
         """Write the files `tokenizer.*`, from which `load_tokenizer(folder)` makes the same tokenizer."""
 
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """Generation stops at these: the boundary, the model's end tokens, and any other token that is no text."""
+        return frozenset([self.boundary_id])
+
     def encode(self, text: str) -> list[int]:
-        require(not _SURROGATE.search(text), "The text holds bytes that are not UTF-8; check the terminal's encoding.")
+        _require_unicode(text)
         return self.encode_batch([text])[0]
 
     def prompt_ids(self, text: str) -> list[int]:
         """What a model reads in order to continue the text."""
         return [self.boundary_id, *self.encode(text)]
+
+    def chat_ids(self, messages: Sequence[Message], reply: bool = True) -> list[int]:
+        """A conversation in the model's chat template; with `reply`, followed by the start of the model's turn."""
+        raise UserError("This model has no chat template; choose an instruction-tuned one.")
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """One string for each token; together they are `decode(ids)`. A character goes to its first byte's token."""
@@ -80,6 +110,10 @@ class Tokenizer(ABC):
             if len(window) > len(known) or end - context > 2 * LONGEST_WAIT_FOR_A_CHARACTER:
                 context, start = start, end
         return counts
+
+
+def _require_unicode(text: str) -> None:
+    require(not _SURROGATE.search(text), "The text holds bytes that are not UTF-8; check the terminal's encoding.")
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -108,6 +142,10 @@ class SentencePieceTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return self._processor.decode([int(id_) for id_ in ids]) if len(ids) else ""
 
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        return frozenset([self.boundary_id, *filter(self._processor.is_control, range(self.vocab_size))])
+
     def save(self, folder: Path) -> None:
         with replacing(folder / MODEL_FILE) as file:
             file.write(self._model)
@@ -116,12 +154,12 @@ class SentencePieceTokenizer(Tokenizer):
 class JsonTokenizer(Tokenizer):
     """A `tokenizer.json` of the `tokenizers` library. Without `boundary_id`, its end-of-text token is the boundary."""
 
-    def __init__(self, definition: str, boundary_id: int | None = None) -> None:
+    def __init__(self, definition: str, boundary_id: int | None = None, special: SpecialTokens | None = None) -> None:
         try:
             import tokenizers
         except ImportError:
             raise UserError("A tokenizer.json needs an extra: pip install 'pcformer[pretrained]'.") from None
-        self._definition = definition
+        self._definition, self.special = definition, special or SpecialTokens()
         self._tokenizer = tokenizers.Tokenizer.from_str(definition)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -141,13 +179,54 @@ class JsonTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode([int(id_) for id_ in ids if id_ != self.boundary_id], skip_special_tokens=True)
 
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        return frozenset([self.boundary_id, *self.special.end_ids, *self._special_texts])
+
+    def chat_ids(self, messages: Sequence[Message], reply: bool = True) -> list[int]:
+        if not self.special.chat_template:
+            return super().chat_ids(messages, reply)
+        guarded = [{**message, "content": self._with_special_tokens_cut(message["content"])} for message in messages]
+        try:
+            text = self._templater.apply_chat_template(guarded, add_generation_prompt=reply, tokenize=False)
+        except TemplateError as error:
+            raise UserError(f"The model's chat template refuses this conversation: {in_one_line(error)}") from None
+        return [id_ for part in text.split(_CUT) for id_ in self._templater.encode(part, add_special_tokens=False)]
+
+    def for_transformers(self) -> Any:
+        """The same tokenizer as an object of `transformers`, which reads special tokens that a text spells out."""
+        from tokenizers import Tokenizer as Backend
+        from transformers import PreTrainedTokenizerFast
+
+        backend = Backend.from_str(self._definition)
+        roles = self.special.roles or dict.fromkeys(["bos_token", "eos_token"], backend.id_to_token(self.boundary_id))
+        return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=self.special.chat_template, **roles)
+
     def save(self, folder: Path) -> None:
         write_text(folder / BOUNDARY_FILE, f"{self.boundary_id}\n")
+        if self.special != SpecialTokens():
+            write_json(folder / SPECIAL_FILE, asdict(self.special))
         write_text(folder / JSON_FILE, self._definition)
 
-    def __reduce__(self) -> tuple[type, tuple[str, int]]:
+    def __reduce__(self) -> tuple[type, tuple[str, int, SpecialTokens]]:
         # The library's own pickle forgets `encode_special_tokens`.
-        return JsonTokenizer, (self._definition, self.boundary_id)
+        return JsonTokenizer, (self._definition, self.boundary_id, self.special)
+
+    @cached_property
+    def _templater(self) -> Any:
+        return self.for_transformers()
+
+    @cached_property
+    def _special_texts(self) -> dict[int, str]:
+        added = self._tokenizer.get_added_tokens_decoder()
+        return {id_: token.content for id_, token in added.items() if token.special}
+
+    def _with_special_tokens_cut(self, text: str) -> str:
+        """The template's own special tokens are tokens, but those that a message spells out stay text."""
+        _require_unicode(text)
+        for token in self._special_texts.values():
+            text = text.replace(token, token[0] + _CUT + token[1:])
+        return text
 
     def _usual_boundary(self) -> int:
         ids = [id_ for id_ in map(self._tokenizer.token_to_id, USUAL_BOUNDARIES) if id_ is not None]
@@ -167,9 +246,11 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
     try:
         if file.suffix.lower() != ".json":
             return SentencePieceTokenizer(content)
-        boundary = file.with_name(BOUNDARY_FILE)
+        boundary, special = file.with_name(BOUNDARY_FILE), file.with_name(SPECIAL_FILE)
         return JsonTokenizer(
-            content.decode("utf-8-sig"), json.loads(boundary.read_bytes()) if boundary.exists() else None
+            content.decode("utf-8-sig"),
+            json.loads(boundary.read_bytes()) if boundary.exists() else None,
+            SpecialTokens(**read_json(special)) if special.exists() else None,
         )
     except UserError:
         raise
@@ -233,10 +314,14 @@ SEGMENT_CHARACTERS = 1000  # The trainer skips lines of over 4,192 bytes without
 def given_tokenizer(path: str) -> Tokenizer:
     """The tokenizer that `data.tokenizer` names, with a warning if it loses some of the text."""
     tokenizer = load_tokenizer(path)
+    warn_if_lossy(tokenizer, path)
+    return tokenizer
+
+
+def warn_if_lossy(tokenizer: Tokenizer, name: str) -> None:
     probe = "Two  Lines,\n\tindented \u00e9\u4e16.\n"
     if tokenizer.decode(tokenizer.encode(probe)).lstrip() != probe:
-        warn(f"{path} drops line ends, spaces or characters, which flatters word perplexity and bits per byte.")
-    return tokenizer
+        warn(f"{name} drops line ends, spaces or characters, which flatters word perplexity and bits per byte.")
 
 
 def train_tokenizer(config: DataConfig, lines: Iterable[str], key: Any) -> Tokenizer:

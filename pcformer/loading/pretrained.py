@@ -3,92 +3,27 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import count, islice
-from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
-from pcformer.config import Config, ModelConfig, flatten
+from pcformer.config import Config, ModelConfig
+from pcformer.console import say
 from pcformer.data.batches import Batch
 from pcformer.data.classification import LabelledCodec
-from pcformer.data.module import Codec, TaskData
+from pcformer.data.module import TaskData
 from pcformer.data.tokenizer import Tokenizer
-from pcformer.errors import UserError, require
-from pcformer.loading.families import Weights
-from pcformer.loading.origin import Origin
+from pcformer.errors import require
+from pcformer.loading.families.family import Weights, require_placed
 from pcformer.loading.published import PublishedModel
+from pcformer.loading.run import SavedRun, Source, tokenizer_of, within_context
 from pcformer.model.state import real_positions
 from pcformer.model.transformer import Standardiser
 from pcformer.runs.folder import RunFolder
 from pcformer.tasks import Task, task_class
 from pcformer.tasks.model import TaskModel
-
-_SHAPE = [
-    *("width", "layers", "heads", "kv_heads", "activation", "norm", "norm_eps", "bias"),
-    *("positions", "rotary_base", "qk_norm", "tie_embeddings", "scale_embeddings"),
-]
-_ENCODER_SHAPE = ["encoder_layers", "encoder_ffn_ratio"]
-
-
-class EarlierRun:
-    def __init__(self, path: str | Path) -> None:
-        self.folder = folder = RunFolder.existing(path)
-        self.config = folder.read_config()
-        require(folder.weights.is_file(), f"{path} has no model.safetensors yet; let it reach its first validation.")
-        self.codec = task_class(self.config.task).load_codec(folder.path)
-
-    @property
-    def tokenizer(self) -> Tokenizer | None:
-        return tokenizer_of(self.codec)
-
-    @cached_property
-    def origin(self) -> Origin:
-        model, values = self.config.model, flatten(self.config)
-        names = _SHAPE + (_ENCODER_SHAPE if self.config.task == "translation" else [])
-        shape = {f"model.{name}": values[f"model.{name}"] for name in names}
-        ffn_width = self.weights()["decoder.layers.0.ffn.down.weight"].shape[1]
-        inherited = ("model.kind", "model.context", "model.predictive.")
-        defaults = {key: value for key, value in values.items() if key.startswith(inherited)}
-        if model.kind != "predictive":  # A twin has been widened already.
-            defaults["model.ffn_width"] = ffn_width
-        return Origin(
-            shape=shape | {"model.ffn_ratio": ffn_width / model.width},
-            defaults=defaults,
-            positions=model.context if model.positions == "learned" else None,
-        )
-
-    def weights(self) -> Weights:
-        try:
-            weights = load_file(self.folder.weights)
-        except SafetensorError as error:
-            raise UserError(f"{self.folder.weights} is damaged: {error}") from None
-        return _with_added_units_merged(weights, gated=self.config.model.activation == "swiglu")
-
-
-def tokenizer_of(codec: object) -> Tokenizer | None:
-    if isinstance(codec, LabelledCodec):
-        return codec.tokenizer
-    return codec if isinstance(codec, Tokenizer) else None
-
-
-def _with_added_units_merged(weights: Weights, gated: bool) -> Weights:
-    """The units that the earlier run added to its own source are no longer new, so they join the others."""
-    for added in [name for name in weights if ".ffn.added." in name]:
-        name = added.replace(".added.", ".")
-        parts = [weights[name], weights.pop(added)]
-        if name.endswith(".down.weight"):
-            weights[name] = torch.cat(parts, 1)
-        else:  # All gates come before all values.
-            weights[name] = torch.cat([part.unflatten(0, (1 + gated, -1)) for part in parts], 1).flatten(0, 1)
-    return weights
-
-
-Source = PublishedModel | EarlierRun
 
 # The last factor of each path that a source may lack. Gains, filters and gates start at zero in any model.
 _STARTING_AT_ZERO = re.compile(
@@ -98,7 +33,7 @@ _RISKY_RATE_MULTIPLE = 10
 
 
 def open_source(name: str) -> Source:
-    return EarlierRun(name) if RunFolder(name).config.is_file() else PublishedModel(name)
+    return SavedRun(name) if RunFolder(name).config.is_file() else PublishedModel(name)
 
 
 def resolved(config: Config) -> Config:
@@ -108,9 +43,10 @@ def resolved(config: Config) -> Config:
 
 def data_for(source: Source, config: Config, given: TaskData | None = None) -> TaskData:
     """The task's data module with the source's codec, or the user's own once it is seen to have the same tokenizer."""
-    codec = _inherited_codec(source, config)
+    kind = task_class(config.task)
+    codec = kind.inherited_codec(source.tokenizer, source.codec)
     if given is None:
-        return task_class(config.task).data_class(config, codec)
+        return kind.data_class(config, codec)
     given.config = replace(given.config, model=config.model)
     if isinstance(codec, Tokenizer):
         own = tokenizer_of(given.codec)
@@ -119,13 +55,6 @@ def data_for(source: Source, config: Config, given: TaskData | None = None) -> T
             "The data module has another tokenizer than model.pretrained; give it `open_source(name).tokenizer`.",
         )
     return given
-
-
-def _inherited_codec(source: Source, config: Config) -> Codec | None:
-    """Between text and frames only the decoder carries over, and the data makes its own codec."""
-    if config.task != "frames":
-        return source.tokenizer
-    return source.codec if isinstance(source, EarlierRun) and source.config.task == "frames" else None
 
 
 def inherit(source: Source, task: Task, data: TaskData) -> list[str]:
@@ -165,7 +94,7 @@ def notices(source: Source, asked: Config, task: Task, new_parts: list[str]) -> 
         yield (
             f"Warning: train.lr {train.lr:g} may wreck trained weights of this width. Left out, it is {origin.rate:g}."
         )
-    if isinstance(source, EarlierRun) and _changes_error_path(source.config.model, model):
+    if _changes_error_path(source.config.model, model):
         yield (
             f"Warning: {model.pretrained} was trained with another model.kind or model.predictive, "
             "so this run may not start from its loss."
@@ -177,18 +106,23 @@ def _changes_error_path(before: ModelConfig, now: ModelConfig) -> bool:
 
 
 def _fitting_weights(source: Source, task: Task) -> Weights:
-    weights, ours = source.weights(), task.model.state_dict()
+    """The source's weights that have a place in the task's model. For its own task, a published model's all must."""
+    weights = source.merged_weights() if isinstance(source, SavedRun) else source.weights()
     # Drift levels are measured on a run's own data, and a head means nothing for other classes.
-    keep_head = isinstance(source, EarlierRun) and _labels(source.codec) == _labels(task.codec)
-    fitting = {}
-    for name, tensor in weights.items():
-        if name.endswith(".drift.reference") or (name.startswith("head.") and not keep_head):
-            continue
-        if name.endswith(".positions.table.weight"):
-            tensor = tensor[: task.config.model.context]
-        if name in ours and tensor.shape == ours[name].shape:
-            fitting[name] = tensor
-    return fitting
+    stale = () if _labels(source.codec) == _labels(task.codec) else ("head.",)
+    weights = {
+        name: tensor
+        for name, tensor in within_context(weights, task.config.model.context).items()
+        if not name.startswith(stale) and not name.endswith(".drift.reference")
+    }
+    ours = task.model.state_dict()
+    left = [name for name, tensor in weights.items() if name not in ours or tensor.shape != ours[name].shape]
+    if isinstance(source, PublishedModel) and source.config.task == task.config.task:
+        require_placed(left, "this model")
+    if left:
+        size = sum(weights[name].numel() for name in left)
+        say(f"This model has no place for {size:,} weights of {source.name}, such as {left[0]}; they are left out.")
+    return {name: tensor for name, tensor in weights.items() if name not in left}
 
 
 def _labels(codec: object) -> list[str] | None:

@@ -1,6 +1,7 @@
 """A checkpoint in the format of `transformers`, from the Hugging Face hub or a folder. None of its code is run."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -10,16 +11,22 @@ from typing import Any
 
 import torch
 
-from pcformer.config import expand_home
-from pcformer.data.tokenizer import JSON_FILE, MODEL_FILE, JsonTokenizer
+from pcformer.config import Config, expand_home, load_config
+from pcformer.config.paths import WITHHELD
+from pcformer.data.tokenizer import JSON_FILE, MODEL_FILE, JsonTokenizer, warn_if_lossy
 from pcformer.errors import UserError, in_one_line, require
-from pcformer.loading.families import FAMILIES, Weights
+from pcformer.loading.families import FAMILIES
+from pcformer.loading.families.family import Weights, require_placed
 from pcformer.loading.origin import Origin
 
 LONGEST_DEFAULT_CONTEXT = 1024
 CONFIG_FILE = "config.json"
-_VOCABULARY_FILES = [JSON_FILE, MODEL_FILE, "vocab.json"]
-_TOKENIZER_FILES = [*_VOCABULARY_FILES, "merges.txt", "tokenizer_config.json", "*_tokens*.json"]
+_GENERATION_FILE = "generation_config.json"
+_VOCABULARY_FILES = [JSON_FILE, MODEL_FILE, "spiece.model", "vocab.json"]
+_TOKENIZER_FILES = [*_VOCABULARY_FILES, "merges.txt", "tokenizer_config.json", "*_tokens*.json", "chat_template.jinja"]
+# Of torch's format, only tensors are read.
+_WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
+_PLAIN_SENTENCE = "Two words, and then 12 more."
 
 
 class PublishedModel:
@@ -28,60 +35,84 @@ class PublishedModel:
     def __init__(self, name: str) -> None:
         require(find_spec("transformers"), "A published model needs an extra: pip install 'pcformer[pretrained]'.")
         self.name, self.folder = name, expand_home(name)
-        self.revision: str | None = None
         self.is_local = self.folder.is_dir()
-        self._fetch([CONFIG_FILE])
-        self.config = self._read_config()
-        self.family = FAMILIES[self.config.model_type]
-        shape, longest = self.family.shape(self.config), self.config.max_position_embeddings
+        if not self.is_local:
+            self.folder = _cached_snapshot(name) or _snapshot(name, None, [CONFIG_FILE])
+        self.revision = None if self.is_local else self.folder.name
+        self.their_config = theirs = self._read_config()
+        self.family = family = FAMILIES[theirs.model_type]
+        shape, longest = family.settings(theirs), family.longest_context(theirs)
+        defaults = {"model.context": min(longest, LONGEST_DEFAULT_CONTEXT), "model.predictive.standardise": True}
         self.origin = Origin(
             shape={f"model.{key}": value for key, value in shape.items()},
-            defaults={"model.context": min(longest, LONGEST_DEFAULT_CONTEXT), "model.predictive.standardise": True},
+            defaults=defaults | family.defaults(theirs),
             positions=longest if shape["positions"] == "learned" else None,
             revision=self.revision,
         )
 
     @cached_property
-    def tokenizer(self) -> JsonTokenizer:
-        from transformers import AutoTokenizer
+    def config(self) -> Config:
+        """The model as it was published: no new parameters, and no data of its own."""
+        model = {"pretrained": self.name, "kind": "plain", "ffn_width": self.origin.ffn_width}
+        settings = {"task": self.family.task, "model": model, "data.train": WITHHELD}
+        return self.origin.adopt(load_config(overrides=settings))
 
-        self._fetch(_TOKENIZER_FILES)
+    @cached_property
+    def tokenizer(self) -> JsonTokenizer:
+        import transformers
+
+        if not self._has_vocabulary():
+            self._fetch([*_TOKENIZER_FILES, _GENERATION_FILE])
         # Without this, `transformers` makes up an empty tokenizer.
-        present = any((self.folder / name).is_file() for name in _VOCABULARY_FILES)
-        require(present, f"{self.name} has no {JSON_FILE}; save the model's tokenizer beside it.")
+        require(self._has_vocabulary(), f"{self.name} has no {JSON_FILE}; save the model's tokenizer beside it.")
         with self._reading():
-            theirs = AutoTokenizer.from_pretrained(self.folder, config=self.config, trust_remote_code=False)
-            backend, rows = theirs.backend_tokenizer, self.config.vocab_size
-        size = max(backend.get_vocab().values()) + 1
-        require(size <= rows, f"The tokenizer of {self.name} has {size} tokens, but the model has only {rows}.")
-        # The spare rows of a padded embedding take part in the softmax, so each needs a token.
-        backend.add_special_tokens([f"<|spare row {row}|>" for row in range(size, rows)])
-        boundaries = theirs.bos_token_id, theirs.eos_token_id, self.config.bos_token_id
-        return JsonTokenizer(backend.to_str(), next((id_ for id_ in boundaries if id_ in range(rows)), None))
+            config = self.their_config
+            theirs = transformers.AutoTokenizer.from_pretrained(self.folder, config=config, trust_remote_code=False)
+            ours = self.family.read_tokenizer(theirs, config, self._stop_ids())
+        read_back = ours.decode(ours.encode(_PLAIN_SENTENCE)).lstrip()
+        require(
+            read_back == _PLAIN_SENTENCE,
+            f"As transformers {transformers.__version__} builds it, the tokenizer of {self.name} turns "
+            f"{_PLAIN_SENTENCE!r} into {read_back!r}; upgrade transformers, or mend its tokenizer_config.json.",
+        )
+        if self.family.lossless:
+            warn_if_lossy(ours, f"The tokenizer of {self.name}")
+        return ours
+
+    @property
+    def codec(self) -> JsonTokenizer:
+        return self.tokenizer
 
     def download(self) -> None:
-        """Fetch the weights: as safetensors or, failing that, in torch's format, of which only tensors are read."""
-        self._fetch(["model*.safetensors", "model.safetensors.index.json"])
-        if not any(self.folder.glob("model*.safetensors")):
-            self._fetch(["pytorch_model*.bin", "pytorch_model.bin.index.json"])
+        """Fetch the weights, unless they are here."""
+        for file in _WEIGHT_FILES:
+            if not any(map(self._has_whole, _WEIGHT_FILES)):
+                self._fetch([file.replace(".", "*."), f"{file}.index.json"])
 
     def weights(self) -> Weights:
-        from transformers import AutoModelForCausalLM
+        import transformers
 
         self.download()
         with self._reading(), torch.random.fork_rng(devices=[]):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
+            model, loading = getattr(transformers, self.family.auto_class).from_pretrained(
                 self.folder,
-                config=self.config,
+                config=self.their_config,
                 dtype=torch.float32,
                 trust_remote_code=False,
                 weights_only=True,
                 output_loading_info=True,
             )
-        model, loading = loaded
         missing = sorted(loading["missing_keys"])
         require(not missing, f"{self.name} lacks {len(missing)} of its weights ({', '.join(missing):.100}).")
-        return self.family.weights(model)
+        # Older versions of `transformers` saved constants too.
+        unread = [key for key in loading["unexpected_keys"] if not key.endswith((".masked_bias", ".inv_freq"))]
+        require_placed(unread, f"the model that the {CONFIG_FILE} of {self.name} describes")
+        require(
+            not model.config.tie_word_embeddings
+            or model.get_output_embeddings().weight is model.get_input_embeddings().weight,
+            f"{self.name} has tie_word_embeddings, but its output layer differs from its embedding; set it to false.",
+        )
+        return self.family.read_weights(model)
 
     def _read_config(self) -> Any:
         from transformers import AutoConfig
@@ -91,16 +122,30 @@ class PublishedModel:
         with self._reading():
             settings = dict(json.loads(path.read_bytes()))
             kind = str(settings.get("model_type", "unnamed"))
-            require(kind in FAMILIES, f"{self.name} is a {kind:.40} model; pcformer loads {' and '.join(FAMILIES)}.")
+            require(kind in FAMILIES, f"{self.name} is a {kind:.40} model; pcformer loads {', '.join(FAMILIES)}.")
             require(not settings.get("auto_map"), f"{self.name} needs its own code (auto_map), which is never run.")
             require(not settings.get("quantization_config"), f"{self.name} is quantised; choose the full weights.")
             return AutoConfig.for_model(**settings)
 
+    def _stop_ids(self) -> list[int]:
+        path = self.folder / _GENERATION_FILE
+        ids = (json.loads(path.read_bytes()) if path.is_file() else vars(self.their_config)).get("eos_token_id")
+        return [ids] if isinstance(ids, int) else ids or []
+
+    def _has_vocabulary(self) -> bool:
+        return any((self.folder / name).is_file() for name in _VOCABULARY_FILES)
+
+    def _has_whole(self, file: str) -> bool:
+        """Whether this file of weights is here, or else all of its shards."""
+        index = self.folder / f"{file}.index.json"
+        with self._reading():
+            files = json.loads(index.read_bytes())["weight_map"].values() if index.is_file() else [file]
+        return all((self.folder / name).is_file() for name in set(files))
+
     def _fetch(self, patterns: list[str]) -> None:
         """Bring these files into the hub's own cache, all from one commit."""
         if not self.is_local:
-            self.folder = _snapshot(self.name, self.revision, patterns)
-            self.revision = self.folder.name
+            _snapshot(self.name, self.revision, patterns)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -122,6 +167,22 @@ class PublishedModel:
                 logging.enable_progress_bar()
 
 
+def is_hub_name(name: str) -> bool:
+    """Whether it could be OWNER/MODEL. One that starts in a folder here, as runs/typo does, is a mistyped path."""
+    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) is not None and not Path(name.partition("/")[0]).exists()
+
+
+def _cached_snapshot(name: str) -> Path | None:
+    """The hub is asked only for what the cache lacks: on a node without a network, asking fails or hangs."""
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, CONFIG_FILE)
+    except errors.HFValidationError:
+        return None
+    return Path(config).parent if isinstance(config, str) else None
+
+
 def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils import disable_progress_bars
@@ -129,14 +190,13 @@ def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         with disable_progress_bars():
             return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise UserError(
-            f"{name} is neither a folder nor a hub model that is open to you; "
-            "check model.pretrained, or run `hf auth login`."
-        ) from None
+    except errors.HFValidationError:
+        raise UserError(f"{name} is neither a folder nor a hub model; check the name.") from None
+    except errors.RepositoryNotFoundError:
+        problem = "Nor is it a hub model that is open to you; check the name, or run `hf auth login`."
     except Exception as error:
-        reason = in_one_line(error.__cause__ or error)[:200]
-        raise UserError(
-            f"{name} is no folder, and cannot be fetched from the Hugging Face hub: {reason}\n"
-            "Check model.pretrained. Without a network, run `pcformer prepare` elsewhere and share $HF_HOME."
-        ) from None
+        problem = (
+            f"It cannot be fetched from the Hugging Face hub either: {in_one_line(error.__cause__ or error):.200}\n"
+            f"Check the name. Without a network, run `hf download {name}` elsewhere and share $HF_HOME."
+        )
+    raise UserError(f"{name} is not a run folder: it does not exist. {problem}")

@@ -1,55 +1,163 @@
-"""The weights of a run folder."""
+"""Opening a trained model: a run folder, or a published one."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from pcformer.config import override
+from pcformer.config import flatten, override
 from pcformer.config.paths import without_lost_cache
 from pcformer.console import warn
+from pcformer.data.classification import LabelledCodec
+from pcformer.data.module import Codec
+from pcformer.data.tokenizer import Tokenizer
 from pcformer.errors import UserError, in_one_line, require
+from pcformer.loading.families.family import ENCODER_SHAPE, SHAPE, Weights
+from pcformer.loading.origin import Origin
+from pcformer.loading.published import CONFIG_FILE, PublishedModel, is_hub_name
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
 from pcformer.runs.files import replacing
 from pcformer.runs.folder import RunFolder
 from pcformer.tasks import Task, task_class
 
+TaskT = TypeVar("TaskT", bound=Task)
+Device = str | torch.device | None
 
+
+class SavedRun:
+    """A run folder, read as a `PublishedModel` is."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.name, self.folder = str(path), RunFolder.existing(path)
+        probe = self.folder.symbols.exists()
+        require(not probe, f"{path} is a probe's model, which reads no text; open it with `Learner.load`.")
+        self.config = without_lost_cache(self.folder.read_config())
+        trained = self.folder.weights.is_file()
+        require(trained, f"{path} has no model.safetensors yet; it is written at the first validation.")
+
+    @cached_property
+    def codec(self) -> Codec:
+        return task_class(self.config.task).load_codec(self.folder.path)
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return tokenizer_of(self.codec)
+
+    @cached_property
+    def origin(self) -> Origin:
+        model, values = self.config.model, flatten(self.config)
+        names = SHAPE + (ENCODER_SHAPE if "model.encoder_layers" in task_class(self.config.task).reads else ())
+        shape = {f"model.{name}": values[f"model.{name}"] for name in names}
+        ffn_width = self.merged_weights()["decoder.layers.0.ffn.down.weight"].shape[1]
+        inherited = ("model.kind", "model.context", "model.predictive.")
+        defaults = {key: value for key, value in values.items() if key.startswith(inherited)}
+        if model.kind != "predictive":  # A twin has been widened already.
+            defaults["model.ffn_width"] = ffn_width
+        return Origin(
+            shape=shape | {"model.ffn_ratio": ffn_width / model.width},
+            defaults=defaults,
+            positions=model.context if model.positions == "learned" else None,
+        )
+
+    def weights(self) -> Weights:
+        try:
+            return load_file(self.folder.weights)
+        except SafetensorError as error:
+            raise UserError(f"{self.folder.weights} is damaged: {in_one_line(error):.200}") from None
+
+    def merged_weights(self) -> Weights:
+        """With the feed-forward units that the run added to its own source joined to the others."""
+        weights, gated = self.weights(), self.config.model.activation == "swiglu"
+        for added in [name for name in weights if ".ffn.added." in name]:
+            name = added.replace(".added.", ".")
+            parts = [weights[name], weights.pop(added)]
+            if name.endswith(".down.weight"):
+                weights[name] = torch.cat(parts, 1)
+            else:  # All gates come before all values.
+                weights[name] = torch.cat([part.unflatten(0, (1 + gated, -1)) for part in parts], 1).flatten(0, 1)
+        return weights
+
+    def check_layer(self, layer: LayerClass) -> None:
+        with safe_open(self.folder.weights, "pt") as file:
+            check_layer((file.metadata() or {}).get("layer", layer.__name__), layer, self.folder)
+
+
+Source = PublishedModel | SavedRun
+
+
+def open_model(name: str | Path) -> Source:
+    """A run folder, or a published model's folder or hub name. Only its settings are read."""
+    folder = RunFolder(name)
+    published = (folder.path / CONFIG_FILE).is_file() or is_hub_name(str(name))
+    return PublishedModel(str(name)) if published and not folder.config.is_file() else SavedRun(name)
+
+
+@overload
+def load(
+    run: str | Path, device: Device = ..., layer: LayerClass = ..., overrides: Mapping[str, Any] | None = ...
+) -> Task: ...
+@overload
 def load(
     run: str | Path,
-    device: str | torch.device | None = None,
+    device: Device = ...,
+    layer: LayerClass = ...,
+    overrides: Mapping[str, Any] | None = ...,
+    *,
+    task: type[TaskT],
+) -> TaskT: ...
+def load(
+    run: str | Path,
+    device: Device = None,
     layer: LayerClass = PredictiveDecoderLayer,
     overrides: Mapping[str, Any] | None = None,
-) -> Any:
-    """The trained task of a run folder, ready to use, on a GPU if there is one.
+    *,
+    task: type[Task] | None = None,
+) -> Task:
+    """A run folder, or a published model's folder or hub name, ready to use, on a GPU if there is one.
 
     A run that was trained with a layer class of your own needs it passed again: a folder never imports code.
-    `overrides` change settings for this use, such as `{"model.drift.gain": 2}`.
+    `overrides` change settings for this use, such as `{"model.drift.gain": 2}`. `task` is the class that you expect,
+    such as `LanguageTask`, or a subclass of your own; a model of another task is then refused.
     """
-    folder = RunFolder.existing(run)
-    require(not folder.symbols.exists(), f"{run} is a probe's model, which reads no text; open it with `Learner.load`.")
-    device = usable_device(device)
-    config = override(without_lost_cache(folder.read_config()), overrides or {})
+    source, device = open_model(run), usable_device(device)
+    config = override(source.config, overrides or {})
     config.model.check_shape()
-    require(folder.weights.is_file(), f"{run} has no model.safetensors yet; it is written at the first validation.")
-    kind = task_class(config.task)
-    task: Task = kind(config, kind.load_codec(folder.path), layer)
+    kind = task or task_class(config.task)
+    require(
+        issubclass(kind, task_class(config.task)), f"{run} is a {config.task} run, which a {kind.__name__} cannot open."
+    )
+    codec, weights = source.codec, within_context(source.weights(), config.model.context)
+    if isinstance(source, SavedRun):
+        source.check_layer(layer)
+    loaded = kind(config, codec, layer)
     try:
-        with safe_open(folder.weights, "pt") as file:
-            check_layer((file.metadata() or {}).get("layer", layer.__name__), layer, folder)
-        task.model.load_state_dict(load_file(folder.weights))
-    except (SafetensorError, RuntimeError) as error:
-        detail = in_one_line(error)
-        raise UserError(f"{folder.weights} is damaged or does not fit the settings: {detail:.200}") from None
-    decoder, drift = task.model.eval().decoder, config.model.drift
+        loaded.model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise UserError(f"The weights of {run} do not fit the settings: {in_one_line(error):.200}") from None
+    decoder, drift = loaded.model.eval().decoder, config.model.drift
     decoder.control_drift(drift)
     if (drift.gain != 1 or drift.reset_above) and any(path.drift.reference.isinf() for path in decoder.error_paths):
         warn("model.drift.gain and reset_above have no effect until the run has finished.")
-    return task.to(device)
+    return loaded.to(device)
+
+
+def within_context(weights: Weights, context: int) -> Weights:
+    """With each table of learned positions cut to the context."""
+    tables = {name: table for name, table in weights.items() if name.endswith(".positions.table.weight")}
+    for rows in map(len, tables.values()):
+        require(context <= rows, f"This model has learned {rows} positions; lower model.context from {context}.")
+    return weights | {name: table[:context] for name, table in tables.items()}
+
+
+def tokenizer_of(codec: object) -> Tokenizer | None:
+    if isinstance(codec, LabelledCodec):
+        return codec.tokenizer
+    return codec if isinstance(codec, Tokenizer) else None
 
 
 def save_weights(folder: RunFolder, weights: Mapping[str, Tensor], layer_name: str) -> None:
@@ -65,7 +173,7 @@ def check_layer(trained_with: str, layer: LayerClass, folder: RunFolder) -> None
     )
 
 
-def usable_device(device: str | torch.device | None) -> torch.device:
+def usable_device(device: Device) -> torch.device:
     device = device or default_device()
     try:
         torch.zeros(1, device=device).item()

@@ -11,6 +11,8 @@ from tests.support import made_up_text, randomise, tiny_settings
 
 VOCABULARY = 280
 END = "<|endoftext|>"
+TURN_END = "<|end_of_turn|>"
+CHAT = [{"role": "user", "content": "the fox sees"}]
 SHAPES = {
     "gpt2": {"n_embd": 24, "n_layer": 2, "n_head": 4, "n_positions": 32},
     "llama": {
@@ -41,6 +43,17 @@ def save_checkpoint(folder, family, **settings):
     fast = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), eos_token=END)
     fast.save_pretrained(folder)
     return model
+
+
+def save_chat_checkpoint(folder):
+    """Returns the `transformers` tokenizer."""
+    save_checkpoint(folder, "llama", vocab_size=VOCABULARY + 1, eos_token_id=VOCABULARY)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(TURN_END, special_tokens=True)
+    turns = "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}" + TURN_END + "{% endfor %}"
+    tokenizer.chat_template = turns + "{% if add_generation_prompt %}assistant:{% endif %}"
+    tokenizer.save_pretrained(folder)
+    return tokenizer
 
 
 def settings_from(source, folder, overrides=None):

@@ -4,21 +4,29 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, processors
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from tokenizers import Tokenizer, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import pcformer
 from pcformer.cli.main import main
 from pcformer.console import printable
 from pcformer.decoding.sampling import Sampling
 from pcformer.errors import UserError
+from pcformer.loading.families import FAMILIES
+from pcformer.loading.families.llama import Llama
 from pcformer.loading.pretrained import open_source
+from pcformer.model.decoder import count_parameters
+from pcformer.tasks.translation import TranslationTask
 from tests.loading.checkpoints import (
+    CHAT,
     END,
+    SHAPES,
+    TURN_END,
     VOCABULARY,
     assert_same_logits,
     config_from,
     logits_of,
+    save_chat_checkpoint,
     save_checkpoint,
     settings_from,
     some_ids,
@@ -148,6 +156,84 @@ def test_an_incomplete_checkpoint_is_refused(gpt2, tmp_path, file, damage, named
     damage(shutil.copytree(gpt2, tmp_path / "model") / file)
     with pytest.raises(UserError, match=named):
         started(tmp_path / "model", tmp_path)
+
+
+def test_a_weight_that_the_configuration_has_no_place_for_is_refused(gpt2, tmp_path):
+    path = shutil.copytree(gpt2, tmp_path / "model") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"n_layer": 1}))
+    with pytest.raises(UserError, match=r"no place .* transformer\.h\.1"):
+        pcformer.load(path.parent)
+
+
+def test_a_weight_that_a_family_forgets_is_refused(llama, monkeypatch):
+    links = Llama().links(None)
+    monkeypatch.setattr(Llama, "links", lambda *_: links[:-2] + links[-1:])
+    with pytest.raises(UserError, match=r"no place .* model\.norm\.weight"):
+        pcformer.load(llama)
+
+
+@pytest.mark.parametrize("family", SHAPES)
+def test_a_published_model_opens_as_it_is_and_its_family_gives_it_back(tmp_path, family):
+    theirs, ours = save_checkpoint(tmp_path, family), pcformer.load(tmp_path, "cpu")
+    assert count_parameters(ours.model) == count_parameters(theirs)
+    assert_same_logits(logits_of(ours.model, some_ids()), theirs(some_ids()).logits)
+
+    settings = FAMILIES[family].their_settings(ours.config.model)
+    config = AutoConfig.for_model(family, vocab_size=VOCABULARY, max_position_embeddings=32, **settings)
+    FAMILIES[family].write_weights(ours.model.state_dict(), again := AutoModelForCausalLM.from_config(config).eval())
+    assert torch.equal(again(some_ids()).logits, theirs(some_ids()).logits)
+
+
+def test_commands_take_a_published_model_for_a_run(gpt2, tmp_path, capsys):
+    pcformer.fit(config_from(gpt2, tmp_path, {"model.context": 12}))
+    text = str(tmp_path / "valid.txt")
+
+    def printed(command, model, *options):
+        capsys.readouterr()
+        main([command, str(model), "--model.context", "12", *options])
+        return capsys.readouterr().out
+
+    assert printed("generate", gpt2, "--max_tokens", "5") == printed("generate", tmp_path / "run", "--max_tokens", "5")
+    for command, key, option in ("evaluate", "loss", "--data"), ("surprise", "surprisal", "--input"):
+        published, run = (json.loads(printed(command, one, option, text, "--json")) for one in (gpt2, tmp_path / "run"))
+        assert published[key] == pytest.approx(run[key], abs=1e-5)
+    with pytest.raises(UserError, match="has learned 32 positions"):
+        pcformer.load(gpt2, overrides={"model.context": 33})
+    with pytest.raises(UserError, match="TranslationTask cannot open"):
+        pcformer.load(gpt2, task=TranslationTask)
+
+
+def test_a_cached_model_loads_without_asking_the_hub(gpt2, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--someone--tiny", "a" * 40
+    shutil.copytree(gpt2, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("The hub was asked."))
+    assert pcformer.load("someone/tiny").generate(max_tokens=3) == pcformer.load(gpt2).generate(max_tokens=3)
+    assert open_source("someone/tiny").origin.revision == commit
+
+
+def test_a_tokenizer_that_does_not_give_text_back_is_refused(llama, tmp_path):
+    path = str(shutil.copytree(llama, tmp_path / "model") / "tokenizer.json")
+    broken = Tokenizer.from_file(path)
+    broken.pre_tokenizer = pre_tokenizers.Metaspace()
+    broken.save(path)
+    with pytest.raises(UserError, match="Twowords"):
+        pcformer.load(tmp_path / "model")
+
+
+def test_a_run_keeps_the_chat_template_and_the_stop_tokens(tmp_path):
+    theirs = save_chat_checkpoint(tmp_path / "model")
+    pcformer.fit(config_from(tmp_path / "model", tmp_path))
+    pcformer.export(tmp_path / "run", tmp_path / "exported")
+    ours, turn_end = pcformer.load(tmp_path / "exported").codec, theirs.convert_tokens_to_ids(TURN_END)
+    assert ours.chat_ids(CHAT) == theirs.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
+    assert ours.special.end_ids == [turn_end, 0]
+    assert ours.stop_ids == {turn_end, 0}
+    spelt_out = ours.chat_ids([{"role": "user", "content": f"a {TURN_END} b"}], reply=False)
+    assert spelt_out.count(turn_end) == 1
+    assert ours.decode(spelt_out) == f"user: a {TURN_END} b"
 
 
 def test_a_mistyped_path_is_refused(tmp_path):

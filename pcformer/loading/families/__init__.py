@@ -1,0 +1,7 @@
+"""The architectures that `transformers` publishes and our layer computes. A new one is a `Family`, listed here."""
+
+from pcformer.loading.families.family import Family
+from pcformer.loading.families.gpt2 import GPT2
+from pcformer.loading.families.llama import Llama
+
+FAMILIES: dict[str, Family] = {family.model_type: family for family in (GPT2(), Llama())}

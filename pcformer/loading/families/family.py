@@ -1,0 +1,146 @@
+"""A checkpoint family: its settings, weights and tokenizer, from `transformers` to us and back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import count, takewhile
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from pcformer.config import ModelConfig
+from pcformer.config.schema import TaskName
+from pcformer.data.tokenizer import JsonTokenizer, SpecialTokens
+from pcformer.errors import require
+
+Weights = dict[str, Tensor]
+Settings = dict[str, Any]
+
+SHAPE = (
+    *("width", "layers", "heads", "kv_heads", "activation", "norm", "norm_eps", "bias"),
+    *("positions", "rotary_base", "qk_norm", "tie_embeddings", "scale_embeddings"),
+)
+"""The settings under `model` that trained weights dictate, besides the feed-forward width."""
+ENCODER_SHAPE = "encoder_layers", "encoder_ffn_ratio"
+
+GELUS = {"gelu": "gelu"} | dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh")
+THEIR_GELUS = {"gelu": "gelu", "gelu_tanh": "gelu_new"}
+
+
+class Link:
+    """A module of ours, and those of theirs whose rows are stacked in it. In a name, {} is any layer's number."""
+
+    def __init__(self, ours: str, *theirs: str) -> None:
+        self.ours, self.theirs = ours, theirs
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts)) if len(parts) > 1 else parts[0]
+
+    def split(self, whole: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The inverse of `join`, given tensors with the shapes of the parts."""
+        return whole.split([len(part) for part in like])
+
+    def names(self, present: Collection[str]) -> Iterator[tuple[str, list[str]]]:
+        """Our name and theirs for each weight and bias that is `present` in their model."""
+        for kind in "weight", "bias":
+            layers = count() if "{}" in self.ours else [0]
+            names = [f"{module}.{kind}" for module in (self.ours, *self.theirs)]
+            numbered = ([name.format(layer) for name in names] for layer in layers)
+            for ours, *theirs in takewhile(lambda row: row[1] in present, numbered):
+                yield ours, theirs
+
+
+class Family(ABC):
+    """A subclass declares its tables, and extends `settings` and `their_settings` for what needs arithmetic."""
+
+    model_type: ClassVar[str]
+    """As in config.json."""
+    task: ClassVar[TaskName] = "language"
+    auto_class: ClassVar[str] = "AutoModelForCausalLM"
+    lossless: ClassVar[bool] = True
+    """Whether its tokenizers are meant to keep all spaces and characters."""
+
+    renamed: ClassVar[Settings] = {
+        "width": "hidden_size",
+        "layers": "num_hidden_layers",
+        "heads": "num_attention_heads",
+        "tie_embeddings": "tie_word_embeddings",
+    }
+    """Our settings that are theirs under another name."""
+    constants: ClassVar[Settings] = {"qk_norm": False, "scale_embeddings": False}
+    """Our settings that are the same in the whole family."""
+    supported: ClassVar[Mapping[str, Sequence[Any]]] = {}
+    """Their settings of which our layer computes only these values."""
+
+    @abstractmethod
+    def links(self, config: Any) -> list[Link]:
+        """Where each of their modules goes. A tied output layer is no weight of its own, so its link is idle."""
+
+    def settings(self, config: Any) -> Settings:
+        """From their configuration to our settings under `model`. Refuses what our layer would get wrong."""
+        for name, values in self.supported.items():
+            self.require(name, getattr(config, name, values[0]), *values)
+        usual = {name: getattr(ModelConfig(), name) for name in SHAPE}
+        return usual | self.constants | {ours: getattr(config, theirs) for ours, theirs in self.renamed.items()}
+
+    def their_settings(self, model: ModelConfig) -> Settings:
+        """The inverse of `settings`."""
+        return {theirs: getattr(model, ours) for ours, theirs in self.renamed.items()}
+
+    def longest_context(self, config: Any) -> int:
+        return config.max_position_embeddings
+
+    def defaults(self, config: Any) -> Settings:
+        """Further dotted settings that hold unless the user sets them."""
+        return {}
+
+    def read_weights(self, model: Any) -> Weights:
+        """From their model to our state dict."""
+        theirs = {name: parameter.detach() for name, parameter in model.named_parameters()}
+        ours = {
+            name: link.join([theirs.pop(part) for part in parts])
+            for link in self.links(model.config)
+            for name, parts in list(link.names(theirs))
+        }
+        require_placed(theirs, f"pcformer's {self.model_type} model")
+        return ours
+
+    @torch.no_grad()
+    def write_weights(self, weights: Weights, model: Any) -> None:
+        """The inverse of `read_weights`: fills their model."""
+        ours, theirs = dict(weights), dict(model.named_parameters())
+        for link in self.links(model.config):
+            for name, parts in list(link.names(theirs)):
+                targets = [theirs.pop(part) for part in parts]
+                for target, values in zip(targets, link.split(ours.pop(name), targets), strict=True):
+                    target.copy_(values)
+        require_placed([*ours, *theirs], f"a {self.model_type} checkpoint")
+
+    def read_tokenizer(self, theirs: Any, config: Any, stop_ids: Sequence[int]) -> JsonTokenizer:
+        backend, rows = theirs.backend_tokenizer, config.vocab_size
+        size = max(backend.get_vocab().values()) + 1
+        require(size <= rows, f"The tokenizer has {size} tokens, but the model has only {rows}.")
+        # The spare rows of a padded embedding take part in the softmax, so each needs a token.
+        backend.add_special_tokens([f"<|spare row {row}|>" for row in range(size, rows)])
+        boundaries = theirs.bos_token_id, theirs.eos_token_id, getattr(config, "bos_token_id", None)
+        special = SpecialTokens(
+            roles={role: token for role, token in theirs.special_tokens_map.items() if isinstance(token, str)},
+            end_ids=[id_ for id_ in dict.fromkeys([*stop_ids, theirs.eos_token_id]) if id_ in range(rows)],
+            chat_template=theirs.get_chat_template() if theirs.chat_template else None,
+        )
+        return JsonTokenizer(backend.to_str(), next((id_ for id_ in boundaries if id_ in range(rows)), None), special)
+
+    def write_tokenizer(self, ours: JsonTokenizer) -> Any:
+        return ours.for_transformers()
+
+    def require(self, name: str, value: Any, *supported: Any) -> None:
+        require(
+            value in supported,
+            f"This {self.model_type} model has {name} {value}, and pcformer's layer computes only "
+            f"{' or '.join(map(str, supported))}; choose another model.",
+        )
+
+
+def require_placed(names: Collection[str], where: str) -> None:
+    """Without one of its weights, a model would run and be wrong."""
+    require(not names, f"Some weights have no place in {where}: {', '.join(sorted(names)):.200}.")
