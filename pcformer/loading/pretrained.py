@@ -1,6 +1,5 @@
 """Starting a run from `model.pretrained`: a published model, or an earlier run."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count, islice
@@ -19,16 +18,13 @@ from pcformer.errors import require
 from pcformer.loading.families.family import Weights, require_placed
 from pcformer.loading.published import PublishedModel
 from pcformer.loading.run import SavedRun, Source, tokenizer_of, within_context
+from pcformer.model import start_at_zero
 from pcformer.model.state import real_positions
 from pcformer.model.transformer import Standardiser
 from pcformer.runs.folder import RunFolder
 from pcformer.tasks import Task, task_class
 from pcformer.tasks.model import TaskModel
 
-# The last factor of each path that a source may lack. Gains, filters and gates start at zero in any model.
-_STARTING_AT_ZERO = re.compile(
-    r"\.(ffn\.up_error|ffn\.added\.down|cross_attention\.output|error_path\.(.+\.)?output)\."
-)
 _RISKY_RATE_MULTIPLE = 10
 
 
@@ -67,9 +63,7 @@ def inherit(source: Source, task: Task, data: TaskData) -> list[str]:
         f"This model has no parts that {task.config.model.pretrained} lacks, so train.new_parts_only would train "
         "nothing; leave it out, or choose another model.kind.",
     )
-    for name in new_parts:
-        if _STARTING_AT_ZERO.search(name):
-            torch.nn.init.zeros_(model.get_parameter(name))
+    start_at_zero(model, new_parts)
     unmeasured = [
         module
         for name, module in model.named_modules()

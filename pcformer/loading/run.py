@@ -138,7 +138,7 @@ def load(
     try:
         loaded.model.load_state_dict(weights)
     except RuntimeError as error:
-        raise UserError(f"The weights of {run} do not fit the settings: {in_one_line(error):.200}") from None
+        raise UserError(f"The model in {run} does not fit the settings: {in_one_line(error):.200}") from None
     decoder, drift = loaded.model.eval().decoder, config.model.drift
     decoder.control_drift(drift)
     if (drift.gain != 1 or drift.reset_above) and any(path.drift.reference.isinf() for path in decoder.error_paths):
