@@ -73,12 +73,12 @@ def run(function: Callable[..., Any], *args: Any, env: Mapping[str, str] | None 
 
 
 def _run(pipe: Connection, env: dict[str, str], function: Callable[..., Any], args: tuple) -> None:
-    from pcformer.training import workers
+    from pcformer.training import distributed
 
     os.setsid()
     os.environ.clear()
     os.environ.update(env)
-    workers.START_METHOD = "fork"  # Safe until this process has used threads, a GPU or FSDP.
+    distributed.START_METHOD = "fork"  # Safe until this process has used threads, a GPU or FSDP.
     pipe.send(os.getpid())
     for stream in 1, 2:
         os.dup2(pipe.fileno(), stream)

@@ -12,9 +12,8 @@ if TYPE_CHECKING:
     from pcformer.loading.export import export
     from pcformer.loading.run import load
     from pcformer.model import Decoder, PredictiveDecoderLayer, free_energy
-    from pcformer.training.fit import fit
+    from pcformer.training.fit import fit, lightning_parts, prepare
     from pcformer.training.module import TrainingModule
-    from pcformer.training.start import lightning_parts, prepare
 
 __version__ = "0.1.0"
 
@@ -41,9 +40,8 @@ _HOMES = {
     "loading.export": ["export"],
     "loading.run": ["load"],
     "model": ["Decoder", "PredictiveDecoderLayer", "free_energy"],
-    "training.fit": ["fit"],
+    "training.fit": ["fit", "lightning_parts", "prepare"],
     "training.module": ["TrainingModule"],
-    "training.start": ["lightning_parts", "prepare"],
 }
 
 keep_released_paths()

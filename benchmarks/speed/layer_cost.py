@@ -14,7 +14,7 @@ from pcformer import Decoder
 from pcformer.model import ForwardContext
 from pcformer.model.error_path import ErrorPath
 from pcformer.report.table import Cell
-from pcformer.training.allocator import reuse_freed_memory
+from pcformer.training.hardware import reuse_freed_memory
 
 LENGTHS = [1024, 10240]
 

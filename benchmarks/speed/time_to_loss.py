@@ -16,7 +16,7 @@ from pcformer.data.batches import Batch
 from pcformer.data.language import LanguageData
 from pcformer.data.readers.text import stdlib_files
 from pcformer.runs.folder import RunFolder
-from pcformer.training.allocator import reuse_freed_memory
+from pcformer.training.hardware import reuse_freed_memory
 from pcformer.training.optimizer import Schedule
 
 FIRST_PEER_RATE, FIRST_OWN_RATE = 1e-3, 6e-3

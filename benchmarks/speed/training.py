@@ -14,7 +14,7 @@ from benchmarks.speed.shapes import DEVICE, OURS, PEERS, PeerLoss, Shape, autoca
 from pcformer.data.batches import Batch, StepBatch
 from pcformer.data.language import LanguageData
 from pcformer.tasks.model import objective
-from pcformer.training.allocator import reuse_freed_memory
+from pcformer.training.hardware import reuse_freed_memory
 from pcformer.training.optimizer import MuonAdamW
 
 ENDLESS = {"train.steps": 10**6, "train.eval_every": 10**6, "train.checkpoint_every": 10**6}

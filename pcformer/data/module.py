@@ -33,7 +33,6 @@ class TaskData(LightningDataModule, ABC, Generic[CodecT]):
         super().__init__()
         self.config = config
         self.given_codec = codec
-        self.next_step = 0
 
     @property
     @abstractmethod
@@ -87,17 +86,12 @@ class TaskData(LightningDataModule, ABC, Generic[CodecT]):
         batches, limit = self.evaluation_batches("valid"), self.config.train.eval_tokens
         every = 1 if limit is None else max(1, len(batches) * self.evaluation_batch_tokens // limit)
         rank, world_size = self.place()
-        return _Shard(batches[::every][rank::world_size])
+        # A rank without a batch would skip Lightning's validation, and leave the others waiting for it.
+        return _Shard(batches[::every][rank::world_size] or [None])
 
     def place(self) -> tuple[int, int]:
         """This process's rank, and how many there are."""
         return (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"next_step": self.next_step}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.next_step = state_dict["next_step"]
 
 
 class CorpusData(TaskData[Tokenizer], Generic[CorpusT]):
@@ -125,7 +119,7 @@ class CorpusData(TaskData[Tokenizer], Generic[CorpusT]):
 
 
 class _Steps:
-    """The whole run as one long epoch."""
+    """The whole run as one long epoch, from the step that the module in training has reached."""
 
     def __init__(self, data: TaskData) -> None:
         self.data = data
@@ -134,17 +128,17 @@ class _Steps:
         return self.data.config.train.steps
 
     def __iter__(self) -> Iterator[StepBatch]:
-        while self.data.next_step < len(self):
-            self.data.next_step += 1
-            yield self.data.step_batch(self.data.next_step - 1, *self.data.place())
+        trainer = self.data.trainer
+        for step in range(getattr(trainer and trainer.lightning_module, "step", 0), len(self)):
+            yield self.data.step_batch(step, *self.data.place())
 
 
 class _Shard:
-    def __init__(self, batches: Sequence[Batch]) -> None:
+    def __init__(self, batches: Sequence[Batch | None]) -> None:
         self.batches = batches
 
     def __len__(self) -> int:
         return len(self.batches)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Batch | None]:
         return iter(self.batches)

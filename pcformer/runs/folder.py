@@ -76,6 +76,7 @@ class RunFolder:
         self.summary = self.path / "summary.json"
         self.report = self.path / "report.html"
         self.wandb_id = self.path / "wandb-id"
+        self.lightning = self.path / "lightning"
         self.diverged = self.path / "diverged"
         self.origin = self.path / "pretrained.json"
         self.symbols = self.path / "symbols.json"

@@ -1,33 +1,329 @@
-"""What follows a step, as each falls due: validation, logging, checkpoints and stopping."""
+"""What follows a step of `fit`: stopping, validation, the check for divergence, logging and checkpoints.
+
+Every rank takes the same branches, since most of them communicate. Only rank 0 writes.
+"""
 
 import math
+import signal
+import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+import torch
+from lightning.pytorch import Callback, Trainer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column
-from torch import Tensor
 
 from pcformer.config import Config
-from pcformer.console import console, say
-from pcformer.errors import require
+from pcformer.console import console, say, warn
+from pcformer.errors import RunStopped, require
 from pcformer.loading.run import save_weights
 from pcformer.model.decoder import training_flops_per_token
 from pcformer.runs.files import write_text
 from pcformer.runs.folder import Row, RunFolder
 from pcformer.runs.resuming import CURES_FOR_DIVERGENCE, essential_settings
 from pcformer.training import distributed
-from pcformer.training.checkpoints import Checkpoint, save_checkpoint
-from pcformer.training.distributed import whole
+from pcformer.training.checkpoints import Checkpoint, is_plain, save_checkpoint
+from pcformer.training.distributed import SIGNAL_NAMES, SIGNALS, local, whole
 from pcformer.training.hardware import peak_flops
-from pcformer.training.start import Start
-from pcformer.training.stopping import StopRequests
+from pcformer.training.module import TrainingModule
+
+
+def run_callbacks(
+    module: TrainingModule, folder: RunFolder, stop: "StopRequests", users: Sequence[Callback], is_writer: bool
+) -> list[Callback]:
+    """In the order in which they act. The user's come first, so that a checkpoint holds what they have done."""
+    config, throughput = module.config, Throughput(module)
+    displays: list[Display] = [WandbTracker(config, folder)] if is_writer and config.log.wandb != "disabled" else []
+    displays += [ProgressBar(module.step, config.train.steps)] if is_writer and config.log.progress else []
+    return [
+        *users,
+        RankAgreement(module),
+        Stopper(module, stop),
+        ValidationSchedule(module),
+        DivergenceGuard(module, folder),
+        throughput,
+        *displays,
+        MetricsLogger(module, folder, throughput, displays),
+        Checkpointer(module, folder, throughput, users),
+    ]
+
+
+class TrainingFailed(RunStopped):
+    """Raised on every rank after the same step."""
+
+
+class Due(NamedTuple):
+    validation: bool
+    log: bool
+    checkpoint: bool
+
+
+class RunCallback(Callback):
+    def __init__(self, module: TrainingModule) -> None:
+        self.module, self.state, self.config = module, module.state, module.config
+
+    def due(self, trainer: Trainer) -> Due:
+        """What the latest step calls for."""
+        step, train = self.state.step, self.config.train
+        validation = step == train.steps or step % train.eval_every == 0
+        log = validation or step == 1 or step % self.config.log.every == 0
+        return Due(validation, log, checkpoint=trainer.should_stop or step % train.checkpoint_every == 0)
+
+
+class RankAgreement(RunCallback):
+    def setup(self, *_: Any, **__: Any) -> None:
+        own = {"step": self.state.step, "data": self.state.data_hashes} | essential_settings(self.config)
+        differing = sorted({key for other in distributed.gathered(own) for key in own if other[key] != own[key]})
+        require(
+            not differing,
+            f"The processes disagree on {', '.join(differing)}.\n"
+            "Every node needs the same command, the same data, and --out on a file system that they share.",
+        )
+
+
+# Wrappers such as `timeout` pass on a signal that the terminal has already delivered.
+ECHO_SECONDS = 1.0
+
+BY_CALLBACK, _OUT_OF_TIME = "a callback", "train.max_time"
+_REASONS = [None, BY_CALLBACK, _OUT_OF_TIME, *SIGNAL_NAMES]
+
+
+class Interrupted(BaseException):
+    """A signal that is obeyed at once. As with KeyboardInterrupt, no `except Exception` may swallow it."""
+
+
+class StopRequests:
+    """While steps run, a signal only sets a flag, and all ranks act on it after the same step."""
+
+    def __init__(self, max_seconds: float) -> None:
+        self.deadline = time.monotonic() + max_seconds
+        self.signal: str | None = None
+        self.reason: str | None = None
+        """What the ranks last agreed on."""
+        self._signalled_at = 0.0
+        self._deferring = False
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Turn the signals into `Interrupted` for a while. Python lets only the main thread do so."""
+        signals = SIGNALS if threading.current_thread() is threading.main_thread() else []
+        previous = {number: signal.signal(number, self._on_signal) for number in signals}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """While there is work to save, signals wait for `agree`. Only a second Ctrl-C does not."""
+        before, self._deferring = self._deferring, True
+        try:
+            yield
+        finally:
+            self._deferring = before
+
+    def agree(self, callback_asked: bool, device: torch.device) -> None:
+        """Find out why any rank wants to stop. Every rank has to ask at once."""
+        late = time.monotonic() > self.deadline
+        own = self.signal or (_OUT_OF_TIME if late else BY_CALLBACK if callback_asked else None)
+        self.reason = _REASONS[distributed.largest(_REASONS.index(own), device)]
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        name, now = signal.Signals(number).name, time.monotonic()
+        if self.signal is None:
+            self.signal, self._signalled_at = name, now
+            if not self._deferring:
+                raise Interrupted(name)
+        elif name == "SIGINT" and now > self._signalled_at + ECHO_SECONDS:
+            raise Interrupted(name)
+
+
+class Stopper(RunCallback):
+    """A request to stop after a step pauses the run. One after a validation is early stopping, which finishes it."""
+
+    def __init__(self, module: TrainingModule, requests: StopRequests) -> None:
+        super().__init__(module)
+        self.requests = requests
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if self.state.step < self.config.train.steps:
+            self.requests.agree(trainer.should_stop, self.module.device)
+            trainer.should_stop = self.requests.reason is not None
+
+    def on_validation_start(self, trainer: Trainer, *_: Any) -> None:
+        self.stopping, trainer.should_stop = trainer.should_stop, False
+
+    def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
+        early = bool(distributed.largest(int(trainer.should_stop), self.module.device))
+        trainer.should_stop = early or self.stopping
+        if early and self.state.step < self.config.train.steps:
+            self.state.stopped_short_of, self.requests.reason = self.config.train.steps, None
+
+
+class ValidationSchedule(RunCallback):
+    """Lightning's own schedule would also validate before a pause, which could change the weights that are selected."""
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        trainer.limit_val_batches = float(self.due(trainer).validation)
+
+
+class DivergenceGuard(RunCallback):
+    """Nothing of a diverged step is written. It looks only when something would be, since that waits for the GPU."""
+
+    def __init__(self, module: TrainingModule, folder: RunFolder) -> None:
+        super().__init__(module)
+        self.folder = folder
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        due, device = self.due(trainer), self.module.device
+        if any(due) and (bad_steps := distributed.largest(int(self.module.tally.bad_steps), device)):
+            self._fail(trainer, "The loss or its gradient", self.state.step - bad_steps + 1)
+        if due.validation or due.checkpoint:
+            spoilt = not all(local(parameter).isfinite().all() for parameter in self.module.parameters())
+            if distributed.largest(int(spoilt), device):
+                self._fail(trainer, "The weights", self.state.step)
+
+    def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
+        if not math.isfinite(self.module.validation_metrics["valid/loss"]):
+            self._fail(trainer, "The validation loss", self.state.step)
+
+    def _fail(self, trainer: Trainer, what: str, step: int) -> NoReturn:
+        message = f"{what} became NaN or infinite at step {step}."
+        if trainer.is_global_zero:
+            with suppress(OSError):
+                write_text(self.folder.diverged, message + "\n")
+        raise TrainingFailed(f"{message} Lower train.lr: after this, {', '.join(CURES_FOR_DIVERGENCE)} may change.")
+
+
+class Throughput(RunCallback):
+    """Keeps the state's tokens and times. Validation and saving count as wall time only."""
+
+    def on_train_start(self, *_: Any) -> None:
+        self.flops_per_token = training_flops_per_token(self.module.task.model, self.config.model)
+        self.tokens_at_start, self.step, self.clock = self.state.tokens, self.state.step, time.perf_counter()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if not any(self.due(trainer)):
+            return
+        state, tokens, seconds = self.state, self.tokens_at_start + int(self.module.tally.tokens), self.lap()
+        speed, self.seconds_per_step = (tokens - state.tokens) / seconds, seconds / (state.step - self.step)
+        state.tokens, self.step = tokens, state.step
+        state.train_seconds += seconds
+        self.metrics = {"tokens": tokens, "train_seconds": state.train_seconds, "tokens_per_second": speed}
+        if peak := peak_flops(self.module.device):
+            self.metrics["flops_share"] = speed * self.flops_per_token / (peak * trainer.world_size)
+
+    def lap(self) -> float:
+        """Add the seconds since the last lap to the wall time."""
+        before, self.clock = self.clock, time.perf_counter()
+        self.state.wall_seconds += self.clock - before
+        return self.clock - before
+
+
+class Writer(RunCallback):
+    """Acts once for each step, after its validation if it has one."""
+
+    def __init__(self, module: TrainingModule, folder: RunFolder, throughput: Throughput) -> None:
+        super().__init__(module)
+        self.folder, self.throughput = folder, throughput
+
+    def after_step(self, trainer: Trainer, due: Due) -> None:
+        raise NotImplementedError
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if not (due := self.due(trainer)).validation:
+            self.after_step(trainer, due)
+
+    def on_validation_end(self, trainer: Trainer, *_: Any) -> None:
+        self.after_step(trainer, self.due(trainer))
+
+    def on_rank_zero(self, trainer: Trainer, write: Callable[[], None]) -> None:
+        failure = None
+        try:
+            if trainer.is_global_zero:
+                write()
+        except OSError as error:
+            failure = f"Could not write to {self.folder.path} at step {self.state.step}: {error.strerror or error}."
+        if failure := distributed.gathered(failure)[0]:
+            raise TrainingFailed(failure)
+
+
+class MetricsLogger(Writer):
+    """Writes metrics.jsonl, and hands each of its rows to the displays."""
+
+    def __init__(
+        self, module: TrainingModule, folder: RunFolder, throughput: Throughput, displays: Sequence["Display"]
+    ) -> None:
+        super().__init__(module, folder, throughput)
+        self.displays = displays
+
+    def after_step(self, trainer: Trainer, due: Due) -> None:
+        if due.log:
+            row = {"step": self.state.step, **self.module.training_metrics(), **self.throughput.metrics}
+            row |= self.module.validation_metrics if due.validation else {}
+            self.on_rank_zero(trainer, lambda: self.folder.metrics.append(row))
+            for display in self.displays:
+                display.show(row, self.throughput.seconds_per_step)
+
+
+class Checkpointer(Writer):
+    """Saves the weights that `train.select` picks, and checkpoints, which hold the state of the user's callbacks."""
+
+    def __init__(
+        self, module: TrainingModule, folder: RunFolder, throughput: Throughput, users: Sequence[Callback]
+    ) -> None:
+        super().__init__(module, folder, throughput)
+        self.users = list(users)
+
+    def setup(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        # Lightning's callbacks read the step as `trainer.global_step`, which would otherwise count from this start.
+        trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = self.state.step
+        for callback in self.users:
+            if saved := self.state.callbacks.get(callback.state_key):
+                callback.load_state_dict(saved)
+
+    def after_step(self, trainer: Trainer, due: Due) -> None:
+        if not (due.validation or due.checkpoint):
+            return
+        weights = self.module.whole_weights()
+        if due.validation:
+            self.on_rank_zero(trainer, lambda: self._select(weights))
+        if due.checkpoint:
+            # Every rank takes part in gathering the optimiser's state, and only one keeps it.
+            tensors = ((name, whole(tensor)) for name, tensor in self.module.optimizer.named_state().items())
+            optimizer = {name: tensor.cpu() for name, tensor in tensors if trainer.is_global_zero}
+            self.on_rank_zero(trainer, lambda: self._save(Checkpoint(self.state, weights, optimizer)))
+        self.throughput.lap()
+
+    def _select(self, weights: dict[str, torch.Tensor]) -> None:
+        row, selection = {"step": self.state.step, **self.module.validation_metrics}, self.state.selection
+        if selection.consider(self.config.train, row, weights):
+            save_weights(self.folder, selection.weights, self.state.layer)
+
+    def _save(self, checkpoint: Checkpoint) -> None:
+        for callback in list(self.users):
+            if is_plain(saved := callback.state_dict()):
+                self.state.callbacks[callback.state_key] = saved
+            else:
+                warn(f"{callback.state_key} will not resume: its state is more than tensors and plain types.")
+                self.users.remove(callback)
+        save_checkpoint(self.folder, checkpoint, self.config.train.keep_checkpoints)
+        self.folder.diverged.unlink(missing_ok=True)
+
+
+class Display(Callback):
+    """Shows the rows of metrics.jsonl elsewhere. It runs on rank 0 alone."""
+
+    def show(self, row: Row, seconds_per_step: float) -> None:
+        raise NotImplementedError
+
 
 _LIVE = {"train/task_loss": "loss {:#.4g}"}
 _PREDICTIVE = {"train/free_energy": "F {:.3f}", "beta": "beta {:.2g}"}
@@ -39,21 +335,30 @@ _VALID = {
 }
 
 
-class Display:
-    def __init__(self, first_step: int, steps: int, enabled: bool) -> None:
-        self.steps, self.enabled = steps, enabled
+class ProgressBar(Display):
+    """A live bar on a terminal, and a line at each validation."""
+
+    def __init__(self, first_step: int, steps: int) -> None:
+        self.steps, live = steps, console.is_terminal
         count = MofNCompleteColumn(table_column=Column(no_wrap=True))
         columns = count, BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
-        live = enabled and console.is_terminal
         self.bar = Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=not live)
         self.task = self.bar.add_task("starting", total=steps, completed=first_step)
+
+    def on_train_start(self, *_: Any) -> None:
+        self.bar.start()
+
+    def on_train_end(self, *_: Any) -> None:
+        self.bar.stop()
+
+    on_exception = on_train_end
 
     def show(self, row: Row, seconds_per_step: float) -> None:
         left = timedelta(seconds=round((self.steps - row["step"]) * seconds_per_step))
         pace = [f"{row['tokens_per_second']:,.0f} tok/s", f"{left} left"]
         live = _LIVE | _PREDICTIVE if "train/free_energy" in row else _LIVE
         self.bar.update(self.task, completed=row["step"], description="  ".join(_filled(live, row) + pace))
-        if self.enabled and "valid/loss" in row:
+        if "valid/loss" in row:
             say("  ".join([f"step {row['step']}/{self.steps}", *_filled(_VALID, row), *pace]))
 
 
@@ -64,15 +369,13 @@ def _filled(templates: dict[str, str], row: Row) -> list[str]:
 PATIENCE_SECONDS = 30
 
 
-class Tracker:
+class WandbTracker(Display):
     def __init__(self, config: Config, folder: RunFolder) -> None:
         self.config, self.folder = config, folder
         self.run: Any = None
 
-    def start(self) -> None:
+    def on_train_start(self, *_: Any) -> None:
         log = self.config.log
-        if log.wandb == "disabled":
-            return
         with self._never_failing():
             import wandb
 
@@ -99,12 +402,18 @@ class Tracker:
             # With an axis of our own, a resumed run may log again the steps that followed its checkpoint.
             self.run.define_metric("*", step_metric="step")
 
-    def log(self, row: Row) -> None:
+    def show(self, row: Row, seconds_per_step: float) -> None:
         if self.run is not None:
             with self._never_failing():
                 self.run.log(row)
 
-    def finish(self, succeeded: bool) -> None:
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        self._finish(succeeded=module.state.has_trained(self.config.train.steps))
+
+    def on_exception(self, *_: Any) -> None:
+        self._finish(succeeded=False)
+
+    def _finish(self, succeeded: bool) -> None:
         if self.run is not None:
             with self._never_failing():
                 self.run.finish(exit_code=0 if succeeded else 1)
@@ -116,118 +425,3 @@ class Tracker:
         except Exception as error:
             self.run = None
             say(f"wandb failed ({error}). Training goes on, and metrics.jsonl has every figure.")
-
-
-class RunKeeper(Callback):
-    """Every rank takes the same branches, since most of them communicate. Only rank 0 writes."""
-
-    def __init__(self, start: Start, folder: RunFolder, stop: StopRequests, is_writer: bool) -> None:
-        self.module, self.data, self.ledger, self.config = start.module, start.data, start.ledger, start.module.config
-        self.folder, self.stop, self.is_writer = folder, stop, is_writer
-        self.display = Display(self.ledger.step, self.config.train.steps, is_writer and self.config.log.progress)
-        self.tracker = Tracker(self.config, folder)
-        self.flops_per_token = training_flops_per_token(self.module.model, self.config.model)
-        self.saved_step, self.tokens_at_start = self.ledger.step, self.ledger.tokens
-        self.stop_reason: str | None = None
-        self.failure: str | None = None
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        own = {"step": self.ledger.step, "data": self.ledger.data_hashes} | essential_settings(self.config)
-        differing = sorted({key for other in distributed.gathered(own) for key in own if other[key] != own[key]})
-        require(
-            not differing,
-            f"The processes disagree on {', '.join(differing)}.\n"
-            "Every node needs the same command, the same data, and --out on a file system that they share.",
-        )
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.is_writer:
-            self.tracker.start()
-        self.display.bar.start()
-        self.clock = time.perf_counter()
-
-    def close(self) -> None:
-        self.display.bar.stop()
-        self.tracker.finish(succeeded=self.saved_step >= self.config.train.steps)
-
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        step, train = self.module.step, self.config.train
-        last = step == train.steps
-        self.stop_reason = None if last else self.stop.agreed_reason(trainer.should_stop, self.module.device)
-        validate = last or step % train.eval_every == 0
-        log = validate or step == 1 or step % self.config.log.every == 0
-        save = last or step % train.checkpoint_every == 0 or self.stop_reason is not None
-        if log or save:
-            self.failure = self._keep(trainer, validate, log, save)
-            trainer.should_stop |= bool(self.failure or self.stop_reason)
-
-    def _keep(self, trainer: Trainer, validate: bool, log: bool, save: bool) -> str | None:
-        """Returns what went wrong, if anything did. Nothing of a diverged step is written."""
-        step, steps_since = self.module.step, self.module.step - self.ledger.step
-        if bad_steps := distributed.largest(int(self.module.tally.bad_steps), self.module.device):
-            return self._diverged("The loss or its gradient", step - bad_steps + 1)
-        row = {"step": step, **self.module.training_metrics()}
-        paused = time.perf_counter()
-        row |= self._advance_ledger(paused - self.clock, trainer.world_size)
-        weights = self.module.whole_weights() if validate or save else {}
-        if weights and not all(weights[name].isfinite().all() for name, _ in self.module.model.named_parameters()):
-            return self._diverged("The weights", step)
-        if validate:
-            row |= self._validate(trainer)
-            if not math.isfinite(row["valid/loss"]):
-                return self._diverged("The validation loss", step)
-        optimizer = self._optimizer_state() if save else {}
-
-        failure = self._write(row if log else None, weights, optimizer) if self.is_writer else None
-        self.display.show(row, seconds_per_step=(paused - self.clock) / steps_since)
-        self.clock = time.perf_counter()
-        self.ledger.wall_seconds += self.clock - paused
-        return distributed.gathered(failure)[0]
-
-    def _diverged(self, what: str, step: int) -> str:
-        message = f"{what} became NaN or infinite at step {step}."
-        if self.is_writer:
-            with suppress(OSError):
-                write_text(self.folder.diverged, message + "\n")
-        return f"{message} Lower train.lr: after this, {', '.join(CURES_FOR_DIVERGENCE)} may change."
-
-    def _optimizer_state(self) -> dict[str, Tensor]:
-        """Every rank takes part in gathering it, and only the writer keeps it."""
-        state = ((name, whole(tensor)) for name, tensor in self.module.optimizer.named_state().items())
-        return {name: tensor.cpu() for name, tensor in state if self.is_writer}
-
-    def _advance_ledger(self, seconds: float, world_size: int) -> Row:
-        ledger, tokens = self.ledger, self.tokens_at_start + int(self.module.tally.tokens)
-        speed = (tokens - ledger.tokens) / seconds
-        ledger.step, ledger.tokens = self.module.step, tokens
-        ledger.train_seconds += seconds
-        ledger.wall_seconds += seconds
-        row = {"tokens": tokens, "train_seconds": ledger.train_seconds, "tokens_per_second": speed}
-        if peak := peak_flops(self.module.device):
-            row["flops_share"] = speed * self.flops_per_token / (peak * world_size)
-        return row
-
-    def _validate(self, trainer: Trainer) -> Row:
-        self.module.on_validation_epoch_start()
-        with trainer.precision_plugin.forward_context():
-            for batch in self.data.val_dataloader():
-                self.module.validation_step(batch.to(self.module.device))
-            figures = self.module.finish_validation()
-        self.module.model.train()
-        return figures
-
-    def _write(self, row: Row | None, weights: dict[str, Tensor], optimizer: dict[str, Tensor]) -> str | None:
-        try:
-            if row is not None:
-                self.folder.metrics.append(row)
-                self.tracker.log(row)
-                if "valid/loss" in row and self.ledger.selection.consider(self.config.train, row, weights):
-                    save_weights(self.folder, self.ledger.selection.weights, self.ledger.layer)
-            if optimizer:
-                checkpoint = Checkpoint(self.ledger, weights, optimizer)
-                save_checkpoint(self.folder, checkpoint, self.config.train.keep_checkpoints)
-                self.saved_step = self.ledger.step
-                self.folder.diverged.unlink(missing_ok=True)
-        except OSError as error:
-            return f"Could not write to {self.folder.path} at step {self.ledger.step}: {error.strerror or error}."
-        return None

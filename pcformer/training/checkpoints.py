@@ -1,6 +1,7 @@
 """Resumable states. They hold tensors and plain types only, and open on any number of devices."""
 
 import errno
+import io
 import math
 import zipfile
 from dataclasses import dataclass, field
@@ -56,38 +57,60 @@ def _mean(earlier_mean: Tensor, new: Tensor, count: int) -> Tensor:
 
 @dataclass
 class TrainState:
-    """All that a run has to remember beside its weights and its optimiser."""
+    """All that a run has to remember beside its weights and its optimiser. The place in the data is the step."""
 
     schedule_length: int
-    data_hashes: dict[str, str]
-    layer: str
+    """`train.steps` at the first start."""
+    data_hashes: dict[str, str] = field(default_factory=dict)
+    layer: str = ""
+    own_classes: dict[str, str] | None = None
+    """The names of the user's classes for `task` and `data`, if any. None in a run of format 1, which did not say."""
     new_parts: list[str] = field(default_factory=list)
+    """The parameters that a pretrained checkpoint did not supply."""
     step: int = 0
     tokens: int = 0
     train_seconds: float = 0.0
     wall_seconds: float = 0.0
     selection: Selection = field(default_factory=Selection)
+    stopped_short_of: int | None = None
+    """After early stopping, the `train.steps` that the run did not need."""
+    callbacks: dict[str, Any] = field(default_factory=dict)
+    """The states of the user's callbacks."""
+
+    def has_trained(self, steps: int) -> bool:
+        return self.step >= steps or self.stopped_short_of == steps
 
 
 @dataclass
 class Checkpoint:
-    ledger: TrainState
+    state: TrainState
     weights: dict[str, Tensor]
     optimizer: dict[str, Tensor]
 
 
 def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint, keep: int) -> None:
     """Older checkpoints go only once the new one is safely on disk."""
-    ledger = vars(checkpoint.ledger) | {"selection": vars(checkpoint.ledger.selection)}
+    state = vars(checkpoint.state) | {"selection": vars(checkpoint.state.selection)}
+    content = {"ledger": state, "weights": checkpoint.weights, "optimizer": checkpoint.optimizer}
     folder.metrics.sync()
-    with replacing(folder.checkpoint(checkpoint.ledger.step)) as file:
+    with replacing(folder.checkpoint(checkpoint.state.step)) as file:
         try:
-            torch.save(vars(checkpoint) | {"ledger": ledger, "format_version": FORMAT_VERSION}, file)
+            torch.save(content | {"format_version": FORMAT_VERSION}, file)
         except RuntimeError as error:
             # torch reports a failed write as its own error, raised while it handles the real one.
             raise error.__context__ or error from None
     for step in folder.checkpoint_steps()[keep:]:
         folder.checkpoint(step).unlink()
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a checkpoint that held the value would still open without running code."""
+    try:
+        torch.save(value, file := io.BytesIO())
+        torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
+    except Exception:  # Pickling fails in many ways.
+        return False
+    return True
 
 
 def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
@@ -114,5 +137,5 @@ def _read_if_whole(path: Path) -> dict[str, Any] | None:
 
 def _from_plain(saved: dict[str, Any], path: Path) -> Checkpoint:
     require(saved["format_version"] <= FORMAT_VERSION, f"{path} was written by a newer pcformer; upgrade to open it.")
-    ledger = TrainState(**saved["ledger"] | {"selection": Selection(**saved["ledger"]["selection"])})
-    return Checkpoint(ledger, saved["weights"], saved["optimizer"])
+    state = TrainState(**saved["ledger"] | {"selection": Selection(**saved["ledger"]["selection"])})
+    return Checkpoint(state, saved["weights"], saved["optimizer"])

@@ -1,14 +1,17 @@
 """The devices: Lightning's trainer for them, what is known of them, and CUDA graphs."""
 
+import ctypes
 import logging
+import platform
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -24,8 +27,8 @@ from pcformer.loading.run import default_device
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
 
 
-def build_trainer(config: TrainConfig, callbacks: Sequence[Callback], cluster: ClusterEnvironment) -> Trainer:
-    """A trainer that only runs steps. Validation, logging and checkpoints follow our own step count."""
+def build_trainer(config: TrainConfig, cluster: ClusterEnvironment, folder: Path) -> Trainer:
+    """A trainer that runs steps, and leaves it to callbacks to say when to validate, log and save."""
     accelerator = default_device().type if config.accelerator == "auto" else config.accelerator
     has_bf16 = accelerator == "cuda" and torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)
     bf16 = config.precision == "bf16" or (config.precision == "auto" and has_bf16)
@@ -37,9 +40,12 @@ def build_trainer(config: TrainConfig, callbacks: Sequence[Callback], cluster: C
             strategy=_strategy(config),
             precision="bf16-mixed" if bf16 else "32-true",
             plugins=[cluster],
-            callbacks=list(callbacks),
+            # Under SLURM, Lightning resumes from any hpc_ckpt_N.ckpt in its root, by default the working folder.
+            default_root_dir=folder,
             max_epochs=1,
-            limit_val_batches=0,
+            val_check_interval=1,
+            check_val_every_n_epoch=None,
+            log_every_n_steps=1,
             num_sanity_val_steps=0,
             use_distributed_sampler=False,
             logger=False,
@@ -82,6 +88,18 @@ def describe_devices(device: torch.device, config: TrainConfig) -> str:
 def peak_flops(device: torch.device) -> float | None:
     name = describe_device(device)
     return next((tflops * 1e12 for card, tflops in _PEAK_TFLOPS.items() if card in name), None)
+
+
+def reuse_freed_memory() -> None:
+    """glibc hands large freed blocks back to the kernel, and every step then faults their pages in again.
+
+    This holds for the rest of the process, whose size then stays near its peak.
+    """
+    trim_threshold, mmap_threshold = -1, -3  # From glibc's malloc.h.
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 2**25)  # The largest tensor that is kept, in bytes.
+        mallopt(trim_threshold, 2**31 - 1)
 
 
 def is_out_of_memory(error: Exception) -> bool:

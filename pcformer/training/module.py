@@ -18,6 +18,7 @@ from pcformer.tasks import Task
 from pcformer.tasks.measurement import Measurement
 from pcformer.tasks.model import Counts, Objective, TaskModel, objective
 from pcformer.training import distributed
+from pcformer.training.checkpoints import TrainState
 from pcformer.training.distributed import sharded_copy, whole
 from pcformer.training.hardware import GraphedUpdate, Update
 from pcformer.training.optimizer import MuonAdamW, Schedule
@@ -77,20 +78,31 @@ class StepTally:
 class TrainingModule(LightningModule):
     """Minimises task loss + beta * free energy. Pair it with the task's data module, under `fit` or any `Trainer`."""
 
-    def __init__(self, task: Task, new_parts: Collection[str] = ()) -> None:
-        """`new_parts` names the parameters that a pretrained checkpoint did not supply."""
+    def __init__(self, task: Task, new_parts: Collection[str] = (), state: TrainState | None = None) -> None:
+        """`new_parts` names the parameters that a pretrained checkpoint did not supply. A given `state` has its own."""
         super().__init__()
         self.automatic_optimization = False
-        self.task, self.config, self.new_parts = task, task.config, new_parts
+        self.task, self.config = task, task.config
         self.model: TaskModel = task.model
-        self.schedule = Schedule(self.config)
-        self.step = 0
+        self.state = state or TrainState(self.config.train.steps, new_parts=list(new_parts))
+        self.schedule = Schedule(self.config, self.state.schedule_length)
         self.saved_optimizer_state: Mapping[str, Tensor] | None = None
-        self.use_cuda_graphs = False
+        self.validation_metrics: dict[str, float] = {}
+        """Those of the latest validation, under the keys of metrics.jsonl."""
+        self.observed = True
+        """Whether a user's callback or logger may be watching. If not, a step need not log, nor even run Python."""
         self._configured = False
         if self.config.train.new_parts_only:
             for name, parameter in self.model.named_parameters():
-                parameter.requires_grad_(name in new_parts)
+                parameter.requires_grad_(name in self.state.new_parts)
+
+    @property
+    def step(self) -> int:
+        """How many optimiser steps are done."""
+        return self.state.step
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.state.step = checkpoint["global_step"]
 
     def configure_model(self) -> None:
         if self._configured:
@@ -105,7 +117,7 @@ class TrainingModule(LightningModule):
             self.model.compile()
 
     def configure_optimizers(self) -> MuonAdamW:
-        self.optimizer = MuonAdamW(self.model, self.config.train, self.new_parts)
+        self.optimizer = MuonAdamW(self.model, self.config.train, self.state.new_parts)
         if self.saved_optimizer_state is not None:
             self.optimizer.load_named_state(self.saved_optimizer_state)
             self.saved_optimizer_state = None
@@ -116,7 +128,12 @@ class TrainingModule(LightningModule):
         # As tensors, new values need no new graph.
         self.beta, self.teacher_forcing = torch.zeros(2, device=self.device)
         self.tally = StepTally(len(self.model.decoder.predicted_horizons), self.device)
-        self.update: Update = GraphedUpdate(self._update) if self.use_cuda_graphs else self._update
+        self.update: Update = GraphedUpdate(self._update) if self._can_replay_steps() else self._update
+
+    def _can_replay_steps(self) -> bool:
+        train, on_one_gpu = self.config.train, self.device.type == "cuda" and self.trainer.world_size == 1
+        wanted = train.cuda_graph and not train.activation_checkpointing
+        return wanted and on_one_gpu and self.model.capturable and not self.observed
 
     def training_step(self, batch: StepBatch) -> None:
         point = self.schedule.at(batch.step)
@@ -125,9 +142,9 @@ class TrainingModule(LightningModule):
         self.teacher_forcing.fill_(point.teacher_forcing)
         self._reseed(batch.step)
         self.update(batch.micro_batches, point.teacher_forcing < 1)
-        self.step = batch.step + 1
+        self.state.step = batch.step + 1
         self.trainer.should_stop |= self.step >= self.config.train.steps
-        if self.trainer.loggers and self.step % self.trainer.log_every_n_steps == 0:  # type: ignore[attr-defined]
+        if self.observed and self.step % self.trainer.log_every_n_steps == 0:  # type: ignore[attr-defined]
             self.log_dict(self.training_metrics(), batch_size=1)
 
     def training_metrics(self) -> dict[str, float]:
@@ -182,19 +199,19 @@ class TrainingModule(LightningModule):
             self.task.to(self.device)
         self.task.model.eval()
 
-    def validation_step(self, batch: Batch) -> None:
-        self.measurement.add(self.task.model, batch)
+    def validation_step(self, batch: Batch | None) -> None:
+        if batch is not None:
+            self.measurement.add(self.task.model, batch)
 
     def on_validation_epoch_end(self) -> None:
-        self.log_dict(self.finish_validation())
-
-    def finish_validation(self) -> dict[str, float]:
         measurement = Measurement.merged(distributed.gathered(self.measurement.cpu()))
-        figures = measurement.metrics(self.config.objective.predictor_penalty) | {"targets": measurement.targets}
-        figures |= self.task.validation_metrics(self.data)
+        metrics = measurement.metrics(self.config.objective.predictor_penalty) | {"targets": measurement.targets}
+        with self.trainer.precision_plugin.forward_context():
+            metrics |= self.task.validation_metrics(self.data)
         if self.model is not self.task.model:
             self.task.to("cpu")
-        return {f"valid/{name}": value for name, value in figures.items()}
+        self.validation_metrics = {f"valid/{name}": value for name, value in metrics.items()}
+        self.log_dict(self.validation_metrics)
 
     @property
     def data(self) -> TaskData:

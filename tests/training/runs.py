@@ -3,6 +3,7 @@
 import signal
 
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import EarlyStopping
 
 from benchmarks import kills
 from pcformer import fit, load_config
@@ -48,6 +49,11 @@ class After(Callback):
 
 def ask_to_stop(module):
     module.trainer.should_stop = True
+
+
+def never_satisfied():
+    """Stops at the third validation."""
+    return EarlyStopping("valid/loss", min_delta=100, patience=2)
 
 
 def terminate(module=None):

@@ -1,15 +1,17 @@
+import inspect
 import platform
 import subprocess
 import sys
 
 import pytest
 
-from pcformer.training import allocator
+from pcformer.training.hardware import reuse_freed_memory
 
 FAULTS = """
-import resource, runpy, sys
+import ctypes, platform, resource, sys
+exec(sys.argv[1])
 if sys.argv[2] == "reuse":
-    runpy.run_path(sys.argv[1])["reuse_freed_memory"]()
+    reuse_freed_memory()
 for _ in range(3):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     blocks = [b"x" * 2**20 for _ in range(64)]
@@ -20,6 +22,6 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc's allocator is tuned.")
 def test_freed_pages_are_not_faulted_in_again():
-    command = [sys.executable, "-c", FAULTS, allocator.__file__]
+    command = [sys.executable, "-c", FAULTS, inspect.getsource(reuse_freed_memory)]  # Importing it takes seconds.
     usual, reusing = (int(subprocess.check_output([*command, mode])) for mode in ("usual", "reuse"))
     assert reusing < usual / 10

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 import pcformer
 from benchmarks import forked
@@ -13,8 +14,8 @@ from pcformer import RunStopped, UserError
 from pcformer.cli.main import main
 from pcformer.data.language import LanguageData
 from pcformer.errors import RunInterrupted
-from pcformer.training import workers
-from tests.training.runs import RANDOM, After, Run, ask_to_stop, die, terminate
+from pcformer.training import distributed
+from tests.training.runs import RANDOM, After, Run, ask_to_stop, die, never_satisfied, terminate
 
 # Seven rows, which neither two processes nor three micro-batches share equally.
 EXACT = {"train.optimizer": "adamw", "train.batch_tokens": 7 * 16, "train.lr": 0.02}
@@ -77,6 +78,17 @@ def test_a_run_may_change_its_layout_at_every_start_even_in_one_process(tmp_path
     assert_same_training(run, one_process)
 
 
+def stop_early(run):
+    assert run.fit({}, never_satisfied(), ModelCheckpoint(monitor="valid/loss"))["step"] == 3
+
+
+@pytest.mark.parametrize("layout", [DDP, FSDP], ids=["ddp", "fsdp"])
+def test_lightnings_callbacks_work_on_two_processes_of_which_one_has_nothing_to_validate(tmp_path, layout):
+    run = Run(tmp_path, layout | {"train.eval_every": 1, "train.eval_tokens": 1})
+    succeed(stop_early, run)
+    assert len(list(run.lightning.glob("checkpoints/*.ckpt"))) == 1
+
+
 def stop_rank_1(run):
     with pytest.raises(RunStopped, match=r"Stopped by SIGTERM.\n.* from step 2"):
         run.fit({}, After(2, terminate, rank=1))
@@ -132,7 +144,7 @@ def hang(module):
 
 
 def fit_until_stuck(run, dying_rank):
-    workers.GRACE_SECONDS = 0.1
+    distributed.GRACE_SECONDS = 0.1
     run.fit({}, After(1, die, dying_rank), After(1, hang, 1 - dying_rank))
 
 

@@ -2,11 +2,11 @@ import io
 
 from rich.console import Console
 
-from pcformer.training.callbacks import Display
+from pcformer.training.callbacks import ProgressBar
 
 
 def test_the_live_bar_shows_every_figure_in_80_columns():
-    display, terminal = Display(0, 1000, enabled=True), Console(file=io.StringIO(), width=80)
+    display, terminal = ProgressBar(0, 1000), Console(file=io.StringIO(), width=80)
     row = {"step": 400, "train/task_loss": 4.1234, "train/free_energy": 0.5, "beta": 0.15, "tokens_per_second": 12345}
     display.show(row, seconds_per_step=0.1)
     terminal.print(display.bar.get_renderable())

@@ -104,7 +104,7 @@ def test_going_back_to_a_checkpoint_takes_the_model_back_too(tmp_path):
     with pytest.raises(Crash):
         run.fit({}, After(4, crash))
     saved = newest_checkpoint(run)
-    assert (saved.ledger.step, run.column("step")) == (3, [1, 2, 3])
+    assert (saved.state.step, run.column("step")) == (3, [1, 2, 3])
     assert all(tensor.equal(saved.weights[name]) for name, tensor in load_file(run.weights).items())
 
 
