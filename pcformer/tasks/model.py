@@ -44,15 +44,15 @@ class Objective(NamedTuple):
 
 
 def objective(losses: Losses, counts: Counts, beta: Tensor | float, predictor_penalty: float) -> Objective:
-    """L = task loss + beta * F, with F = mean prediction term + lambda * R.
+    """L = task loss + beta * F.
 
     Given the counts of a whole optimiser step, the results of its micro-batches add up to that of one large batch.
     """
     task = losses.task / counts.targets.clamp(min=1) + losses.auxiliary / counts.auxiliary_targets.clamp(min=1)
-    layers = losses.energy.sums / counts.predictions.clamp(min=1)
-    prediction, penalty = layer_mean(layers), predictor_penalty * losses.energy.penalty / counts.batches
-    free_energy = prediction + penalty
-    return Objective(task + beta * free_energy, task, free_energy, prediction, penalty, layers)
+    energy = FreeEnergy(losses.energy.sums, counts.predictions.clamp(min=1), losses.energy.penalty / counts.batches)
+    free_energy, layers = energy.mean(predictor_penalty), energy.sums / energy.counts
+    penalty = predictor_penalty * energy.penalty
+    return Objective(task + beta * free_energy, task, free_energy, layer_mean(layers), penalty, layers)
 
 
 class TaskModel(nn.Module, ABC):

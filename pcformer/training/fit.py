@@ -26,7 +26,8 @@ from pcformer.loading.origin import Origin
 from pcformer.loading.pretrained import Source, data_for, inherit, notices, open_source
 from pcformer.loading.published import PublishedModel
 from pcformer.loading.run import check_layer, save_weights
-from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer, count_parameters, training_flops_per_token
+from pcformer.model.custom import check_before_training, find_layer, with_layer_settings
+from pcformer.model.decoder import LayerClass, count_parameters, training_flops_per_token
 from pcformer.model.vocabulary import TokenEmbedding
 from pcformer.runs.files import write_json
 from pcformer.runs.folder import RunFolder, locked
@@ -50,21 +51,22 @@ from pcformer.training.module import TrainingModule
 def fit(
     config: Config | str | Path | None = None,
     *,
-    layer: LayerClass = PredictiveDecoderLayer,
+    layer: LayerClass | str | None = None,
     data: TaskData | None = None,
     task: type[Task] | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> dict[str, Any]:
     """Train into the folder `config.out`, or continue the run that is there, and return its summary.
 
-    `config` may also be a recipe's name or a YAML file. `task` replaces the task's class, and `data` its data module.
+    `config` may also be a recipe's name or a YAML file. `layer` is a class or `module:Class`.
+    `task` replaces the task's class, and `data` its data module.
     `callbacks` are Lightning's. One that stops the trainer after a validation, as EarlyStopping does, finishes the run.
     Any other run that ends early raises `RunStopped`, which is a `RunInterrupted` if a signal ended it.
     Under torchrun or srun, ranks other than 0 return an empty summary.
     """
     config = with_absolute_paths(config if isinstance(config, Config) else load_config(config))
-    job = _Job(config, RunFolder(config.out), Parts(layer, task or task_class(config.task), data), callbacks)
-    cluster = find_cluster(config.train)
+    parts = Parts(find_layer(layer), task or task_class(config.task), data)
+    job, cluster = _Job(config, RunFolder(config.out), parts, callbacks), find_cluster(config.train)
     if cluster.global_rank() == 0:
         return job.lead(cluster)
     job.follow(cluster)
@@ -72,10 +74,12 @@ def fit(
 
 
 def lightning_parts(
-    config: Config, layer: LayerClass = PredictiveDecoderLayer, data: TaskData | None = None
+    config: Config, layer: LayerClass | str | None = None, data: TaskData | None = None
 ) -> tuple[TrainingModule, TaskData]:
     """A new Lightning module and its data module, as `fit` builds them, for a `Trainer` of your own."""
-    start = _afresh(config, Parts(layer, task_class(config.task), data))
+    parts = Parts(find_layer(layer), task_class(config.task), data)
+    start = _afresh(with_layer_settings(config, parts.layer), parts)
+    parts.try_layer(start.module.config, torch.device("cpu"))
     return start.module, start.data
 
 
@@ -97,6 +101,9 @@ class Parts:
     layer: LayerClass
     task: type[Task]
     data: TaskData | None
+
+    def try_layer(self, config: Config, device: torch.device) -> None:
+        check_before_training(self.layer, config.model, "model.encoder_layers" in self.task.reads, device)
 
     def own_classes(self, config: Config) -> dict[str, str]:
         """The names of the task and the data module, where they are not those that the settings imply."""
@@ -132,6 +139,8 @@ class _Job:
             with locked(folder.path):
                 if (start := start_run(self.config, folder, self.parts)) is None:
                     return self._already_finished()
+                if start.module.step == 0:
+                    self.parts.try_layer(start.module.config, device)
                 with self._explaining_failed_writes():
                     open_folder(folder, start)
                 announce(folder, start, device)
@@ -213,6 +222,8 @@ class _Job:
 
 def start_run(config: Config, folder: RunFolder, parts: Parts) -> Start | None:
     """Check everything that can be refused, and write nothing. Returns None if the run has already finished."""
+    check_layer(_layer_of_weights(folder) or parts.layer.__name__, parts.layer, folder)
+    config = with_layer_settings(config, parts.layer)
     if not folder.has_work():
         return _afresh(config, parts)
     if config.model.pretrained and (origin := Origin.load(folder)):
@@ -221,7 +232,7 @@ def start_run(config: Config, folder: RunFolder, parts: Parts) -> Start | None:
     check_same_settings(folder, config)
     summary = folder.read_summary()
     if summary and config.train.steps == folder.read_config().train.steps:
-        _check_same_classes(folder, config, parts, _layer_of_weights(folder), summary.get("own_classes"))
+        _check_same_classes(folder, config, parts, summary.get("own_classes"))
         check_same_data(folder, summary["data_hashes"], _reopened_data(config, folder, parts).hashes)
         return None
     if checkpoint := newest_checkpoint(folder):
@@ -255,7 +266,8 @@ def _open(config: Config, task: type[Task], data: TaskData | None) -> tuple[Sour
 
 def _resumed(config: Config, folder: RunFolder, parts: Parts, checkpoint: Checkpoint) -> Start:
     state = checkpoint.state
-    _check_same_classes(folder, config, parts, state.layer, state.own_classes)
+    check_layer(state.layer, parts.layer, folder)
+    _check_same_classes(folder, config, parts, state.own_classes)
     data = _reopened_data(config, folder, parts)
     check_same_data(folder, state.data_hashes, data.hashes)
     data.prepare()
@@ -274,16 +286,13 @@ def _reopened_data(config: Config, folder: RunFolder, parts: Parts) -> TaskData:
 
 
 def _layer_of_weights(folder: RunFolder) -> str | None:
-    """None if they are gone: a finished run still has its summary."""
+    """None if the folder has no weights that open."""
     with suppress(OSError, SafetensorError), safe_open(folder.weights, "pt") as file:
         return (file.metadata() or {}).get("layer")
     return None
 
 
-def _check_same_classes(
-    folder: RunFolder, config: Config, parts: Parts, layer: str | None, stored: dict[str, str] | None
-) -> None:
-    check_layer(layer or parts.layer.__name__, parts.layer, folder)
+def _check_same_classes(folder: RunFolder, config: Config, parts: Parts, stored: dict[str, str] | None) -> None:
     given = parts.own_classes(config)
     for part in "task", "data":
         before, now = ((names or {}).get(part, "the usual one") for names in (stored, given))

@@ -81,6 +81,19 @@ class MyLayer(PredictiveDecoderLayer):
     pass
 
 
+class Peeking(PredictiveDecoderLayer):
+    def forward(self, x, *args, **kwargs):
+        return super().forward(x + x.roll(-1, 1), *args, **kwargs)
+
+
+def test_a_layer_that_reads_the_future_is_refused_before_anything_is_written(tmp_path):
+    config = tiny_config(tmp_path)
+    for start in pcformer.fit, pcformer.lightning_parts:
+        with pytest.raises(UserError, match="Peeking reads the future"):
+            start(config, layer=Peeking)
+    assert not Run(tmp_path).contents()
+
+
 class MyData(LanguageData):
     def training_rows(self, step):
         return super().training_rows(0)
