@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from pcformer.loading.export import export
     from pcformer.loading.run import load
     from pcformer.model import Decoder, PredictiveDecoderLayer, free_energy
+    from pcformer.model.custom import check_layer
     from pcformer.training.fit import fit, lightning_parts, prepare
     from pcformer.training.module import TrainingModule
 
@@ -25,6 +26,7 @@ __all__ = [
     "RunStopped",
     "TrainingModule",
     "UserError",
+    "check_layer",
     "export",
     "fit",
     "free_energy",
@@ -40,6 +42,7 @@ _HOMES = {
     "loading.export": ["export"],
     "loading.run": ["load"],
     "model": ["Decoder", "PredictiveDecoderLayer", "free_energy"],
+    "model.custom": ["check_layer"],
     "training.fit": ["fit", "lightning_parts", "prepare"],
     "training.module": ["TrainingModule"],
 }

@@ -19,7 +19,7 @@ from markdown_it import MarkdownIt
 import pcformer
 from pcformer.cli.main import COMMANDS, main
 from pcformer.config import load_config
-from pcformer.experiments.variants import read_variants, variant_configs
+from pcformer.experiments.variants import read_variants, variant_setups
 from tests.fixtures import manual
 
 ROOT = Path(__file__).parents[1]
@@ -70,7 +70,7 @@ def obstacle(command, args, config):
     if any(word.startswith(manual.DATA) and word not in manual.INPUTS for word in command.arguments):
         return "needs real data"
     if str(vars(args).get("variants")).startswith("benchmarks/"):
-        assert variant_configs(config, read_variants(str(ROOT / args.variants)))
+        assert variant_setups(config, read_variants(str(ROOT / args.variants)))
         return "is a whole study"
     return None
 

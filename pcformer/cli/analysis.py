@@ -5,13 +5,13 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
-from pcformer.cli.command import Measures, OnDevice, ReadsConfig, flag
+from pcformer.cli.command import Measures, OnDevice, ReadsConfig, TakesLayer, flag
 from pcformer.errors import require
 from pcformer.report.results import REPORT, Results
 from pcformer.robustness.options import Options
 from pcformer.theory.options import META_MODEL, BoundOptions, MetaOptions
 
-_SETTINGS_OF_A_RUN = ("data.", "model.drift.", "seed")
+_SETTINGS_OF_A_RUN = ("data.", "model.drift.", "seed", "task")
 _SETTINGS_OF_FAMILY = {"linear": ("seed",), "chains": ("seed", "model."), "groups": ("seed", "model.", "task", "data.")}
 
 
@@ -49,7 +49,7 @@ class Attack(OnDevice, Measures):
 
 
 @dataclass
-class Bound(ReadsConfig, OnDevice, Measures):
+class Bound(TakesLayer, ReadsConfig, OnDevice, Measures):
     """Certify a model's risk with a PAC-Bayes bound."""
 
     takes = BoundOptions
@@ -73,13 +73,15 @@ class Bound(ReadsConfig, OnDevice, Measures):
                 allowed = key.startswith(_SETTINGS_OF_A_RUN)
                 require(allowed, f"--{key} cannot be changed in a run that is already trained.")
 
+        from pcformer.model.custom import find_layer
         from pcformer.theory.certificates import certify, certify_run
         from pcformer.theory.report import certificate_findings
 
+        layer = find_layer(self.layer)
         if self.run is None:
-            result = certify(config, out, options, self.device)
+            result = certify(config, out, options, self.device, layer)
         else:
-            result = certify_run(self.run, self.data, out, options, self.device, self.overrides)
+            result = certify_run(self.run, self.data, out, options, self.device, self.overrides, layer)
         _show_bounds(self, result, certificate_findings(result), out)
 
 

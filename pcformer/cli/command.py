@@ -58,6 +58,10 @@ class Command(ABC):
     @classmethod
     def parse(cls, argv: Sequence[str]) -> Self:
         given, overrides = _Parser(cls).read(argv)
+        if ":" in str(overrides.get("task")):
+            from pcformer.model.custom import import_named
+
+            import_named(overrides["task"], "--task")
         command = cls(**{one.name: given.pop(one.name) for one in fields(cls) if one.name in given})
         command.options, command.overrides = given, overrides
         return command
@@ -119,9 +123,15 @@ class OnDevice(Command):
     """such as cpu or cuda:1 (default: a GPU if there is one)"""
 
 
+@dataclass(kw_only=True)
+class TakesLayer(Command):
+    layer: str | None = flag(None, metavar="MODULE:CLASS")
+    """a layer of your own, such as mine:MyLayer from ./mine.py"""
+
+
 @dataclass
 class OpensRun(OnDevice):
-    settings: ClassVar[tuple[str, ...]] = "model.drift.", "model.context", "data.encoding"
+    settings: ClassVar[tuple[str, ...]] = "task", "model.drift.", "model.context", "data.encoding"
 
     run: Path = flag(metavar="RUN")
     """a run folder, or a published model's hub name or folder"""

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
-from pcformer.cli.command import Measures, ReadsConfig, flag
+from pcformer.cli.command import Measures, ReadsConfig, TakesLayer, flag
 from pcformer.config import Config
+from pcformer.errors import require
 from pcformer.experiments import compare, sweep
 from pcformer.experiments.experiment import Experiment
 from pcformer.experiments.runner import stop_if_any
-from pcformer.experiments.variants import KINDS, read_variants
+from pcformer.experiments.sizes import ComparisonBySize
+from pcformer.experiments.variants import KINDS, read_changes, read_variants
 from pcformer.report.results import REPORT
 from pcformer.theory import probes
 from pcformer.theory.probes.catalogue import find_tasks
@@ -23,7 +25,7 @@ class _RunsJobs(Measures):
 
 
 @dataclass(kw_only=True)
-class _RunsExperiment(ReadsConfig, _RunsJobs):
+class _RunsExperiment(TakesLayer, ReadsConfig, _RunsJobs):
     seed: str | None = flag(None, metavar="N")
     """the first seed (default: 0)"""
     metric: str | None = flag(None, metavar="NAME")
@@ -44,12 +46,16 @@ class _RunsExperiment(ReadsConfig, _RunsJobs):
             self.show({"stages": table.records()}, [table])
         elif self.job is not None:
             self.show_metrics(experiment.run_job(self.job).record(experiment.metric))
+            stop_if_any(experiment.failures)
         else:
-            from pcformer.experiments.report import tables, verdicts
+            self.carry_out_whole(experiment)
 
-            results = experiment.run(self.workers)
-            notes = [*verdicts(results), f"Report: {experiment.folder / REPORT}"]
-            self.show(results, tables(results), notes, results["warnings"])
+    def carry_out_whole(self, experiment: Experiment | ComparisonBySize) -> None:
+        from pcformer.experiments.report import tables, verdicts
+
+        results = experiment.run(self.workers)
+        notes = [*verdicts(results), f"Report: {experiment.folder / REPORT}"]
+        self.show(results, tables(results), notes, results["warnings"])
         stop_if_any(experiment.failures)
 
 
@@ -60,28 +66,32 @@ class Compare(_RunsExperiment):
     variants: str = flag(
         ",".join(compare.VARIANTS),
         metavar="KINDS_OR_FILE",
-        help=f"some of {','.join(KINDS)}, or a YAML file that maps names to settings (default: predictive,plain)",
+        help=f"some of {','.join(KINDS)} and layers as module:Class, or a YAML file that maps names to settings "
+        "(default: predictive,plain)",
     )
     baseline: str | None = flag(None, metavar="NAME")
-    """what to compare with (default: plain, or else the last)"""
+    """what to compare with (default: strong, plain, or else the last)"""
     rates: Sequence[float] = compare.RATES
     """multiples of train.lr to try for each variant; 1 means no tuning"""
+    extend: int | None = None
+    """how many rates may be added while the best lies at an edge (default: 3)"""
+    sizes: str | None = flag(None, metavar="FILE")
+    """a YAML file that maps names to settings: compare at each, and plot the gain against size"""
     equal_time: bool = False
     """also train the faster variants for as long as the slowest took"""
     seeds: int = compare.SEEDS
     """how many seeds"""
 
     def execute(self) -> None:
-        comparison = compare.Comparison(
-            self.read_config(),
-            read_variants(self.variants),
-            seeds=self.seeds,
-            rates=self.rates,
-            baseline=self.baseline,
-            metric=self.metric,
-            equal_time=self.equal_time,
-        )
-        self.carry_out(comparison)
+        config, variants = self.read_config(), read_variants(self.variants)
+        names = "seeds", "rates", "baseline", "metric", "equal_time", "layer", "extend"
+        options = {name: getattr(self, name) for name in names}
+        if self.sizes is None:
+            self.carry_out(compare.Comparison(config, variants, **options))
+        else:
+            cure = "Run each size by itself into OUT/NAME; then this command joins them."
+            require(self.job is None and not self.list_jobs, f"--sizes has no job numbers. {cure}")
+            self.carry_out_whole(ComparisonBySize(config, read_changes(self.sizes), variants, **options))
 
 
 @dataclass(kw_only=True)
@@ -96,7 +106,7 @@ class Sweep(_RunsExperiment):
 
     def execute(self) -> None:
         grid = sweep.read_grid(self.grid) if self.grid else sweep.GRID
-        self.carry_out(sweep.Sweep(self.read_config(), grid, seeds=self.seeds, metric=self.metric))
+        self.carry_out(sweep.Sweep(self.read_config(), grid, seeds=self.seeds, metric=self.metric, layer=self.layer))
 
 
 _PROBE_SETTINGS = "model.", "objective.", "train."

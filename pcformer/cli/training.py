@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 import pcformer
-from pcformer.cli.command import Command, Measures, ReadsConfig, flag
+from pcformer.cli.command import Command, Measures, ReadsConfig, TakesLayer, flag
 from pcformer.console import printable
 from pcformer.report.table import Table
 from pcformer.runs.folder import RunFolder
@@ -14,12 +14,12 @@ _SAMPLES_SHOWN = 2
 
 
 @dataclass(kw_only=True)
-class Fit(ReadsConfig, Measures):
+class Fit(TakesLayer, ReadsConfig, Measures):
     """Train a model. The same command again resumes it."""
 
     def execute(self) -> None:
         config = self.read_config()
-        summary = pcformer.fit(config)
+        summary = pcformer.fit(config, layer=self.layer)
         if not summary:
             return
         samples, report = summary["samples"][:_SAMPLES_SHOWN], RunFolder(config.out).report

@@ -1,21 +1,27 @@
 """Variants on paired seeds, each at its own best learning rate."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pcformer.config import Config, expand_home
+from pcformer.console import say
 from pcformer.errors import require
-from pcformer.experiments.differences import Difference, Pair
-from pcformer.experiments.experiment import Experiment, Stage, check_size, made_by
+from pcformer.experiments.arm import Arm, finished
+from pcformer.experiments.differences import SHRINKING, Difference, Pair
+from pcformer.experiments.experiment import Experiment, Layer, Stage, check_size, read_marker
 from pcformer.experiments.runs import Run, Training, error_and_loss
-from pcformer.experiments.variants import Arm, Variants, finished, variant_configs
+from pcformer.experiments.variants import ORDINARY, Variants, variant_setups
 from pcformer.report.results import RESULTS, Results, write_results
 from pcformer.runs.files import read_json
 
 VARIANTS = ("predictive", "plain")
 RATES = (0.5, 1, 2, 4)
 SEEDS = 3
+EXTEND, MAX_EXTEND = 3, 20
+TOKENS_PER_PARAMETER = 20
+"""What a language model needs to be trained well for its cost (Hoffmann et al., arXiv:2203.15556)."""
 
 
 class Comparison(Experiment):
@@ -33,29 +39,40 @@ class Comparison(Experiment):
         baseline: str | None = None,
         metric: str | None = None,
         equal_time: bool = False,
+        layer: Layer = None,
+        extend: int | None = None,
     ) -> None:
         super().__init__(config, seeds, metric)
         require(rates and all(0 < rate < math.inf for rate in rates), "--rates must be above 0, such as 0.5,1,2,4.")
+        # The command that finished a comparison under the first release still finds it finished.
+        self.extend = extend if extend is not None else EXTEND if self.version > 1 else 0
+        require(0 <= self.extend <= MAX_EXTEND, f"--extend must be from 0 to {MAX_EXTEND}, not {extend}.")
         check_size(len(variants) * (len(rates) + seeds * (1 + equal_time)))
-        self.variants, self.rates, self.equal_time = variant_configs(config, variants), sorted(set(rates)), equal_time
-        names = list(self.variants)
-        self.baseline = baseline or ("plain" if "plain" in names else names[-1])
+        self.variants = variant_setups(config, variants, layer, baseline in (None, "plain"), self.version)
+        self.rates, self.equal_time, names = sorted(set(rates)), equal_time, list(self.variants)
+        self.baseline = baseline or next((kind for kind in ORDINARY if kind in names), names[-1])
         require(self.baseline in names, f"--baseline {baseline} is none of the variants: {', '.join(names)}.")
 
     def stages(self) -> list[Stage]:
         count, seeds = len(self.variants), len(self.seeds)
-        tuning = Stage("tuning", count * len(self.rates), lambda: _joined(arm.tuning_jobs() for arm in self._arms()))
-        repeats = Stage("seeds", count * seeds, lambda: _joined(arm.seed_jobs() for arm in self._arms()))
-        timed = Stage("equal time", count * seeds, lambda: _joined(_timed_jobs(self._arms()).values()))
-        return [tuning] * (len(self.rates) > 1) + [repeats] + [timed] * self.equal_time
+        tuning = [
+            Stage("tuning", count * len(self.rates), lambda: _in_turn(a.tuning_jobs(a.grid) for a in self._arms())),
+            *[Stage("further rates", 0, self._further_rates)] * self.extend,
+        ]
+        repeats = [Stage("seeds", count * seeds, lambda: _in_turn(arm.seed_jobs() for arm in self._arms()))]
+        equal_time = [
+            Stage("timing", 0, self._timing_jobs, alone=True),
+            Stage("equal time", count * seeds, lambda: _in_turn(_equal_time_jobs(self._arms()).values())),
+        ]
+        return tuning * (len(self.rates) > 1) + repeats + equal_time * self.equal_time
 
     def conclude(self) -> Results:
         from pcformer.experiments.report import comparison_files
 
         arms = self._arms()
-        timed_jobs = _timed_jobs(arms) if self.equal_time else {}
+        timed_jobs = _equal_time_jobs(arms) if self.equal_time else {}
         timed = {name: finished(jobs) for name, jobs in timed_jobs.items()}
-        runs = {arm.name: _distinct([*arm.tuning_jobs(), *arm.seed_jobs()]) for arm in arms}
+        runs = {arm.name: _distinct([*arm.tuning_jobs(arm.rates), *arm.seed_jobs()]) for arm in arms}
         everything = {name: _distinct([*(run.job for run in runs[name]), *timed_jobs.get(name, [])]) for name in runs}
         pairs, all_runs = self._pairs(arms), [run for own in everything.values() for run in own]
         at_equal_time = (pair.trained_for_equal_time(timed) if timed else pair.read_at_equal_time() for pair in pairs)
@@ -74,12 +91,32 @@ class Comparison(Experiment):
             "runs": [{"variant": name} | run.record(self.metric) for name, own in everything.items() for run in own],
             **self._account(all_runs),
         }
-        results["warnings"] += self._warnings(arms, results, all_runs)
+        results["warnings"] += [*self._warnings(arms, results), *_too_short(all_runs), *_shrinking(pairs, results)]
         write_results(self.folder, comparison_files(results, arms, self.config))
         return results
 
     def _arms(self) -> list[Arm]:
-        return [Arm(*variant, self.rates, self.seeds, self.metric, self.folder) for variant in self.variants.items()]
+        return [
+            Arm(name, setup, self.rates, self.extend, self.seeds, self.metric, self.folder)
+            for name, setup in self.variants.items()
+        ]
+
+    def _further_rates(self) -> list[Training]:
+        """The next rate of each variant whose best lies at an edge."""
+        jobs = []
+        for arm in self._arms():
+            beyond = [rate for rate in arm.rates if rate not in arm.grid]
+            for rate, job in zip(beyond, arm.tuning_jobs(beyond), strict=True):
+                if job.status == "unfinished" and job.name not in self.failures:
+                    say(f"The best rate of {arm.name} is at the edge of its grid, so {rate:g} x train.lr is added.")
+                    jobs.append(job)
+        return jobs
+
+    def _timing_jobs(self) -> list[Training]:
+        """Needed once any run has shared its device. All variants are then timed alike."""
+        arms = [arm for arm in self._arms() if arm.runs]
+        shared = any(run.job.shared_marker.exists() for arm in arms for run in arm.runs.values())
+        return _in_turn(arm.timing_jobs() for arm in arms) if shared else []
 
     def _pairs(self, arms: list[Arm]) -> list[Pair]:
         """Every variant against the baseline, then the first against every other."""
@@ -87,27 +124,64 @@ class Comparison(Experiment):
         others = [arm for arm in arms if arm is not baseline]
         pairs = [(arm, baseline) for arm in others]
         pairs += [(arms[0], arm) for arm in others[1:] if arms[0] is not baseline]
-        metrics = [self.metric, "loss"] if self.metric in ("bleu", "chrf", "accuracy") else [self.metric]
+        metrics = (
+            [self.metric, "loss"] if baseline.setup.task.judged_by[self.metric].higher_is_better else [self.metric]
+        )
         return [Pair(*pair, metric) for metric in metrics for pair in pairs]
 
-    def _warnings(self, arms: list[Arm], results: Results, runs: list[Run]) -> list[str]:
+    def _warnings(self, arms: list[Arm], results: Results) -> list[str]:
         warnings = []
         if len(self.seeds) == 1:
             warnings.append("One seed gives no verdict. Raise --seeds; the finished runs are kept.")
         if len(self.rates) == 1:
             warnings.append("Learning rates were not tuned. A gain can vanish when each variant gets its best rate.")
-        for edge, further in ("lowest", self.rates[0] / 2), ("highest", self.rates[-1] * 2):
+        for edge in "lowest", "highest":
             if names := ", ".join(arm.name for arm in arms if arm.edge == edge):
-                warnings.append(f"The {edge} rate that was tried did best for {names}. Add {further:g} to --rates.")
-        if any(run.job.shared_marker.exists() for run in runs):
-            warnings.append("Jobs shared a device, so their times are distorted. For timing, give each its own.")
+                warnings.append(f"The {edge} rate that was tried did best for {names}. Raise --extend.")
+        if any(run.job.shared_marker.exists() for arm in arms for run in arm.clocked):
+            warnings.append("Jobs shared a device, so their times are distorted. --equal_time times each alone.")
         if not self.equal_time and results["differences"] and not results["equal_time_differences"]:
             warnings.append(f"The curves hold no {self.metric} early enough to read at equal time. Use --equal_time.")
         return warnings
 
 
+def _too_short(runs: list[Run]) -> Iterator[str]:
+    """Gains from short runs on little text are mostly a head start. The rules are those of language models."""
+    runs = [run for run in runs if "train_tokens" in run.summary.get("data", {})]
+    sizes = [(run.summary["tokens"], run.summary["parameters"]) for run in runs if not run.config.model.pretrained]
+    fewest = min((tokens / (size["total"] - size["embedding"]) for tokens, size in sizes), default=math.inf)
+    if fewest < TOKENS_PER_PARAMETER:
+        yield (
+            f"Runs saw only {fewest:.3g} tokens for each parameter outside the embedding. Below "
+            f"{TOKENS_PER_PARAMETER}, a verdict may not last: raise train.steps, or compare smaller models."
+        )
+    epochs = max((run.summary["tokens"] / run.summary["data"]["train_tokens"] for run in runs), default=0)
+    if epochs > 1:
+        yield (
+            f"Runs read the training data up to {epochs:.3g} times, which rewards resisting "
+            "overfitting. The verdict may not hold for data that is read once: give more of it."
+        )
+
+
+def _shrinking(pairs: list[Pair], results: Results) -> Iterator[str]:
+    """For each winner, if its lead on the validation curves fell in the second half of training."""
+    winners = {(row["variant"], row["baseline"], row["metric"]): row["winner"] for row in results["differences"]}
+    for pair in pairs:
+        winner = winners.get((pair.variant.name, pair.baseline.name, pair.metric))
+        # Some metrics are measured only at the end.
+        drawn = pair if pair.lead_after(1) is not None else replace(pair, metric="loss")
+        halfway, final = drawn.lead_after(0.5), drawn.lead_after(1)
+        if winner and pair.metric == results["metric"] and halfway is not None and final is not None:
+            side, loser = (1, pair.baseline) if winner == pair.variant.name else (-1, pair.variant)
+            if side * halfway > 0 and final / halfway < 1 - SHRINKING:
+                yield (
+                    f"The lead of {winner} over {loser.name} is still shrinking: {side * halfway:.3g} in "
+                    f"{drawn.metric} halfway, {side * final:.3g} at the end. Longer runs may close it."
+                )
+
+
 def is_comparison(path: str | Path) -> bool:
-    return made_by(expand_home(path)) == "compare"
+    return read_marker(expand_home(path)).get("command") == "compare"
 
 
 def chosen_runs(path: str | Path) -> dict[str, list[Path]]:
@@ -121,17 +195,17 @@ def chosen_runs(path: str | Path) -> dict[str, list[Path]]:
     return {variant: [folder / "runs" / names[seed] for seed in seeds] for variant, names in runs.items()}
 
 
-def _timed_jobs(arms: list[Arm]) -> dict[str, list[Training]]:
+def _equal_time_jobs(arms: list[Arm]) -> dict[str, list[Training]]:
     """Every variant gets the time that the slowest took."""
     seconds = max((arm.seconds for arm in arms if arm.seconds), default=1.0)
-    return {arm.name: arm.timed_jobs(seconds) for arm in arms}
+    return {arm.name: arm.equal_time_jobs(seconds) for arm in arms}
 
 
 def _timed_record(runs: dict[int, Run] | None) -> dict[str, int]:
     return {"equal_time_steps": next(iter(runs.values())).config.train.steps} if runs else {}
 
 
-def _joined(groups: Iterable[list[Training]]) -> list[Training]:
+def _in_turn(groups: Iterable[list[Training]]) -> list[Training]:
     """Variants in turn, so that a machine's changing speed falls on all alike."""
     return [job for turn in zip(*groups, strict=True) for job in turn]
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from pcformer.experiments.metrics import direction
+from pcformer.experiments.arm import SAME_TIME, Arm
 from pcformer.experiments.runs import Run, Split
 from pcformer.experiments.statistics import Interval, paired_t
-from pcformer.experiments.variants import SAME_TIME, Arm
 
 SAME_SIZE = 0.02
 SAME_TRAINED_TIME = 0.1
+SHRINKING = 0.1
+"""A lead that has lost this share of itself is shrinking."""
 
 Difference = dict[str, Any]
 BySeed = Mapping[int, float | None]
@@ -36,25 +37,39 @@ class Pair:
         sides = [runs[arm.name] for arm in self.arms]
         if not all(sides):
             return None
-        times = [float(np.median([run.seconds for run in side.values()])) for side in sides]
-        caveats = _timing_caveats([run for side in (*sides, *(arm.runs for arm in self.arms)) for run in side.values()])
-        if max(times) > min(times) * (1 + SAME_TRAINED_TIME):
-            caveats.append(f"the times came out unequal, at {times[0]:.3g} s and {times[1]:.3g} s")
-        return self._difference([self._figures(side, "valid") for side in sides], caveats)
+        caveats, obstacle, handicapped = self._timing_caveats(), self._timing_obstacle(), None
+        # Runs that shared a device got their steps from times that were measured alone, and their own say nothing.
+        if not any(run.job.shared_marker.exists() for side in sides for run in side.values()):
+            times = [float(np.median([run.seconds for run in side.values()])) for side in sides]
+            if max(times) > min(times) * (1 + SAME_TRAINED_TIME):
+                caveats.append(f"the times came out unequal, at {times[0]:.3g} s and {times[1]:.3g} s")
+                handicapped = self.arms[times.index(min(times))], "which had less time"
+        return self._difference([self._figures(side, "valid") for side in sides], caveats, obstacle, handicapped)
 
     def read_at_equal_time(self) -> Difference | None:
         """Stop the slower variant's curve when the faster has finished. Its rate has not yet decayed there."""
         times = [arm.seconds or 0 for arm in self.arms]
         if not all(times):
             return None
-        caveats = _timing_caveats([run for arm in self.arms for run in arm.runs.values()])
+        caveats, obstacle = self._timing_caveats(), self._timing_obstacle()
         if min(times) >= max(times) * (1 - SAME_TIME):
-            return self._difference([self._figures(arm.runs, "valid") for arm in self.arms], caveats)
+            return self._difference([self._figures(arm.runs, "valid") for arm in self.arms], caveats, obstacle)
         sides = [
-            {seed: _read_curve(run, self.metric, min(times) / time) for seed, run in arm.runs.items()}
+            {seed: run.figure_after(min(times) / time, self.metric) for seed, run in arm.runs.items()}
             for arm, time in zip(self.arms, times, strict=True)
         ]
-        return self._difference(sides, caveats, cut_short=self.arms[times.index(max(times))])
+        slower = self.arms[times.index(max(times))]
+        return self._difference(sides, caveats, obstacle, (slower, "whose rate has not yet decayed"))
+
+    def lead_after(self, share: float) -> float | None:
+        """By how much the variant was ahead after this share of training, as a mean over seeds."""
+        seeds = self.variant.runs.keys() & self.baseline.runs.keys()
+        ours, theirs = ([arm.runs[seed].figure_after(share, self.metric) for seed in seeds] for arm in self.arms)
+        return self.sign * float(np.mean(ours) - np.mean(theirs)) if seeds and None not in ours + theirs else None  # type: ignore[arg-type]
+
+    @property
+    def sign(self) -> int:
+        return self.variant.setup.task.judged_by[self.metric].sign
 
     @property
     def arms(self) -> tuple[Arm, Arm]:
@@ -67,18 +82,23 @@ class Pair:
         return {seed: run.figure(self.metric, split) for seed, run in runs.items()}
 
     def _difference(
-        self, sides: Sequence[BySeed], caveats: list[str], cut_short: Arm | None = None
+        self,
+        sides: Sequence[BySeed],
+        caveats: list[str],
+        obstacle: str | None = None,
+        handicapped: tuple[Arm, str] | None = None,
     ) -> Difference | None:
+        """An `obstacle` rules out a verdict. Where an arm is `handicapped`, only its win can be one."""
         seeds = [seed for seed in self.variant.seeds if all(side.get(seed) is not None for side in sides)]
         if not seeds:
             return None
         interval = paired_t(*(np.array([side[seed] for seed in seeds]) for side in sides))
         if interval.low is not None and math.isclose(interval.low, interval.mean):
             interval = Interval(interval.mean)  # Ties, as between accuracies, would pass for certainty.
-        winner = {1: self.variant, -1: self.baseline}.get(interval.sign * direction(self.metric))
-        obstacle = self._obstacle(interval, len(seeds))
-        if cut_short and winner is not cut_short:
-            obstacle = obstacle or f"the reading is biased against {cut_short.name}, whose rate has not yet decayed"
+        winner = {1: self.variant, -1: self.baseline}.get(interval.sign * self.sign)
+        obstacle = self._obstacle(interval, len(seeds)) or obstacle
+        if handicapped and winner is not handicapped[0]:
+            obstacle = obstacle or f"the reading is biased against {handicapped[0].name}, {handicapped[1]}"
         if len(seeds) < len(self.variant.seeds):
             caveats.append(f"only {len(seeds)} of {len(self.variant.seeds)} seeds have a result for both")
         finding = f"{winner.name} is better" if winner else "no clear difference"
@@ -101,6 +121,17 @@ class Pair:
             return "one seed gives no interval" if seeds == 1 else "every seed gave the very same difference"
         return None
 
+    def _timing_obstacle(self) -> str | None:
+        runs = [run for arm in self.arms for run in arm.clocked]
+        if any(run.job.shared_marker.exists() for run in runs):
+            return "jobs shared a device, so their times are distorted"
+        return "they were timed on different devices" if len({run.summary["device"] for run in runs}) > 1 else None
+
+    def _timing_caveats(self) -> list[str]:
+        speeds = {arm.name: [run.summary["tokens"] / run.seconds for run in arm.clocked] for arm in self.arms}
+        unsteady = [name for name, own in speeds.items() if own and max(own) > min(own) * (1 + SAME_TRAINED_TIME)]
+        return [f"the speed of {' and '.join(unsteady)} varied by over {SAME_TRAINED_TIME:.0%}"] * bool(unsteady)
+
     def _tuning_caveats(self) -> list[str]:
         if len(self.variant.rates) == 1:
             return ["learning rates were not tuned"]
@@ -117,7 +148,7 @@ class Pair:
 
     def _perplexity_ratio(self, interval: Interval) -> dict[str, Any]:
         """exp(loss - loss') = perplexity / perplexity'."""
-        if (self.variant.config.task, self.metric) != ("language", "loss"):
+        if self.metric != "loss" or "perplexity" not in self.variant.summary["valid"]:
             return {}
         ends = {name: None if value is None else _exp(value) for name, value in asdict(interval).items()}
         return {"perplexity_ratio": ends}
@@ -126,17 +157,3 @@ class Pair:
 def _exp(value: float) -> float:
     with np.errstate(over="ignore"):
         return float(np.exp(value))
-
-
-def _read_curve(run: Run, metric: str, share: float) -> float | None:
-    """The validation figure after this share of the steps, interpolated. None before the first validation."""
-    curve = run.curve(metric)
-    if not curve:
-        return None
-    value = float(np.interp(share * run.config.train.steps, list(curve), list(curve.values()), left=math.nan))
-    return None if math.isnan(value) else value
-
-
-def _timing_caveats(runs: Sequence[Run]) -> list[str]:
-    shared = ["jobs shared a device"] if any(run.job.shared_marker.exists() for run in runs) else []
-    return shared + (["they ran on different devices"] if len({run.summary["device"] for run in runs}) > 1 else [])

@@ -1,27 +1,31 @@
 """An experiment's results as tables and figures, the same for the terminal, the files and the page."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from pcformer.config import Config, flatten, setting_text
-from pcformer.experiments.metrics import described
-from pcformer.experiments.statistics import t_interval
-from pcformer.experiments.variants import Arm
+from pcformer.experiments.arm import Arm
+from pcformer.experiments.statistics import Interval, t_interval
+from pcformer.model.custom import find_layer, layer_name
 from pcformer.report.figures import Series, bars, heat_map, lines, scatter
 from pcformer.report.page import Page
 from pcformer.report.results import REPORT, RESULTS, Results
 from pcformer.report.table import Table, format_cell
+from pcformer.tasks import task_class
 
 _DIFFERENCE = {
-    **{key: key for key in ("variant", "baseline", "metric", "mean", "low", "high")},
+    **{key: key for key in ("size", "variant", "baseline", "metric", "mean", "low", "high")},
     "perplexity_ratio.mean": "perplexity ratio",
     "verdict": "verdict",
 }
 _COST = {
     "parameters": "parameters",
+    "tokens": "tokens",
     "flops": "training FLOPs",
     "seconds": "training seconds",
     "steps": "steps",
@@ -42,32 +46,50 @@ def _comparison_tables(results: Results) -> list[Table]:
         Table.of_records(rows, _DIFFERENCE, f"Variant minus baseline, with 95% interval: {where}")
         for where, rows in _differences(results).items()
     ]
-    title = f"Means over seeds, at the rate chosen by validation {described(results['metric'])}"
+    title = f"Means over seeds, at the rate chosen by validation {_described(results)}"
     variants = _variants(results, _figure_columns(results), title), _variants(results, _COST, "The cost of one run")
     return [*variants, *titled, _correlations(results)]
 
 
 def verdicts(results: Results) -> list[str]:
-    """A sentence on each variant against the baseline. A sweep has none."""
-    rows = results.get("differences", [])
-    return [_sentence(row) for row in rows if all(row[key] == results[key] for key in ("baseline", "metric"))]
+    """A sentence on each variant against the baseline, and one more if it was trained for equal time."""
+    found = [_sentence(row, "equal steps") for row in _against_baseline(results, "differences")]
+    if results.get("equal_time") == "trained":
+        found += [_sentence(row, "equal time") for row in _against_baseline(results, "equal_time_differences")]
+    return found
+
+
+def _against_baseline(results: Results, key: str) -> list[dict[str, Any]]:
+    return [row for row in results.get(key, []) if all(row[name] == results[name] for name in ("baseline", "metric"))]
 
 
 def comparison_files(results: Results, arms: Sequence[Arm], config: Config) -> dict[str, Any]:
+    return _files(results, _comparison_page(results, arms, config), runs=_runs(results), **_whole_tables(results))
+
+
+def size_files(results: Results) -> dict[str, Any]:
+    page = _page_of_verdicts(results)
+    page.paragraph("Each size has a report of its own, in its folder. A band is a 95% interval.")
+    page.figures(_gains_by_size(results))
+    for table in tables(results):
+        page.table(table)
+    return _files(results, page, **_whole_tables(results))
+
+
+def _whole_tables(results: Results) -> dict[str, Table]:
     rows = [row | {"where": where} for where, own in _differences(results).items() for row in own]
     differences = Table.of_records(
         rows, {"where": "measured"} | _DIFFERENCE, "Variant minus baseline, with 95% interval"
     )
     variants = _variants(results, _figure_columns(results) | _COST, "Means over seeds, at the chosen rates")
-    return _files(results, _comparison_page(results, arms, config), variants=variants, differences=differences)
+    return {"variants": variants, "differences": differences}
 
 
 def sweep_files(results: Results, config: Config) -> dict[str, Any]:
-    return _files(results, _sweep_page(results, config), cells=_cells(results))
+    return _files(results, _sweep_page(results, config), cells=_cells(results), runs=_runs(results))
 
 
 def _files(results: Results, page: Page, **named: Table) -> dict[str, Any]:
-    named["runs"] = _runs(results)
     files = {f"{name}.{suffix}": table for name, table in named.items() for suffix in ("csv", "tex")}
     return files | {RESULTS: results, REPORT: page}
 
@@ -77,10 +99,11 @@ def _runs(results: Results) -> Table:
     return Table.of_records(rows, title="Every run, on validation data")
 
 
-def _sentence(row: dict[str, Any]) -> str:
+def _sentence(row: dict[str, Any], budget: str) -> str:
     size = f"validation {row['metric']} differs by {format_cell(row['mean'])}"
     interval = "" if row["low"] is None else f" (95% interval {format_cell(row['low'])} to {format_cell(row['high'])})"
-    return f"{row['variant']} against {row['baseline']} at equal steps: {size}{interval}. Verdict: {row['verdict']}."
+    who = f"{row['variant']} against {row['baseline']}" + (f" ({row['size']})" if "size" in row else "")
+    return f"{who} at {budget}: {size}{interval}. Verdict: {row['verdict']}."
 
 
 def _differences(results: Results) -> dict[str, list[dict[str, Any]]]:
@@ -93,7 +116,7 @@ def _differences(results: Results) -> dict[str, list[dict[str, Any]]]:
 
 def _variants(results: Results, columns: Mapping[str, str], title: str) -> Table:
     rows = [row | {"seeds": len(row["runs"])} for row in results["variants"]]
-    return Table.of_records(rows, {"variant": "variant", **columns}, title)
+    return Table.of_records(rows, _named("size", "variant") | dict(columns), title)
 
 
 def _cells(results: Results) -> Table:
@@ -104,7 +127,9 @@ def _cells(results: Results) -> Table:
         f"valid.{name}": f"valid {name}" for name in ("loss", "perplexity", "prediction_error") if name != metric
     }
     rows = [row | {"settings": _as_typed(row["settings"])} for row in results["cells"]]
-    return Table.of_records(rows, columns | _named("parameters", "status"), f"Cells by validation {described(metric)}")
+    return Table.of_records(
+        rows, columns | _named("parameters", "status"), f"Cells by validation {_described(results)}"
+    )
 
 
 def _best(results: Results) -> Table:
@@ -130,22 +155,27 @@ def _figure_columns(results: Results) -> dict[str, str]:
 def _correlations(results: Results) -> Table:
     columns = {"scope": "scope", "mean": "r", "low": "low", "high": "high", "runs": "runs"}
     return Table.of_records(
-        results["correlations"], columns, "Correlation of prediction error with loss, with 95% interval"
+        results.get("correlations", []), columns, "Correlation of prediction error with loss, with 95% interval"
     )
 
 
-def _comparison_page(results: Results, arms: Sequence[Arm], config: Config) -> Page:
+def _page_of_verdicts(results: Results) -> Page:
     page = Page(f"Comparison with {results['baseline']}", _subtitle(results))
     for verdict in verdicts(results):
         page.paragraph(verdict)
     for warning in results["warnings"]:
         page.warning(warning)
+    return page
+
+
+def _comparison_page(results: Results, arms: Sequence[Arm], config: Config) -> Page:
+    page = _page_of_verdicts(results)
     for table in tables(results):
         page.table(table)
     page.heading("Curves")
     page.paragraph(
         "Lines are means over seeds at the chosen rates. A band around a curve spans its lowest and highest seed; "
-        "a band around a difference is its 95% interval."
+        "a band around a gain is its 95% interval."
     )
     page.figures(_comparison_figures(results, arms))
     page.heading("Details")
@@ -174,7 +204,7 @@ def _sweep_page(results: Results, config: Config) -> Page:
 
 def _heat_maps(results: Results) -> Iterator[Figure]:
     """The first axis against each other one. Where further axes remain, a square shows the best over them."""
-    (first, *others), title = results["grid"], f"Validation {described(results['metric'])}"
+    (first, *others), title = results["grid"], f"Validation {_described(results)}"
     labels = {key: [setting_text(value) for value in values] for key, values in results["grid"].items()}
     for second in others or [""]:
         squares: dict[tuple[str, str], float | None] = {}
@@ -185,6 +215,11 @@ def _heat_maps(results: Results) -> Iterator[Figure]:
         values = [[squares[row, column] for column in labels[first]] for row in rows]
         best_of = ", best over the other settings" if len(others) > 1 else ""
         yield heat_map(values, rows, labels[first], title=title + best_of, x_label=first, y_label=second)
+
+
+def _described(results: Results) -> str:
+    higher = task_class(results["task"]).judged_by[results["metric"]].higher_is_better
+    return f"{results['metric']} ({'higher' if higher else 'lower'} is better)"
 
 
 def _subtitle(results: Results) -> str:
@@ -203,9 +238,16 @@ def _comparison_figures(results: Results, arms: Sequence[Arm]) -> Iterator[Figur
     yield lines(by_time, title="By training time", x_label="seconds", y_label=label)
 
     baseline = results["baseline"]
-    gaps = [_gap(name, curves[name], curves[baseline], place) for place, name in enumerate(curves) if name != baseline]
-    yield lines(gaps, title=f"Difference from {baseline}", x_label="step", y_label=label, references={"": 0})
-    if rows := [row for row in results["differences"] if (row["baseline"], row["metric"]) == (baseline, metric)]:
+    gain, gains = _Gain(results, drawn), []
+    for colour, arm in enumerate(arms):
+        if arm.name != baseline and arm.runs:
+            gaps, tokens_per_step = (
+                _gaps(curves[arm.name], curves[baseline]),
+                arm.summary["tokens"] / arm.summary["step"],
+            )
+            gains.append(gain.series(arm.name, {step * tokens_per_step / 1e6: gaps[step] for step in gaps}, colour))
+    yield gain.figure(gains, "Gain by tokens seen", "million tokens")
+    if rows := _against_baseline(results, "differences"):
         variants, means, low, high = ([row[key] for row in rows] for key in ("variant", "mean", "low", "high"))
         title, value = f"Final difference from {baseline}", f"validation {metric}, with 95% interval"
         yield bars(variants, {"": means}, title=title, value_label=value, intervals={"": (low, high)})
@@ -225,12 +267,43 @@ def _spread(name: str, curves: Sequence[dict[float, float]], x_per_step: float) 
     return Series(name, np.array(steps) * x_per_step, values.mean(0), band=(values.min(0), values.max(0)))
 
 
-def _gap(name: str, own: dict[int, dict[float, float]], other: dict[int, dict[float, float]], colour: int) -> Series:
+def _gaps(own: dict[int, dict[float, float]], other: dict[int, dict[float, float]]) -> dict[float, Interval]:
+    """The paired difference at each step."""
     seeds = [seed for seed in own if seed in other]
     steps = _common_steps([side[seed] for side in (own, other) for seed in seeds])
-    gaps = [t_interval([own[seed][step] - other[seed][step] for seed in seeds]) for step in steps]
-    band = ([gap.low for gap in gaps], [gap.high for gap in gaps]) if steps and len(seeds) > 1 else None
-    return Series(name, steps, [gap.mean for gap in gaps], band=band, colour=colour)
+    return {step: t_interval([own[seed][step] - other[seed][step] for seed in seeds]) for step in steps}
+
+
+def _gains_by_size(results: Results) -> Iterator[Figure]:
+    gain, names = _Gain(results, results["metric"]), list(dict.fromkeys(row["variant"] for row in results["variants"]))
+    budgets = {"differences": "equal steps"} | (
+        {"equal_time_differences": "equal time"} if results["equal_time"] == "trained" else {}
+    )
+    for key, budget in budgets.items():
+        points: dict[str, dict[float, Interval]] = defaultdict(dict)
+        for row in _against_baseline(results, key):
+            points[row["variant"]][results["sizes"][row["size"]] / 1e6] = Interval(row["mean"], row["low"], row["high"])
+        series = [gain.series(name, own, names.index(name)) for name, own in points.items()]
+        yield gain.figure(series, f"Gain by size, at {budget}", "million parameters outside the embedding", log_x=True)
+
+
+class _Gain:
+    """Draws differences from the baseline so that up is better. A language model's loss becomes its perplexity."""
+
+    def __init__(self, results: Results, metric: str) -> None:
+        self.in_percent = metric == "loss" and any("perplexity" in row["valid"] for row in results["variants"])
+        self.sign, baseline = task_class(results["task"]).judged_by[metric].sign, results["baseline"]
+        self.label = f"perplexity, % below {baseline}" if self.in_percent else f"{metric}, better than {baseline} by"
+
+    def series(self, name: str, differences: Mapping[float, Interval], colour: int) -> Series:
+        x = sorted(differences)
+        values = np.array([astuple(differences[at]) for at in x], dtype=float).reshape(-1, 3).T
+        with np.errstate(over="ignore"):
+            mean, *ends = -100 * np.expm1(values) if self.in_percent else self.sign * values
+        return Series(name, x, mean, band=(np.minimum(*ends), np.maximum(*ends)), markers=True, colour=colour)
+
+    def figure(self, series: Sequence[Series], title: str, x_label: str, log_x: bool = False) -> Figure:
+        return lines(series, title=title, x_label=x_label, y_label=self.label, log_x=log_x, references={"": 0})
 
 
 def _common_steps(curves: Sequence[dict[float, float]]) -> list[float]:
@@ -258,7 +331,10 @@ def _changes(arms: Sequence[Arm], config: Config) -> Table:
         [arm.name, key, setting_text(value)]
         for arm in arms
         for key, value in flatten(arm.config).items()
-        if value != common[key]
+        if (key, value) not in common.items()
+    ]
+    rows += [
+        [arm.name, "layer", layer_name(arm.setup.layer)] for arm in arms if arm.setup.layer is not find_layer(None)
     ]
     return Table(["variant", "setting", "value"], rows, "What each variant changes")
 

@@ -1,19 +1,20 @@
 """One run of an experiment: the job that trains it, and what its folder has recorded."""
 
+import hashlib
+import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
 import pcformer
 from pcformer.config import Config, flatten
 from pcformer.errors import RunStopped
-from pcformer.experiments.metrics import direction
 from pcformer.experiments.runner import Job
 from pcformer.experiments.statistics import Interval, correlation, t_interval
 from pcformer.report.table import format_cell
@@ -21,12 +22,26 @@ from pcformer.runs.files import read_json, write_json, write_text
 from pcformer.runs.folder import Row, RunFolder
 from pcformer.runs.resuming import CURES_FOR_DIVERGENCE
 
+if TYPE_CHECKING:
+    from pcformer.model.decoder import LayerClass
+    from pcformer.tasks import Task
+
 Split = Literal["valid", "test"]
+
+_LAYER_DIGEST = "layer.sha256"
 
 
 @dataclass(frozen=True)
-class Training(Job):
+class Setup:
+    """What is trained. The classes travel with a job, so that a worker imports them."""
+
     config: Config
+    layer: "LayerClass"
+    task: "type[Task]"
+
+
+@dataclass(frozen=True)
+class Training(Setup, Job):
     chosen: bool = False
     """Whether the choosing is over and this run was chosen. Only then may it see the test split."""
     test_hash: str | None = None
@@ -34,11 +49,12 @@ class Training(Job):
     shares_device: bool = False
 
     @classmethod
-    def within(cls, experiment: Path, label: str, config: Config, seed: int, chosen: bool = False) -> Self:
+    def within(cls, experiment: Path, label: str, setup: Setup, seed: int, chosen: bool = False) -> Self:
         """The name holds the steps, because a run that is continued past its schedule does not equal a longer run."""
+        config = setup.config
         out = experiment / "runs" / f"{label}_steps{config.train.steps}_seed{seed}"
         log = replace(config.log, report=False, wandb_group=config.log.wandb_group or experiment.resolve().name)
-        return cls(replace(config, out=str(out), seed=seed, log=log), chosen)
+        return cls(replace(config, out=str(out), seed=seed, log=log), setup.layer, setup.task, chosen)
 
     @property
     def folder(self) -> RunFolder:
@@ -55,6 +71,12 @@ class Training(Job):
     @property
     def shared_marker(self) -> Path:
         return self.folder.path / "shared-device"
+
+    @property
+    def layer_was_edited(self) -> bool:
+        """Whether the file that defines a user's layer has changed since the run began."""
+        file = self.folder.path / _LAYER_DIGEST
+        return file.exists() and _digest_of_source(self.layer) not in (None, file.read_text())
 
     @property
     def status(self) -> Literal["finished", "diverged", "unfinished"]:
@@ -89,8 +111,9 @@ class Training(Job):
     def _train(self) -> None:
         import torch
 
+        digest = _digest_of_source(self.layer)
         try:
-            pcformer.fit(self.config)
+            pcformer.fit(self.config, layer=self.layer)
         except RunStopped:
             if self.status != "diverged":
                 raise
@@ -99,6 +122,8 @@ class Training(Job):
                 write_text(
                     self.shared_marker, "Other jobs ran on the same device, so this run's times are distorted.\n"
                 )
+            if digest and self.folder.config.exists() and not (self.folder.path / _LAYER_DIGEST).exists():
+                write_text(self.folder.path / _LAYER_DIGEST, digest)
             if self.config.train.compile:  # Past a few recompilations, torch would silently stop compiling.
                 torch.compiler.reset()
 
@@ -106,8 +131,16 @@ class Training(Job):
         accelerator = self.config.train.accelerator
         # The data may have moved, or gained its test split, since the run was trained.
         data = {key: value for key, value in flatten(self.config).items() if key.startswith("data.")}
-        task = pcformer.load(self.config.out, None if accelerator == "auto" else accelerator, overrides=data)
+        task = pcformer.load(self.config.out, None if accelerator == "auto" else accelerator, self.layer, data)
         write_json(self.test_file, task.evaluate(split="test") | {"data_hash": self.test_hash})
+
+
+@cache  # The code that a process has imported stays the same, whatever happens to the file.
+def _digest_of_source(layer: type) -> str | None:
+    """None for our own layer, and for one that has no file, as in a notebook."""
+    file = getattr(inspect.getmodule(layer), "__file__", None)
+    ours = layer.__module__.startswith("pcformer.")
+    return None if ours or not file or not Path(file).is_file() else hashlib.sha256(Path(file).read_bytes()).hexdigest()
 
 
 class Run:
@@ -129,6 +162,14 @@ class Run:
     def curve(self, name: str) -> dict[float, float]:
         """A validation figure by step."""
         return {row["step"]: value for row in self.rows if (value := row.get(f"valid/{name}")) is not None}
+
+    def figure_after(self, share: float, name: str) -> float | None:
+        """The validation figure after this share of the steps, interpolated. None before the first validation."""
+        curve = self.curve(name)
+        if not curve:
+            return None
+        value = float(np.interp(share * self.config.train.steps, list(curve), list(curve.values()), left=math.nan))
+        return None if math.isnan(value) else value
 
     @cached_property
     def seconds(self) -> float:
@@ -162,7 +203,11 @@ def mean_figures(runs: Sequence[Run], metric: str, split: Split = "valid") -> di
 def shortfall(runs: Sequence[Run], metric: str) -> tuple[float, float]:
     """The key to choose by, on validation data alone. Lower is better, and the loss breaks ties."""
     value, loss = mean_figure(runs, metric), mean_figure(runs, "loss")
-    return (math.inf, math.inf) if value is None or loss is None else (-direction(metric) * value, loss)
+    return (
+        (math.inf, math.inf)
+        if value is None or loss is None
+        else (-runs[0].job.task.judged_by[metric].sign * value, loss)
+    )
 
 
 def error_and_loss(runs: Sequence[Run]) -> list[dict[str, Any]]:

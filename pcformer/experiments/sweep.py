@@ -13,8 +13,8 @@ from pcformer.config import Config, dump_config, flatten, override, setting_text
 from pcformer.config.paths import with_absolute_paths
 from pcformer.config.yaml_file import parse_yaml
 from pcformer.errors import UserError, require
-from pcformer.experiments.experiment import COMMON_SETTINGS, Experiment, Stage, check_size, runnable
-from pcformer.experiments.runs import Run, Training, error_and_loss, mean_figure, mean_figures, shortfall
+from pcformer.experiments.experiment import COMMON_SETTINGS, Experiment, Layer, Stage, check_size, runnable
+from pcformer.experiments.runs import Run, Setup, Training, error_and_loss, mean_figure, mean_figures, shortfall
 from pcformer.experiments.statistics import Interval, paired_t, t_interval
 from pcformer.report.results import Results, write_results
 from pcformer.runs.files import write_text
@@ -29,7 +29,7 @@ Grid = Mapping[str, Sequence[Any]]
 @dataclass(frozen=True)
 class Cell:
     settings: dict[str, Any]
-    config: Config
+    setup: Setup
 
     @property
     def label(self) -> str:
@@ -51,27 +51,26 @@ def read_grid(axes: Sequence[str]) -> Grid:
     return grid
 
 
-def cells_of(config: Config, grid: Grid, seeds: int) -> list[Cell]:
+def cells_of(config: Config, grid: Grid, layer: Layer, version: int) -> list[Cell]:
     """Every combination, with the last axis changing fastest."""
     require(grid and all(grid.values()), "A sweep needs a grid with values, such as --grid objective.beta=0,0.1.")
     for key in COMMON_SETTINGS:
         require(key not in grid, f"A sweep cannot vary {key}." + " Use --seeds." * (key == "seed"))
-    check_size(seeds * math.prod(map(len, grid.values())))
-    cells = [_cell(config, dict(zip(grid, values, strict=True))) for values in product(*grid.values())]
+    cells = [_cell(config, dict(zip(grid, values, strict=True)), layer, version) for values in product(*grid.values())]
     require(len({cell.label for cell in cells}) == len(cells), "An axis of the grid has the same value twice.")
     return cells
 
 
-def _cell(config: Config, settings: dict[str, Any]) -> Cell:
+def _cell(config: Config, settings: dict[str, Any], layer: Layer, version: int) -> Cell:
     try:
-        changed = override(config, settings)
+        setup = runnable(override(config, settings), layer, version)
     except UserError as error:
         where = ", ".join(f"{key}={setting_text(value)}" for key, value in settings.items())
         raise UserError(f"In the cell {where}: {error}") from None
-    typed = flatten(changed)
+    typed = flatten(setup.config)
     for key in settings:
         require(key in typed, f"{key} is a section; give --grid one of its settings, as {key}.NAME.")
-    return Cell({key: typed[key] for key in settings}, runnable(changed))
+    return Cell({key: typed[key] for key in settings}, setup)
 
 
 class Sweep(Experiment):
@@ -79,9 +78,12 @@ class Sweep(Experiment):
 
     command = "sweep"
 
-    def __init__(self, config: Config, grid: Grid = GRID, *, seeds: int = SEEDS, metric: str | None = None) -> None:
+    def __init__(
+        self, config: Config, grid: Grid = GRID, *, seeds: int = SEEDS, metric: str | None = None, layer: Layer = None
+    ) -> None:
         super().__init__(config, seeds, metric)
-        self.cells = cells_of(config, grid, seeds)
+        check_size(seeds * math.prod(map(len, grid.values())))
+        self.cells = cells_of(config, grid, layer, self.version)
         self.grid = {key: _distinct([cell.settings[key] for cell in self.cells]) for key in grid}
 
     def stages(self) -> list[Stage]:
@@ -114,7 +116,7 @@ class Sweep(Experiment):
         return results
 
     def _jobs(self, cell: Cell, chosen: bool = False) -> list[Training]:
-        return [Training.within(self.folder, cell.label, cell.config, seed, chosen) for seed in self.seeds]
+        return [Training.within(self.folder, cell.label, cell.setup, seed, chosen) for seed in self.seeds]
 
     def _ranked(self) -> list[tuple[Cell, list[Run]]]:
         """The best on validation data comes first."""
@@ -138,7 +140,7 @@ class Sweep(Experiment):
             (self.folder / BEST).unlink(missing_ok=True)
             self.failures.setdefault(record["runs"][0], "No cell of the grid has a result.")
             return None
-        write_text(self.folder / BEST, dump_config(with_absolute_paths(replace(cell.config, out=Config.out))))
+        write_text(self.folder / BEST, dump_config(with_absolute_paths(replace(cell.setup.config, out=Config.out))))
         tested = [Run(job) for job in self._jobs(cell, chosen=True)]
         return record | {"test": mean_figures(tested, self.metric, "test"), "config": str(self.folder / BEST)}
 

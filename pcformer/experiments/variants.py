@@ -1,155 +1,120 @@
-"""The variants of a comparison: how the user names them, and the jobs that belong to each."""
+"""What a comparison trains: kinds of model, layers of the user's, or named changes to the settings."""
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
-from statistics import median
+from dataclasses import replace
 from typing import Any, get_args
 
-from pcformer.config import Config, expand_home, flatten, override
+from pcformer.config import Config, ModelConfig, expand_home, flatten, override
 from pcformer.config.model import Kind
+from pcformer.config.reading import FORMAT_VERSION
 from pcformer.config.yaml_file import read_yaml_mapping
 from pcformer.errors import UserError, require
-from pcformer.experiments.experiment import COMMON_SETTINGS, runnable
-from pcformer.experiments.runs import Run, Training, mean_figures, shortfall
+from pcformer.experiments.experiment import COMMON_SETTINGS, Layer, has_encoder, runnable
+from pcformer.experiments.runs import Setup
 
 KINDS = get_args(Kind)
-SAME_TIME = 0.03
-"""Training times within this share of each other count as equal."""
+ORDINARY = "strong", "plain"
+"""The kinds that are an ordinary Transformer, the harder to beat first."""
 
-Variants = Sequence[str] | Mapping[str, Mapping[str, Any] | None]
+Changes = Mapping[str, Mapping[str, Any] | None]
+"""Changes to the settings, by name."""
+Variants = Sequence[Layer] | Changes
 
 # A name becomes part of a folder's name.
 _NAME = re.compile(r"\w[\w.+=-]{0,47}")
 
 
 def read_variants(text: str) -> Variants:
-    """Kinds with commas between them, or the path of a YAML file."""
+    """Kinds or layers with commas between them, or the path of a YAML file."""
     path = expand_home(text)
     if path.suffix.lower() in (".yaml", ".yml") or path.is_file():
-        return {str(name): changes for name, changes in read_yaml_mapping(path).items()}
+        return read_changes(text)
     return [name.strip() for name in text.split(",")]
 
 
-def variant_configs(config: Config, variants: Variants) -> dict[str, Config]:
-    """A variant that is named after a kind is of that kind, unless it says otherwise."""
-    if not isinstance(variants, Mapping):
-        for name in variants:
-            require(name in KINDS, f"{name!r} is no kind of model. --variants takes {', '.join(KINDS)} or a YAML file.")
-    require(len(variants) >= 2, "A comparison needs at least two variants, such as --variants predictive,plain.")
-    require(len({name.casefold() for name in variants}) == len(variants), "Two variants have the same name.")
-    changes = variants if isinstance(variants, Mapping) else dict.fromkeys(variants)
-    return {name: _configured(config, name, own) for name, own in changes.items()}
+def read_changes(file: str) -> Changes:
+    return {str(name): changes for name, changes in read_yaml_mapping(expand_home(file)).items()}
 
 
-def _configured(config: Config, name: str, changes: Mapping[str, Any] | None) -> Config:
-    require(_NAME.fullmatch(name), f"Name the variant {name!r} with up to 48 letters, digits and _ . + = - only.")
-    require(isinstance(changes, Mapping | None), f"The variant {name} should hold settings, as `model.kind: plain`.")
-    settings = ({"model.kind": name} if name in KINDS else {}) | flatten(changes or {})
-    for key in COMMON_SETTINGS:
-        require(key not in settings, f"The variant {name} sets {key}, which all variants share; remove it.")
-    try:
-        return runnable(override(config, settings))
-    except UserError as error:
-        raise UserError(f"In the variant {name}: {error}") from None
+def checked_changes(changes: Changes, what: str) -> dict[str, dict[str, Any]]:
+    """With dotted keys. `what` is "variant" or "size"."""
+    require(len({name.casefold() for name in changes}) == len(changes), f"Two {what}s have the same name.")
+    for name, own in changes.items():
+        require(_NAME.fullmatch(name), f"Name the {what} {name!r} with up to 48 letters, digits and _ . + = - only.")
+        require(isinstance(own, Mapping | None), f"The {what} {name} should hold settings, as `model.width: 128`.")
+        for key in COMMON_SETTINGS:
+            require(key not in (own or {}), f"The {what} {name} sets {key}, which all {what}s share; remove it.")
+    return {name: flatten(own or {}) for name, own in changes.items()}
 
 
-@dataclass(frozen=True)
-class Arm:
-    """It keeps what it reads of its runs, so each stage makes its own."""
+def variant_setups(
+    config: Config, variants: Variants, layer: Layer = None, add_twin: bool = True, version: int = FORMAT_VERSION
+) -> dict[str, Setup]:
+    """A variant that is named after a kind is of that kind, unless it says otherwise.
 
-    name: str
-    config: Config
-    rates: Sequence[float]
-    """Multiples of the configured rate, in rising order."""
-    seeds: range
-    metric: str
-    folder: Path
+    `layer` goes to each variant that names none, except to the ordinary Transformers. Beside a user's layer there is
+    always one of those, if `add_twin`.
+    """
+    changes = checked_changes(variants if isinstance(variants, Mapping) else _by_name(variants, layer), "variant")
+    kinds = {name: own.get("model.kind", name if name in KINDS else None) for name, own in changes.items()}
+    layers = {
+        name: own.pop("layer", None if (kinds[name] or config.model.kind) in ORDINARY else layer)
+        for name, own in changes.items()
+    }
+    for name, own in layers.items():
+        require(isinstance(own, str | type | None), f"The variant {name} should name its layer as module:Class.")
+    custom = [name for name in changes if layers[name]]
+    require(custom or not layer, "--layer would go unused: these variants are all ordinary Transformers.")
+    if custom and add_twin and "plain" not in changes and not any(kind in ORDINARY for kind in kinds.values()):
+        changes["plain"], layers["plain"] = {}, None
+    require(len(changes) >= 2, "A comparison needs at least two variants, such as --variants predictive,plain.")
 
-    def job(self, rate: float, seed: int, steps: int | None = None, chosen: bool = False) -> Training:
-        train = self.config.train
-        new_parts_lr = train.new_parts_lr and _times(rate, train.new_parts_lr)
-        train = replace(train, lr=_times(rate, train.lr), new_parts_lr=new_parts_lr, steps=steps or train.steps)
-        return Training.within(self.folder, self._label(rate), replace(self.config, train=train), seed, chosen)
+    def set_up(name: str) -> Setup:
+        # The settings of a user's layer mean nothing to the built-in one.
+        common = replace(config, model=replace(config.model, layer={})) if custom and not layers[name] else config
+        settings = ({"model.kind": name} if name in KINDS else {}) | changes[name]
+        try:
+            return runnable(override(common, settings), layers[name], version)
+        except UserError as error:
+            raise UserError(f"In the variant {name}: {error}") from None
 
-    def tuning_jobs(self) -> list[Training]:
-        return [self.job(rate, self.seeds[0]) for rate in self.rates]
-
-    def seed_jobs(self) -> list[Training]:
-        """The first is the best tuning run, which is not trained again."""
-        return [self.job(self.rate, seed, chosen=True) for seed in self.seeds]
-
-    def timed_jobs(self, seconds: float) -> list[Training]:
-        """Runs with a whole schedule of their own that fills the time."""
-        steps = self._steps_within(seconds)
-        return [self.job(self.rate, seed, steps) for seed in self.seeds]
-
-    @cached_property
-    def tuning(self) -> list[Run]:
-        return [Run(job) for job in self.tuning_jobs()]
-
-    @cached_property
-    def rate(self) -> float:
-        """The best on validation data. If no run has finished, the lowest."""
-        return self.rates[min(range(len(self.rates)), key=lambda index: shortfall([self.tuning[index]], self.metric))]
-
-    @cached_property
-    def runs(self) -> dict[int, Run]:
-        """The finished runs at the chosen rate, by seed."""
-        return finished(self.seed_jobs())
-
-    @cached_property
-    def seconds(self) -> float | None:
-        return median(run.seconds for run in self.runs.values()) if self.runs else None
-
-    @property
-    def summary(self) -> dict[str, Any]:
-        """One of its runs' summaries, for what does not depend on the seed."""
-        return next((run.summary for run in self.runs.values()), {})
-
-    @property
-    def edge(self) -> str | None:
-        """`lowest` or `highest`, if the best rate is at that end of a grid."""
-        ends = {self.rates[0]: "lowest", self.rates[-1]: "highest"}
-        return ends.get(self.rate) if len(self.rates) > 1 and self.runs else None
-
-    def record(self) -> dict[str, Any]:
-        runs = list(self.runs.values())
-        flops = self.summary.get("flops_per_token")
-        return {
-            "variant": self.name,
-            "rate": self.rate,
-            "lr": _times(self.rate, self.config.train.lr),
-            "edge": self.edge,
-            "steps": self.config.train.steps,
-            "parameters": self.summary.get("parameters", {}).get("total"),
-            "flops_per_token": flops,
-            "flops": flops and float(flops * self.summary["tokens"]),
-            "seconds": self.seconds,
-            "valid": mean_figures(runs, self.metric),
-            "test": mean_figures(runs, self.metric, "test"),
-            "runs": {str(seed): run.job.name for seed, run in self.runs.items()},
-        }
-
-    def _label(self, rate: float) -> str:
-        return f"{self.name}_lr{_times(rate, self.config.train.lr):.12g}"
-
-    def _steps_within(self, seconds: float) -> int:
-        """Measured speeds shift a little when seeds are added, so a length that is there and close enough is kept."""
-        steps = self.config.train.steps
-        wanted = steps * seconds / (self.seconds or seconds)
-        prefix, suffix = f"{self._label(self.rate)}_steps", f"_seed{self.seeds[0]}"
-        lengths = (path.name[len(prefix) : -len(suffix)] for path in self.folder.glob(f"runs/{prefix}*{suffix}"))
-        known = [steps, *sorted(int(length) for length in lengths if length.isdecimal())]
-        return next((length for length in known if abs(length / wanted - 1) <= SAME_TIME), round(wanted))
+    setups = {name: set_up(name) for name in changes}
+    twins = [
+        name for name, setup in setups.items() if custom and not layers[name] and setup.config.model.kind in ORDINARY
+    ]
+    return setups | {name: _as_large_as(setups[custom[0]], setups[name]) for name in twins}
 
 
-def finished(jobs: Sequence[Training]) -> dict[int, Run]:
-    return {run.config.seed: run for run in map(Run, jobs) if run.summary}
+def _by_name(variants: Sequence[Layer], layer: Layer) -> Changes:
+    """A variant with a user's layer is named after its class, so that its runs are never taken for the built-in's."""
+    from pcformer.model.custom import find_layer
+
+    changes: dict[str, dict[str, Any]] = {}
+    for variant in variants:
+        if isinstance(variant, str) and ":" not in variant:
+            choices = f"{', '.join(KINDS)}, a layer as module:Class, or a YAML file"
+            require(variant in KINDS, f"{variant!r} is no kind of model. --variants takes {choices}.")
+            kind, own = variant, None if variant in ORDINARY else layer
+        else:
+            kind, own = "predictive", variant
+        name = f"{find_layer(own).__name__}-{kind}".removesuffix("-predictive") if own else kind
+        require(name not in changes, "Two variants have the same name.")
+        changes[name] = {"model.kind": kind} | ({"layer": own} if own else {})
+    return changes
 
 
-def _times(rate: float, lr: float) -> float:
-    """Rounded, so that 3 x 0.006 is the same rate as 0.018."""
-    return float(f"{rate * lr:.12g}")
+def _as_large_as(rival: Setup, twin: Setup) -> Setup:
+    """The twin, with its FFN widened to the parameter count of a user's layer in place of the built-in one's."""
+    from pcformer.model.decoder import decoder_ffn_width
+
+    def either(model: ModelConfig, *arguments: Any) -> Any:
+        if model.kind != "predictive":
+            return twin.layer(model, *arguments)
+        return rival.layer(replace(model, layer=rival.config.model.layer), *arguments)
+
+    model = twin.config.model
+    matched, usual = (decoder_ffn_width(model, layer, has_encoder(twin)) for layer in (either, twin.layer))  # type: ignore[arg-type]
+    if matched == usual or model.pretrained:
+        return twin
+    return replace(twin, config=override(twin.config, {"model.ffn_width": matched}))

@@ -1,6 +1,7 @@
 """Opening a trained model: a run folder, or a published one."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar, overload
@@ -20,6 +21,7 @@ from pcformer.errors import UserError, in_one_line, require
 from pcformer.loading.families.family import ENCODER_SHAPE, SHAPE, Weights
 from pcformer.loading.origin import Origin
 from pcformer.loading.published import CONFIG_FILE, PublishedModel, is_hub_name
+from pcformer.model.custom import find_layer, layer_name
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
 from pcformer.runs.files import replacing
 from pcformer.runs.folder import RunFolder
@@ -82,9 +84,22 @@ class SavedRun:
                 weights[name] = torch.cat([part.unflatten(0, (1 + gated, -1)) for part in parts], 1).flatten(0, 1)
         return weights
 
+    @cached_property
+    def layer(self) -> str | None:
+        """The name of the layer that it was trained with."""
+        try:
+            with safe_open(self.folder.weights, "pt") as file:
+                return (file.metadata() or {}).get("layer")
+        except SafetensorError as error:
+            raise UserError(f"{self.folder.weights} is damaged: {in_one_line(error):.200}") from None
+
     def check_layer(self, layer: LayerClass) -> None:
-        with safe_open(self.folder.weights, "pt") as file:
-            check_layer((file.metadata() or {}).get("layer", layer.__name__), layer, self.folder)
+        check_layer(self.layer or layer.__name__, layer, self.folder)
+
+    def layer_among(self, layers: Sequence[LayerClass]) -> LayerClass:
+        """For a command that opens the runs of several models: its own if that is given, and else the built-in."""
+        own = (layer for layer in layers if layer.__name__ == (self.layer or "").rpartition(":")[2])
+        return next(own, PredictiveDecoderLayer)
 
 
 Source = PublishedModel | SavedRun
@@ -99,13 +114,16 @@ def open_model(name: str | Path) -> Source:
 
 @overload
 def load(
-    run: str | Path, device: Device = ..., layer: LayerClass = ..., overrides: Mapping[str, Any] | None = ...
+    run: str | Path,
+    device: Device = ...,
+    layer: LayerClass | str | None = ...,
+    overrides: Mapping[str, Any] | None = ...,
 ) -> Task: ...
 @overload
 def load(
     run: str | Path,
     device: Device = ...,
-    layer: LayerClass = ...,
+    layer: LayerClass | str | None = ...,
     overrides: Mapping[str, Any] | None = ...,
     *,
     task: type[TaskT],
@@ -113,18 +131,19 @@ def load(
 def load(
     run: str | Path,
     device: Device = None,
-    layer: LayerClass = PredictiveDecoderLayer,
+    layer: LayerClass | str | None = None,
     overrides: Mapping[str, Any] | None = None,
     *,
     task: type[Task] | None = None,
 ) -> Task:
     """A run folder, or a published model's folder or hub name, ready to use, on a GPU if there is one.
 
-    A run that was trained with a layer class of your own needs it passed again: a folder never imports code.
+    A run that was trained with a layer class of your own needs it again, or its `module:Class`: a folder never imports
+    code.
     `overrides` change settings for this use, such as `{"model.drift.gain": 2}`. `task` is the class that you expect,
     such as `LanguageTask`, or a subclass of your own; a model of another task is then refused.
     """
-    source, device = open_model(run), usable_device(device)
+    source, device, layer = open_model(run), usable_device(device), find_layer(layer)
     config = override(source.config, overrides or {})
     config.model.check_shape()
     kind = task or task_class(config.task)
@@ -160,17 +179,27 @@ def tokenizer_of(codec: object) -> Tokenizer | None:
     return codec if isinstance(codec, Tokenizer) else None
 
 
-def save_weights(folder: RunFolder, weights: Mapping[str, Tensor], layer_name: str) -> None:
+def save_weights(folder: RunFolder, weights: Mapping[str, Tensor], layer: str) -> None:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in weights.items()}
     with replacing(folder.weights) as file:
-        file.write(save(tensors, {"layer": layer_name}))
+        file.write(save(tensors, {"layer": layer}))
 
 
 def check_layer(trained_with: str, layer: LayerClass, folder: RunFolder) -> None:
-    require(
-        trained_with == layer.__name__,
-        f"{folder.path} was trained with the layer class {trained_with}; pass it from Python as `layer=`.",
-    )
+    """`trained_with` is `module:Class`, or the class alone. Only the class has to agree: files get renamed."""
+    module, _, name = trained_with.rpartition(":")
+    importable = module if re.fullmatch(r"[\w.]+", module) and module != "__main__" else None
+    if name == layer.__name__:
+        if importable and layer is not PredictiveDecoderLayer and layer_name(layer) != trained_with:
+            warn(f"{folder.path} was trained with {trained_with}, and is opened with {layer_name(layer)}.")
+    elif name == PredictiveDecoderLayer.__name__:
+        raise UserError(f"{folder.path} was trained with the built-in layer, not {layer.__name__}; leave out --layer.")
+    else:
+        named = f"{importable or 'MODULE'}:{name if name.isidentifier() else 'CLASS'}"
+        raise UserError(
+            f"{folder.path} was trained with the layer class {name}, and a run folder never imports code.\n"
+            f"Pass --layer {named}, or `layer=` from Python."
+        )
 
 
 def usable_device(device: Device) -> torch.device:

@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -21,18 +22,7 @@ def find_layer(layer: LayerClass | str | None) -> LayerClass:
     """The class that `module:Class` names. The module may lie in the working folder."""
     if not isinstance(layer, str):
         return layer or PredictiveDecoderLayer
-    module_name, _, class_name = layer.rpartition(":")
-    module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
-    well_formed = all(part.isidentifier() for part in [*module_name.split("."), class_name])
-    require(well_formed, f"--layer takes module:Class, such as mine:MyLayer for ./mine.py, not {layer!r}.")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.insert(0, str(Path.cwd()))
-    try:
-        module = import_module(module_name)
-    except Exception as error:  # Importing runs the user's code.
-        missing = isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}.")
-        require(not missing, f"--layer {layer}: there is no module {module_name} in {Path.cwd()} or Python's path.")
-        raise UserError(f"--layer {layer}: importing it failed with {error!r}.") from error
+    module, class_name = import_named(layer, "--layer")
     layers = {
         name: value
         for name, value in vars(module).items()
@@ -41,15 +31,32 @@ def find_layer(layer: LayerClass | str | None) -> LayerClass:
     own = [name for name, value in layers.items() if value is not PredictiveDecoderLayer]
     require(
         class_name in layers,
-        f"--layer {layer}: {module_name} has no subclass of PredictiveDecoderLayer by that name"
+        f"--layer {layer}: {module.__name__} has no subclass of PredictiveDecoderLayer by that name"
         + (f"; it has {', '.join(own)}." if own else "."),
     )
     return layers[class_name]
 
 
+def import_named(name: str, flag: str) -> tuple[ModuleType, str]:
+    """The module of `module:Class`, and the name of the class. Only for what the user has named in the command."""
+    module_name, _, class_name = name.rpartition(":")
+    module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
+    well_formed = all(part.isidentifier() for part in [*module_name.split("."), class_name])
+    require(well_formed, f"{flag} takes module:Class, such as mine:Mine for ./mine.py, not {name!r}.")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+    try:
+        return import_module(module_name), class_name
+    except Exception as error:  # Importing runs the user's code.
+        missing = isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}.")
+        require(not missing, f"{flag} {name}: there is no module {module_name} in {Path.cwd()} or Python's path.")
+        raise UserError(f"{flag} {name}: importing it failed with {error!r}.") from error
+
+
 def layer_name(layer: LayerClass) -> str:
     """`module:Class`, as `--layer` takes it."""
-    return f"{layer.__module__}:{layer.__name__}"
+    module = layer.__module__.replace("__mp_main__", "__main__")  # What a worker process calls the user's script.
+    return f"{module}:{layer.__name__}"
 
 
 def with_layer_settings(config: Config, layer: LayerClass) -> Config:

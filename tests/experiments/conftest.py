@@ -1,3 +1,4 @@
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -19,11 +20,13 @@ class PlantedTrainer:
         self.valid = lambda config: {"loss": 3.0}
         self.test = lambda config: {"loss": 3.0}
         self.step_seconds = lambda config: 0.01
+        self.descent = lambda config: 1
+        self.data = {}
 
     def config(self, overrides=None):
         return load_config(overrides={"out": self.out, "train.lr": 0.01, "train.steps": 100} | (overrides or {}))
 
-    def fit(self, config):
+    def fit(self, config, layer):
         folder, steps = RunFolder(config.out), config.train.steps
         self.trained.append(folder.path.name)
         folder.write_config(config)
@@ -32,13 +35,15 @@ class PlantedTrainer:
             raise RunStopped("The loss became NaN.")
         for quarter in range(1, 5):
             speed = 10 / self.step_seconds(config) / (50 if quarter == 1 else 1)  # The first steps are slow.
-            loss = valid["loss"] + 1 - quarter / 4
+            loss = valid["loss"] + (1 - quarter / 4) * self.descent(config)
             folder.metrics.append({"step": steps * quarter // 4, "tokens_per_second": speed, "valid/loss": loss})
-        size = {"parameters": {"total": 1000 * config.model.layers}, "flops_per_token": 6000, "tokens": 10 * steps}
+        size = {"parameters": {"total": 1000 * config.model.layers, "embedding": 900}, "flops_per_token": 6000}
+        size |= {"tokens": 10 * steps, "data": self.data}
+        valid = valid | {"perplexity": math.exp(min(valid["loss"], 100))} if config.task == "language" else valid
         hashes = {split: self.hashes[split] for split in ("train", "valid")}
         write_json(folder.summary, {"step": steps, "valid": valid, "device": "cpu", "data_hashes": hashes} | size)
 
-    def load(self, run, device, overrides):
+    def load(self, run, device, layer, overrides):
         self.tested.append(RunFolder(run).path.name)
         return SimpleNamespace(evaluate=lambda split: self.test(RunFolder(run).read_config()))
 
@@ -48,7 +53,7 @@ def planted(tmp_path, monkeypatch):
     trainer = PlantedTrainer(tmp_path / "out")
     monkeypatch.setattr(pcformer, "fit", trainer.fit)
     monkeypatch.setattr(pcformer, "load", trainer.load)
-    monkeypatch.setattr(experiment, "prepare_data", lambda config: trainer.hashes)
+    monkeypatch.setattr(experiment, "prepare_data", lambda setup: trainer.hashes)
     # Drawing would take most of each test's time.
     monkeypatch.setattr(report.Page, "figures", lambda self, figures: None)
     return trainer

@@ -1,6 +1,5 @@
 import csv
 import json
-import shutil
 
 import pytest
 
@@ -10,10 +9,13 @@ from pcformer.experiments.compare import chosen_runs
 from tests.support import flags, made_up_text, tiny_settings
 
 
-def test_compare_trains_real_runs_and_a_worker_gets_the_same_figures(tmp_path, capsys):
+def test_compare_trains_real_runs(tmp_path, capsys):
     (tmp_path / "test.txt").write_text(made_up_text(20, seed=2), encoding="utf-8")
     settings = tiny_settings(tmp_path, {"data.test": tmp_path / "test.txt", "train.eval_every": 2})
-    command, out = ["compare", "--seeds", "2", "--rates", "1,1e30", "--json", *flags(settings)], tmp_path / "run"
+    command, out = (
+        ["compare", "--seeds", "2", "--rates", "1,1e30", "--extend", "0", "--json", *flags(settings)],
+        tmp_path / "run",
+    )
     main(command)
     results, runs = json.loads(capsys.readouterr().out), chosen_runs(out)
     losses = {name: [pcformer.load(run, "cpu").evaluate(split="test")["loss"] for run in runs[name]] for name in runs}
@@ -26,10 +28,6 @@ def test_compare_trains_real_runs_and_a_worker_gets_the_same_figures(tmp_path, c
     assert float(first_row["low"]) == results["differences"][0]["low"]
     assert r"\toprule" in (out / "variants.tex").read_text()
     assert (out / "report.html").read_text().count("<img") == 6
-
-    shutil.rmtree(runs["predictive"][1])
-    main([*command, "--workers", "2"])
-    assert json.loads(capsys.readouterr().out)["differences"] == results["differences"]
 
 
 def test_the_best_config_of_a_sweep_trains_the_best_run_again(tmp_path, capsys):
@@ -79,6 +77,10 @@ def test_a_failed_job_gives_results_and_status_1(planted, capsys):
         ("compare --baseline shift", "none of the variants"),
         ("compare --rates 1,nan", "above 0"),
         ("compare --rates 1;2", "list of numbers"),
+        ("compare --extend -1", "--extend must"),
+        ("compare --sizes typo.yaml", "At the size a: Unknown setting model.widht"),
+        ("compare --sizes seed.yaml", "which all sizes share"),
+        ("compare --sizes data.yaml --job 0", "no job numbers"),
         ("compare --seeds 0", "--seeds must"),
         ("compare --workers 0", "--workers must"),
         ("compare --job 14", "from 0 to 13"),

@@ -1,10 +1,13 @@
 import math
+import shutil
 
 import pytest
 from scipy import stats
 
 from pcformer.errors import RunInterrupted, UserError
+from pcformer.experiments import report
 from pcformer.experiments.compare import Comparison, chosen_runs
+from pcformer.experiments.sizes import ComparisonBySize
 from pcformer.experiments.variants import read_variants
 
 NOISE = {"predictive": [0.01, -0.01, 0.005, 0], "plain": [0, 0.01, -0.01, 0.02], "shift": [0, 0, 0.01, 0]}
@@ -46,9 +49,9 @@ def test_the_interval_is_the_paired_one(planted):
 
 def test_more_seeds_rates_and_variants_train_only_what_is_new(planted):
     planted.valid = bowl({"plain": 0.04})
-    first = Comparison(planted.config(), seeds=1).run()
+    first = Comparison(planted.config(), seeds=1, extend=0).run()
     assert verdict(first) == "no verdict: one seed gives no interval (best rate at the edge of the grid for plain)"
-    assert any("Add 8 to --rates" in warning for warning in first["warnings"])
+    assert any("for plain. Raise --extend" in warning for warning in first["warnings"])
     kinds = ["predictive", "plain", "shift"]
     results = Comparison(planted.config(), kinds, seeds=2, rates=[0.5, 1, 2, 4, 8]).run()
     assert len(planted.trained) == len(set(planted.trained)) == 3 * (5 + 1)
@@ -103,13 +106,105 @@ def test_a_reading_of_the_curves_can_only_favour_the_slower_variant(planted, gai
     assert row["verdict"].startswith(expected)
 
 
-def test_a_shared_device_is_named_in_the_verdict_on_time(planted):
-    planted.valid = bowl({})
+def test_a_shared_device_rules_out_a_verdict_on_time_until_each_variant_is_timed_alone(planted):
+    planted.valid, planted.step_seconds = bowl({}, gain=0.2), lambda config: 0.02
     Comparison(planted.config()).run()
     (chosen_runs(planted.out)["plain"][0] / "shared-device").touch()
     results = Comparison(planted.config()).run()
-    assert "jobs shared a device" in verdict(results, "equal_time_differences")
-    assert "shared" not in verdict(results)
+    assert verdict(results, "equal_time_differences").startswith("no verdict: jobs shared a device")
+    assert verdict(results) == "predictive is better"
+
+    planted.step_seconds = lambda config: 0.02 if config.model.kind == "predictive" else 0.01
+    results = Comparison(planted.config(), equal_time=True).run()
+    assert [name.split("_")[0] for name in planted.trained if "timing" in name] == ["predictive", "plain"] * 2
+    assert [(row["seconds"], row["equal_time_steps"]) for row in results["variants"]] == [(2, 100), (1, 200)]
+    assert verdict(results, "equal_time_differences") == "plain is better"
+    assert not results["warnings"]
+
+
+@pytest.mark.parametrize(("gain", "expected"), [(0.2, "no verdict: the reading is biased"), (0.9, "predictive is")])
+def test_a_variant_that_got_more_time_cannot_win_at_equal_time(planted, gain, expected):
+    planted.valid = bowl({}, gain)
+    planted.step_seconds = lambda config: 0.01 if (config.model.kind, config.train.steps) == ("plain", 100) else 0.02
+    found = verdict(Comparison(planted.config(), equal_time=True).run(), "equal_time_differences")
+    assert found.startswith(expected)
+    assert "at 2 s and 4 s" in found
+
+
+def test_the_grid_grows_until_each_best_rate_is_bracketed_and_goes_on_after_a_signal(planted, capsys):
+    def interrupted(config):
+        if config.train.lr == 0.16:
+            raise RunInterrupted("Stopped by SIGINT.")
+        return valid(config)
+
+    valid, planted.valid = bowl({"predictive": 0.005, "plain": 0.08}), interrupted
+    with pytest.raises(RunInterrupted):
+        Comparison(planted.config()).run()
+    assert "The best rate of plain is at the edge of its grid, so 8 x train.lr is added." in capsys.readouterr().err
+    planted.valid, planted.trained = valid, []
+    results = Comparison(planted.config()).run()
+    assert [row["rates"] for row in results["variants"]] == [[0.25, 0.5, 1, 2, 4], [0.5, 1, 2, 4, 8, 16]]
+    assert [row["lr"] for row in results["variants"]] == [0.005, 0.08]
+    assert [name for name in planted.trained if name.endswith("seed0")] == ["plain_lr0.16_steps100_seed0"]
+    assert (verdict(results), results["warnings"]) == ("no clear difference", [])
+
+
+def test_the_grid_grows_only_so_far_and_not_by_itself_in_a_released_folder(planted):
+    planted.valid = bowl({"plain": 10})
+    results = Comparison(planted.config(), seeds=1).run()
+    assert results["variants"][1]["rates"] == [0.5, 1, 2, 4, 8, 16, 32]
+    assert "best rate at the edge of the grid for plain" in verdict(results)
+    shutil.rmtree(planted.out / "runs")
+    (planted.out / "experiment.json").write_text('{"command": "compare"}')
+    assert Comparison(planted.config(), seeds=1).run()["variants"][1]["rates"][-1] == 4
+    assert Comparison(planted.config(), seeds=1, extend=1).run()["variants"][1]["rates"][-1] == 8
+
+
+def test_when_every_rate_diverges_lower_ones_are_tried(planted):
+    planted.valid = lambda config: None if config.train.lr > 0.003 else bowl({})(config)
+    results = Comparison(planted.config()).run()
+    assert [(row["lr"], row["edge"]) for row in results["variants"]] == [(0.0025, None)] * 2
+    assert not results["failures"]
+
+
+@pytest.mark.parametrize(
+    ("steps", "train_tokens", "head_start", "expected"),
+    [
+        (200, 2000, 0, []),
+        (199, 2000, 0, ["Runs saw only 19.9 tokens for each parameter"]),
+        (200, 800, 0, ["Runs read the training data up to 2.5 times"]),
+        (200, 2000, 0.4, ["The lead of predictive over plain is still shrinking: 0.402 in loss halfway, 0.202 at"]),
+        (200, 2000, -0.2, []),
+    ],
+)
+def test_runs_that_are_too_short_for_a_verdict_to_last_are_named(planted, steps, train_tokens, head_start, expected):
+    planted.valid, planted.data = bowl({}, gain=0.2 + 0.011 / 3), {"train_tokens": train_tokens}
+    planted.descent = lambda config: 1 - head_start * (config.model.kind == "predictive")
+    results = Comparison(planted.config({"model.layers": 1, "train.steps": steps})).run()
+    assert len(results["warnings"]) == len(expected)
+    assert all(map(str.startswith, results["warnings"], expected))
+
+
+def test_the_gain_is_drawn_against_tokens_and_against_size(planted, monkeypatch):
+    drawn = {}
+    monkeypatch.setattr(report, "lines", lambda series, title, **_: drawn.update({title: series}))
+    monkeypatch.setattr(report.Page, "figures", lambda self, figures: list(figures))
+    planted.valid = lambda config: bowl({}, gain=0.4 / config.model.layers)(config)
+    sizes = {"large": {"model": {"layers": 4}}, "small": {"model.layers": 2}}
+    results = ComparisonBySize(planted.config(), sizes).run()
+    expected = [100 * (1 - math.exp(-gain + 0.005 / 3)) for gain in (0.2, 0.1)]
+    [by_size], [by_tokens] = drawn["Gain by size, at equal steps"], drawn["Gain by tokens seen"]
+    assert (by_size.x, list(by_size.y)) == (pytest.approx([0.0011, 0.0031]), pytest.approx(expected))
+    assert (by_size.band[0] < by_size.y).all()
+    assert (by_tokens.x[-1], by_tokens.y[-1]) == pytest.approx((0.001, expected[0]))
+    assert results["warnings"] == [
+        "The gain of predictive shrinks from small to large. It may vanish in larger models."
+    ]
+
+    planted.trained = []
+    alone = Comparison(planted.config({"model.layers": 2, "out": planted.out / "small"})).run()
+    assert [{"size": "small"} | row for row in alone["differences"]] == results["differences"][1:]
+    assert not planted.trained
 
 
 def test_failed_jobs_are_survived_and_retried_and_diverged_ones_are_not(planted):

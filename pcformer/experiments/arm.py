@@ -1,0 +1,160 @@
+"""One arm of a comparison: a variant's search for its learning rate, its seeds, and its speed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from pcformer.config import Config
+from pcformer.experiments.runs import Run, Setup, Training, mean_figures, shortfall
+
+SAME_TIME = 0.03
+"""Training times within this share of each other count as equal."""
+TIMING_RUNS, TIMING_STEPS, TIMING_READINGS = 2, 60, 10
+
+
+@dataclass(frozen=True)
+class Arm:
+    """It keeps what it reads of its runs, so each stage makes its own."""
+
+    name: str
+    setup: Setup
+    grid: Sequence[float]
+    """Multiples of the configured rate, in rising order."""
+    extend: int
+    """How many rates may be added beyond the grid's ends."""
+    seeds: range
+    metric: str
+    folder: Path
+
+    @property
+    def config(self) -> Config:
+        return self.setup.config
+
+    def tuning_jobs(self, rates: Sequence[float]) -> list[Training]:
+        return [self._job(rate, self.seeds[0]) for rate in rates]
+
+    def seed_jobs(self) -> list[Training]:
+        """The first is the best tuning run, which is not trained again."""
+        return [replace(self._job(self.rate, seed), chosen=True) for seed in self.seeds]
+
+    def timing_jobs(self) -> list[Training]:
+        """Short runs that only measure the speed."""
+        steps = min(TIMING_STEPS, self.config.train.steps)
+        config = self._job(self.rate, 0, steps).config
+        log = replace(config.log, every=max(1, steps // TIMING_READINGS), wandb="disabled", progress=False)
+        setup, label = replace(self.setup, config=replace(config, log=log)), f"{self._label(self.rate)}_timing"
+        return [Training.within(self.folder, label, setup, seed) for seed in range(TIMING_RUNS)]
+
+    def equal_time_jobs(self, seconds: float) -> list[Training]:
+        """Runs with a whole schedule of their own that fills the time."""
+        steps = self._steps_within(seconds)
+        return [self._job(self.rate, seed, steps) for seed in self.seeds]
+
+    @cached_property
+    def rates(self) -> list[float]:
+        """The grid, halved or doubled beyond an end for as long as the best rate lies there.
+
+        It follows from the runs on disk, so an interrupted search goes on where it was. The newest may be untrained.
+        """
+        rates = list(self.grid)
+        for _ in range(self.extend if len(rates) > 1 else 0):
+            best = self._best(rates)
+            if best not in (rates[0], rates[-1]) or any(job.status == "unfinished" for job in self.tuning_jobs(rates)):
+                break
+            rates = sorted([*rates, best / 2 if best == rates[0] else best * 2])
+        return rates
+
+    @cached_property
+    def tuning(self) -> list[Run]:
+        return [Run(job) for job in self.tuning_jobs(self.rates)]
+
+    @cached_property
+    def rate(self) -> float:
+        return self._best(self.rates)
+
+    @property
+    def edge(self) -> str | None:
+        """`lowest` or `highest`, if the best rate is at that end of those that were tried."""
+        ends = {self.rates[0]: "lowest", self.rates[-1]: "highest"}
+        return ends.get(self.rate) if len(self.rates) > 1 and self.runs else None
+
+    @cached_property
+    def runs(self) -> dict[int, Run]:
+        """The finished runs at the chosen rate, by seed."""
+        return finished(self.seed_jobs())
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """One of its runs' summaries, for what does not depend on the seed."""
+        return next((run.summary for run in self.runs.values()), {})
+
+    @cached_property
+    def clocked(self) -> list[Run]:
+        """The runs that tell its speed."""
+        return list((finished(self.timing_jobs()) or self.runs).values())
+
+    @cached_property
+    def seconds(self) -> float | None:
+        """The training time of one run."""
+        if not self.runs:
+            return None
+        return self.summary["tokens"] * median(run.seconds / run.summary["tokens"] for run in self.clocked)
+
+    def record(self) -> dict[str, Any]:
+        from pcformer.model.custom import layer_name
+
+        runs, summary = list(self.runs.values()), self.summary
+        flops, parameters = summary.get("flops_per_token"), summary.get("parameters", {})
+        return {
+            "variant": self.name,
+            "layer": layer_name(self.setup.layer),
+            "rate": self.rate,
+            "rates": self.rates,
+            "lr": _times(self.rate, self.config.train.lr),
+            "edge": self.edge,
+            "steps": self.config.train.steps,
+            "tokens": summary.get("tokens"),
+            "parameters": parameters.get("total"),
+            "parameters_outside_embedding": parameters["total"] - parameters["embedding"] if parameters else None,
+            "flops_per_token": flops,
+            "flops": flops and float(flops * summary["tokens"]),
+            "seconds": self.seconds,
+            "valid": mean_figures(runs, self.metric),
+            "test": mean_figures(runs, self.metric, "test"),
+            "runs": {str(seed): run.job.name for seed, run in self.runs.items()},
+        }
+
+    def _job(self, rate: float, seed: int, steps: int | None = None) -> Training:
+        train = self.config.train
+        new_parts_lr = train.new_parts_lr and _times(rate, train.new_parts_lr)
+        train = replace(train, lr=_times(rate, train.lr), new_parts_lr=new_parts_lr, steps=steps or train.steps)
+        setup = replace(self.setup, config=replace(self.config, train=train))
+        return Training.within(self.folder, self._label(rate), setup, seed)
+
+    def _best(self, rates: Sequence[float]) -> float:
+        """On validation data. If no run has finished, the lowest."""
+        return min(rates, key=lambda rate: shortfall([Run(self._job(rate, self.seeds[0]))], self.metric))
+
+    def _label(self, rate: float) -> str:
+        return f"{self.name}_lr{_times(rate, self.config.train.lr):.12g}"
+
+    def _steps_within(self, seconds: float) -> int:
+        """Measured speeds shift a little when seeds are added, so a length that is there and close enough is kept."""
+        steps = self.config.train.steps
+        wanted = steps * seconds / (self.seconds or seconds)
+        prefix, suffix = f"{self._label(self.rate)}_steps", f"_seed{self.seeds[0]}"
+        lengths = (path.name[len(prefix) : -len(suffix)] for path in self.folder.glob(f"runs/{prefix}*{suffix}"))
+        known = [steps, *sorted(int(length) for length in lengths if length.isdecimal())]
+        return next((length for length in known if abs(length / wanted - 1) <= SAME_TIME), round(wanted))
+
+
+def finished(jobs: Sequence[Training]) -> dict[int, Run]:
+    return {run.config.seed: run for run in map(Run, jobs) if run.summary}
+
+
+def _times(rate: float, lr: float) -> float:
+    """Rounded, so that 3 x 0.006 is the same rate as 0.018."""
+    return float(f"{rate * lr:.12g}")

@@ -1,0 +1,79 @@
+"""One comparison at several sizes of model, to see whether a gain lasts as they grow."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pcformer.config import Config, override
+from pcformer.console import say
+from pcformer.errors import UserError, require
+from pcformer.experiments.compare import VARIANTS, Comparison
+from pcformer.experiments.differences import SHRINKING
+from pcformer.experiments.experiment import claim_folder, folder_of
+from pcformer.experiments.variants import Changes, Variants, checked_changes
+from pcformer.report.results import Results, write_results
+from pcformer.runs.folder import locked
+
+_DIFFERENCES = "differences", "test_differences", "equal_time_differences"
+
+
+class ComparisonBySize:
+    """An ordinary comparison for each size, in a folder of its name. `options` are those of `Comparison`."""
+
+    def __init__(self, config: Config, sizes: Changes, variants: Variants = VARIANTS, **options: Any) -> None:
+        require(sizes, "--sizes names no size. Write one on each line, as `small: {model.width: 128}`.")
+        self.folder = folder_of(config, Comparison.command)
+        self.comparisons: dict[str, Comparison] = {}
+        for name, changes in checked_changes(sizes, "size").items():
+            try:
+                sized = override(config, changes | {"out": self.folder / name})
+                self.comparisons[name] = Comparison(sized, variants, **options)
+            except UserError as error:
+                raise UserError(f"At the size {name}: {error}") from None
+
+    @property
+    def failures(self) -> dict[str, str]:
+        return {f"{size}/{run}": why for size, one in self.comparisons.items() for run, why in one.failures.items()}
+
+    def run(self, workers: int = 1) -> Results:
+        from pcformer.experiments.report import size_files
+
+        claim_folder(self.folder, "compare --sizes")
+        with locked(self.folder):
+            by_size = {}
+            for number, (name, comparison) in enumerate(self.comparisons.items(), 1):
+                say(f"Size {number} of {len(self.comparisons)}: {name}")
+                by_size[name] = comparison.run(workers)
+            results = self._conclude(by_size)
+            write_results(self.folder, size_files(results))
+        return results
+
+    def _conclude(self, by_size: dict[str, Results]) -> Results:
+        first = next(iter(by_size.values()))
+        results = {key: first[key] for key in ("task", "metric", "baseline", "seeds", "equal_time")}
+        for key in "variants", *_DIFFERENCES:
+            results[key] = [{"size": size} | row for size, own in by_size.items() for row in own[key]]
+        results["sizes"] = {size: _parameters(own) for size, own in by_size.items()}
+        warnings = [f"{size}: {warning}" for size, own in by_size.items() for warning in own["warnings"]]
+        return results | {
+            "devices": sorted({device for own in by_size.values() for device in own["devices"]}),
+            "failures": self.failures,
+            "warnings": [*warnings, *_shrinking(results)],
+        }
+
+
+def _parameters(results: Results) -> int | None:
+    """The baseline's, outside the embedding."""
+    return next(row for row in results["variants"] if row["variant"] == results["baseline"])[
+        "parameters_outside_embedding"
+    ]
+
+
+def _shrinking(results: Results) -> Iterator[str]:
+    """For each variant that won at the last size but one, if its lead over the baseline is smaller at the last."""
+    sizes = sorted((size for size in results["sizes"] if results["sizes"][size]), key=results["sizes"].get)[-2:]
+    rows = [row for row in results["differences"] if all(row[key] == results[key] for key in ("baseline", "metric"))]
+    if len(sizes) == 2:
+        smaller, larger = ({row["variant"]: row for row in rows if row["size"] == size} for size in sizes)
+        for name, row in smaller.items():
+            if row["winner"] == name and name in larger and larger[name]["mean"] / row["mean"] < 1 - SHRINKING:
+                yield f"The gain of {name} shrinks from {sizes[0]} to {sizes[1]}. It may vanish in larger models."
