@@ -64,8 +64,16 @@ class DataConfig:
     """The hub set's commit, branch or tag."""
     text_column: str | None = None
     """The column or JSON key that holds the text. By default `text`, `sentence`, or the only column."""
+    pair_column: str | None = None
+    """The column of a classifier's second text. The usual names, such as `premise` and `hypothesis`, are found
+    without it, unless `data.text_column` is set."""
+    rows: Literal["auto", "documents", "lines"] = "auto"
+    """What a table's rows are to a language model: documents, which end in the boundary token, or the lines of one
+    text. By default they are documents, unless they look like WikiText's lines."""
     label_column: str = "label"
     """The column or JSON key that holds the class."""
+    exact_labels: bool = False
+    """Keep apart labels that differ only as `Good` and `good` or `1` and `1.0` do."""
     minus_one_is_class: bool = False
     """Read the label -1 as a class. By default it marks an unlabelled row, unless the only other label is 1."""
     source: str = "en"
@@ -75,7 +83,7 @@ class DataConfig:
     max_length_ratio: float = 3.0
     """Drop training pairs in which one side is more than this many times as long as the other."""
     encoding: str = "utf-8"
-    """The encoding of local text files."""
+    """The encoding of every local text file of this command. Later input to the trained model is UTF-8 again."""
     holdout: float = 0.05
     """The share of the training data held out for validation when there is no validation data."""
     seed: int = 0
@@ -86,6 +94,9 @@ class DataConfig:
     """The size of the vocabulary to train. A small corpus may yield fewer pieces."""
     cache: str | None = None
     """The folder for downloads and tokens. By default $PCFORMER_CACHE, or ~/.cache/pcformer."""
+    reading_version: Literal[1, 2] = 2
+    """Runs of format version 1 have 1, and read their files as they did then: rows are lines, labels that are the
+    same number are one class, and neither pairs of texts nor newer kinds of file in a folder are looked for."""
     frames: FramesConfig = field(default_factory=FramesConfig)
 
     def __post_init__(self) -> None:
@@ -94,6 +105,8 @@ class DataConfig:
         checks.positive(self, "data.", "holdout", "vocab_size")
         checks.share_below_one(self, "data.", "holdout")
         require(self.source != self.target, f"data.source and data.target are both {self.source}; they must differ.")
+        columns = [name.casefold() for name in (self.text_column, self.pair_column) if name]
+        require(len(set(columns)) == len(columns), "data.text_column and data.pair_column name the same column.")
         try:
             "text".encode(self.encoding)
         except LookupError:

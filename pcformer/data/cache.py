@@ -12,7 +12,7 @@ from filelock import AcquireReturnProxy, BaseFileLock, FileLock, Timeout
 
 from pcformer.config import DataConfig, expand_home
 from pcformer.console import say
-from pcformer.data.readers.lines import reading
+from pcformer.data.readers.files import reading
 from pcformer.errors import UserError
 from pcformer.runs.files import PARTIAL_SUFFIX
 
@@ -72,7 +72,7 @@ def _build(entry: Path, build: Callable[[Path], None]) -> None:
     try:
         build(partial)
         for path in filter(Path.is_file, partial.rglob("*")):
-            with path.open("rb") as file:
+            with path.open("r+b") as file:  # Windows syncs only a file that is open for writing.
                 os.fsync(file.fileno())
         partial.rename(entry)
     finally:

@@ -3,18 +3,21 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
-from pcformer.config import Config, DataConfig
+from pcformer.config import DataConfig
 from pcformer.data.batches import Batch, LazyBatches, shuffled
 from pcformer.data.cache import digest_of, digest_of_files
+from pcformer.data.holdout import held_out
 from pcformer.data.module import Split, TaskData
 from pcformer.data.readers.recordings import Layout, Recording, blocks, cut, frame_count, frame_files, read_recordings
-from pcformer.data.readers.sources import own_path, split_files
+from pcformer.data.readers.sources import own_path
+from pcformer.data.splits import Splits
 from pcformer.errors import UserError, did_you_mean, require
 from pcformer.runs.files import read_json, write_json
 
@@ -123,32 +126,61 @@ class Window(NamedTuple):
     """How many of its first positions are only history."""
 
 
+class RecordingSplits(Splits[list[Recording]]):
+    cure = ".npy, .npz or .wav files"
+
+    def __init__(self, config: DataConfig, layout: Layout | None) -> None:
+        super().__init__(config)
+        self._layout = layout
+
+    def layout(self) -> Layout:
+        """The model's, or else that of the training files."""
+        if self._layout is None:
+            self["train"]
+        assert self._layout is not None
+        return self._layout
+
+    def find(self, split: Split) -> list[Path]:
+        pattern = own_path(self.config, split)
+        return frame_files(super().find(split), pattern) if pattern else []
+
+    def read(self, split: Split) -> list[Recording]:
+        layout = self._layout if split == "train" else self.layout()
+        recordings, found = read_recordings(self.required_files(split), self.config.frames, layout)
+        self._layout = layout or found
+        return recordings
+
+    def hold_out(self, whole: list[Recording]) -> tuple[list[Recording], list[Recording]]:
+        """Whole sequences at random or, if there is only one, its start and its end."""
+        if len(whole) > 1:
+            held = held_out(len(whole), self.config, "There is one sequence", "permutation")
+            return list(compress(whole, ~held)), list(compress(whole, held))
+        count = frame_count(whole[0])
+        border = count - max(2, round(self.config.holdout * count))
+        require(border >= 2, f"One sequence of {count} frames is too short to hold out a part; set data.valid.")
+        return [cut(whole[0], 0, border)], [cut(whole[0], border)]
+
+
 class FramesData(TaskData[FrameCodec]):
-    def __init__(self, config: Config, codec: FrameCodec | None = None) -> None:
-        super().__init__(config, codec)
-        self._splits: dict[Split, list[Recording]] = {}
+    @cached_property
+    def splits(self) -> RecordingSplits:
+        return RecordingSplits(self.config.data, self.given_codec.layout if self.given_codec else None)
 
     @cached_property
     def codec(self) -> FrameCodec:
         observed = self.config.data.frames.observed_names
-        return self.given_codec or FrameCodec.fit(self.recordings("train"), self._training_files[1], observed)
+        return self.given_codec or FrameCodec.fit(self.recordings("train"), self.splits.layout(), observed)
 
     @cached_property
     def hashes(self) -> dict[str, str]:
-        data, train = self.config.data, digest_of_files(self._files("train"))
-        valid = digest_of_files(self._files("valid")) if data.valid else digest_of([train, data.holdout, data.seed])
+        data, train = self.config.data, digest_of_files(self.splits.required_files("train"))
+        valid = (
+            digest_of_files(self.splits.files("valid")) if data.valid else digest_of([train, data.holdout, data.seed])
+        )
         return {"train": train, "valid": valid}
 
     def recordings(self, split: Split) -> list[Recording]:
-        if split not in self._splits:
-            data = self.config.data
-            if split != "test" and not data.valid:
-                self._splits["train"], self._splits["valid"] = hold_out(self._training_files[0], data)
-            elif split == "train":
-                self._splits[split] = self._training_files[0]
-            else:
-                self._splits[split], _ = read_recordings(self._files(split), data.frames, self.codec.layout)
-        return self._splits[split]
+        return self.splits[split]
 
     def prepare(self) -> dict[str, Any]:
         train, valid = self.recordings("train"), self.recordings("valid")
@@ -217,25 +249,3 @@ class FramesData(TaskData[FrameCodec]):
                 for start in range(0, count - 1, size)
             ]
         )
-
-    @cached_property
-    def _training_files(self) -> tuple[list[Recording], Layout]:
-        layout = self.given_codec.layout if self.given_codec else None
-        return read_recordings(self._files("train"), self.config.data.frames, layout)
-
-    def _files(self, split: Split) -> list[Path]:
-        pattern = own_path(self.config.data, split)
-        require(pattern, f"There is no {split} split; set data.{split} to .npy, .npz or .wav files.")
-        return frame_files(split_files(self.config.data, split), str(pattern))
-
-
-def hold_out(recordings: Sequence[Recording], config: DataConfig) -> tuple[list[Recording], list[Recording]]:
-    """Training and validation data: whole sequences at random or, if there is only one, its start and its end."""
-    if len(recordings) == 1:
-        count = frame_count(recordings[0])
-        border = count - max(2, round(config.holdout * count))
-        require(border >= 2, f"One sequence of {count} frames is too short to hold out a part; set data.valid.")
-        return [cut(recordings[0], 0, border)], [cut(recordings[0], border)]
-    held = min(max(1, round(config.holdout * len(recordings))), len(recordings) - 1)
-    order = np.random.default_rng(config.seed).permutation(len(recordings))
-    return [recordings[row] for row in sorted(order[held:])], [recordings[row] for row in sorted(order[:held])]

@@ -58,7 +58,7 @@ class LanguageData(CorpusData[TextCorpus]):
             inputs, lengths = pad_rows(window[:-1] for window in windows)
             targets, _ = pad_rows((window[1:] for window in windows), IGNORE)
             targets[torch.tensor(starts) > 0, :overlap] = IGNORE
-            # The boundary between two files is not part of the text.
+            # The boundary between two documents is not part of the text.
             return Batch(inputs, targets.masked_fill(targets == self.codec.boundary_id, IGNORE), lengths)
 
         starts = range(0, max(1, len(ids) - 1 - overlap), step)

@@ -1,11 +1,18 @@
 """Typing mistakes: making them, for training and for attacks, and reading through them."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from random import Random
 from typing import Self
+
+import regex
+
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Tibetan}\p{Line_Break=Complex_Context}\u30fc]"
+UNSPACED = regex.compile(_UNSPACED)
+"""A character of a script that puts no space between words, such as Chinese, Japanese or Thai."""
+WORD = regex.compile(rf"(?:(?={_UNSPACED})\X){{1,2}}|(?:(?!{_UNSPACED})\S)+")
+"""What stands between spaces. Where words are not marked, two characters stand for one."""
 
 _ROWS = "qwertyuiop", "asdfghjkl", "zxcvbnm"
 _PLACES = {key: (row, column + row / 3) for row, keys in enumerate(_ROWS) for column, key in enumerate(keys)}
@@ -27,12 +34,13 @@ def typo(word: str, rng: Random) -> str:
 
 def with_typos(text: str, share: float, rng: Random) -> str:
     """Each word gets a slip with probability `share`."""
-    return re.sub(r"\S+", lambda word: typo(word[0], rng) if rng.random() < share else word[0], text)
+    return WORD.sub(lambda word: typo(word[0], rng) if rng.random() < share else word[0], text)
 
 
 def cut_words(text: str, share: float, rng: Random) -> list[str]:
     """The text in parts. Each word of several characters is cut somewhere with probability `share`."""
-    cuts = [rng.randrange(word.start() + 1, word.end()) for word in re.finditer(r"\S\S+", text) if rng.random() < share]
+    words = (word for word in WORD.finditer(text) if len(word[0]) > 1)
+    cuts = [rng.randrange(word.start() + 1, word.end()) for word in words if rng.random() < share]
     return [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
 
 
@@ -83,6 +91,8 @@ class Speller:
     def __call__(self, word: str) -> str:
         """The word itself if it is known; else the commonest known word one slip away, if there is one."""
         if word in self.ranks or not 1 < len(word) <= LONGEST_WORD or not any(map(str.isalpha, word)):
+            return word
+        if UNSPACED.search(word):  # It may be a sentence, which one character turns into its opposite.
             return word
         return min(self.ranks.keys() & self._one_slip_from(word), key=self.ranks.__getitem__, default=word)
 

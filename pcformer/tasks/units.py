@@ -16,13 +16,15 @@ from torch import Tensor
 from pcformer.config import DataConfig
 from pcformer.data.batches import Batch, pad_rows
 from pcformer.data.cache import digest_of
-from pcformer.data.classification import Example, LabelledCodec, find_classes, label_key, read_examples, with_classes
+from pcformer.data.classes import class_numbers, find_classes, with_classes
+from pcformer.data.classification import LabelledCodec
 from pcformer.data.corpus import TextCorpus
+from pcformer.data.labelled import Example, read_examples
 from pcformer.data.module import Codec
 from pcformer.data.readers.parallel import read_pairs, split_parts
 from pcformer.data.readers.sources import Split, own_path, reading_config, split_files
-from pcformer.data.readers.tables import Column, is_table, pair_columns, read_table, text_column
-from pcformer.data.readers.text import file_lines
+from pcformer.data.readers.tables import Column, pair_columns, read_table, text_column
+from pcformer.data.readers.text import file_lines, is_text_table
 from pcformer.data.tokenizer import Tokenizer, given_tokenizer, spaced, train_tokenizer
 from pcformer.errors import require
 from pcformer.model.vocabulary import IGNORE
@@ -149,25 +151,28 @@ class LabelledTexts(Units):
         return [text_column(self.data), Column("data.label_column", (self.data.label_column,))]
 
     def as_file(self, units: Sequence[Unit]) -> tuple[str, str]:
+        if _are_pairs(units):
+            return _as_table([(*text.split("\t"), label) for text, label in units], "text", "text_pair", "label")
         return _as_table(units, "text", "label")
 
     def classes(self, units: Sequence[Unit]) -> list[str]:
         return find_classes([Example(*unit) for unit in units], self.data)
 
     def new_codec(self, units: Sequence[Unit], classes: list[str]) -> Codec:
-        return LabelledCodec(self._tokenizer([spaced(unit.text) for unit in units]), classes)
+        return LabelledCodec(self._tokenizer([spaced(unit.text) for unit in units]), classes, paired=_are_pairs(units))
 
     @staticmethod
     def _batch(task: Any, texts: Sequence[str], answers: Sequence[str]) -> Batch:
         """A class that the model does not know is no target, and so counts as an error."""
-        numbers = {label_key(label): number for number, label in enumerate(task.classes)}
-        return task.batch(texts)._replace(targets=torch.tensor([numbers.get(label_key(a), IGNORE) for a in answers]))
+        numbers = [IGNORE if number is None else number for number in class_numbers(answers, task.classes)]
+        return task.batch(texts)._replace(targets=torch.tensor(numbers))
 
     def _read(self, split: Split, kind: str, block_size: int, classes: Sequence[str]) -> list[Unit]:
         if not (examples := self._examples(split)):
             return []
         where = own_path(self.data, split) or f"The {split} split"
-        return [Unit(*one) for one in with_classes(examples, classes or find_classes(examples, self.data), where)]
+        classes = classes or find_classes(examples, self.data)
+        return [Unit(*one) for one in with_classes(examples, classes, where, self.data)]
 
     def _examples(self, split: Split) -> list[Example]:
         data = reading_config(self.data, split)
@@ -193,7 +198,7 @@ class Passages(Units):
         if wanted:
             return wanted
         files, data = TextCorpus(self.data).files(split), reading_config(self.data, split)
-        documents = chain.from_iterable(_documents(path, data) if is_table(path) else [""] for path in files)
+        documents = chain.from_iterable(_documents(path, data) if is_text_table(path, data) else [""] for path in files)
         return "document" if len(list(islice(documents, FEWEST_DOCUMENTS))) == FEWEST_DOCUMENTS else "block"
 
     def new_codec(self, units: Sequence[Unit], classes: list[str]) -> Codec:
@@ -225,7 +230,11 @@ class Passages(Units):
         return [Unit(text) for path in files for text in _cut(path, data, kind, block_size) if text.strip()]
 
 
-def _as_table(units: Sequence[Unit], *keys: str) -> tuple[str, str]:
+def _are_pairs(units: Sequence[Unit]) -> bool:
+    return {unit.text.count("\t") for unit in units} == {1}
+
+
+def _as_table(units: Sequence[Sequence[str]], *keys: str) -> tuple[str, str]:
     return "train.jsonl", "".join(json.dumps(dict(zip(keys, unit, strict=True))) + "\n" for unit in units)
 
 
@@ -246,7 +255,7 @@ def _blocks(text: str, size: int) -> Iterator[str]:
 
 
 def _documents(path: Path, data: DataConfig) -> Iterator[str]:
-    if not is_table(path):
+    if not is_text_table(path, data):
         return iter([_whole_text(path, data)])
     rows = (row.cells[0] for row in read_table(path, [text_column(data)], data.encoding))
     return (text.replace("\r\n", "\n").removesuffix("\n") + "\n" for text in rows if text.strip())

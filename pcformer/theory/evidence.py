@@ -175,7 +175,7 @@ def _write_prior_set(source: Units, units: Sequence[Unit], folder: Path) -> dict
         f"{folder} holds a prior that was trained on another split; choose another --out.",
     )
     write_text(path, text)
-    cleared = dict.fromkeys(["valid", "test", "hub", "subset", "revision", "text_column"])
+    cleared = dict.fromkeys(["valid", "test", "hub", "subset", "revision", "text_column", "pair_column"])
     return {"data": cleared | {"train": path, "encoding": "utf-8", "label_column": "label"}}
 
 

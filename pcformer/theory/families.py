@@ -17,10 +17,10 @@ from torch.nn import functional as F
 from pcformer.config import Config
 from pcformer.console import say
 from pcformer.data.batches import Batch
-from pcformer.data.classification import class_names, label_key
+from pcformer.data.classes import class_names, label_key
 from pcformer.data.module import Codec
 from pcformer.data.readers.sources import Split, reading_config, split_files
-from pcformer.data.readers.tables import Column, is_table, read_table
+from pcformer.data.readers.tables import Column, read_table
 from pcformer.errors import require
 from pcformer.model import PredictiveDecoderLayer
 from pcformer.tasks.model import TokenModel
@@ -252,7 +252,6 @@ def _read_groups(config: Config, split: Split, group_column: str) -> list[Group]
     columns = units_of(replace(config, data=data)).columns()
     groups: dict[str, Group] = defaultdict(list)
     for path in files:
-        require(is_table(path), f"{path} is no table; grouped data has to be .csv, .tsv, .jsonl or .parquet.")
         for number, (group, *cells) in read_table(path, [names, *columns], data.encoding):
             if all(cell.strip() for cell in cells):
                 require(group.strip(), f"{path}, row {number}: its {group_column} is empty; name a task in every row.")

@@ -37,13 +37,64 @@ def test_every_format_gives_the_same_tokens_and_hashes(tmp_path, tokenizer):
     pq.write_table(pa.table({"text": LINES}), tmp_path / "a.parquet")
     hashes = []
     for path in list(tmp_path.iterdir()):
-        corpus = TextCorpus(DataConfig(train=path.name, valid=path.name, cache=f".{path.name}"), tokenizer)
+        corpus = TextCorpus(
+            DataConfig(train=path.name, valid=path.name, cache=f".{path.name}", rows="lines"), tokenizer
+        )
         stream = corpus.tokens("valid")
         assert stream.ids.tolist() == [tokenizer.boundary_id, *tokenizer.encode(CLEAN)]
         assert (stream.words, stream.bytes) == (8 + 4, len(CLEAN.encode()))
         assert (stream.ids.dtype, stream.ids.flags.writeable) == (np.uint16, False)
         hashes.append(corpus.hashes)
     assert hashes == [hashes[0]] * 5
+
+
+def rows_corpus(path, rows, tokenizer, /, **settings):
+    path.write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
+    return TextCorpus(DataConfig(train=path.name, test=path.name, **settings), tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "documents"),
+    [
+        (["One.", "", "Two\nlines.\n", None], {}, ["One.\n", "Two\nlines.\n"]),
+        (["One.\n", "Two.\n"], {}, ["One.\n", "Two.\n"]),
+        (["One.", "Two."], {"rows": "lines"}, ["One.\nTwo.\n"]),
+        (["One.", "Two."], {"reading_version": 1}, ["One.\nTwo.\n"]),
+        (["", " One . \n", " Two . \n"], {}, [" \n One . \n Two . \n"]),
+        ([" One . \n", " Two . \n"], {"rows": "documents"}, [" One . \n", " Two . \n"]),
+        (["A paragraph.", ""] * 10, {}, ["A paragraph.\n\n" * 10]),
+    ],
+)
+def test_a_row_is_a_document_unless_the_rows_are_lines(tmp_path, tokenizer, rows, settings, documents):
+    corpus = rows_corpus(tmp_path / "a.jsonl", rows, tokenizer, **settings)
+    assert list(corpus.documents("test")) == documents
+    expected = [id_ for text in documents for id_ in (tokenizer.boundary_id, *tokenizer.encode(text))]
+    assert corpus.tokens("test").ids.tolist() == expected
+
+
+def test_documents_are_held_out_whole(tmp_path, tokenizer):
+    documents = [f"\nStory {number}.\n\nIt ends.\n" for number in range(30)]
+    corpus = rows_corpus(tmp_path / "a.jsonl", ["", *documents], tokenizer, holdout=0.1)
+    train, valid = (list(corpus.documents(split)) for split in ("train", "valid"))
+    assert len(valid) == 3
+    assert sorted(train + valid) == sorted(documents)
+
+
+def test_a_txt_is_a_table_only_under_a_header_and_its_other_columns_are_named_each_time(tmp_path, tokenizer, capsys):
+    (tmp_path / "sheet.txt").write_bytes("id\tText\r\n1\tcafé\r\n2\tb\r\n".encode("utf-16"))
+    (tmp_path / "prose.txt").write_text("\ttext\na\tb\n")
+    for _ in range(2):
+        corpus = TextCorpus(DataConfig(test="sheet.txt", encoding="utf-16"), tokenizer)
+        assert list(corpus.documents("test")) == ["café\n", "b\n"]
+        assert capsys.readouterr().err == "sheet.txt: the column id is not used.\n"
+    assert list(TextCorpus(DataConfig(test="prose.txt"), tokenizer).documents("test")) == ["\ttext\na\tb\n"]
+
+
+@pytest.mark.parametrize("name", ["wiki.valid.raw", "wiki.test.raw", "validation-00000-of-00001.parquet"])
+def test_wikitext_has_sixty_articles(real_data, name):
+    articles = list(TextCorpus(DataConfig(test=str(real_data / "wikitext" / name))).documents("test"))
+    assert len(articles) == 60
+    assert "".join(articles) == (real_data / "wikitext" / (name if "raw" in name else "wiki.valid.raw")).read_text()
 
 
 def test_wikitext_has_its_published_counts(real_data, tokenizer):

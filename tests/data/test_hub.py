@@ -7,12 +7,14 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from pcformer.config.data import DataConfig
 from pcformer.data.readers.sources import split_files
+from pcformer.data.readers.text import Text
 from pcformer.errors import UserError
 
 COMMIT = "c0ffee" + "0" * 34
@@ -74,6 +76,33 @@ def test_subsets_are_never_merged(repository, card, subset):
         write_card(repository)
     with pytest.raises(UserError, match=r"(?s)(?=.*small).*data\.subset"):
         split_files(DataConfig(hub=str(repository), subset=subset), "train")
+
+
+@pytest.mark.parametrize("form", ["jsonl.zst", "json", "arrow", "saved"])
+def test_a_set_may_be_in_any_format(tmp_path, form):
+    import datasets
+
+    rows = [{"text": "one"}, {"text": "two"}]
+    content = json.dumps(rows) if form == "json" else "\n".join(map(json.dumps, rows))
+    if form == "saved":
+        datasets.DatasetDict(train=datasets.Dataset.from_list(rows)).save_to_disk(tmp_path)
+    elif form == "arrow":
+        with pa.ipc.new_stream(tmp_path / "train.arrow", pa.schema({"text": pa.string()})) as stream:
+            stream.write_table(pa.Table.from_pylist(rows))
+    else:
+        with fsspec.open(tmp_path / f"train.{form}", "wt", compression="infer") as file:
+            file.write(content)
+    config = DataConfig(hub=str(tmp_path))
+    assert list(Text.of(split_files(config, "train"), config).lines()) == ["one", "two"]
+
+
+def test_mnli_is_validated_on_its_matched_split_and_the_other_is_named(tmp_path, capsys):
+    (tmp_path / "data").mkdir()
+    for split in "train", "validation_matched", "validation_mismatched":
+        pq.write_table(pa.table({"text": [split]}), tmp_path / "data" / f"{split}-00000-of-00001.parquet")
+    [train], [valid] = (split_files(DataConfig(hub=str(tmp_path)), split) for split in ("train", "valid"))
+    assert (train.name[:6], valid.name[:19]) == ("train-", "validation_matched-")
+    assert "not used: validation_mismatched" in capsys.readouterr().err
 
 
 def serve(folder):

@@ -30,7 +30,7 @@ def test_ways_of_saving_change_nothing(tmp_path, name, content, encoding):
 @pytest.mark.parametrize("line", [1, 2, 1365, 1366, 5000])
 def test_a_wrong_encoding_names_the_file_the_line_and_the_setting(tmp_path, line):
     (tmp_path / "a.txt").write_bytes("éé.\n".encode() * (line - 1) + "café\n".encode("cp1252") + b"more\n" * 9)
-    with pytest.raises(UserError, match=rf"a\.txt, line {line}: .*data\.encoding"):
+    with pytest.raises(UserError, match=rf"a\.txt, line {line}: .*data\.encoding.*\n.*applies to every file"):
         list(read_lines(tmp_path / "a.txt", "utf-8"))
     with pytest.raises(UserError, match=rf"line {line}: not UTF-8 text\. Save it as UTF-8\.$"):
         list(read_lines(tmp_path / "a.txt"))

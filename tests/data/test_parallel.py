@@ -2,6 +2,7 @@ import gzip
 import json
 from collections import Counter
 
+import fsspec
 import numpy as np
 import pytest
 import torch
@@ -46,6 +47,27 @@ def test_a_prefix_one_side_a_glob_or_a_folder_name_the_same_pairs(tmp_path, name
     assert read(tmp_path / name) == PAIRS
 
 
+def test_a_folder_gives_every_pair_of_files_and_names_the_rest(tmp_path, capsys):
+    pairs = numbered(5)
+    for name, pair in zip(["a.{}.xz", "b.{}.txt", "c.{}", "{}.txt"], pairs[1:], strict=True):
+        for language, line in zip(["en", "de"], pair, strict=True):
+            with fsspec.open(tmp_path / name.format(language), "wt", compression="infer") as file:
+                file.write(line)
+    (tmp_path / "pairs.txt").write_text("\t".join(pairs[0]))
+    for name in (left_out := ["c.fr", "c.en.gz", "notes.txt", "all.tar.gz", "README"]):
+        (tmp_path / name).write_text("one, two\n")
+    assert read(tmp_path) == pairs
+    messages = capsys.readouterr().err
+    assert all(name in messages for name in left_out)
+    assert [read(tmp_path / name) for name in ("pairs.txt", "a", "b.de.txt")] == [[pair] for pair in pairs[:3]]
+    assert read(tmp_path, data__reading_version=1) == [pairs[3]]
+
+
+def test_excels_unicode_text_is_a_table(tmp_path):
+    (tmp_path / "t.txt").write_bytes('de\ten\r\n"Ja, ""schön"""\tYes\r\n'.encode("utf-16"))
+    assert read(tmp_path / "t.txt", data__encoding="utf-16") == [("Yes", 'Ja, "schön"')]
+
+
 def test_a_prefix_does_not_take_in_longer_names(tmp_path):
     write(tmp_path / "c.tok", numbered(2))
     assert read(write(tmp_path / "c", PAIRS)) == PAIRS
@@ -71,7 +93,7 @@ def test_how_the_files_were_saved_changes_nothing(tmp_path, saved):
 def test_tables_are_read_by_column_name(tmp_path, capsys, name, content):
     (tmp_path / name).write_text(content)
     assert read(tmp_path / name) == [("Yes", "Ja, gut")]
-    assert not capsys.readouterr().err
+    assert "no header" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
+from random import Random
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pcformer.data.typos import Speller
+from pcformer.data.typos import WORD, Speller, cut_words
 
 WORDS = st.text("abc", min_size=2, max_size=5)
 
@@ -35,3 +37,10 @@ def test_the_commonest_word_wins():
 @pytest.mark.parametrize("word", ["1998", "b", "..", "a" * 41])
 def test_numbers_marks_and_single_letters_stay(word):
     assert Speller(["199", "a", "...", "a" * 40])(word) == word
+
+
+@pytest.mark.parametrize("text", ["这部电影非常好看而且演员很棒", "この映画はとても面白かった", "หนังเรื่องนี้สนุกมากจริง"])
+def test_a_sentence_without_spaces_is_not_one_word(text):
+    assert "".join(WORD.findall(text)) == text
+    assert len(cut_words(text, 1.0, Random(0))) > 5
+    assert Speller([text])(text[1:]) == text[1:]

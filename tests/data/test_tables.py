@@ -1,7 +1,9 @@
 import csv
 import json
+from decimal import Decimal
 
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
@@ -35,6 +37,8 @@ def read(tmp_path):
         ("a.csv", 'text, label\nNA, 1\n"a, b; c", 0\n'),
         ("a.tsv", "sentence\tlabel\nNA\t1\na, b; c\t0\n"),
         ("a.tsv", '"text"\t"label"\n"NA"\t1\n"a, b; c"\t0\n'),
+        ("a.txt", 'text\tlabel\r\nNA\t1\r\n"a, b; c"\t0\r\n'),
+        ("a.json", '\ufeff\n[\n {"text": "NA",\n  "label": 1},\n {"text": "a, b; c", "label": 0}\n]\n'),
         ("a.jsonl", '{"text": "NA", "label": 1}\n\n{"label": "0", "Text": "a, b; c", "more": []}'),
     ],
 )
@@ -84,6 +88,59 @@ def test_parallel_text_in_every_form(read, tmp_path):
         read("a.tsv", "en\tfr\nYes\tOui\n", PAIR, headerless=True)
 
 
+def test_the_separator_of_a_table_without_a_header_is_the_one_that_fits_its_rows(read):
+    assert read("a.csv", "Yes, sir;Jawohl\nNo;Nein\n", PAIR, headerless=True) == [
+        ["Yes, sir", "Jawohl"],
+        ["No", "Nein"],
+    ]
+    with pytest.raises(UserError, match="has no header"):
+        read("a.tsv", "Yes, sir\tJawohl\tCC-BY\n", PAIR, headerless=True)
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_an_array_is_read_across_pieces_of_any_size(read, monkeypatch, indent):
+    records = [{"text": 'é ] , "' * number, "label": 10**number} for number in range(9)]
+    for size in range(2, 40):
+        monkeypatch.setattr("pcformer.data.readers.records.PIECE_CHARACTERS", size)
+        assert read("a.json", json.dumps(records, indent=indent)) == [
+            [one["text"], str(one["label"])] for one in records
+        ]
+
+
+def test_a_number_stays_as_it_was_written(read, tmp_path):
+    assert read("a.jsonl", '{"text": 3.10, "label": 1e3}') == read("a.json", '[{"text": 3.10, "label": 1e3}]')
+    assert read("a.jsonl", '{"text": 3.10, "label": 1e3}') == [["3.10", "1e3"]]
+    table = pa.table({"text": pa.array([3.1], pa.float32()), "label": [Decimal("3.10")]})
+    pq.write_table(table, tmp_path / "a.parquet")
+    pa.feather.write_feather(table, tmp_path / "a.feather")
+    with pa.ipc.new_stream(tmp_path / "a.arrow", table.schema) as stream:
+        stream.write_table(table)
+    for name in "a.parquet", "a.feather", "a.arrow":
+        assert list(read_table(tmp_path / name, LABELLED)) == [(1, ["3.1", "3.10"])]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "note"),
+    [
+        ("a.csv", "id,text,label,url,\n1,a,1,b,\n", "the columns id, url are not used"),
+        ("a.csv", "Reviews\ntext,label\na,1\n", "its header is line 2, and what stands above it is not used"),
+        (
+            "a.jsonl",
+            '{"text": "a", "label": 1}\n{"text": "a", "label": 1, "title": "b"}',
+            "the column title is not used",
+        ),
+    ],
+)
+def test_what_is_not_used_is_named(read, tmp_path, capsys, name, content, note):
+    read(name, content)
+    assert capsys.readouterr().err == f"{tmp_path / name}: {note}.\n"
+
+
+def test_blank_rows_can_be_kept(read):
+    assert read("a.csv", 'text\na\n\n""\nb\n', TEXT, blank_rows=True) == [["a"], [""], [""], ["b"]]
+    assert read("a.csv", "id,text\n1,a\n,\n3,\n4,b\n\n", TEXT, blank_rows=True) == [["a"], [""], [""], ["b"]]
+
+
 def test_rows_carry_the_line_on_which_they_start(tmp_path):
     (tmp_path / "a.csv").write_text('Title\n\ntext,label\n"two\nlines",1\n\nb,0\n')
     assert [row.number for row in read_table(tmp_path / "a.csv", LABELLED)] == [4, 7]
@@ -100,8 +157,13 @@ def test_rows_carry_the_line_on_which_they_start(tmp_path):
         ("a.jsonl", '{"text": "a", "label": 1}\n{"sentence": "b", "label": 1}', "line 2, has no column text"),
         ("a.jsonl", '{"text": ["a"], "label": 1}', "row 1: found a list"),
         ("a.jsonl", '{"text": "\\ud83d", "label": 1}', "surrogate"),
-        ("a.json", '[\n{"text": "a"}\n]', "line 1: not a JSON object"),
-        pytest.param("a.jsonl", "[" * 100_000, "line 1: not a JSON object", id="deep"),
+        ("a.csv", "fine,1\ndull,0\n", "the table has no header"),
+        ("a.json", '{\n"text": "a"\n}', "line 1: not a JSON object"),
+        ("a.json", '[{"text": "a", "label": 1}, 2]', "row 2: not a JSON object"),
+        ("a.json", '[{"text": "a", "label": 1}, {"te', "row 2: not a JSON object"),
+        ("a.json", '[{"text": "a", "label": 1}]\n[{"text": "b", "label": 1}]', "after row 1"),
+        pytest.param("a.jsonl", "[" * 100_000, "row 1: not a JSON object", id="deep"),
+        ("a.arrow", "text", "not a whole Arrow file"),
         ("a.parquet", "text", "not a whole Parquet file"),
     ],
 )

@@ -7,7 +7,7 @@ import torch
 
 import pcformer
 from pcformer.cli.main import main
-from pcformer.data.classification import ClassificationData, label_key
+from pcformer.data.classification import ClassificationData
 from pcformer.errors import UserError
 from tests.robustness.reviews import random_classifier, review_settings, reviews, write_table
 from tests.support import KINDS, tiny_config
@@ -88,18 +88,11 @@ def test_tables_read_alike(tmp_path, name, content):
     assert data.codec.labels == ["2", "10"]
 
 
-def test_labels_differ_only_where_they_should():
-    assert len({label_key(label) for label in ["1", "10", "100", "1.5", "-1", "0", "e", "1e1"]}) == 8
-    assert {label_key(label) for label in ["0", "-0", "0.0", "+0", "00", "0.000E+00"]} == {"0"}
-    assert label_key("Ne\u0301gatif") == label_key("n\u00e9gatif") != label_key("negatif")
-    assert [label_key(label) for label in ("NaN", " NaN ", "nan")] == ["", "", "nan"]
-
-
 @pytest.mark.parametrize(
     ("labels", "overrides", "classes"),
     [
         ("0 1 -1", {}, ["0", "1"]),
-        ("+1 -1", {}, ["-1", "1"]),
+        ("+1 -1", {}, ["-1", "+1"]),
         ("0 1 -1", {"data.minus_one_is_class": True}, ["-1", "0", "1"]),
     ],
 )
@@ -107,11 +100,6 @@ def test_minus_one(tmp_path, labels, overrides, classes):
     data = data_of(tmp_path, "a.csv", "text,label\n" + "".join(f"a,{one}\n" for one in labels.split()), overrides)
     assert data.codec.labels == classes
     assert len(data.examples("train")) == len(classes)
-
-
-def test_a_lone_label_gets_a_warning(tmp_path, capsys):
-    data_of(tmp_path, "a.csv", "text,label\n" + "a,yes\nb,no\n" * 50 + "Total,100\n").examples("train")
-    assert "may be slips: 100" in capsys.readouterr().err
 
 
 def test_a_hub_set_with_withheld_test_labels(tmp_path):

@@ -1,18 +1,23 @@
 """Lines of text, from files as people save them."""
 
-import gzip
 import io
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 from pcformer.config import expand_home
-from pcformer.errors import UserError, require
+from pcformer.data.readers.files import format_of, open_file, reading  # noqa: F401
+from pcformer.errors import UserError
 
 MAX_LINE_LENGTH = 10_000_000
 BYTE_ORDER_MARK = "\ufeff"
+NOT_TEXT = {
+    **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "is a workbook; save the sheet as CSV UTF-8"),
+    **dict.fromkeys((".docx", ".odt", ".pdf", ".epub"), "is a formatted document; save it as plain text"),
+    **dict.fromkeys((".7z", ".rar", ".lz4", ".br"), "is packed in a way that is not read; unpack it first"),
+    **dict.fromkeys((".parquet", ".arrow", ".feather"), "is a table, but lines of text are needed here"),
+    **dict.fromkeys((".npy", ".npz", ".wav"), "holds no text; such files are for --task frames"),
+}
 
 
 def read_lines(path: str | Path, encoding: str | None = None) -> Iterator[str]:
@@ -21,23 +26,35 @@ def read_lines(path: str | Path, encoding: str | None = None) -> Iterator[str]:
     `encoding` is `data.encoding`, if that setting applies to the file. Otherwise the file has to be UTF-8.
     """
     path = expand_home(path)
-    with reading(path), gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+    if fault := NOT_TEXT.get(format_of(path)):
+        raise UserError(f"{path} {fault}.")
+    with open_file(path) as file:
         yield from decode_lines(file, str(path), encoding)
 
 
-def decode_lines(stream: IO[bytes] | gzip.GzipFile, name: str, encoding: str | None = None) -> Iterator[str]:
+def decode_lines(stream: IO[bytes], name: str, encoding: str | None = None) -> Iterator[str]:
     """As `read_lines`, for a stream such as standard input, which messages call `name`. It is left open."""
+    for number, line in enumerate(decode_pieces(stream, name, encoding, MAX_LINE_LENGTH + len("\ufeff\r\n")), 1):
+        if number == 1 and not line.endswith("\n") and "\r" in line.rstrip("\r"):
+            raise UserError(f"{name} ends its lines with CR alone; save it with LF or CRLF line ends.")
+        line = line.removesuffix("\n").removesuffix("\r")
+        if len(line) > MAX_LINE_LENGTH:
+            raise UserError(f"{name}, line {number}: longer than {MAX_LINE_LENGTH:,} characters; break it up.")
+        yield line
+
+
+def decode_pieces(stream: IO[bytes], name: str, encoding: str | None, size: int) -> Iterator[str]:
+    """The stream's lines with their ends, a long one in pieces of `size` characters."""
     text = io.TextIOWrapper(stream, encoding or "utf-8", newline="\n")
     number = 1
     try:
-        while line := text.readline(MAX_LINE_LENGTH + len("\ufeff\r\n")):
-            if number == 1 and not (line := _first_line(line, name, encoding)):
-                return
-            line = line.removesuffix("\n").removesuffix("\r")
-            if len(line) > MAX_LINE_LENGTH:
-                raise UserError(f"{name}, line {number}: longer than {MAX_LINE_LENGTH:,} characters; break it up.")
-            yield line
-            number += 1
+        piece = text.readline(size).removeprefix(BYTE_ORDER_MARK)
+        if "\0" in piece:  # UTF-16 without its mark decodes without an error.
+            raise UnicodeError
+        while piece:
+            yield piece
+            number += piece.endswith("\n")
+            piece = text.readline(size)
     except UnicodeError as error:
         if isinstance(error, UnicodeDecodeError):  # Decoding runs ahead of the line being read.
             number += error.object[: error.start].decode(text.encoding, "ignore").count("\n")
@@ -47,31 +64,11 @@ def decode_lines(stream: IO[bytes] | gzip.GzipFile, name: str, encoding: str | N
             text.detach()
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turn a failure to read the file into a message that names it."""
-    try:
-        yield
-    except (OSError, EOFError, zlib.error) as error:
-        reason = error.strerror if isinstance(error, OSError) and error.strerror else error
-        raise UserError(f"Cannot read {path}: {reason}.") from None
-
-
-def _first_line(line: str, name: str, encoding: str | None) -> str:
-    """Two kinds of file decode without an error and are still misread: UTF-16 without its mark, and CR-only text."""
-    if "\0" in line:
-        raise _wrong_encoding(name, 1, encoding)
-    require(
-        line.endswith("\n") or "\r" not in line.rstrip("\r"),
-        f"{name} ends its lines with CR alone; save it with LF or CRLF line ends.",
-    )
-    return line.removeprefix(BYTE_ORDER_MARK)
-
-
 def _wrong_encoding(name: str, number: int, encoding: str | None) -> UserError:
     if encoding is None:
         return UserError(f"{name}, line {number}: not UTF-8 text. Save it as UTF-8.")
     return UserError(
         f"{name}, line {number}: not {encoding.upper()} text. "
-        "Save it as UTF-8, or set data.encoding to its encoding, such as cp1252 or utf-16."
+        "Save it as UTF-8, or set data.encoding to its encoding, such as cp1252 or utf-16.\n"
+        "That setting applies to every file of the command, so files of mixed encodings have to be saved again."
     )

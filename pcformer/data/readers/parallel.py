@@ -6,18 +6,39 @@ import zlib
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import chain, compress, islice, zip_longest
+from itertools import chain, compress, zip_longest
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from pcformer.config import DataConfig, expand_home
-from pcformer.console import progress, say
+from pcformer.console import progress
 from pcformer.data.cache import cached, digest_of, digest_of_files
+from pcformer.data.holdout import held_out
+from pcformer.data.readers.columns import TableFile
+from pcformer.data.readers.delimited import DelimitedFile
+from pcformer.data.readers.files import format_of, named_format, unpacked_name
+from pcformer.data.readers.hub import hub_files
 from pcformer.data.readers.lines import read_lines
-from pcformer.data.readers.sources import Split, held_out_files, hub_files, matching_files, own_path
-from pcformer.data.readers.tables import DELIMITED_SUFFIXES, format_of, has_header, is_table, pair_columns, read_table
+from pcformer.data.readers.sources import (
+    Split,
+    matching_files,
+    mention_left_out,
+    mention_not_data,
+    own_path,
+    reading_config,
+    with_format,
+    without_other_splits,
+)
+from pcformer.data.readers.tables import (
+    TABBED_SUFFIXES,
+    TABLE_SUFFIXES,
+    mention_unused,
+    open_table,
+    pair_columns,
+    table_rows,
+)
 from pcformer.data.tokenizer import spaced
 from pcformer.errors import UserError, require
 from pcformer.runs.files import read_json, write_json
@@ -28,75 +49,105 @@ Part = tuple[Path, ...]
 """A table, or a file of source lines and its file of target lines."""
 
 
+class _Side(NamedTuple):
+    """What the name of a file of lines says: `train.en`, `train.en.xz` and `train.en.txt` say the same."""
+
+    folder: Path
+    prefix: str
+    language: str
+
+    @classmethod
+    def of(cls, path: Path) -> "_Side":
+        name = unpacked_name(path)
+        prefix, _, language = (name[:-4] if name.lower().endswith(".txt") else name).rpartition(".")
+        return cls(path.parent, prefix, language.lower())
+
+
 def split_parts(config: DataConfig, split: Split) -> list[Part]:
     """The parts at the split's own path, or else in the hub set. Empty if neither has the split."""
     pattern = own_path(config, split)
-    if not pattern:
-        return _parts(hub_files(config).get(split, []), config) if config.hub else []
-    parts = _parts(_files(pattern, config), config)
-    require(
-        parts,
-        f"Found no parallel text at {pattern}. Name the prefix of two files that end in .{config.source} and "
-        f".{config.target} (data.source, data.target), or a .tsv, .csv, .jsonl or .parquet table.",
+    files = _files(pattern, config) if pattern else hub_files(config, split) if config.hub else []
+    if pattern and not _prefixed(pattern, config):
+        mention_not_data(pattern, files)
+    parts = _parts(files, reading_config(config, split))
+    forms = (
+        f"two files that end in .{config.source} and .{config.target} (data.source, data.target), "
+        "nor a table such as .tsv, .jsonl, .parquet or a .txt with tabs"
     )
-    held_out = held_out_files(config, lambda other: _files(other, config)) if split == "train" else set()
-    return [part for part in parts if held_out.isdisjoint(path.resolve() for path in part)] or parts
+    require(parts or not (pattern or files), f"Found no parallel text at {pattern or config.hub}: neither {forms}.")
+    used = list(chain(*parts))
+    mention_left_out(files, used, f"as copies, or as neither tables nor .{config.source} and .{config.target} files")
+    if pattern and split == "train":
+        kept = set(without_other_splits(used, config, lambda other: _with_other_sides(other, config)))
+        return [part for part in parts if kept.issuperset(part)]
+    return parts
 
 
 def read_pairs(part: Part, config: DataConfig) -> Iterator[Pair]:
     if len(part) == 2:
         return _aligned_lines(*part, encoding=config.encoding)
-    rows = read_table(part[0], pair_columns(config), config.encoding, headerless=True)
-    return ((row.cells[0], row.cells[1]) for row in rows)
+    return ((row.cells[0], row.cells[1]) for row in table_rows(_table(part, config), pair_columns(config)))
 
 
-def mention_missing_header(part: Part, config: DataConfig) -> None:
-    """A header such as "German, English" cannot be told from a pair, so say how a sound table has been read."""
-    if format_of(part[0]) not in DELIMITED_SUFFIXES or has_header(part[0], pair_columns(config), config.encoding):
-        return
-    for source, target in islice(read_pairs(part, config), 1):
-        say(
-            f"No header in {part[0]} names {config.source} and {config.target} (data.source, data.target), "
-            f"so its first pair is read as {source[:40]!r} to {target[:40]!r}."
-        )
+def _table(part: Part, config: DataConfig) -> TableFile:
+    return open_table(part[0], config.encoding, headerless=True)
 
 
 def _files(pattern: str, config: DataConfig) -> list[Path]:
     """The files that the pattern is a prefix of, or else those that it names."""
-    prefix = str(expand_home(pattern))
-    return _sides(glob.escape(prefix), config) or _sides(prefix, config) or matching_files(pattern)
+    return _prefixed(pattern, config) or matching_files(pattern)
 
 
-def _sides(prefix_pattern: str, config: DataConfig) -> list[Path]:
+def _with_other_sides(pattern: str, config: DataConfig) -> list[Path]:
+    files = _files(pattern, config)
+    return [*files, *chain(*_line_files(files, config))]
+
+
+def _prefixed(pattern: str, config: DataConfig) -> list[Path]:
     """Files that add a language to the prefix, and nothing else: `train` is not the prefix of `train.tok.en`."""
-    name = Path(prefix_pattern).name
-    files = (path for path in matching_files(f"{prefix_pattern}.*") if name and _prefix(path).match(name))
-    return [path for path in files if _language(path) in (config.source.lower(), config.target.lower())]
+    prefix = str(expand_home(pattern))
+    for wanted in glob.escape(prefix), prefix:
+        name = Path(wanted).name
+        sides = _in_languages(matching_files(f"{wanted}.*"), config).items()
+        if files := [path for path, side in sides if name and Path(side.prefix).match(name)]:
+            return files
+    return []
+
+
+def _in_languages(files: list[Path], config: DataConfig) -> dict[Path, _Side]:
+    languages = config.source.lower(), config.target.lower()
+    return {path: side for path in files if (side := _Side.of(path)).language in languages}
 
 
 def _parts(files: list[Path], config: DataConfig) -> list[Part]:
+    if config.reading_version == 1:  # It saw no other files in a folder.
+        known = ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", f".{config.source}", f".{config.target}"
+        endings = tuple(suffix.lower() + packing for suffix in known for packing in ("", ".gz"))
+        files = [path for path in files if path.name.lower().endswith(endings)] or files
+    lines, sides = _line_files(files, config), _in_languages(files, config)
+    others, suffixes = [path for path in files if path not in sides], (*TABLE_SUFFIXES, *TABBED_SUFFIXES)
+    tables = [path for path in others if named_format(path) in suffixes] if lines else with_format(others, suffixes)
+    return [*((path,) for path in tables if format_of(path) in TABLE_SUFFIXES or _has_tabs(path, config)), *lines]
+
+
+def _has_tabs(path: Path, config: DataConfig) -> bool:
+    lines = DelimitedFile(path, config.encoding).head.values()
+    return 2 * sum("\t" in line.strip() for line in lines) > len(lines)
+
+
+def _line_files(files: list[Path], config: DataConfig) -> list[Part]:
     """Naming one side is enough: the other is looked for beside it."""
-    languages = config.source.lower(), config.target.lower()
-    prefixes = dict.fromkeys(_prefix(path) for path in files if _language(path) in languages)
-    beside = [path for folder in {prefix.parent for prefix in prefixes} for path in folder.iterdir() if path.is_file()]
-    sides = {(_prefix(path), _language(path)): path for path in sorted(beside, reverse=True)}
+    named = _in_languages(files, config)
+    beside = sorted(path for folder in {path.parent for path in named} for path in folder.iterdir() if path.is_file())
+    paths = {_Side.of(path): path for path in reversed([*named, *beside])}
 
-    def side(prefix: Path, language: str) -> Path:
-        path = sides.get((prefix, language.lower()))
-        if path is None:
-            raise UserError(f"{prefix}.{language} does not exist; add it, or check data.source and data.target.")
-        return path
+    def path_of(side: _Side, language: str) -> Path:
+        if path := paths.get(side._replace(language=language.lower())):
+            return path
+        name = f"{side.prefix}.{language}".removeprefix(".")
+        raise UserError(f"{side.folder / name} does not exist; add it, or check data.source and data.target.")
 
-    tables: list[Part] = [(path,) for path in files if is_table(path)]
-    return tables + [(side(prefix, config.source), side(prefix, config.target)) for prefix in prefixes]
-
-
-def _language(path: Path) -> str:
-    return format_of(path).removeprefix(".")
-
-
-def _prefix(path: Path) -> Path:
-    return (path.with_suffix("") if path.suffix.lower() == ".gz" else path).with_suffix("")
+    return list(dict.fromkeys((path_of(side, config.source), path_of(side, config.target)) for side in named.values()))
 
 
 def _aligned_lines(source_file: Path, target_file: Path, encoding: str) -> Iterator[Pair]:
@@ -132,8 +183,7 @@ class ParallelText:
         files_digest = digest_of_files(chain(*parts))
         key = [files_digest, [format_of(path) for path in chain(*parts)], config.encoding, config.source, config.target]
         entry = cached(config, "parallel", key, lambda entry: _survey(parts, config, entry))
-        for part in parts:
-            mention_missing_header(part, config)
+        mention_unused((_table(part, config) for part in parts if len(part) == 1), pair_columns(config))
         source_hashes = np.load(entry / "sources.npy", mmap_mode="r")
         return cls(config, parts, files_digest, source_hashes, **read_json(entry / "text.json"))
 
@@ -154,10 +204,8 @@ class ParallelText:
 
     def hold_out(self) -> tuple[Self, Self]:
         """The pairs to train on, and those of `data.holdout` of the distinct sources. No source is in both."""
-        sources, config = np.unique(self.source_hashes), self.config
-        require(len(sources) > 1, f"{self.parts[0][0]} has one sentence, so none can be held out; set data.valid.")
-        count = min(max(round(len(sources) * config.holdout), 1), len(sources) - 1)
-        held = np.isin(self.source_hashes, np.random.default_rng(config.seed).choice(sources, count, replace=False))
+        sources, of_pair = np.unique(self.source_hashes, return_inverse=True)
+        held = held_out(len(sources), self.config, f"{self.parts[0][0]} has one sentence", "choice")[of_pair]
         return self._part(~held), self._part(held)
 
     def _part(self, chosen: np.ndarray) -> Self:

@@ -1,5 +1,6 @@
 """Sequences of frames, from NumPy and WAV files, in their own units and number types. Nothing is ever unpickled."""
 
+import io
 import math
 import struct
 import tokenize
@@ -20,7 +21,8 @@ from torch import Tensor
 
 from pcformer.config.data import FramesConfig
 from pcformer.console import progress
-from pcformer.data.readers.lines import reading
+from pcformer.data.readers.files import format_of, is_packed, open_file, reading
+from pcformer.data.readers.sources import mention_left_out, with_format
 from pcformer.errors import UserError, did_you_mean, require
 
 MAX_UNPACKED_GIB = 32
@@ -30,7 +32,8 @@ _MAPPED_FROM_BYTES = 2**26  # Each mapped file stays open, and a folder may hold
 def read_arrays(path: Path, unnamed: str, ignored: Collection[str]) -> tuple[dict[str, np.ndarray], list[str]]:
     """The arrays that are not ignored, and the names of all. The array of an .npy file is called `unnamed`."""
     with reading(path), _explaining(path, str(path)):
-        content = np.load(path, mmap_mode="r" if path.stat().st_size >= _MAPPED_FROM_BYTES else None)
+        mapped = not is_packed(path) and path.stat().st_size >= _MAPPED_FROM_BYTES
+        content = np.load(_source(path), mmap_mode="r" if mapped else None)
     if not isinstance(content, NpzFile):
         return {unnamed: _numbers(content, str(path))}, [unnamed]
     with content:
@@ -42,6 +45,14 @@ def read_arrays(path: Path, unnamed: str, ignored: Collection[str]) -> tuple[dic
             f"{path} unpacks to more than {MAX_UNPACKED_GIB} GiB; save it as .npy, which is read from disk as needed.",
         )
         return {name: _member(content, name, path) for name in names}, content.files
+
+
+def _source(path: Path) -> Path | io.BytesIO:
+    """Given an open file, NumPy and SciPy would read past its decompression."""
+    if not is_packed(path):
+        return path
+    with open_file(path) as file:
+        return io.BytesIO(file.read())
 
 
 def holds_numbers(array: np.ndarray) -> bool:
@@ -64,6 +75,8 @@ def _numbers(array: object, origin: str) -> np.ndarray:
 def _explaining(path: Path, origin: str) -> Iterator[None]:
     try:
         yield
+    except UserError:
+        raise
     except MemoryError:
         raise UserError(f"{origin} does not fit in memory; save it as .npy, which is read as needed.") from None
     except (ValueError, RuntimeError, zipfile.BadZipFile, tokenize.TokenError) as error:
@@ -77,7 +90,7 @@ def _explaining(path: Path, origin: str) -> Iterator[None]:
 
 
 def _is_numpy_or_pickle(path: Path) -> bool:
-    with path.open("rb") as file:
+    with open_file(path) as file:
         return file.read(2).startswith((b"\x93N", b"PK", b"\x80"))
 
 
@@ -91,7 +104,7 @@ def read_wav(path: Path) -> tuple[np.ndarray, int]:
     """The mean of the channels, on a scale from -1 to 1, and the sample rate."""
     try:
         with reading(path), warnings.catch_warnings(action="ignore", category=wavfile.WavFileWarning):
-            rate, samples = wavfile.read(path)
+            rate, samples = wavfile.read(_source(path))
     except UserError:
         raise
     # scipy does not check a header before it computes with it.
@@ -171,8 +184,9 @@ def blocks(frames: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 
 def frame_files(files: Sequence[Path], pattern: str | Path) -> list[Path]:
     """Those that can hold frames. A folder of sound often has transcripts in it too."""
-    usable = [path for path in files if path.suffix.lower() in SUFFIXES]
+    usable = with_format(files, SUFFIXES)
     require(usable, f"{pattern} is no {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]} file and holds none; convert it.")
+    mention_left_out(files, usable, f"as no {', '.join(SUFFIXES)} files")
     return usable
 
 
@@ -183,7 +197,7 @@ def read_recordings(
     recordings, reference = [], "the training data"
     with progress("Reading frames", len(files)) as advance:
         for path in files:
-            found, own = (_read_sound if path.suffix.lower() == ".wav" else _read_streams)(path, config, layout)
+            found, own = (_read_sound if format_of(path) == ".wav" else _read_streams)(path, config, layout)
             if layout is None:
                 layout, reference = own, str(path)
             _check_agreement(own, layout, path, reference)

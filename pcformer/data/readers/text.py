@@ -1,22 +1,25 @@
-"""The running text of a set of files: its lines, its content hash, and the part that is held out."""
+"""The running text of a set of files: its documents, its content hash, and the part that is held out."""
 
 import hashlib
 import os
 import random
+import re
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from operator import itemgetter
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from pcformer.config.data import DataConfig
-from pcformer.console import progress
+from pcformer.console import progress, say
 from pcformer.data.cache import cached, digest_of, digest_of_files
+from pcformer.data.holdout import held_out_blocks
+from pcformer.data.readers.files import format_of, name_of
 from pcformer.data.readers.lines import read_lines
-from pcformer.data.readers.tables import format_of, is_table, read_table, text_column
+from pcformer.data.readers.tables import holds_table, is_table, mention_unused, open_table, table_rows, text_column
 from pcformer.errors import UserError, require
 from pcformer.runs.files import read_json, write_json
 
@@ -57,13 +60,16 @@ def _is_utf8_text(path: Path) -> bool:
         return False
 
 
-MAX_HELD_OUT_BLOCKS = 32
-MIN_BLOCK_LINES = 100
+class Document(NamedTuple):
+    """What a model reads from one boundary token to the next: a file, or a row of a table."""
+
+    lines: Iterable[str]
+    is_row: bool = False
 
 
 @dataclass(frozen=True)
 class Text:
-    """Files that have been read through once and found sound, or some blocks of their lines."""
+    """Files that have been read through once and found sound, or some blocks of them."""
 
     config: DataConfig
     files: list[Path]
@@ -72,96 +78,145 @@ class Text:
     digest: str
     """A hash of the text, the same however and wherever it was saved."""
     bytes: int
-    filled_lines: int
+    units: int
+    """What is held out whole: a row that is a document, or else a filled line with the blank ones after it."""
     blocks: list[range] | None = None
-    """The filled lines that belong to this text, if not all do. A blank line goes with the line before it."""
+    """The units that belong to this text, if not all do."""
 
     @classmethod
     def of(cls, files: list[Path], config: DataConfig) -> Self:
-        files_digest = digest_of_files(files)
-        key = [files_digest, [format_of(path) for path in files], config.encoding, config.text_column]
+        files_digest, tables = digest_of_files(files), [path for path in files if is_text_table(path, config)]
+        formats = [format_of(path) for path in files]
+        key = [files_digest, formats, config.encoding, config.text_column, config.rows, config.reading_version]
         entry = cached(config, "texts", key, lambda entry: write_json(entry / "text.json", _survey(files, config)))
-        return cls(config, files, files_digest, **read_json(entry / "text.json"))
+        survey = read_json(entry / "text.json")
+        mention_unused((open_table(path, config.encoding) for path in tables), [text_column(config)])
+        if config.rows == "auto" and (lines := [path for path in tables if _rows_are_lines(path, config)]):
+            say(f"{name_of(lines)}: its rows are read as the lines of one text. If not, set data.rows to documents.")
+        if empty_rows := survey.pop("empty_rows"):
+            say(f"{name_of(tables)}: {empty_rows:,} rows are left out, since they have no text.")
+        return cls(config, files, files_digest, **survey)
 
-    def documents(self) -> Iterator[Iterator[str]]:
-        """The lines of each file, or of each block within a file. Read each document before asking for the next."""
+    def documents(self) -> Iterator[Iterable[str]]:
+        """The lines of each document, or of each block within one. Read each before asking for the next."""
+        documents = (document for path in self.files for document in file_documents(path, self.config))
         if self.blocks is None:
-            yield from (file_lines(path, self.config) for path in self.files)
+            yield from (document.lines for document in documents)
         else:
-            for _, group in groupby(self._lines_in_blocks(self.blocks), itemgetter(0)):
+            for _, group in groupby(_lines_in_blocks(documents, self.blocks), itemgetter(0)):
                 yield map(itemgetter(1), group)
         require(
             digest_of_files(self.files) == self.files_digest,
-            f"{_name(self.files)} changed while it was being read; run the command again.",
+            f"{name_of(self.files)} changed while it was being read; run the command again.",
         )
 
     def lines(self) -> Iterator[str]:
         return chain.from_iterable(self.documents())
 
     def hold_out(self) -> tuple[Self, Self]:
-        """The text to train on, and `data.holdout` of the lines in contiguous blocks, spread over the whole."""
-        total, share = self.filled_lines, self.config.holdout
-        require(total > 1, f"{_name(self.files)} has one line, so none can be held out; set data.valid.")
-        held = min(max(round(total * share), 1), total - 1)
-        kept, count = total - held, min(max(held // MIN_BLOCK_LINES, 1), MAX_HELD_OUT_BLOCKS)
-        generator = random.Random(self.config.seed)
-        edges = [0]
-        for part in range(count):
-            kept_before = generator.randint(part * kept // count, (part + 1) * kept // count)
-            edges += [kept_before + part * held // count, kept_before + (part + 1) * held // count]
-        blocks = list(map(range, edges, [*edges[1:], total]))
+        """The text to train on, and the text to validate on."""
+        blocks = held_out_blocks(self.units, self.config, f"{name_of(self.files)} has one line or document")
         return self._part(blocks[::2]), self._part(blocks[1::2])
 
     def _part(self, blocks: list[range]) -> Self:
         blocks = [block for block in blocks if block]
-        lines = sum(map(len, blocks))
+        units = sum(map(len, blocks))
         digest = digest_of([self.digest, [(block.start, block.stop) for block in blocks]])
-        estimate = self.bytes * lines // self.filled_lines
-        return replace(self, digest=digest, bytes=estimate, filled_lines=lines, blocks=blocks)
-
-    def _lines_in_blocks(self, blocks: list[range]) -> Iterator[tuple[tuple[int, int], str]]:
-        filled = block = 0
-        for file, path in enumerate(self.files):
-            for line in file_lines(path, self.config):
-                filled += bool(line.strip())
-                index = max(filled - 1, 0)
-                if index >= blocks[block].stop and (block := block + 1) == len(blocks):
-                    return
-                if index >= blocks[block].start:
-                    yield (file, block), line
+        return replace(self, digest=digest, bytes=self.bytes * units // self.units, units=units, blocks=blocks)
 
 
-def file_lines(path: Path, config: DataConfig) -> Iterator[str]:
-    """The lines of a text file, or of the text column of a table."""
-    return _table_lines(path, config) if is_table(path) else read_lines(path, config.encoding)
-
-
-def _table_lines(path: Path, config: DataConfig) -> Iterator[str]:
-    def rows() -> Iterator[str]:
-        return (row.cells[0] for row in read_table(path, [text_column(config)], config.encoding))
-
-    # The hub's WikiText keeps each line's " \n", except on blank lines, which it empties.
-    blank = " " if next(filter(None, rows()), "").endswith(" \n") else ""
-    for row in rows():
-        yield from (row or blank).replace("\r\n", "\n").removesuffix("\n").split("\n")
+def _lines_in_blocks(documents: Iterable[Document], blocks: list[range]) -> Iterator[tuple[tuple[int, int], str]]:
+    """Each with the numbers of its document and its block."""
+    units = block = 0
+    for number, (lines, is_row) in enumerate(documents):
+        for place, line in enumerate(lines):
+            units += place == 0 if is_row else bool(line.strip())
+            index = max(units - 1, 0)
+            if index >= blocks[block].stop and (block := block + 1) == len(blocks):
+                return
+            if index >= blocks[block].start:
+                yield (number, block), line
 
 
 def _survey(files: list[Path], config: DataConfig) -> dict[str, str | int]:
     digests = []
-    size = filled = 0
-    with progress(f"Checking {_name(files)}", len(files) if len(files) > 1 else None) as advance:
+    size = units = empty_rows = 0
+    with progress(f"Checking {name_of(files)}", len(files) if len(files) > 1 else None) as advance:
         for path in files:
             digest, size_before = hashlib.sha256(), size
-            for line in file_lines(path, config):
-                digest.update(data := line.encode() + b"\n")
-                size += len(data)
-                filled += bool(line.strip())
+            for lines, is_row in file_documents(path, config):
+                empty_rows += is_row and not lines
+                for place, line in enumerate(lines):
+                    if is_row and place == 0:
+                        digest.update(b"\xff")  # UTF-8 has no such byte.
+                    digest.update(data := line.encode() + b"\n")
+                    size += len(data)
+                    units += place == 0 if is_row else bool(line.strip())
             if size > size_before:
                 digests.append(digest.hexdigest())
             advance(1)
-    require(filled, f"{_name(files)} is empty: it holds no text.")
-    return {"digest": digest_of(digests), "bytes": size, "filled_lines": filled}
+    require(units, f"{name_of(files)} is empty: it holds no text.")
+    return {"digest": digest_of(digests), "bytes": size, "units": units, "empty_rows": empty_rows}
 
 
-def _name(files: list[Path]) -> str:
-    return str(files[0]) if len(files) == 1 else f"{files[0]} (with {len(files) - 1:,} more)"
+SAMPLED_ROWS = 1000
+FEWEST_BLANK_LINES = 10
+
+
+def file_documents(path: Path, config: DataConfig) -> Iterator[Document]:
+    if not is_text_table(path, config):
+        yield Document(read_lines(path, config.encoding))
+    elif _rows_are_lines(path, config) or len(list(islice(_rows(path, config), 2))) == 1:  # One row is like a file.
+        # The hub's WikiText keeps each line's " \n", except on blank lines, which it empties.
+        blank = " " if next(filter(None, _rows(path, config)), "").endswith(" \n") else ""
+        yield Document(line for row in _rows(path, config) for line in _row_lines(row or blank))
+    else:
+        yield from (Document(_row_lines(row) if row.strip() else [], is_row=True) for row in _rows(path, config))
+
+
+def file_lines(path: Path, config: DataConfig) -> Iterator[str]:
+    """The lines of a text file, or of the text column of a table."""
+    return chain.from_iterable(document.lines for document in file_documents(path, config))
+
+
+def is_text_table(path: Path, config: DataConfig) -> bool:
+    return is_table(path) if config.reading_version == 1 else holds_table(path, [text_column(config)], config.encoding)
+
+
+def _rows(path: Path, config: DataConfig) -> Iterator[str]:
+    return (row.cells[0] for row in table_rows(open_table(path, config.encoding), [text_column(config)]))
+
+
+def _row_lines(row: str) -> list[str]:
+    return row.replace("\r\n", "\n").removesuffix("\n").split("\n")
+
+
+def _rows_are_lines(path: Path, config: DataConfig) -> bool:
+    """Lines hold no line break, and are set in spaces as WikiText's are, or have many blank ones between them."""
+    if config.rows != "auto" or config.reading_version == 1:
+        return config.rows != "documents"
+    rows = list(islice(_rows(path, config), SAMPLED_ROWS))
+    filled = [row for row in rows if row.strip()]
+    if any(len(_row_lines(row)) > 1 for row in filled):
+        return False
+    in_spaces = all(row.endswith(" \n") or row[0] == row[-1] == " " for row in filled)
+    return in_spaces or len(rows) - len(filled) >= max(FEWEST_BLANK_LINES, len(rows) / 5)
+
+
+_TITLE = re.compile(r" = [^=].* = \n?")
+
+
+def articles(lines: Iterable[str]) -> Iterator[str]:
+    """The text of a document, cut before each of WikiText's titles. In a text with blank lines, they surround it."""
+    article: list[str] = []
+    has_blank_lines = False
+    for line in lines:
+        if len(article) > 1 and _TITLE.fullmatch(article[-1]):
+            stands_alone = not has_blank_lines or not (article[-2].strip() or line.strip())
+            if stands_alone and any(map(str.strip, article[:-1])):
+                yield "".join(article[:-1])
+                del article[:-1]
+        has_blank_lines = has_blank_lines or not line.strip()
+        article.append(f"{line}\n")
+    if any(map(str.strip, article)):
+        yield "".join(article)
