@@ -113,7 +113,7 @@ def test_a_model_of_pairs_refuses_single_texts(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("lengths", "kept"), [((9, 9), (5, 5)), ((2, 30), (2, 8)), ((30, 3), (7, 3)), ((9, 9), (5, 5))]
+    ("lengths", "kept"), [((2, 3), (2, 3)), ((2, 30), (2, 8)), ((30, 3), (7, 3)), ((9, 9), (5, 5))]
 )
 def test_the_longer_text_of_a_pair_is_cut_first(lengths, kept):
     tokenizer = train_tokenizer(DataConfig(vocab_size=300), [" a b"] * 9, "a b")
