@@ -34,4 +34,5 @@ def without_local_paths(config: Config, pretrained_on_hub: bool) -> Config:
     if not pretrained_on_hub:
         keys.append("model.pretrained")
     # A null data.train would mean the built-in corpus, so a placeholder stands for each path.
-    return override(config, {key: WITHHELD for key in keys if values[key]} | {"data.cache": None})
+    withheld = {key: WITHHELD for key in keys if values[key]}
+    return override(config, withheld | {"data.cache": None, "data.encoding": "utf-8"})  # It went with those files.
