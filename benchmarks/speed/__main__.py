@@ -6,12 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import torch
+
 import pcformer
 from benchmarks.speed import decoding, layer_cost, time_to_loss, training
 from benchmarks.speed.harness import Contender, race, results_table
 from benchmarks.speed.shapes import DEVICE, OURS, PEERS, SHAPES
 from pcformer.console import say
-from pcformer.model.decoder import training_flops_per_token
+from pcformer.data.batches import Batch
 from pcformer.report.table import Table
 from pcformer.tasks.model import TokenModel
 from pcformer.training.hardware import describe_device, peak_flops
@@ -65,7 +67,8 @@ class Benchmark:
     def _flops_per_token(self, contender: str) -> int:
         config = self.shape.config(next((OURS[name] for name in OURS if name in contender), OURS["standard"]))
         model = TokenModel(config, self.shape.vocab_size, pcformer.PredictiveDecoderLayer)
-        return training_flops_per_token(model, config.model)
+        row = torch.zeros(1, config.model.context, dtype=torch.long)
+        return round(model.flops(Batch(row, row)) / row.numel())
 
 
 def main() -> None:

@@ -1,25 +1,22 @@
 """The root of the settings."""
 
 from dataclasses import InitVar, dataclass, field
-from typing import Literal
 
 from pcformer.config import checks
 from pcformer.config.data import DataConfig
-from pcformer.config.model import DefenceConfig, ModelConfig
+from pcformer.config.model import ModelConfig
 from pcformer.config.training import CurriculumConfig, LogConfig, ObjectiveConfig, TrainConfig
 from pcformer.errors import require
 
-TaskName = Literal["language", "translation", "classification", "frames"]
-
-_TASK_OF_METRIC = {"bleu": "translation", "accuracy": "classification"}
+TaskName = str
 
 
 @dataclass(kw_only=True)
 class Config:
     """Every setting of a run."""
 
-    task: TaskName = "language"
-    """What the model learns to do."""
+    task: str = "language"
+    """What the model learns to do: language, translation, classification, frames, or your own as `module:Class`."""
     seed: int = 0
     """Fixes the initial weights, the order of batches, dropout and sampling."""
     out: str = "runs/default"
@@ -38,14 +35,6 @@ class Config:
     def __post_init__(self, chosen: frozenset[str]) -> None:
         vars(self)["chosen"] = chosen
         checks.at_least(0, self, "", "seed")
-        require(
-            _TASK_OF_METRIC.get(self.train.select, self.task) == self.task,
-            f"The {self.task} task has no {self.train.select}; set train.select to loss, last or average.",
-        )
-        require(
-            self.task == "classification" or self.model.defence == DefenceConfig(),
-            "model.defence is for the classification task only.",
-        )
         require(
             self.model.pretrained or not (self.train.new_parts_only or self.train.new_parts_lr),
             "train.new_parts_only and train.new_parts_lr need model.pretrained.",

@@ -100,8 +100,9 @@ class TrainConfig:
     """Validate every this many steps, and at the last."""
     eval_tokens: int | None = 65536
     """Validate on an even sample of about this many tokens during training; null for all. Final figures use all."""
-    select: Literal["loss", "bleu", "accuracy", "last", "average"] = "loss"
-    """The weights to keep: the best by a validation metric, the last, or the mean over the last validations."""
+    select: str = "loss"
+    """The weights to keep: the best by a validation metric of the task (loss, bleu, accuracy, mse), the `last`, or
+    the `average` over the last validations."""
     average_last: int = 5
     """How many validations `train.select: average` spans."""
     checkpoint_every: int = 200

@@ -12,10 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from pcformer.config import DriftConfig, ModelConfig
 from pcformer.config.reading import typed_layer_settings
 from pcformer.model.error_path import ErrorPath, ErrorTrace, FreeEnergy
-from pcformer.model.memory import ErrorRecall
 from pcformer.model.state import DecoderState, ForwardContext, LayerState, Source, real_positions
 from pcformer.model.transformer import CrossAttention, FeedForward, Positions, SelfAttention, build_norm, full_precision
-from pcformer.model.vocabulary import Vocabulary
 
 
 @dataclass
@@ -154,14 +152,6 @@ def decoder_ffn_width(config: ModelConfig, layer: LayerClass, cross_attention: b
     exact = base + missing / (parameters(config, base + 1) - own)
     unit = _ALIGNMENT if exact >= _ALIGNED_FROM else 1
     return max(base, unit * round(exact / unit))
-
-
-def training_flops_per_token(model: nn.Module, config: ModelConfig) -> int:
-    """6 for each weight of a linear map or the output layer, and 6 * width * context for each causal attention."""
-    weights = sum(module.weight.numel() for module in model.modules() if isinstance(module, nn.Linear))
-    weights += sum(module.output_weight.numel() for module in model.modules() if isinstance(module, Vocabulary))
-    recalls = sum(isinstance(module, ErrorRecall) for module in model.modules())
-    return 6 * weights + 6 * (config.layers * config.width + recalls * config.error_width) * config.context
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,18 @@
-"""Charts from plain data, and the look that they share. Put them on a `Page`, or write them with `save_figure`."""
+"""Charts from plain data, drawn for a paper: one column wide, with no title inside, and legible in greyscale.
+
+Put them on a `Page`, or write them with `save_figure` or `save_figures`.
+"""
 
 import io
 import math
+import re
 import textwrap
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
-from itertools import pairwise
+from functools import partial
+from itertools import count, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +23,78 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
 from matplotlib.ticker import AutoLocator, LogLocator, MaxNLocator, NullLocator
 from numpy.typing import NDArray
 
 from pcformer.errors import UserError
-from pcformer.report.table import Cell, format_cell, one_line
-from pcformer.runs.files import replacing
+from pcformer.report.table import Cell, Table, format_cell, one_line
+from pcformer.runs.files import replacing, write_text
 
 Values = Sequence[float | None] | NDArray
 
+WIDTH, HEIGHT, LINE_HEIGHT = 3.25, 2.1, 0.15  # In inches: one column of a two-column paper.
+PAGE_WIDTH = 6.75
+LEGEND_CHARACTERS = 58
+MOST_RANKED_LABELS = 6
+MOST_MARKERS = 25
+MOST_VECTOR_POINTS = 2000
 BUCKETS = 400
+
+# The colours of Okabe and Ito, which stay apart under every common colour blindness; their yellow is too pale.
+# Dark and light alternate, and each also has its own marker or hatching, so that a print in grey loses nothing.
+PALETTE = "#0072b2", "#e69f00", "#222222", "#cc79a7", "#009e73", "#56b4e9", "#d55e00"
+_SHAPES = "os^DvPX"
+_HATCHES = "", "/////", "", "xxxxx", "\\\\\\\\\\", ".....", "|||||"
+_DASHES = "-", "-.", ":"
+INK, MUTED, RULE = "#1c2430", "#4a5462", "#e4e8ee"
+
+_STYLE: dict[str, Any] = {
+    "axes.axisbelow": True,
+    "axes.edgecolor": "#aab2bd",
+    "axes.grid": True,
+    "axes.labelcolor": INK,
+    "axes.spines.left": False,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.xmargin": 0.02,
+    "figure.constrained_layout.h_pad": 0.03,
+    "figure.constrained_layout.use": True,
+    "figure.constrained_layout.w_pad": 0.04,
+    "font.sans-serif": ["DejaVu Sans", "Verdana"],
+    "font.size": 7.5,
+    "grid.color": RULE,
+    "grid.linewidth": 0.6,
+    "hatch.linewidth": 0.5,
+    "legend.columnspacing": 1.0,
+    "legend.borderpad": 0.1,
+    "legend.fontsize": 7,
+    "legend.handletextpad": 0.5,
+    "legend.labelspacing": 0.3,
+    "legend.frameon": False,
+    "lines.linewidth": 1.2,
+    "lines.markersize": 3.2,
+    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
+    "savefig.dpi": 300,
+    "svg.fonttype": "none",  # The browser draws the text, so every script shows.
+    "svg.hashsalt": "pcformer",
+    "text.color": INK,
+    "text.parse_math": False,
+    "xtick.color": MUTED,
+    "xtick.major.size": 0,
+    "xtick.minor.size": 0,
+    "ytick.color": MUTED,
+    "ytick.major.size": 0,
+    "ytick.minor.size": 0,
+}
+
+
+class Chart(Figure):
+    """A figure that knows its numbers. Its title is its `get_label()`, for a caption, and is not drawn."""
+
+    name: str
+    """For its files."""
+    data: Callable[[], Table]
 
 
 @dataclass(frozen=True)
@@ -46,6 +113,8 @@ class Series:
     """Draw a moving average, over a faint line of the values themselves."""
     colour: int | None = None
     """A place in the palette, so that series can share a colour. By default the series' own place."""
+    note: str = ""
+    """Names it in the CSV, if it has no label."""
 
 
 def numbers(values: Values | Sequence[Values]) -> NDArray:
@@ -78,46 +147,6 @@ def outline(y: NDArray, log_x: bool = False) -> NDArray:
     return np.union1d(extremes, [0, len(y) - 1])
 
 
-# The colours of Okabe and Ito, which stay apart under every common colour blindness; their yellow is too pale.
-PALETTE = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333"
-INK, MUTED, RULE = "#1c2430", "#5b6675", "#e4e8ee"
-
-_STYLE: dict[str, Any] = {
-    "axes.axisbelow": True,
-    "axes.edgecolor": "#aab2bd",
-    "axes.grid": True,
-    "axes.labelcolor": MUTED,
-    "axes.spines.left": False,
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "axes.xmargin": 0.02,
-    "figure.constrained_layout.h_pad": 0.06,
-    "figure.constrained_layout.use": True,
-    "figure.constrained_layout.w_pad": 0.1,
-    "figure.titlesize": 11,
-    "figure.titleweight": "bold",
-    "font.sans-serif": ["DejaVu Sans", "Verdana"],
-    "font.size": 9,
-    "grid.color": RULE,
-    "legend.columnspacing": 1.4,
-    "legend.frameon": False,
-    "lines.linewidth": 1.6,
-    "lines.markersize": 4,
-    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
-    "savefig.dpi": 200,
-    "svg.fonttype": "none",  # The browser draws the text, so every script shows.
-    "svg.hashsalt": "pcformer",
-    "text.color": INK,
-    "text.parse_math": False,
-    "xtick.color": MUTED,
-    "xtick.major.size": 0,
-    "xtick.minor.size": 0,
-    "ytick.color": MUTED,
-    "ytick.major.size": 0,
-    "ytick.minor.size": 0,
-}
-
-
 @contextmanager
 def styled() -> Iterator[None]:
     """Our style in place of the user's own, which is restored afterwards. Both building and drawing need it."""
@@ -130,6 +159,7 @@ def styled() -> Iterator[None]:
 def to_svg(figure: Figure) -> bytes:
     image = io.BytesIO()
     figure.savefig(image, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    figure.set_layout_engine("none")  # Laying out is most of the work, and other formats can reuse it.
     return image.getvalue()
 
 
@@ -143,15 +173,15 @@ def save_figure(figure: Figure, path: Path) -> None:
         raise UserError(f"Cannot write {path} ({error.strerror}); choose another folder.") from None
 
 
-__all__ = ["Series", "bars", "heat_map", "lines", "save_figure", "scatter"]
-
-WIDTH, HEIGHT, LINE_HEIGHT = 4.8, 2.9, 0.2  # inches
-LEGEND_CHARACTERS = 68
-MOST_MARKERS = 60
-MOST_VECTOR_POINTS = 2000
-
-_DASHES = "-", "-.", ":"
-_SHAPES = "os^DvPX"
+def save_figures(figures: Iterable[Figure], folder: Path, png: bool = False) -> None:
+    """Each chart as NAME.pdf, with its numbers in NAME.csv."""
+    taken: set[str] = set()
+    for chart in (figure for figure in figures if isinstance(figure, Chart)):
+        names = (chart.name if number == 1 else f"{chart.name}_{number}" for number in count(1))
+        taken.add(name := next(name for name in names if name not in taken))
+        for suffix in ("pdf", "png") if png else ("pdf",):
+            save_figure(chart, folder / f"{name}.{suffix}")
+        write_text(folder / f"{name}.csv", chart.data().csv())
 
 
 @styled()
@@ -166,16 +196,24 @@ def lines(
     y_range: tuple[float, float] | None = None,
     references: Mapping[str, float] | None = None,
     ordered: bool = False,
-) -> Figure:
+) -> Chart:
     """A line for each series. `references` are labelled levels; `ordered` colours by rank, as suits layers."""
-    figure, axes = _canvas(title, x_label, y_label)
-    legend = []
+    figure, axes = _canvas(title, x_label, y_label or title)
+    figure.data = partial(_points, series, references or {}, axes)
+    legend, ranks = [], sum(not line.dashed for line in series)
+    labelled = np.linspace(0, ranks - 1, MOST_RANKED_LABELS).round()
     for index, line in enumerate(series):
-        place = index if line.colour is None else line.colour
-        look = _ranked_look(place, len(series)) if ordered else _look(place)
-        legend.append((line.label, _draw_line(axes, line, look, log_x)))
+        look = _look(index if line.colour is None else line.colour)
+        ranked = ordered and not line.dashed
+        if ranked:
+            look |= {"color": colormaps["viridis"](0.85 * index / max(ranks - 1, 1)), "linestyle": "-"}
+        # Sparse markers tell lines apart without colour. Each line's are offset, so that they do not pile up.
+        named = not ranked or index in labelled
+        every = (0.03 + 0.04 * (index % 5), 0.2) if named and len(series) > 1 else None
+        drawn = _draw_line(axes, line, look, log_x, every)
+        legend.append((line.label * named, drawn))
     for index, (label, level) in enumerate((references or {}).items()):
-        legend.append((label, axes.axhline(level, color=MUTED, linewidth=1, dashes=(1 + 3 * index, 2))))
+        legend.append((label, axes.axhline(level, color=MUTED, linewidth=0.8, dashes=(1 + 3 * index, 2))))
     if y_range is not None:
         axes.set_ylim(*y_range)
     _scale_both(axes, series, log_x, log_y)
@@ -192,14 +230,15 @@ def scatter(
     y_label: str = "",
     log_x: bool = False,
     log_y: bool = False,
-) -> Figure:
+) -> Chart:
     """The points of each series, unjoined."""
     figure, axes = _canvas(title, x_label, y_label)
+    figure.data = partial(_points, series, {}, axes)
     legend: list[tuple[str, Artist]] = []
     for index, points in enumerate(series):
         look = _look(index if points.colour is None else points.colour)
         many = len(points.x) > MOST_VECTOR_POINTS
-        look.update(linestyle="none", alpha=0.8, markersize=2 if many else 5, rasterized=many)
+        look.update(linestyle="none", alpha=0.8, markersize=1.5 if many else 4, rasterized=many)
         legend.append((points.label, axes.plot(numbers(points.x), numbers(points.y), **look)[0]))
     _scale_both(axes, series, log_x, log_y)
     _add_legend(figure, legend)
@@ -214,19 +253,25 @@ def bars(
     title: str = "",
     value_label: str = "",
     intervals: Mapping[str, tuple[Values, Values]] | None = None,
-) -> Figure:
+) -> Chart:
     """Horizontal bars, one for each series in each category. `intervals` gives a series' low and high ends."""
-    height = 1 + len(categories) * (len(series) + 0.6) * LINE_HEIGHT
-    figure, axes = _canvas(title, value_label, "", height=max(height, HEIGHT))
+    height = 0.5 + len(categories) * (len(series) + 0.4) * LINE_HEIGHT
+    figure, axes = _canvas(title, value_label or title, "", height=max(height, HEIGHT / 2))
     thickness = 0.8 / max(len(series), 1)
     legend: list[tuple[str, Any]] = []
+    rows: list[list[Cell]] = []
     for index, (label, values) in enumerate(series.items()):
         places = np.arange(len(categories)) - 0.4 + (index + 0.5) * thickness
-        legend.append((label, axes.barh(places, numbers(values), 0.9 * thickness, color=_look(index)["color"])))
+        fill = {"color": _look(index)["color"], "hatch": _HATCHES[index % len(_HATCHES)], "edgecolor": "white"}
+        legend.append((label, axes.barh(places, numbers(values), 0.9 * thickness, linewidth=0, **fill)))
+        low, high = numbers((intervals or {}).get(label, [[None] * len(categories)] * 2))
         if intervals and label in intervals:
-            low, high = numbers(intervals[label])
-            axes.hlines(places, low, high, color=INK, linewidth=1.2)
-    axes.set_yticks(range(len(categories)), [_label(category, 28) for category in categories])
+            axes.hlines(
+                places, low, high, color=INK, linewidth=1, path_effects=[withStroke(linewidth=2, foreground="w")]
+            )
+        rows += [[label, *row] for row in zip(categories, *map(_cells, (values, low, high)), strict=True)]
+    figure.data = partial(_trimmed, ["series", "category", axes.get_xlabel(), "low", "high"], rows)
+    axes.set_yticks(range(len(categories)), [_wrapped(_label(category, 56), 28) for category in categories])
     axes.invert_yaxis()
     axes.yaxis.grid(False)
     _scale(axes.xaxis, log=False)
@@ -243,20 +288,29 @@ def heat_map(
     title: str = "",
     x_label: str = "",
     y_label: str = "",
-) -> Figure:
+    value_label: str = "",
+) -> Chart:
     """values[row][column] as coloured cells, each with its number. A missing value leaves a blank cell."""
-    size = max(WIDTH, 1.5 + 0.6 * len(columns)), max(HEIGHT, 1.2 + 0.3 * len(rows))
+    # Many columns take the whole width of a page.
+    size = WIDTH if len(columns) <= 4 else max(PAGE_WIDTH, 1.5 + 0.4 * len(columns)), max(HEIGHT, 0.7 + 0.2 * len(rows))
     figure, axes = _canvas(title, x_label, y_label, *size)
+    cells = [
+        [row, *cell] for row, line in zip(rows, values, strict=True) for cell in zip(columns, _cells(line), strict=True)
+    ]
+    figure.data = partial(Table, [y_label or "row", x_label or "column", value_label or title or "value"], cells)
     grid = numbers(values)
     mesh = axes.pcolormesh(grid, cmap="cividis", edgecolor="white", linewidth=1)
     low, high = mesh.get_clim()
+    figure.colorbar(mesh, label=_wrapped(value_label or title), ticks=[], aspect=30, pad=0.02).outline.set_visible(
+        False
+    )
     for (row, column), value in np.ndenumerate(grid):
         missing = math.isnan(value)
         ink = "white" if not missing and value <= (low + high) / 2 else INK
         text = format_cell(None if missing else values[row][column])
-        axes.text(column + 0.5, row + 0.5, text, color=ink, ha="center", va="center")
+        axes.text(column + 0.5, row + 0.5, text, color=ink, fontsize=7, ha="center", va="center")
     names = [_label(column, 24) for column in columns]
-    crowded = max(map(len, names)) * len(names) > 10 * size[0]
+    crowded = max(map(len, names)) * len(names) > 11 * size[0]
     slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if crowded else {}
     axes.set_xticks(np.arange(len(columns)) + 0.5, names, **slant)
     axes.set_yticks(np.arange(len(rows)) + 0.5, [_label(row, 24) for row in rows])
@@ -266,12 +320,37 @@ def heat_map(
     return figure
 
 
-def _canvas(
-    title: str, x_label: str, y_label: str, width: float = WIDTH, height: float = HEIGHT
-) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(width, height))
-    figure.suptitle(textwrap.fill(_label(title, 100), 48), x=0.02, ha="left")
-    return figure, figure.add_subplot(xlabel=_label(x_label, 56), ylabel=_label(y_label, 36))
+def _canvas(title: str, x_label: str, y_label: str, width: float = WIDTH, height: float = HEIGHT) -> tuple[Chart, Axes]:
+    figure = Chart(figsize=(width, height))
+    figure.set_label(one_line(title))
+    figure.name = "_".join(re.findall(r"[^\W_]+", title.lower()))[:60] or "figure"
+    return figure, figure.add_subplot(xlabel=_wrapped(x_label, 44), ylabel=_wrapped(y_label))
+
+
+def _points(series: Sequence[Series], references: Mapping[str, float], axes: Axes) -> Table:
+    """Every point as it was given, before any thinning or smoothing."""
+    rows: list[list[Cell]] = []
+    for each in series:
+        columns = each.x, each.y, *(each.band or [[None] * len(each.x)] * 2)
+        rows += [[each.label or each.note, *row] for row in zip(*map(_cells, columns), strict=True)]
+    rows += [[label, None, level, None, None] for label, level in references.items() if label]
+    return _trimmed(["series", axes.get_xlabel() or "x", axes.get_ylabel() or "y", "low", "high"], rows)
+
+
+def _trimmed(columns: list[str], rows: list[list[Cell]]) -> Table:
+    """Without the last two columns, if no row has an interval."""
+    width = 5 if any(row[3] is not None for row in rows) else 3
+    return Table([name.replace("\n", " ") for name in columns[:width]], [row[:width] for row in rows])
+
+
+def _cells(values: Values) -> list[Cell]:
+    return [
+        None if math.isnan(v) else int(v) if v.is_integer() and abs(v) < 2**53 else v for v in numbers(values).tolist()
+    ]
+
+
+def _wrapped(label: str, width: int = 30) -> str:
+    return textwrap.fill(_label(label, 3 * width), width)
 
 
 def _label(value: Cell, most: int) -> str:
@@ -286,24 +365,22 @@ def _look(place: int) -> dict[str, Any]:
     return {"color": PALETTE[colour], "linestyle": _DASHES[lap % len(_DASHES)], "marker": shape}
 
 
-def _ranked_look(place: int, count: int) -> dict[str, Any]:
-    return _look(0) | {"color": colormaps["viridis"](0.85 * place / max(count - 1, 1))}
-
-
-def _draw_line(axes: Axes, series: Series, look: dict[str, Any], log_x: bool) -> Artist:
+def _draw_line(
+    axes: Axes, series: Series, look: dict[str, Any], log_x: bool, marker_spacing: tuple[float, float] | None
+) -> Artist:
     x, y = numbers(series.x), numbers(series.y)
     if series.band is not None:
         low, high = numbers(series.band)
         kept = np.union1d(outline(low, log_x), outline(high, log_x))
-        axes.fill_between(x[kept], low[kept], high[kept], color=look["color"], alpha=0.18, linewidth=0)
+        axes.fill_between(x[kept], low[kept], high[kept], color=look["color"], alpha=0.2, linewidth=0)
     kept = outline(y, log_x)
     if series.smooth:
-        axes.plot(x[kept], y[kept], color=look["color"], alpha=0.2, linewidth=0.8)
+        axes.plot(x[kept], y[kept], color=look["color"], alpha=0.2, linewidth=0.6)
     if series.dashed:
-        look = look | {"linestyle": "--", "linewidth": 1.1}
+        look = look | {"linestyle": "--", "linewidth": 0.8, "markerfacecolor": "white", "markeredgewidth": 0.6}
     known = np.count_nonzero(~np.isnan(y))
     if not (known == 1 or (series.markers and known <= MOST_MARKERS)):  # Without a marker, a lone point is invisible.
-        look = look | {"marker": ""}
+        look = look | ({"markevery": marker_spacing} if marker_spacing and known else {"marker": ""})
     return axes.plot(x[kept], smoothed(y, kept) if series.smooth else y[kept], **look)[0]
 
 
@@ -329,7 +406,7 @@ def _scale(axis: Axis, log: bool, whole: bool = False) -> None:
     elif log:
         axis.set_major_locator(AutoLocator())
     else:
-        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1 if whole else 3))
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1 if whole else 3))
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(lambda value, _: _tick(value, abbreviate=1e4 <= high < 1e13))
 
@@ -343,7 +420,7 @@ def _tick(value: float, abbreviate: bool) -> str:
 
 def _add_legend(figure: Figure, entries: Sequence[tuple[str, Any]]) -> None:
     """Below the axes, where it hides no data. The figure grows to hold it."""
-    labels = [_label(label, 56) for label, _ in entries if label]
+    labels = [_label(label, LEGEND_CHARACTERS - 8) for label, _ in entries if label]
     if not labels:
         return
     fits_one_row = sum(len(label) + 8 for label in labels) <= LEGEND_CHARACTERS

@@ -6,16 +6,15 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from pcformer.errors import require
-from pcformer.report.figures import Series, lines, save_figure
+from pcformer.report.figures import Chart, Series, lines
 from pcformer.report.page import Page
-from pcformer.report.surprise import SURPRISAL
+from pcformer.report.surprise import SURPRISAL, error_name, write_page_or_image
+from pcformer.report.surprise import check_plot_path as check_plot_path
 from pcformer.report.table import Cell, Table, format_cell
+from pcformer.runs.files import to_json
 
-PAGE_SUFFIXES = ".html", ".htm"
-IMAGE_SUFFIXES = ".png", ".pdf", ".svg"
 PEAKS, PEAK_RADIUS = 5, 3
 PLOT_COLUMNS, PLOT_ROWS = 64, 8
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
@@ -48,14 +47,22 @@ class FrameSurprise:
         """The model's loss and, if it has one, the prediction error in one layer or its mean over the layers."""
         loss = {SQUARED_ERROR: self.mse} if self.surprisal is None else {SURPRISAL: self.surprisal}
         if layer is None:
-            return loss | ({"Mean prediction error": np.mean(self.errors, 0).tolist()} if self.errors else {})
+            return loss | ({error_name(None): np.mean(self.errors, 0).tolist()} if self.errors else {})
         require(self.errors, "A plain model has no prediction error in its layers; leave out --layer.")
         require(0 <= layer < len(self.errors), f"--layer must be from 0 to {len(self.errors) - 1}, not {layer}.")
-        return loss | {f"Prediction error in layer {layer}": self.errors[layer]}
+        return loss | {error_name(layer): self.errors[layer]}
 
     def as_json(self, layer: int | None = None) -> dict[str, Any]:
         found = map(peaks, self.measures(layer).values())
         return asdict(self) | {"peaks": next(found), "error_peaks": next(found, None)}
+
+    def present(self, layer: int | None, as_json: bool, out: Path | None) -> None:
+        if as_json:
+            print(to_json(self.as_json(layer)))
+        else:
+            show_frame_surprise(self, layer)
+        if out:
+            write_frame_surprise(self, out, layer)
 
 
 def peaks(curve: list[float]) -> list[int]:
@@ -75,25 +82,16 @@ def show_frame_surprise(surprise: FrameSurprise, layer: int | None = None) -> No
     Table.of_figures(_summary(surprise)).show()
 
 
-def check_plot_path(path: Path) -> None:
-    suffixes = PAGE_SUFFIXES + IMAGE_SUFFIXES
-    require(path.suffix.lower() in suffixes, f"Give {path} a name that ends in one of {', '.join(suffixes)}.")
-
-
 def write_frame_surprise(surprise: FrameSurprise, out: Path, layer: int | None = None) -> None:
     """A page with every curve or, if the name is that of an image, the loss alone, or the error in `layer`."""
-    check_plot_path(out)
     figures = _figures(surprise, layer)
-    if out.suffix.lower() in IMAGE_SUFFIXES:
-        save_figure(figures[0 if layer is None else 1], out)
-        return
     page = Page("Surprise", "How unexpected each frame was.")
     page.headline(_summary(surprise))
     page.paragraph(_HOW_TO_READ)
     page.figures(figures)
     for name, curve in surprise.measures(layer).items():
         page.table(_peak_table(surprise, name, curve))
-    page.write(out)
+    write_page_or_image(page, figures[0 if layer is None else 1], out)
 
 
 def _summary(surprise: FrameSurprise) -> dict[str, Cell]:
@@ -114,7 +112,7 @@ def _peak_table(surprise: FrameSurprise, name: str, curve: list[float]) -> Table
     return Table(["Frame", *columns], rows, f"Peaks of {name.lower()}")
 
 
-def _figures(surprise: FrameSurprise, layer: int | None) -> list[Figure]:
+def _figures(surprise: FrameSurprise, layer: int | None) -> list[Chart]:
     time = np.arange(len(surprise.mse)) * (surprise.frame_seconds or 1)
     charts = {name: {"": curve} for name, curve in surprise.measures(layer).items()}
     # The baseline comes first, so that it does not hide the model's line.
@@ -128,6 +126,7 @@ def _figures(surprise: FrameSurprise, layer: int | None) -> list[Figure]:
             [Series(label, time, curve) for label, curve in curves.items()],
             title=title,
             x_label="seconds" if surprise.frame_seconds else "frame",
+            y_label=title.lower().partition(" by ")[0],
             ordered=title == BY_LAYER,
         )
         for title, curves in charts.items()

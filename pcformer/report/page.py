@@ -1,18 +1,18 @@
 """One self-contained HTML page, built block by block. It has no scripts and loads nothing."""
 
 import base64
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from pcformer.console import printable
 from pcformer.errors import UserError, require
-from pcformer.report.figures import to_svg
-from pcformer.report.shading import RAMP, Scale
+from pcformer.report.figures import save_figures, to_svg
 from pcformer.report.table import Cell, Table, format_cell
 from pcformer.runs.files import write_text
 
@@ -24,6 +24,45 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters["cell"] = format_cell
+
+PAGE_SUFFIXES = ".html", ".htm"
+
+# A browser takes minutes over a page of millions of elements.
+MOST_ROWS = 2000
+MOST_SPANS = 60_000
+
+# Ever darker, so the order survives colour blindness, yet light enough to read black text on.
+RAMP = (255, 255, 255), (253, 219, 150), (240, 120, 70)
+
+
+@dataclass(frozen=True)
+class Scale:
+    """White at `low` and below, the full colour at `high` and above."""
+
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Iterable[float | None]) -> Self:
+        """From the 5th to the 95th percentile, so that one outlier does not wash out the rest."""
+        known = sorted(value for value in values if value is not None and math.isfinite(value)) or [0.0]
+        trimmed = len(known) // 20
+        low, high = known[trimmed], known[-1 - trimmed]
+        return cls(low, high) if low < high else cls(known[0], known[-1])
+
+    def colour(self, value: float | None) -> str:
+        share = 0.0
+        if value is not None and value > self.low:
+            share = 1.0 if value >= self.high else (value - self.low) / (self.high - self.low)
+        return ramp_colour(share)
+
+
+def ramp_colour(share: float) -> str:
+    """The colour at a share of the way along the ramp, as #rrggbb."""
+    position = share * (len(RAMP) - 1)
+    index = min(int(position), len(RAMP) - 2)
+    pairs = zip(RAMP[index], RAMP[index + 1], strict=True)
+    return "#" + bytes(round(start + (end - start) * (position - index)) for start, end in pairs).hex()
 
 
 @dataclass(frozen=True)
@@ -44,6 +83,7 @@ class Page:
     def __init__(self, title: str, subtitle: str = "") -> None:
         self.title = title
         self.subtitle = subtitle
+        self.charts: list[Figure] = []
         self._blocks: list[dict[str, Any]] = []
 
     def heading(self, text: str) -> None:
@@ -60,17 +100,25 @@ class Page:
         self._add("headline", figures=figures)
 
     def table(self, table: Table, *, folded: bool = False) -> None:
+        if len(table.rows) > MOST_ROWS:
+            title = f"{table.title} (the first {MOST_ROWS:,} of {len(table.rows):,} rows)".strip()
+            table = Table(table.columns, table.rows[:MOST_ROWS], title)
         self._add("table", table=table, title=table.title, folded=folded)
 
     def figures(self, figures: Iterable[Figure]) -> None:
-        """A grid of figures: two abreast on a laptop, one on a phone."""
-        images = [(figure.get_suptitle(), base64.b64encode(to_svg(figure)).decode()) for figure in figures]
+        """A grid of figures, each under its title: three abreast on a laptop, one on a phone."""
+        images = []
+        for figure in figures:
+            self.charts.append(figure)
+            images.append((figure.get_label(), figure.get_figwidth() > 5, base64.b64encode(to_svg(figure)).decode()))
         self._add("figures", images=images)
 
     def passage(
         self, spans: Sequence[Span], title: str = "", *, scale: Scale | None = None, folded: bool = False
     ) -> None:
         """Running text. If spans have values, a legend follows; the scale is by default that of those values."""
+        if len(spans) > MOST_SPANS:
+            title, spans = f"{title} (the first {MOST_SPANS:,} of {len(spans):,} pieces)".strip(), spans[:MOST_SPANS]
         if scale is None and any(span.value is not None for span in spans):
             scale = Scale.of(span.value for span in spans)
         self._add("passage", spans=spans, title=title, scale=scale, folded=folded)
@@ -79,12 +127,15 @@ class Page:
         template = _TEMPLATES.get_template("page.html")
         return printable(template.render(title=self.title, subtitle=self.subtitle, blocks=self._blocks, ramp=RAMP))
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, figures: Path | None = None) -> None:
+        """Into the folder `figures`, if one is named, goes each figure as a PDF with its numbers as CSV."""
         check_page_path(path)
         try:
             write_text(path, self.html())
         except OSError as error:
             raise UserError(f"Cannot write {path} ({error.strerror}); choose another --out.") from None
+        if figures is not None:
+            save_figures(self.charts, figures)
 
     def _add(self, kind: str, **content: Any) -> None:
         self._blocks.append({"kind": kind} | content)
@@ -92,4 +143,4 @@ class Page:
 
 def check_page_path(path: Path) -> None:
     """Refuse a name that a browser would not open, which also keeps a slip from overwriting a run's files."""
-    require(path.suffix.lower() in (".html", ".htm"), f"The page is HTML, so give {path} a name that ends in .html.")
+    require(path.suffix.lower() in PAGE_SUFFIXES, f"The page is HTML, so give {path} a name that ends in .html.")

@@ -11,7 +11,7 @@ from pcformer.report.table import Table
 from pcformer.runs.files import to_json, write_json, write_text
 from pcformer.runs.folder import is_unused, locked
 
-REPORT = "report.html"
+REPORT, FIGURES = "report.html", "figures"
 RESULTS = "results.json"
 
 Results = dict[str, Any]
@@ -21,8 +21,8 @@ Results = dict[str, Any]
 def write_results(folder: Path, files: Mapping[str, Any]) -> None:
     """Write each file in the format that its name ends in, in order.
 
-    .json takes plain data, .jsonl rows of it, .csv a Table, .tex one or several, and .html a Page. None removes the
-    file, which would otherwise show earlier results.
+    .json takes plain data, .jsonl rows of it, .csv a Table, .tex one or several, and .html a Page, whose figures
+    also go into figures/ as PDF and CSV. None removes the file, which would otherwise show earlier results.
     """
     for name, content in files.items():
         path = folder / name
@@ -39,7 +39,7 @@ def write_results(folder: Path, files: Mapping[str, Any]) -> None:
                 tables = [content] if isinstance(content, Table) else content
                 write_text(path, "\n".join(table.latex() for table in tables))
             case _:
-                content.write(path)
+                content.write(path, folder / FIGURES)
 
 
 @contextmanager

@@ -87,8 +87,8 @@ class Table:
         """For each column, whether it holds no text, and so lines up on the right."""
         return [not any(isinstance(row[index], str) for row in self.rows) for index in range(len(self.columns))]
 
-    def show(self) -> None:
-        """Print to standard output, one line a row however narrow the terminal is."""
+    def show(self, continued: bool = False) -> None:
+        """Print to standard output, one line a row however narrow the terminal is. `continued` omits the header."""
         header, *body = self._lines()
         widths = [max(map(cell_len, column)) for column in zip(header, *body, strict=True)]
         numeric = self.numeric
@@ -96,11 +96,13 @@ class Table:
         def aligned(cells: list[str]) -> str:
             return "  ".join(map(_pad, cells, widths, numeric)).rstrip()
 
-        stdout = Console(highlight=False)
-        if self.title:
-            stdout.out(one_line(self.title), style="bold")
-        stdout.out(aligned(header), style="bold")
-        print("\n".join(map(aligned, [["-" * min(width, _LONGEST_RULE) for width in widths], *body])))
+        if not continued:
+            stdout = Console(highlight=False)
+            if self.title:
+                stdout.out(one_line(self.title), style="bold")
+            stdout.out(aligned(header), style="bold")
+            body.insert(0, ["-" * min(width, _LONGEST_RULE) for width in widths])
+        print("\n".join(map(aligned, body)))
 
     def csv(self) -> str:
         """Numbers at full precision. Text that a spreadsheet would run as a formula gets a leading apostrophe."""

@@ -18,6 +18,7 @@ from pcformer.data.module import Split
 from pcformer.errors import require
 from pcformer.model import Decoder, DecoderOutput
 from pcformer.model.decoder import LayerClass
+from pcformer.model.flops import attention_flops, linear_flops, stack_flops, weight_flops
 from pcformer.model.state import real_positions
 from pcformer.model.transformer import Standardiser, full_precision
 from pcformer.model.vocabulary import IGNORE, Vocabulary
@@ -78,6 +79,14 @@ class Classifier(TaskModel):
 
     def counts(self, batch: Batch) -> Counts:
         return super().counts(batch)._replace(auxiliary_targets=text_positions(batch).sum())
+
+    def flops(self, batch: Batch) -> float:
+        """Each step of FreeLB adds a whole pass, and a pass back that leaves out the weights' gradients."""
+        lengths, steps = batch.row_lengths(), self.defence.freelb_steps if self.defence.freelb else 0
+        one_pass = stack_flops(self.decoder, lengths) + linear_flops(self.head) * len(lengths)
+        to_inputs = (one_pass + attention_flops(self.decoder, lengths)) / 3
+        language = weight_flops([self.vocabulary.output_weight]) * float(lengths.sum()) if self.defence.language else 0
+        return one_pass + steps * (one_pass + to_inputs) + language
 
     def decode(self, batch: Batch) -> DecoderOutput:
         return self.decoder(self.vocabulary.embedding(batch.inputs), batch.lengths)

@@ -29,12 +29,13 @@ from pcformer.data.readers.recordings import (
 from pcformer.data.readers.sources import find_files
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.decoding.frames import PROMPT_FRAMES, FrameStream, roll_out
-from pcformer.errors import require
+from pcformer.errors import UserError, require
 from pcformer.model import Decoder, DecoderOutput
 from pcformer.model.decoder import LayerClass
 from pcformer.model.state import real_positions
 from pcformer.model.transformer import full_precision
 from pcformer.report.frame_surprise import FrameSurprise
+from pcformer.report.surprise import SurpriseReport
 from pcformer.tasks.measurement import Measurement, layer_errors
 from pcformer.tasks.model import TaskModel
 from pcformer.tasks.task import Metric, Metrics, Task
@@ -140,6 +141,11 @@ class FramesTask(Task[FrameCodec, FramesData, FramesModel]):
     def stream(self) -> FrameStream:
         """A new decoding state, whose `step` reads one frame and predicts the next."""
         return FrameStream(self.model.eval(), self.codec, self.device)
+
+    def surprise_report(self, path: Path | None, text: str | None, sequence: int | None) -> SurpriseReport:
+        if path is None:
+            raise UserError("A frames run reads no text; give it --input FILE.")
+        return self.surprise(path, sequence)
 
     def surprise(self, path: str | Path, sequence: int | None = None) -> FrameSurprise:
         """The error at each frame of one sequence in a file: by default, the first."""

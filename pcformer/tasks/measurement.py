@@ -59,18 +59,26 @@ class Measurement:
         metrics = {name: total.item() / self.targets for name, total in self.task_sums.items() if name != "targets"}
         if "penalty" not in self.error_sums:
             return metrics
-        energy, covariance = self._per_position("energy"), self._covariance()
-        means = {
-            "free_energy": energy + predictor_penalty * self._per_position("penalty"),
-            "prediction_error": self._per_position("squared_error"),
-            "mean_baseline": covariance.diagonal(dim1=1, dim2=2).mean(-1),
-            "copy_baseline": self._per_position("copy_error"),
-            "effective_rank": _effective_rank(covariance),
-        }
+        energy = self._per_position("energy")
+        means = {"free_energy": energy + predictor_penalty * self._per_position("penalty")} | self._squared_errors()
+        means["effective_rank"] = _effective_rank(self._covariance())
         if "scaled_error" in self.error_sums:
             means["calibration"] = self._per_position("scaled_error")
         metrics |= {name: values.mean().item() for name, values in means.items()}
         return metrics | {f"free_energy/layer_{index}": value for index, value in enumerate(energy.tolist())}
+
+    def errors_by_layer(self) -> dict[str, float]:
+        """Each layer's prediction error and baselines, for the curves."""
+        errors = self._squared_errors() if "penalty" in self.error_sums else {}
+        return {f"{name}/layer_{n}": value for name in errors for n, value in enumerate(errors[name].tolist())}
+
+    def _squared_errors(self) -> dict[str, Tensor]:
+        """(layers,) each: of the predictor, of predicting the mean, and of copying the last observation."""
+        return {
+            "prediction_error": self._per_position("squared_error"),
+            "mean_baseline": self._covariance().diagonal(dim1=1, dim2=2).mean(-1),
+            "copy_baseline": self._per_position("copy_error"),
+        }
 
     def _per_position(self, name: str) -> Tensor:
         return torch.einsum("l...,l->l...", self.error_sums[name], 1 / self.error_sums["positions"].clamp(min=1))

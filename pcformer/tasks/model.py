@@ -12,6 +12,7 @@ from pcformer.decoding.sampling import draw
 from pcformer.model import Decoder, DecoderOutput
 from pcformer.model.decoder import LayerClass
 from pcformer.model.error_path import FreeEnergy, layer_mean
+from pcformer.model.flops import linear_flops, stack_flops, weight_flops
 from pcformer.model.vocabulary import IGNORE, Vocabulary, chunk_rows
 
 
@@ -81,6 +82,11 @@ class TaskModel(nn.Module, ABC):
         predictions = torch.stack([beyond[horizon] for horizon in horizons]) if horizons else lengths[:0]
         return Counts(lengths.new_ones(()), lengths.sum(), self.target_count(batch), lengths.new_zeros(()), predictions)
 
+    def flops(self, batch: Batch) -> float:
+        """Of one training pass. By default, each linear map outside the decoder is applied at every position."""
+        lengths, outside = batch.row_lengths(), linear_flops(self) - linear_flops(self.decoder)
+        return stack_flops(self.decoder, lengths) + outside * float(lengths.sum())
+
     def measured_positions(self, batch: Batch) -> Tensor:
         """(B, T): where evaluation counts prediction errors. Padding is left out in any case."""
         return batch.inputs.new_ones(batch.inputs.shape[:2], dtype=torch.bool)
@@ -114,6 +120,10 @@ class TokenModel(TaskModel):
 
     def summed_loss(self, output: DecoderOutput, batch: Batch) -> Tensor:
         return self.vocabulary.summed_loss(output.hidden, batch.targets, self.label_smoothing if self.training else 0.0)
+
+    def flops(self, batch: Batch) -> float:
+        lengths, output = batch.row_lengths(), weight_flops([self.vocabulary.output_weight])
+        return stack_flops(self.decoder, lengths, batch.source_lengths) + output * float(lengths.sum())
 
     def measured_positions(self, batch: Batch) -> Tensor:
         return batch.targets != IGNORE

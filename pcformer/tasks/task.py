@@ -25,6 +25,8 @@ DataT = TypeVar("DataT", bound=TaskData)
 
 Metrics = dict[str, Any]
 
+FLOPS_STEPS = 16
+
 TEXT_SETTINGS = (
     *("data.hub", "data.subset", "data.revision", "data.encoding", "data.tokenizer", "data.vocab_size"),
     *("model.scale_embeddings", "objective.label_smoothing"),
@@ -141,6 +143,16 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
             config, split = replace(config, data=replace(config.data, test=str(path))), "test"
         module: Any = self.data_class(config, self.codec)
         return module, split
+
+    def flops_per_token(self, data: DataT) -> int:
+        """Training FLOPs for each token that the decoder reads, on the batches of the first steps."""
+        steps, curriculum = min(max(self.config.train.steps, 1), FLOPS_STEPS), self.config.curriculum
+        flops = tokens = 0.0
+        for batch in (batch for step in range(steps) for batch in data.step_batch(step).micro_batches):
+            flops, tokens = flops + self.model.flops(batch), tokens + float(batch.row_lengths().sum())
+        # Scheduled sampling adds forward passes, each a third of a whole one.
+        sampled = sum(stage.share for stage in curriculum.stages if stage.teacher_forcing < 1)
+        return round(flops / tokens * (1 + sampled * curriculum.passes / 3))
 
     def measure(self, batches: Sequence[Batch]) -> Measurement:
         measurement = Measurement()

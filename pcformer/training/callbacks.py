@@ -8,7 +8,7 @@ import signal
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import timedelta
@@ -23,10 +23,10 @@ from pcformer.config import Config
 from pcformer.console import console, say, warn
 from pcformer.errors import RunStopped, require
 from pcformer.loading.run import save_weights
-from pcformer.model.decoder import training_flops_per_token
 from pcformer.runs.files import write_text
 from pcformer.runs.folder import Row, RunFolder
 from pcformer.runs.resuming import CURES_FOR_DIVERGENCE, essential_settings
+from pcformer.tasks import Metric
 from pcformer.training import distributed
 from pcformer.training.checkpoints import Checkpoint, is_plain, save_checkpoint
 from pcformer.training.distributed import SIGNAL_NAMES, SIGNALS, local, whole
@@ -40,7 +40,8 @@ def run_callbacks(
     """In the order in which they act. The user's come first, so that a checkpoint holds what they have done."""
     config, throughput = module.config, Throughput(module)
     displays: list[Display] = [WandbTracker(config, folder)] if is_writer and config.log.wandb != "disabled" else []
-    displays += [ProgressBar(module.step, config.train.steps)] if is_writer and config.log.progress else []
+    if is_writer and config.log.progress:
+        displays.append(ProgressBar(module.step, config.train.steps, module.task.judged_by))
     return [
         *users,
         RankAgreement(module),
@@ -206,7 +207,8 @@ class Throughput(RunCallback):
     """Keeps the state's tokens and times. Validation and saving count as wall time only."""
 
     def on_train_start(self, *_: Any) -> None:
-        self.flops_per_token = training_flops_per_token(self.module.task.model, self.config.model)
+        self.peak = peak_flops(self.module.device)
+        self.flops_per_token = self.peak and self.module.task.flops_per_token(self.module.data)
         self.tokens_at_start, self.step, self.clock = self.state.tokens, self.state.step, time.perf_counter()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
@@ -217,8 +219,8 @@ class Throughput(RunCallback):
         state.tokens, self.step = tokens, state.step
         state.train_seconds += seconds
         self.metrics = {"tokens": tokens, "train_seconds": state.train_seconds, "tokens_per_second": speed}
-        if peak := peak_flops(self.module.device):
-            self.metrics["flops_share"] = speed * self.flops_per_token / (peak * trainer.world_size)
+        if self.peak and self.flops_per_token:
+            self.metrics["flops_share"] = speed * self.flops_per_token / (self.peak * trainer.world_size)
 
     def lap(self) -> float:
         """Add the seconds since the last lap to the wall time."""
@@ -304,7 +306,7 @@ class Checkpointer(Writer):
 
     def _select(self, weights: dict[str, torch.Tensor]) -> None:
         row, selection = {"step": self.state.step, **self.module.validation_metrics}, self.state.selection
-        if selection.consider(self.config.train, row, weights):
+        if selection.consider(self.config.train, row, weights, self.module.task.judged_by):
             save_weights(self.folder, selection.weights, self.state.layer)
 
     def _save(self, checkpoint: Checkpoint) -> None:
@@ -327,19 +329,16 @@ class Display(Callback):
 
 _LIVE = {"train/task_loss": "loss {:#.4g}"}
 _PREDICTIVE = {"train/free_energy": "F {:.3f}", "beta": "beta {:.2g}"}
-_VALID = {
-    "valid/loss": "valid loss {:#.5g}",
-    "valid/free_energy": "free energy {:.4f}",
-    "valid/bleu": "BLEU {:.2f}",
-    "valid/accuracy": "accuracy {:.4f}",
-}
+_VALID = {"valid/loss": "valid loss {:#.5g}", "valid/free_energy": "free energy {:.4f}"}
 
 
 class ProgressBar(Display):
     """A live bar on a terminal, and a line at each validation."""
 
-    def __init__(self, first_step: int, steps: int) -> None:
+    def __init__(self, first_step: int, steps: int, metrics: Mapping[str, Metric] | None = None) -> None:
         self.steps, live = steps, console.is_terminal
+        own = {f"valid/{name}": metric.label + " {:#.4g}" for name, metric in (metrics or {}).items() if name != "loss"}
+        self.validated = _VALID | own
         count = MofNCompleteColumn(table_column=Column(no_wrap=True))
         columns = count, BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
         self.bar = Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=not live)
@@ -359,7 +358,7 @@ class ProgressBar(Display):
         live = _LIVE | _PREDICTIVE if "train/free_energy" in row else _LIVE
         self.bar.update(self.task, completed=row["step"], description="  ".join(_filled(live, row) + pace))
         if "valid/loss" in row:
-            say("  ".join([f"step {row['step']}/{self.steps}", *_filled(_VALID, row), *pace]))
+            say("  ".join([f"step {row['step']}/{self.steps}", *_filled(self.validated, row), *pace]))
 
 
 def _filled(templates: dict[str, str], row: Row) -> list[str]:

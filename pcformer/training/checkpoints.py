@@ -4,6 +4,7 @@ import errno
 import io
 import math
 import zipfile
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from pcformer.console import say
 from pcformer.errors import require
 from pcformer.runs.files import replacing
 from pcformer.runs.folder import Row, RunFolder
+from pcformer.tasks import Metric
 from pcformer.training.hardware import is_out_of_memory
 
 
@@ -28,7 +30,9 @@ class Selection:
     score: float | None = None
     """Their validation metric, with the sign that makes higher better."""
 
-    def consider(self, config: TrainConfig, row: Row, weights: dict[str, Tensor]) -> bool:
+    def consider(
+        self, config: TrainConfig, row: Row, weights: dict[str, Tensor], metrics: Mapping[str, Metric]
+    ) -> bool:
         """Offer the weights of a validation step. Returns whether the selection has changed."""
         step = int(row["step"])
         if config.select == "average" and self.steps and self.steps[0] >= _first_averaged_step(config):
@@ -36,7 +40,7 @@ class Selection:
             self.weights = {name: _mean(self.weights[name], new, len(self.steps)) for name, new in weights.items()}
             return True
         if config.select not in ("last", "average"):
-            score = -row["valid/loss"] if config.select == "loss" else row[f"valid/{config.select}"]
+            score = metrics[config.select].sign * row[f"valid/{config.select}"]
             score = -math.inf if math.isnan(score) else score
             if self.score is not None and score <= self.score:
                 return False

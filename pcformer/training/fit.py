@@ -27,7 +27,7 @@ from pcformer.loading.pretrained import Source, data_for, inherit, notices, open
 from pcformer.loading.published import PublishedModel
 from pcformer.loading.run import check_layer, save_weights
 from pcformer.model.custom import check_before_training, find_layer, with_layer_settings
-from pcformer.model.decoder import LayerClass, count_parameters, training_flops_per_token
+from pcformer.model.decoder import LayerClass, count_parameters
 from pcformer.model.vocabulary import TokenEmbedding
 from pcformer.runs.files import write_json
 from pcformer.runs.folder import RunFolder, locked
@@ -256,6 +256,7 @@ def _afresh(asked: Config, parts: Parts) -> Start:
 
 def _open(config: Config, task: type[Task], data: TaskData | None) -> tuple[Source | None, Config, TaskData]:
     """The pretrained model if there is one, and the settings and data module that follow from it."""
+    task.check(config)
     if not config.model.pretrained:
         return None, config, data or task.data_class(config)
     source = open_source(config.model.pretrained)
@@ -353,9 +354,10 @@ def finish_run(start: Start, folder: RunFolder, device: torch.device) -> dict[st
         "stopped_early": state.step < config.train.steps,
         "selected_steps": state.selection.steps,
         "valid": task.metrics(data, "valid", measurement),
+        "labels": {name: metric.label for name, metric in task.judged_by.items()},
         "samples": task.samples(data),
         "parameters": {"total": count_parameters(model), "embedding": sum(map(count_parameters, embeddings))},
-        "flops_per_token": training_flops_per_token(model, config.model),
+        "flops_per_token": task.flops_per_token(data),
         "tokens": state.tokens,
         "data": data.prepare(),
         "data_hashes": state.data_hashes,

@@ -206,6 +206,7 @@ class TrainingModule(LightningModule):
     def on_validation_epoch_end(self) -> None:
         measurement = Measurement.merged(distributed.gathered(self.measurement.cpu()))
         metrics = measurement.metrics(self.config.objective.predictor_penalty) | {"targets": measurement.targets}
+        metrics |= measurement.errors_by_layer()
         with self.trainer.precision_plugin.forward_context():
             metrics |= self.task.validation_metrics(self.data)
         if self.model is not self.task.model:

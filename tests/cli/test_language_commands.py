@@ -96,7 +96,7 @@ def test_evaluate_warns_when_changed_data_moves_the_held_out_part(tmp_path, caps
 
 def test_report_saves_figures(run, output, tmp_path):
     output("report", run.path, "--out", tmp_path / "r.html", "--figures", tmp_path / "figures", "--format", "pdf")
-    assert {path.read_bytes()[:4] for path in (tmp_path / "figures").iterdir()} == {b"%PDF"}
+    assert {path.read_bytes()[:4] for path in (tmp_path / "figures").iterdir()} == {b"%PDF", b"seri"}
 
 
 def test_a_tilde_that_the_shell_left_is_the_home_folder(run, output, tmp_path, monkeypatch):

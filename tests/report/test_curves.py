@@ -1,9 +1,14 @@
 import pytest
 
-from pcformer.report.curves import free_energy_figures, write_report
-from pcformer.report.history import read_histories
+from pcformer.report.curves import write_report
+from pcformer.report.history import read_histories, seed_groups
+from pcformer.report.run_figures import Curves
 
 pytestmark = pytest.mark.filterwarnings("error")
+
+
+def free_energy_figures(histories, against="steps"):
+    return {chart.name: chart for chart in Curves(seed_groups(histories), against).of_free_energy()}
 
 
 def test_a_finished_run(made_up_run, read_page, awkward):
@@ -15,6 +20,7 @@ def test_a_finished_run(made_up_run, read_page, awkward):
         "Task loss",
         "Free energy",
         "Free energy by layer",
+        "Prediction error by layer, at the last validation",
         "Free energy against validation loss",
         "Beta, the weight of free energy",
         "Teacher forcing",
@@ -22,7 +28,7 @@ def test_a_finished_run(made_up_run, read_page, awkward):
         "Gradient norm",
         "Tokens per second",
     ]
-    for expected in "Final figures", "4.041", "661,248", "eine Katze", shown, "objective.gamma":
+    for expected in "Final metrics", "4.041", "661,248", "eine Katze", shown, "objective.gamma":
         assert expected in page.text
     assert not page.attributes("p", "role")
 
@@ -75,8 +81,10 @@ def test_a_diverged_run_is_drawn_saved_and_flagged(made_up_run, read_page, tmp_p
     write_report([run], run.report, tmp_path / "figures", "pdf")
     text = read_page(run.report).text
     assert "run diverged. The weights became NaN or infinite at step 2." in text
-    assert "no better than predicting the mean." in text
-    assert {path.name for path in (tmp_path / "figures").iterdir()} == {"accuracy.pdf", "free_energy.pdf"}
+    assert "no better than predicting the mean: their prediction error of 0.9000 is 12.50% above its 0.8000." in text
+    assert {path.name for path in (tmp_path / "figures").iterdir()} == {
+        f"{name}.{suffix}" for name in ("accuracy", "free_energy") for suffix in ("pdf", "csv")
+    }
 
 
 def test_a_continued_run_shows_its_latest_figures_not_its_old_summary(made_up_run):

@@ -19,9 +19,9 @@ def texts(figure):
 def test_labels_stay_text_in_every_chart(awkward):
     text, shown = awkward
     series, labels = [Series(text, [1, 2], [1, 2])], {"title": text, "x_label": text, "y_label": text}
-    assert texts(lines(series, references={text: 1.5}, **labels)).count(shown) == 5
-    assert texts(scatter(series, **labels)).count(shown) == 4
-    assert texts(bars([text], {text: [1], "other": [2]}, title=text, value_label=text)).count(shown) == 4
+    assert texts(lines(series, references={text: 1.5}, **labels)).count(shown) == 4
+    assert texts(scatter(series, **labels)).count(shown) == 3
+    assert texts(bars([text], {text: [1], "other": [2]}, title=text, value_label=text)).count(shown) == 3
     assert texts(heat_map([[1]], ["$x^$"], ["$x^$"], **labels)).count("$x^$") == 2
 
 
@@ -80,7 +80,7 @@ def test_bars_have_their_values_and_intervals():
 
 
 def test_heat_map_writes_each_value_in_its_cell():
-    (axes,) = heat_map([[1.0, None, 3.0], [4.0, 5.0, 6.0]], ["a", "b"], [0, 0.05, 1]).axes
+    axes, _ = heat_map([[1.0, None, 3.0], [4.0, 5.0, 6.0]], ["a", "b"], [0, 0.05, 1]).axes
     cells = {text.get_position(): text.get_text() for text in axes.texts}
     assert (cells[2.5, 0.5], cells[1.5, 0.5], cells[0.5, 1.5]) == ("3.000", "-", "4.000")
     assert [label.get_text() for label in axes.get_xticklabels()] == ["0", "0.05", "1"]

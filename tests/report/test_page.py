@@ -4,8 +4,7 @@ import pytest
 
 from pcformer.errors import UserError
 from pcformer.report.figures import lines
-from pcformer.report.page import Page, Span
-from pcformer.report.shading import Scale
+from pcformer.report.page import Page, Scale, Span
 from pcformer.report.table import Table
 
 
@@ -20,7 +19,7 @@ def test_text_stays_text_in_every_block_and_nothing_is_loaded(tmp_path, read_pag
     page.figures([lines([], title=text)])
     page.write(tmp_path / "page.html")
     document = read_page(tmp_path / "page.html")
-    assert document.text.count(shown) == 13
+    assert document.text.count(shown) == 14
     assert document.attributes("span", "title") == [f'">{shown}']
     assert document.attributes("img", "alt") == [shown]
     assert not {"script", "link", "a"} & {tag for tag, _ in document.elements}

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from pcformer.config import TrainConfig
+from pcformer.tasks import task_class
 from pcformer.training.checkpoints import Selection
 from tests.training.runs import After, Run
 
@@ -14,7 +15,12 @@ def select(rule, metric, values, **settings):
     config, selection = TrainConfig(select=rule, steps=10 * len(values), eval_every=10, **settings), Selection()
     for step, value in zip(range(10, config.steps + 1, 10), values, strict=True):
         weights = {"weight": torch.tensor(float(step)), "unmeasured": torch.tensor(math.inf)}
-        selection.consider(config, {"step": step, f"valid/{metric}": value}, weights)
+        selection.consider(
+            config,
+            {"step": step, f"valid/{metric}": value},
+            weights,
+            task_class("translation").judged_by | task_class("classification").judged_by,
+        )
     assert selection.weights["unmeasured"] == math.inf
     return selection.steps, selection.weights["weight"].item()
 

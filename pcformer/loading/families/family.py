@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from pcformer.config import ModelConfig
-from pcformer.config.schema import TaskName
 from pcformer.data.tokenizer import JsonTokenizer, SpecialTokens
 from pcformer.errors import require
 
@@ -55,7 +54,7 @@ class Family(ABC):
 
     model_type: ClassVar[str]
     """As in config.json."""
-    task: ClassVar[TaskName] = "language"
+    task: ClassVar[str] = "language"
     auto_class: ClassVar[str] = "AutoModelForCausalLM"
     lossless: ClassVar[bool] = True
     """Whether its tokenizers are meant to keep all spaces and characters."""
