@@ -27,7 +27,7 @@ MOVED = {
         "chosen_runs": "pcformer.experiments.compare:chosen_runs",
         "is_comparison": "pcformer.experiments.compare:is_comparison",
     },
-    "pcformer.tasks.scoring": {"translation_figures": "pcformer.tasks.translation:translation_metrics"},
+    "pcformer.tasks.scoring": {"translation_figures": "pcformer.tasks.bleu:translation_metrics"},
 }
 
 

@@ -3,14 +3,14 @@
 import sys
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
 
 from pcformer.cli.command import Measures, OpensRun, flag
-from pcformer.config import DataConfig, expand_home
+from pcformer.config import DataConfig, expand_home, load_config
 from pcformer.config.paths import WITHHELD
 from pcformer.console import printable, say, warn
 from pcformer.data.readers.lines import decode_lines, read_lines
@@ -25,6 +25,8 @@ _TASKS_OF_OPTION = {
     "rollout": ["language", "frames"],
     "beam": ["translation"],
     "length_penalty": ["translation"],
+    "max_tokens": ["translation"],
+    "whole_lines": ["translation"],
     "hypotheses": ["translation"],
 }
 _CHUNK_SENTENCES = 10_000
@@ -38,13 +40,16 @@ def _periods(text: str) -> list[int | None]:
     return [None if word == "never" else int(word) for word in words]
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Evaluate(OpensRun, Measures):
     """Measure a run on validation, test or new data."""
 
     settings = *OpensRun.settings, "data."
     either = "data", "split"
 
+    run: Path = flag(None, nargs="?", metavar="RUN")
+    """a run folder, or a published model's hub name or folder; --hypotheses needs none"""
+    _: KW_ONLY
     data: str | None = flag(None, metavar="PATH")
     """new data, in any form that data.train takes"""
     split: Literal["valid", "test"] = "valid"
@@ -59,13 +64,23 @@ class Evaluate(OpensRun, Measures):
     """the beam width in translation (default: 4)"""
     length_penalty: float | None = None
     """the length penalty in translation (default: 0.6)"""
+    max_tokens: int | None = None
+    """the longest translation of a sentence (default: twice its tokens and 10 more)"""
+    whole_lines: bool | None = None
+    """translate each line as one sentence"""
     hypotheses: str | None = flag(None, metavar="FILE")
     """score these ready translations instead of the model's"""
 
     def execute(self) -> None:
         require(self.rollout is not None or self.inject_every is None, "--inject_every needs --rollout.")
-        task = self.load_run()
         options = {name: value for name in _TASKS_OF_OPTION if (value := getattr(self, name)) is not None}
+        if self.hypotheses is not None:
+            for name in options:
+                require(name == "hypotheses", f"--{name} does not apply to ready translations; leave it out.")
+        if self.run is None:
+            self._score_without_model()
+            return
+        task = self.load_run()
         for name in options:
             require(task.config.task in _TASKS_OF_OPTION[name], f"--{name} does not apply to a {task.config.task} run.")
         if self.data is None:
@@ -79,6 +94,13 @@ class Evaluate(OpensRun, Measures):
             rows = [row | {"inject_every": row["inject_every"] or "never"} for row in rollout]
             tables.append(Table.of_records(rows, title="Rollout"))
         self.show(metrics | {"rollout": rollout} if rollout else metrics, tables)
+
+    def _score_without_model(self) -> None:
+        require(self.hypotheses and self.data, "Name a RUN, or give both --hypotheses and --data.")
+        from pcformer.tasks.bleu import score_hypotheses
+
+        config = load_config(overrides=self.overrides | {"data.test": self.data})
+        self.show_metrics(score_hypotheses(str(self.hypotheses), config), str(self.data))
 
     def _check_own_data(self, task: Any) -> None:
         data, stored = task.config.data, RunFolder(self.run).read_summary().get("data_hashes")
@@ -109,9 +131,12 @@ class Generate(OpensRun):
     """the same seed gives the same text"""
 
     def execute(self) -> None:
-        task = self.load_run("language")
-        continuation = task.generate(self.prompt, self.max_tokens, self.temperature, self.top_k, self.top_p, self.seed)
-        print(printable(self.prompt + continuation))
+        from pcformer.decoding.sampling import Sampling
+
+        sampling = Sampling(self.temperature, self.top_k, self.top_p, self.seed)
+        pieces = self.load_run("language").generate_stream(self.prompt, self.max_tokens, sampling)
+        for piece in chain([self.prompt], pieces, ["\n"]):
+            print(printable(piece), end="", flush=True)
 
 
 @dataclass(kw_only=True)
@@ -141,13 +166,18 @@ class Translate(_AnswersLines):
     """the beam width; 1 is greedy"""
     length_penalty: float = 0.6
     """higher favours longer output"""
+    max_tokens: int | None = None
+    """the longest translation of a sentence (default: twice its tokens and 10 more)"""
+    whole_lines: bool = False
+    """translate each line as one sentence"""
 
     def execute(self) -> None:
         from pcformer.decoding.beam import Search
 
         search, task = Search(self.beam, self.length_penalty), self.load_run("translation")
         for chunk in self.chunks(partial(read_lines, encoding=task.config.data.encoding), _CHUNK_SENTENCES, "sentence"):
-            print(*map(printable, task.translate(chunk, search.beam, search.length_penalty)), sep="\n", flush=True)
+            lines = task.translate(chunk, search.beam, search.length_penalty, self.max_tokens, self.whole_lines)
+            print(*map(printable, lines), sep="\n", flush=True)
 
 
 @dataclass(kw_only=True)

@@ -4,9 +4,9 @@ import hashlib
 import heapq
 import io
 import json
-import os
 import random
 import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import sentencepiece
+import sentencex
 from jinja2 import TemplateError
 
 from pcformer.config import expand_home
@@ -26,6 +27,7 @@ from pcformer.data.cache import cached
 from pcformer.data.readers.lines import reading
 from pcformer.errors import UserError, in_one_line, require
 from pcformer.runs.files import read_json, replacing, write_json, write_text
+from pcformer.threads import usable_cores
 
 MODEL_FILE = "tokenizer.model"
 JSON_FILE = "tokenizer.json"
@@ -38,6 +40,9 @@ LONGEST_WAIT_FOR_A_CHARACTER = 8
 
 _SURROGATE = re.compile("[\ud800-\udfff]")  # How Python passes on undecodable bytes of a command line.
 _CUT = "\ud800"  # No text holds it.
+# A byte-level tokenizer spells a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_SPELT_BYTES = {256 + place: byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE_BYTES}))}
 
 
 Message = Mapping[str, str]
@@ -89,6 +94,34 @@ class Tokenizer(ABC):
     def chat_ids(self, messages: Sequence[Message], reply: bool = True) -> list[int]:
         """A conversation in the model's chat template; with `reply`, followed by the start of the model's turn."""
         raise UserError("This model has no chat template; choose an instruction-tuned one.")
+
+    def token_bytes(self, id_: int) -> bytes:
+        """What the token adds in the middle of a text, in UTF-8. It may be part of a character."""
+        word = self._word
+        text = self.decode([*word, id_])[len(self.decode(word)) :]
+        name = self.token_name(id_) if REPLACEMENT in text else REPLACEMENT
+        if REPLACEMENT in name:
+            return text.encode()
+        byte = re.fullmatch("<0x(..)>", name)
+        return bytes.fromhex(byte[1]) if byte else name.translate(_SPELT_BYTES).encode("latin-1")
+
+    def token_name(self, id_: int) -> str:
+        """As the vocabulary spells it, such as <0xE4>."""
+        return self.decode([id_])
+
+    @cached_property
+    def ids_by_bytes(self) -> dict[bytes, int]:
+        """Each token that is text. Where a byte's token has a twin, the twin comes later and is the one in use."""
+        return {text: id_ for id_ in range(self.vocab_size) if (text := self.token_bytes(id_))}
+
+    @cached_property
+    def _word(self) -> list[int]:
+        return self.encode("a")
+
+    def whole_characters(self, ids: Sequence[int]) -> str:
+        """Like `decode`, for tokens that may start or end inside a character, which is then left out."""
+        text = self.decode(ids)
+        return b"".join(map(self.token_bytes, ids)).decode(errors="ignore") if REPLACEMENT in text else text
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """One string for each token; together they are `decode(ids)`. A character goes to its first byte's token."""
@@ -142,6 +175,9 @@ class SentencePieceTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return self._processor.decode([int(id_) for id_ in ids]) if len(ids) else ""
 
+    def token_name(self, id_: int) -> str:
+        return self._processor.id_to_piece(int(id_))
+
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         return frozenset([self.boundary_id, *filter(self._processor.is_control, range(self.vocab_size))])
@@ -178,6 +214,9 @@ class JsonTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode([int(id_) for id_ in ids if id_ != self.boundary_id], skip_special_tokens=True)
+
+    def token_name(self, id_: int) -> str:
+        return self._tokenizer.id_to_token(id_)
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
@@ -258,14 +297,11 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
         raise UserError(f"{file} is not a sentencepiece model or a tokenizer.json; check data.tokenizer.") from None
 
 
-def usable_cores() -> int:
-    """The cores that this job was given, which on a cluster are fewer than the machine has."""
-    try:
-        return len(os.sched_getaffinity(0))
-    except AttributeError:  # Only Linux has it.
-        return os.cpu_count() or 1
-
-
+UNSPACED = re.compile("[\\u0e00-\\u109f\\u1780-\\u17ff\\u3000-\\u9fff\\uff00-\\uff9f\\U00020000-\\U0003ffff]")
+"""A character of a script that puts no spaces between words: Thai, Lao, Tibetan, Burmese, Khmer, Chinese, Japanese."""
+_FULL_WIDTH_END = re.compile("[\\u3000-\\u9fff\\uff00-\\uff9f][\\u2019\\u201d]?$")
+# An ordinal, as in "am 3. Mai"; an ellipsis; a mark with no space after it, as in "System.Console".
+_DOUBTFUL_END = re.compile(r"(\b\d\d?\.\s*|\.\.\.\s*|[.!?])$")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])")
 
 
@@ -281,7 +317,20 @@ def encode_sentences(tokenizer: Tokenizer, sentences: Iterable[str]) -> list[lis
 
 def decode_sentence(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     """Always one line, whatever the tokens."""
-    return " ".join(tokenizer.decode(ids).split())
+    return " ".join(tokenizer.whole_characters(ids).split())
+
+
+def split_sentences(line: str, language: str) -> list[str]:
+    """By the language's abbreviations, and in doubt not at all. Together they are the line."""
+    sentences: list[str] = []
+    for part in sentencex.segment(language, line):
+        sentences.append(sentences.pop() + part if sentences and _DOUBTFUL_END.search(sentences[-1]) else part)
+    return sentences
+
+
+def join_sentences(sentences: Iterable[str]) -> str:
+    """With a space between them, but for Chinese and Japanese."""
+    return "".join(one if _FULL_WIDTH_END.search(one) else f"{one} " for one in sentences if one).rstrip(" ")
 
 
 def fitting_parts(tokenizer: Tokenizer, lines: Sequence[str], limit: int) -> list[list[list[int]]]:
@@ -301,7 +350,10 @@ def _pieces(text: str) -> list[str]:
         return sentences
     if len(words := text.split()) > 1:
         return [" ".join(words[: len(words) // 2]), " ".join(words[len(words) // 2 :])]
-    return [text[: len(text) // 2], text[len(text) // 2 :]]
+    # A vowel sign or an accent stays with its letter.
+    letters = [place for place in range(1, len(text)) if not unicodedata.category(text[place]).startswith("M")]
+    middle = letters[len(letters) // 2] if letters else len(text) // 2
+    return [text[:middle], text[middle:]]
 
 
 FIXED_PIECES = 256 + 3  # The bytes, the newline, the boundary, and the <unk> that sentencepiece insists on.

@@ -19,6 +19,8 @@ class Search:
     beam: int = 4
     """1 is greedy."""
     length_penalty: float = 0.6
+    max_tokens: int | None = None
+    """The longest output. By default twice its source and 10 more."""
 
     def __post_init__(self) -> None:
         require(1 <= self.beam <= MAX_BEAM, f"The beam must be from 1 to {MAX_BEAM}, not {self.beam}.")
@@ -26,6 +28,13 @@ class Search:
             0 <= self.length_penalty <= MAX_LENGTH_PENALTY,
             f"The length penalty must be from 0 to {MAX_LENGTH_PENALTY}, not {self.length_penalty}.",
         )
+
+    def limit(self, source_tokens: int, context: int) -> int:
+        require(
+            self.max_tokens is None or 1 <= self.max_tokens <= context,
+            f"max_tokens must be from 1 to model.context {context}, not {self.max_tokens}.",
+        )
+        return self.max_tokens or min(2 * source_tokens + 10, context)
 
     def score(self, log_probability: Tensor, length: Tensor | int) -> Tensor:
         """log P / ((5 + length) / 6)^length_penalty, where the length counts the closing boundary."""
@@ -79,7 +88,11 @@ def _continuations(
 def _in_parents_rows(parents: Tensor, rows: int) -> Tensor:
     """An order in which each parent's last child keeps its row, if the row remains. Only the others cost a copy."""
     children = torch.arange(len(parents), device=parents.device)
-    heirs = parents.new_full((max(rows, len(parents)),), -1).scatter_reduce(0, parents, children, "amax")
+    # By sorting, since Apple's GPUs have no scatter_reduce for integers.
+    in_order, siblings = parents.sort(stable=True)
+    last = in_order.diff(append=parents.new_full((1,), -1)) != 0
+    heirs = parents.new_full((max(rows, len(parents)),), -1)
+    heirs[in_order[last]] = siblings[last]
     moving_first = ((heirs[parents] == children) & (parents < len(parents))).argsort(stable=True)
     heirs = heirs[: len(parents)]
     return heirs.where(heirs >= 0, moving_first[(heirs < 0).cumsum(0) - 1])

@@ -1,7 +1,7 @@
 """Generating text: decoding without end, choosing each next token, and rollouts on the model's own output."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,6 +89,23 @@ def draw(logits: Tensor, generator: torch.Generator | None = None) -> Tensor:
 
 
 @torch.inference_mode()
+def sample_steps(
+    decoder: Decoder,
+    vocabulary: Vocabulary,
+    prompts: Sequence[Sequence[int]],
+    sampling: Sampling,
+    constrain: Callable[[Tensor], Tensor] = lambda logits: logits,
+) -> Iterator[list[int]]:
+    """The next token of each prompt, without end. A step is computed only when it is asked for."""
+    device = vocabulary.output_weight.device
+    ids, lengths = (tensor.to(device) for tensor in pad_rows(prompt[-decoder.config.context :] for prompt in prompts))
+    stream, generator = Stream(decoder, vocabulary.embedding(ids), lengths), sampling.generator(device)
+    while True:
+        chosen = sampling.choose(constrain(vocabulary.logits(stream.hidden)), generator)
+        yield chosen.tolist()
+        stream.step(vocabulary.embedding(chosen))
+
+
 def generate_ids(
     decoder: Decoder,
     vocabulary: Vocabulary,
@@ -98,22 +115,14 @@ def generate_ids(
     is_end: Callable[[int], bool] = lambda token: False,
 ) -> list[list[int]]:
     """Continue each prompt by `max_tokens` tokens, or up to the first that `is_end`."""
-    if max_tokens == 0 or not prompts:
-        return [[] for _ in prompts]
-    device = vocabulary.output_weight.device
-    ids, lengths = (tensor.to(device) for tensor in pad_rows(prompt[-decoder.config.context :] for prompt in prompts))
-    stream, generator = Stream(decoder, vocabulary.embedding(ids), lengths), sampling.generator(device)
     rows: list[list[int]] = [[] for _ in prompts]
-    open_rows = list(range(len(prompts)))
-    while True:
-        chosen = sampling.choose(vocabulary.logits(stream.hidden), generator)
-        tokens = chosen.tolist()
+    open_rows, steps = list(range(len(prompts))), sample_steps(decoder, vocabulary, prompts, sampling)
+    while open_rows and len(rows[open_rows[0]]) < max_tokens:
+        tokens = next(steps)
         open_rows = [row for row in open_rows if not is_end(tokens[row])]
         for row in open_rows:
             rows[row].append(tokens[row])
-        if not open_rows or len(rows[open_rows[0]]) == max_tokens:
-            return rows
-        stream.step(vocabulary.embedding(chosen))
+    return rows
 
 
 PROMPT_TOKENS = 32

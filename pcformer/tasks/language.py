@@ -1,16 +1,18 @@
 """Language modelling."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
+from pcformer.console import warn
 from pcformer.data.language import LanguageData
 from pcformer.data.module import Split
 from pcformer.data.tokenizer import Tokenizer, load_tokenizer
-from pcformer.decoding.sampling import PROMPT_TOKENS, Sampling, generate_ids, roll_out
+from pcformer.decoding.sampling import PROMPT_TOKENS, Sampling, roll_out, sample_steps
+from pcformer.decoding.text import TextStream
 from pcformer.errors import require
 from pcformer.model.decoder import LayerClass
 from pcformer.report.surprise import MAX_CHARACTERS, Surprise
@@ -20,6 +22,7 @@ from pcformer.tasks.task import TEXT_SETTINGS, Metric, Metrics, Task
 from pcformer.tasks.units import Passages
 
 ROLLOUT_ROWS = 32
+_MOST_BYTES_PER_WORD = 25
 
 
 class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
@@ -47,6 +50,8 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
 
     def final_metrics(self, data: LanguageData, split: Split, measurement: Measurement) -> Metrics:
         text, nats = data.corpus.tokens(split), measurement.task_sums["loss"]
+        if text.bytes > _MOST_BYTES_PER_WORD * text.words:
+            warn("this text has few spaces, so word_perplexity counts whole phrases as words; go by bits_per_byte.")
         return {
             "perplexity": (nats / measurement.targets).exp().item(),
             "word_perplexity": (nats / text.words).exp().item(),
@@ -58,8 +63,9 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
 
     def samples(self, data: LanguageData) -> list[dict[str, str]]:
         ids = data.corpus.tokens("valid").ids
-        prompt = self.codec.decode(ids[len(ids) // 2 :][:24].tolist())
-        return [{"prompt": prompt, "continuation": self.generate(prompt, max_tokens=96, temperature=0.8, top_k=40)}]
+        prompt = self.codec.whole_characters(ids[len(ids) // 2 :][:24].tolist())
+        pieces = self._write(TextStream.healing(self.codec, prompt), 96, Sampling(temperature=0.8, top_k=40))
+        return [{"prompt": prompt, "continuation": "".join(pieces)}]
 
     def generate(
         self,
@@ -71,18 +77,28 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
         seed: int = 0,
     ) -> str:
         """The text that follows the prompt. Temperature 0 is greedy."""
-        require(max_tokens >= 0, f"max_tokens must be at least 0, not {max_tokens}.")
-        model, sampling = self.model.eval(), Sampling(temperature, top_k, top_p, seed)
-        given = self.codec.prompt_ids(prompt)
-        [ids] = generate_ids(model.decoder, model.vocabulary, [given], max_tokens, sampling, self._ends_text)
-        # Decoded alone, the continuation would lose its first space to a tokenizer such as Llama 2's.
-        return self.codec.decode(given + ids)[len(self.codec.decode(given)) :]
+        return "".join(self.generate_stream(prompt, max_tokens, Sampling(temperature, top_k, top_p, seed)))
 
-    def _ends_text(self, token: int) -> bool:
-        """Special tokens do: the boundary, and a published model's own end tokens. They alone add no text."""
-        # After a word, since a tokenizer may drop the space that starts a text.
-        word = self.codec.encode("a")
-        return self.codec.decode([*word, token]) == self.codec.decode(word)
+    def generate_stream(
+        self, prompt: str = "", max_tokens: int = 200, sampling: Sampling | None = None
+    ) -> Iterator[str]:
+        """What `generate` returns, piece by piece as it is written. No piece holds part of a character."""
+        require(max_tokens >= 0, f"max_tokens must be at least 0, not {max_tokens}.")
+        text, context = TextStream.healing(self.codec, prompt), self.config.model.context
+        size, cure = len(text.prompt_ids), f"shorten it, or raise --model.context from {context}"
+        if size > context:
+            warn(f"the prompt has {size:,} tokens, and the model reads only the last {context:,}; {cure}.")
+        elif size > context // 2 and size + max_tokens - 1 > context:
+            warn(f"the prompt's start leaves the model's view after {context - size + 1:,} new tokens; {cure}.")
+        return self._write(text, max_tokens, sampling or Sampling())
+
+    def _write(self, text: TextStream, max_tokens: int, sampling: Sampling) -> Iterator[str]:
+        model = self.model.eval()
+        steps = sample_steps(model.decoder, model.vocabulary, [text.prompt_ids], sampling, text.constrain)
+        for _, [token] in zip(range(max_tokens), steps, strict=False):
+            if token in self.codec.stop_ids:
+                return
+            yield text.add(token)
 
     @torch.inference_mode()
     def surprise(self, text: str) -> Surprise:

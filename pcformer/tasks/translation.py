@@ -1,56 +1,38 @@
-"""Translation: a standard encoder, the decoder with cross-attention, and sacreBLEU's scores."""
+"""Translation: a standard encoder, and the decoder with cross-attention."""
 
-import re
 from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from sacrebleu.metrics import BLEU, CHRF
 from torch import Tensor
 
 from pcformer.config import Config
-from pcformer.console import progress
+from pcformer.console import progress, warn
 from pcformer.data.batches import Batch, pad_rows, sorted_batches
 from pcformer.data.module import Split
-from pcformer.data.readers.lines import read_lines
 from pcformer.data.readers.parallel import Pair
-from pcformer.data.tokenizer import Tokenizer, decode_sentence, encode_sentences, fitting_parts, load_tokenizer
+from pcformer.data.tokenizer import (
+    Tokenizer,
+    decode_sentence,
+    encode_sentences,
+    fitting_parts,
+    join_sentences,
+    load_tokenizer,
+    split_sentences,
+)
 from pcformer.data.translation import TranslationData, pair_batch
 from pcformer.decoding.beam import Search, beam_search
 from pcformer.errors import require
 from pcformer.model import DecoderOutput, Encoder, Source
 from pcformer.model.decoder import LayerClass
+from pcformer.tasks.bleu import bleu_metrics, score_hypotheses, translation_metrics
 from pcformer.tasks.measurement import Measurement
 from pcformer.tasks.model import TokenModel
 from pcformer.tasks.task import TEXT_SETTINGS, Metric, Metrics, Task
 from pcformer.tasks.units import SentencePairs
-
-# These scripts put no spaces between words. Characters stand in for Japanese words, which would need MeCab.
-_TOKENISERS = dict.fromkeys(["zh", "zho", "cmn"], "zh") | dict.fromkeys(["ja", "jpn"], "char")
-
-
-def bleu_metrics(hypotheses: Sequence[str], references: Sequence[str], language: str) -> dict[str, Any]:
-    code = re.split("[-_]", language.lower())[0]  # Without a region or script, as in zh-CN or jpn_Jpan.
-    # `force` only silences a warning about text that looks tokenised.
-    metric = BLEU(tokenize=_TOKENISERS.get(code, "13a"), force=True)
-    score = metric.corpus_score(hypotheses, [references])
-    return {
-        "bleu": score.score,
-        "signature": str(metric.get_signature()),
-        "hypothesis_length": score.sys_len,
-        "reference_length": score.ref_len,
-    }
-
-
-def translation_metrics(hypotheses: Sequence[str], references: Sequence[str], language: str) -> dict[str, Any]:
-    """BLEU and chrF, each with the signature that reproduces it."""
-    metric = CHRF()
-    chrf = {"chrf": metric.corpus_score(hypotheses, [references]).score, "chrf_signature": str(metric.get_signature())}
-    return bleu_metrics(hypotheses, references, language) | chrf | {"sentences": len(references)}
-
 
 VALIDATION_PAIRS = 512
 SAMPLE_PAIRS = 8
@@ -58,6 +40,27 @@ SAMPLE_PAIRS = 8
 # Hypotheses in one search, times the tokens that each may reach.
 _SEARCH_TOKENS = {"cpu": 2**15}
 _ACCELERATOR_SEARCH_TOKENS = 2**17
+
+
+class Translated(NamedTuple):
+    lines: list[str]
+    halved: list[str]
+    """The sentences that did not fit the context, and were translated in parts."""
+    unfinished: list[str]
+    """The sentences whose translation stopped at the limit of tokens."""
+
+    def warn(self, context: int) -> None:
+        if self.halved:
+            warn(f"{_some(self.halved)} went beyond model.context {context}, and had to be translated in parts.")
+        if self.unfinished:
+            warn(
+                f"the translation of {_some(self.unfinished)} stopped at the limit of tokens. "
+                f"--max_tokens sets it, up to --model.context {context}."
+            )
+
+
+def _some(sentences: list[str]) -> str:
+    return f'"{sentences[0].strip():.40}"' + (f" and {len(sentences) - 1:,} more" if sentences[1:] else "")
 
 
 class TranslationModel(TokenModel):
@@ -103,12 +106,19 @@ class TranslationTask(Task[Tokenizer, TranslationData, TranslationModel]):
         return TranslationModel(self.config, self.codec.vocab_size, layer)
 
     def translate(
-        self, lines: Sequence[str], beam: int = Search.beam, length_penalty: float = Search.length_penalty
+        self,
+        lines: Sequence[str],
+        beam: int = Search.beam,
+        length_penalty: float = Search.length_penalty,
+        max_tokens: int | None = None,
+        whole_lines: bool = False,
     ) -> list[str]:
-        """One line for each line, in order. A blank one stays blank; one beyond the context is translated in parts."""
+        """One line for each line, in order. Each sentence is translated apart, unless `whole_lines`."""
         require(not isinstance(lines, str), "translate takes a list of lines, not one string.")
         with progress("Translating", total=1) as advance:
-            return self._translate(lines, Search(beam, length_penalty), advance)
+            translated = self._translate(lines, Search(beam, length_penalty, max_tokens), whole_lines, advance)
+        translated.warn(self.config.model.context)
+        return translated.lines
 
     def evaluate(
         self,
@@ -117,14 +127,17 @@ class TranslationTask(Task[Tokenizer, TranslationData, TranslationModel]):
         beam: int = Search.beam,
         length_penalty: float = Search.length_penalty,
         hypotheses: str | Path | None = None,
+        max_tokens: int | None = None,
+        whole_lines: bool = False,
     ) -> Metrics:
         """The loss, BLEU and chrF of the model; or, given a file of `hypotheses`, the BLEU and chrF of its lines."""
-        search = Search(beam, length_penalty)
+        search = Search(beam, length_penalty, max_tokens)
         module, split = self.open_data(data, split)
         if hypotheses is not None:
-            return self._score_file(hypotheses, [target for _, target in module.pairs(split)])
+            return score_hypotheses(hypotheses, module.config, split)
+        scores = self._scores(module, split, search, whole_lines)
         means = self.measure(module.evaluation_batches(split)).metrics(self.config.objective.predictor_penalty)
-        return {"loss": None, "free_energy": None} | self._scores(module, split, search) | means
+        return {"loss": None, "free_energy": None} | scores | means
 
     def batch(self, sources: Sequence[str], targets: Sequence[str]) -> Batch:
         """These pairs as the model is trained on them, on the CPU."""
@@ -136,48 +149,62 @@ class TranslationTask(Task[Tokenizer, TranslationData, TranslationModel]):
 
     def validation_metrics(self, data: TranslationData) -> dict[str, float]:
         sources, references = _even_sample(data.pairs("valid"), VALIDATION_PAIRS)
-        outputs = self._translate(sources, Search(beam=1), advance=lambda _: None)  # Training has its own progress bar.
+        outputs = self._translate(sources, Search(beam=1)).lines
         return {"bleu": bleu_metrics(outputs, references, self.config.data.target)["bleu"]}
 
     def samples(self, data: TranslationData) -> list[dict[str, str]]:
         sources, references = _even_sample(data.pairs("valid"), SAMPLE_PAIRS)
-        rows = zip(sources, self.translate(sources), references, strict=True)
+        rows = zip(sources, self._translate(sources, Search()).lines, references, strict=True)
         return [{"source": source, "translation": output, "reference": reference} for source, output, reference in rows]
 
-    def _scores(self, data: TranslationData, split: Split, search: Search) -> Metrics:
+    def _scores(self, data: TranslationData, split: Split, search: Search, whole_lines: bool = False) -> Metrics:
         sources, references = zip(*data.pairs(split), strict=True)
-        outputs = self.translate(sources, search.beam, search.length_penalty)
-        overlong = int((data.corpus.tokens(split).lengths.max(1) > self.config.model.context).sum())
-        settings = {"overlong_pairs": overlong, "beam": search.beam, "length_penalty": search.length_penalty}
-        return translation_metrics(outputs, references, self.config.data.target) | settings
+        with progress("Translating", total=1) as advance:
+            translated = self._translate(sources, search, whole_lines, advance)
+        return translation_metrics(translated.lines, references, self.config.data.target) | {
+            "overlong_pairs": int((data.corpus.tokens(split).lengths.max(1) > self.config.model.context).sum()),
+            "stopped_at_limit": len(translated.unfinished),
+            "beam": search.beam,
+            "length_penalty": search.length_penalty,
+        }
 
-    def _score_file(self, path: str | Path, references: list[str]) -> Metrics:
-        lines = list(read_lines(path))  # UTF-8, as `translate` writes it, whatever the corpus was saved in.
-        require(
-            len(lines) == len(references),
-            f"{path} has {len(lines)} lines, but there are {len(references)} references; "
-            "give one line for each, or check --data and --split.",
+    def _translate(
+        self,
+        lines: Sequence[str],
+        search: Search,
+        whole_lines: bool = False,
+        advance: Callable[[float], None] = lambda share: None,
+    ) -> Translated:
+        by_line = [[line] if whole_lines else split_sentences(line, self.config.data.source) for line in lines]
+        sentences = [sentence for line in by_line for sentence in line]
+        parts = fitting_parts(self.codec, sentences, self.config.model.context)
+        found = iter(self._search([part for sentence in parts for part in sentence], search, advance))
+        outputs = [list(islice(found, len(sentence))) for sentence in parts]
+        texts = (join_sentences(text for text, _ in output) for output in outputs)
+        pairs = list(zip(sentences, outputs, strict=True))
+        return Translated(
+            lines=[join_sentences(islice(texts, len(line))) for line in by_line],
+            halved=[sentence for sentence, output in pairs if len(output) > 1],
+            unfinished=[sentence for sentence, output in pairs if not all(ended for _, ended in output)],
         )
-        return translation_metrics(lines, references, self.config.data.target)
-
-    def _translate(self, lines: Sequence[str], search: Search, advance: Callable[[float], None]) -> list[str]:
-        parts = fitting_parts(self.codec, lines, self.config.model.context)
-        sources = [part for line in parts for part in line]
-        limits = np.minimum([2 * len(source) + 10 for source in sources], self.config.model.context)
-        budget = _SEARCH_TOKENS.get(self.device.type, _ACCELERATOR_SEARCH_TOKENS) // search.beam
-        outputs = np.empty(len(sources), dtype=object)
-        for rows in sorted_batches(limits, budget):
-            outputs[rows] = self._search([sources[row] for row in rows], limits[rows], search)
-            advance(len(rows) / len(sources))
-        in_order = iter(outputs)
-        return [" ".join(filter(None, islice(in_order, len(line)))) for line in parts]
 
     @torch.inference_mode()
-    def _search(self, sources: list[list[int]], limits: np.ndarray, search: Search) -> list[str]:
-        model, most = self.model.eval(), torch.from_numpy(limits).to(self.device)
-        source = model.encode(*(tensor.to(self.device) for tensor in pad_rows(sources)))
-        found = beam_search(model.decoder, model.vocabulary, source, most, self.codec.boundary_id, search)
-        return [decode_sentence(self.codec, ids) for ids in found]
+    def _search(
+        self, sources: list[list[int]], search: Search, advance: Callable[[float], None]
+    ) -> list[tuple[str, bool]]:
+        """Each source's translation, and whether the model ended it before the limit did."""
+        model, device = self.model.eval(), self.device
+        limits = np.array([search.limit(len(source), self.config.model.context) for source in sources], dtype=np.int64)
+        budget = _SEARCH_TOKENS.get(device.type, _ACCELERATOR_SEARCH_TOKENS) // search.beam
+        outputs = {}
+        for rows in sorted_batches(np.maximum(limits, [len(source) for source in sources]), budget):
+            source = model.encode(*(tensor.to(device) for tensor in pad_rows([sources[row] for row in rows])))
+            most = torch.from_numpy(limits[rows]).to(device)
+            found = beam_search(model.decoder, model.vocabulary, source, most, self.codec.boundary_id, search)
+            for row, ids in zip(rows, found, strict=True):
+                outputs[row] = decode_sentence(self.codec, ids), len(ids) < limits[row]
+            advance(len(rows) / len(sources))
+        return [outputs[row] for row in range(len(sources))]
 
 
 def _even_sample(pairs: list[Pair], size: int) -> tuple[Sequence[str], Sequence[str]]:

@@ -30,10 +30,9 @@ def test_unset_settings_follow_the_source(gpt2):
 def test_the_users_settings_win_even_if_they_are_the_usual_defaults(llama):
     usual = Config()
     given = {"model.context": usual.model.context, "train.lr": usual.train.lr, "model.predictive.standardise": False}
-    config = settings(llama, given)
-    assert (config.model.context, config.train.lr) == (usual.model.context, usual.train.lr)
-    assert not config.model.predictive.standardise
-    assert resolved(Config(model=ModelConfig(pretrained=str(llama), context=8))).model.context == 8
+    for config in settings(llama, given), resolved(Config(model=ModelConfig(pretrained=str(llama)))):
+        assert (config.model.context, config.train.lr) == (usual.model.context, usual.train.lr)
+        assert not config.model.predictive.standardise
 
     assigned = load_config(overrides={"model.pretrained": str(llama)})
     assigned.train.lr = 0.5

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import pcformer
 from pcformer.cli.main import main
 from pcformer.console import printable
+from pcformer.data.tokenizer import REPLACEMENT
 from pcformer.decoding.sampling import Sampling
 from pcformer.errors import UserError
 from pcformer.loading.families import FAMILIES
@@ -223,6 +224,14 @@ def test_a_tokenizer_that_does_not_give_text_back_is_refused(llama, tmp_path):
         pcformer.load(tmp_path / "model")
 
 
+def test_a_byte_level_tokenizer_that_calls_itself_llamas_keeps_its_spaces(llama, tmp_path):
+    """`transformers` 5.15.1 drops them."""
+    path = shutil.copytree(llama, tmp_path / "model") / "tokenizer_config.json"
+    path.write_text(json.dumps({"tokenizer_class": "LlamaTokenizerFast", "eos_token": END}))
+    ours, original = (open_source(str(folder)).tokenizer for folder in (path.parent, llama))
+    assert ours.encode("the fox sees") == original.encode("the fox sees")
+
+
 def test_a_run_keeps_the_chat_template_and_the_stop_tokens(tmp_path):
     theirs = save_chat_checkpoint(tmp_path / "model")
     pcformer.fit(config_from(tmp_path / "model", tmp_path))
@@ -257,6 +266,8 @@ def test_distilgpt2_from_the_hub(tmp_path, capsys):
     assert_same_logits(logits_of(ours.model, ids), theirs(ids).logits, 1e-4)
     greedy = theirs.generate(ids, max_new_tokens=12, do_sample=False)[0, ids.shape[1] :]
     assert ours.generate(prompt, max_tokens=12, temperature=0) == tokenizer.decode(greedy)
+    prompt = "She opened the door and"
+    assert f" {ours.generate(f'{prompt} ', 4, temperature=0)}" == ours.generate(prompt, 4, temperature=0)
 
 
 def test_the_run_needs_its_source_for_no_command(llama, tmp_path, capsys):
@@ -273,7 +284,7 @@ def test_the_run_needs_its_source_for_no_command(llama, tmp_path, capsys):
     main(["generate", str(tmp_path / "exported"), "--prompt", "the fox", "--max_tokens", "8", "--temperature", "0"])
     ids = tokenizer("the fox", return_tensors="pt").input_ids
     greedy = theirs.generate(ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :]
-    assert printable(tokenizer.decode(greedy)) in capsys.readouterr().out
+    assert printable(tokenizer.decode(greedy).rstrip(REPLACEMENT)) in capsys.readouterr().out
     main(["surprise", run, "--input", str(tmp_path / "valid.txt"), "--json"])
     assert json.loads(capsys.readouterr().out)
 

@@ -17,7 +17,8 @@ from pcformer.config import load_config, override
 from pcformer.data.readers.lines import read_lines
 from pcformer.data.translation import TranslationData
 from pcformer.runs.folder import RunFolder
-from pcformer.tasks.translation import TranslationTask, bleu_metrics
+from pcformer.tasks.bleu import bleu_metrics, translation_metrics
+from pcformer.tasks.translation import TranslationTask
 from tests.support import KINDS, TINY, randomise
 
 WORDS = {"one": "eins", "two": "zwei", "red": "rot", "dog": "Hund", "sea": "Meer", "big": "groß"}
@@ -119,6 +120,26 @@ def test_translate_prints_one_line_for_each_line(trained, task, tmp_path, capsys
         assert capsys.readouterr().out == wanted
 
 
+def test_each_sentence_of_a_line_is_translated_as_it_is_alone(task, capsys):
+    sentences = ["red dog.", "sea!"]
+    assert task.translate([" ".join(sentences)]) == [" ".join(task.translate(sentences))]
+    assert task.translate([" ".join(sentences)], whole_lines=True) != [" ".join(task.translate(sentences))]
+
+
+def test_a_translation_that_is_cut_or_made_in_parts_is_said_to_be(trained, task, tmp_path, capsys):
+    assert task.translate(["red dog"], max_tokens=3) == ["rot Hund"]
+    assert not capsys.readouterr().err
+    (tmp_path / "in.txt").write_text("red dog\n" + "one big sea two " * 8)
+    main(["translate", str(trained.path), "--input", str(tmp_path / "in.txt"), "--max_tokens", "1"])
+    printed, said = capsys.readouterr()
+    assert printed.startswith("rot\n")
+    assert '"red dog" and 1 more stopped at the limit' in said
+    assert "beyond model.context 16" in said
+    assert task.evaluate(max_tokens=1)["stopped_at_limit"] == 12
+    with pytest.raises(pcformer.UserError, match=r"from 1 to model\.context 16"):
+        task.translate(["dog"], max_tokens=17)
+
+
 def test_output_is_one_line_even_if_the_model_writes_line_ends(task, monkeypatch):
     monkeypatch.setattr("pcformer.tasks.translation.beam_search", lambda *_: [task.codec.encode("a\nb\r\x0c\u2028c")])
     assert task.translate(["dog"]) == ["a b c"]
@@ -135,6 +156,7 @@ def test_ready_translations_are_scored_and_must_match_in_number(trained, tmp_pat
     file.write_text("".join(targets), encoding="utf-8")
     figures = evaluate(capsys, trained.path, "--hypotheses", file)
     assert (figures["bleu"], figures["chrf"]) == pytest.approx((100, 100))
+    assert evaluate(capsys, "--hypotheses", file, "--data", trained.read_config().data.valid) == figures
     file.write_text("".join(targets[1:]), encoding="utf-8")
     with pytest.raises(SystemExit, match="2"):
         evaluate(capsys, trained.path, "--hypotheses", file)
@@ -162,9 +184,30 @@ def test_chinese_and_japanese_are_scored_by_character(language):
     assert figures["bleu"] == pytest.approx(100 * torch.e ** (1 - 6 / 5))
 
 
-def test_published_scores_are_reproduced(trained, real_data, capsys):
+@pytest.mark.parametrize("named", [True, False])
+@pytest.mark.parametrize(
+    ("language", "text"),
+    {
+        "th": "ฉันชอบกินข้าว",
+        "yue": "我哋去食飯啦",
+        "km": "ខ្ញុំចូលចិត្ត",
+        "my": "ကျွန်တော်",
+        "lo": "ຂ້ອຍມັກກິນ",
+        "bo": "བཀྲ་ཤིས་",
+    }.items(),
+)
+def test_a_script_without_spaces_scores_100_against_itself(language, text, named):
+    assert bleu_metrics([text], [text], language if named else "target")["bleu"] == pytest.approx(100)
+
+
+def test_references_too_short_for_bleu_get_a_warning(capsys):
+    assert translation_metrics(["roter Hund"], ["roter Hund"], "de")["bleu"] == 0
+    assert "go by chrF" in capsys.readouterr().err
+
+
+def test_published_scores_are_reproduced(real_data, capsys):
     prefix = real_data / "bleu-check/newstest2017"
-    figures = evaluate(capsys, trained.path, "--data", prefix, "--hypotheses", f"{prefix}.online-A.de")
+    figures = evaluate(capsys, "--data", prefix, "--hypotheses", f"{prefix}.online-A.de")
     assert (round(figures["bleu"], 2), round(figures["chrf"], 2)) == (20.80, 52.00)
     assert figures["signature"].startswith("nrefs:1|case:mixed|eff:no|tok:13a|smooth:exp|")
 
