@@ -43,7 +43,7 @@ def load_config(source: str | Path | None = None, overrides: Mapping[str, Any] |
 
 def read_as_version(config: Config, version: int) -> Config:
     """What these settings meant in an older format, so that the command that began a run still resumes it."""
-    return config if version == FORMAT_VERSION else _build(_migrated(chosen_settings(config), version))
+    return config if version == FORMAT_VERSION else override(config, _migrated(_unusual_settings(config), version))
 
 
 def _migrated(settings: dict[str, Any], version: int) -> dict[str, Any]:
@@ -56,9 +56,14 @@ def _migrated(settings: dict[str, Any], version: int) -> dict[str, Any]:
 
 
 def chosen_settings(config: Config) -> dict[str, Any]:
-    """The settings that the user has set, whether in a file, an override or the dataclass itself."""
-    usual, chosen = flatten(Config()), vars(config)["chosen"]
-    return {key: value for key, value in flatten(config).items() if key in chosen or (key, value) not in usual.items()}
+    """The settings that the user has set, when they were read or since. In a `Config` built by hand, that is all."""
+    chosen, unusual = vars(config)["chosen"], _unusual_settings(config)
+    return {key: value for key, value in flatten(config).items() if chosen is None or key in chosen or key in unusual}
+
+
+def _unusual_settings(config: Config) -> dict[str, Any]:
+    usual = flatten(Config()).items()
+    return {key: value for key, value in flatten(config).items() if (key, value) not in usual}
 
 
 def override(config: Config, overrides: Mapping[str, Any]) -> Config:

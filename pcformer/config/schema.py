@@ -29,10 +29,10 @@ class Config:
     log: LogConfig = field(default_factory=LogConfig)
 
     # Not a setting: the dotted keys that a file or an override has set, so that `model.pretrained` leaves them alone
-    # even where they equal the default. As an InitVar it survives `dataclasses.replace`, and is never stored.
-    chosen: InitVar[frozenset[str]] = frozenset()
+    # even where they equal the default; None for all. As an InitVar it survives `dataclasses.replace`, unstored.
+    chosen: InitVar[frozenset[str] | None] = None
 
-    def __post_init__(self, chosen: frozenset[str]) -> None:
+    def __post_init__(self, chosen: frozenset[str] | None) -> None:
         vars(self)["chosen"] = chosen
         checks.at_least(0, self, "", "seed")
         require(

@@ -147,7 +147,7 @@ def test_what_was_chosen_survives_every_way_of_copying_and_building():
     expected = {"model.context": 128, "train.steps": 7, "seed": 1}
     assert chosen_settings(replace(loaded, seed=1)) == chosen_settings(override(loaded, {"seed": 1})) == expected
     assert chosen_settings(replace(deepcopy(loaded), seed=1)) == expected
-    assert chosen_settings(Config(seed=1)) == {"seed": 1}
+    assert chosen_settings(replace(Config(), seed=1)) == flatten(Config(seed=1))
 
 
 def test_a_single_layer_of_format_1_keeps_ignoring_its_horizon(tmp_path):
