@@ -22,7 +22,7 @@ from pcformer.model import start_at_zero
 from pcformer.model.state import real_positions
 from pcformer.model.transformer import Standardiser
 from pcformer.runs.folder import RunFolder
-from pcformer.tasks import Task, task_class
+from pcformer.tasks import Task
 from pcformer.tasks.model import TaskModel
 
 _RISKY_RATE_MULTIPLE = 10
@@ -37,9 +37,8 @@ def resolved(config: Config) -> Config:
     return open_source(config.model.pretrained).origin.adopt(config) if config.model.pretrained else config
 
 
-def data_for(source: Source, config: Config, given: TaskData | None = None) -> TaskData:
+def data_for(source: Source, config: Config, kind: type[Task], given: TaskData | None = None) -> TaskData:
     """The task's data module with the source's codec, or the user's own once it is seen to have the same tokenizer."""
-    kind = task_class(config.task)
     codec = kind.inherited_codec(source.tokenizer, source.codec)
     if given is None:
         return kind.data_class(config, codec)

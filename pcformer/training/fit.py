@@ -261,8 +261,7 @@ def _open(config: Config, task: type[Task], data: TaskData | None) -> tuple[Sour
         return None, config, data or task.data_class(config)
     source = open_source(config.model.pretrained)
     config = source.origin.adopt(config)
-    inheriting = data_for(source, config, data)
-    return source, config, data or task.data_class(config, inheriting.given_codec)
+    return source, config, data_for(source, config, task, data)
 
 
 def _resumed(config: Config, folder: RunFolder, parts: Parts, checkpoint: Checkpoint) -> Start:
