@@ -18,7 +18,7 @@ from pcformer.config import Config, dump_config, expand_home, flatten, load_conf
 from pcformer.config.help import settings_help
 from pcformer.config.reading import recipe_names
 from pcformer.console import printable, warn
-from pcformer.errors import UserError, did_you_mean, require
+from pcformer.errors import UserError, did_you_mean
 from pcformer.report.table import Table
 from pcformer.runs.files import to_json
 
@@ -130,20 +130,22 @@ class TakesLayer(Command):
 
 
 @dataclass
-class OpensRun(OnDevice):
+class OpensRun(TakesLayer, OnDevice):
     settings: ClassVar[tuple[str, ...]] = "task", "model.drift.", "model.context", "data.encoding"
 
     run: Path = flag(metavar="RUN")
     """a run folder, or a published model's hub name or folder"""
 
-    def load_run(self, *tasks: str) -> Any:
-        """The run's trained task, which has to be one of `tasks` if any are named."""
+    def load_run(self, method: str = "evaluate") -> Any:
+        """The run's trained task, which has to have this method."""
         from pcformer.loading.run import open_model
+        from pcformer.tasks import TASKS, task_class
 
         task = open_model(self.run).config.task
-        needed = " or ".join(tasks)
-        require(not tasks or task in tasks, f"{self.run} is a {task} run, and this needs a {needed} run.")
-        return pcformer.load(self.run, self.device, overrides=self.overrides)
+        if not hasattr(task_class(task), method):
+            needed = " or ".join(name for name in TASKS if hasattr(task_class(name), method))
+            raise UserError(f"{self.run} is a {task} run, and this needs a {needed} run.")
+        return pcformer.load(self.run, self.device, self.layer, self.overrides)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -134,7 +134,7 @@ class Generate(OpensRun):
         from pcformer.decoding.sampling import Sampling
 
         sampling = Sampling(self.temperature, self.top_k, self.top_p, self.seed)
-        pieces = self.load_run("language").generate_stream(self.prompt, self.max_tokens, sampling)
+        pieces = self.load_run("generate").generate_stream(self.prompt, self.max_tokens, sampling)
         for piece in chain([self.prompt], pieces, ["\n"]):
             print(printable(piece), end="", flush=True)
 
@@ -174,7 +174,7 @@ class Translate(_AnswersLines):
     def execute(self) -> None:
         from pcformer.decoding.beam import Search
 
-        search, task = Search(self.beam, self.length_penalty), self.load_run("translation")
+        search, task = Search(self.beam, self.length_penalty), self.load_run("translate")
         for chunk in self.chunks(partial(read_lines, encoding=task.config.data.encoding), _CHUNK_SENTENCES, "sentence"):
             lines = task.translate(chunk, search.beam, search.length_penalty, self.max_tokens, self.whole_lines)
             print(*map(printable, lines), sep="\n", flush=True)
@@ -192,7 +192,7 @@ class Classify(_AnswersLines):
     """for each text, print an object with the probabilities"""
 
     def execute(self) -> None:
-        task = self.load_run("classification")
+        task = self.load_run("classify")
         for chunk in self.chunks(partial(_texts, task.config.data), _CHUNK_TEXTS, "text"):
             print(*self._lines(task, chunk), sep="\n", flush=True)
 
@@ -224,8 +224,8 @@ class Surprise(OpensRun, Measures):
     """a text, instead of a file"""
     sequence: int | None = None
     """which sequence of a file of frames, counted from 0 (default: 0)"""
-    layer: int | None = None
-    """show this layer, counted from 0 (default: the mean of all)"""
+    depth: int | None = None
+    """show only the layer at this depth, counted from 0, as --layer N does too (default: the mean of all)"""
     out: Path | None = flag(None, metavar="FILE")
     """also write an .html page or, for frames, an image"""
 
@@ -233,10 +233,13 @@ class Surprise(OpensRun, Measures):
         from pcformer.loading.run import open_model
 
         require(self.input or self.text is not None, "One of the arguments --input --text is required.")
+        if self.layer and self.layer.removeprefix("-").isdecimal():
+            require(self.depth is None, "Give --depth or --layer N, not both.")
+            self.layer, self.depth = None, int(self.layer)
         if open_model(self.run).config.task == "frames":
-            self._along_frames(self.layer)
+            self._along_frames(self.depth)
         else:
-            self._along_text(self.layer)
+            self._along_text(self.depth)
         if self.out:
             say(f"Wrote {self.out}")
 
@@ -247,7 +250,7 @@ class Surprise(OpensRun, Measures):
         require(self.sequence is None, "--sequence applies to a frames run only.")
         if self.out:
             check_page_path(self.out)
-        task = self.load_run("language", "frames")
+        task = self.load_run("surprise")
         text = _beginning(self.input, task.config.data.encoding, MAX_CHARACTERS + 1) if self.input else self.text
         surprise = task.surprise(text)
         surprise.check_layer(depth)
