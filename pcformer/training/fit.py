@@ -26,7 +26,7 @@ from pcformer.loading.origin import Origin
 from pcformer.loading.pretrained import Source, data_for, inherit, notices, open_source
 from pcformer.loading.published import PublishedModel
 from pcformer.loading.run import check_layer, save_weights
-from pcformer.model.custom import check_before_training, find_layer, with_layer_settings
+from pcformer.model.custom import check_before_training, find_layer, layer_name, with_layer_settings
 from pcformer.model.decoder import LayerClass, count_parameters
 from pcformer.model.vocabulary import TokenEmbedding
 from pcformer.runs.files import write_json
@@ -246,7 +246,7 @@ def _afresh(asked: Config, parts: Parts) -> Start:
     source, config, data = _open(asked, parts.task, parts.data)
     data.prepare()
     task = parts.task(config, data.codec, parts.layer)
-    state = TrainState(config.train.steps, data.hashes, parts.layer.__name__, parts.own_classes(config))
+    state = TrainState(config.train.steps, data.hashes, layer_name(parts.layer), parts.own_classes(config))
     if source is not None:
         state.new_parts = inherit(source, task, data)
         for notice in notices(source, asked, task, state.new_parts):
