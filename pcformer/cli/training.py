@@ -27,7 +27,7 @@ class Fit(TakesLayer, ReadsConfig, Measures):
         samples, report = summary["samples"][:_SAMPLES_SHOWN], RunFolder(config.out).report
         notes = [f"{name.capitalize()}:\n{text}" for sample in samples for name, text in sample.items()]
         notes += [f"Report: {report}"] * report.exists()
-        self.show(summary, [Table.of_figures(summary["valid"], "Validation")], ["\n\n".join(notes)] * bool(notes))
+        self.show(summary, Table.of_metrics(summary["valid"], "Validation"), ["\n\n".join(notes)] * bool(notes))
 
 
 @dataclass(kw_only=True)

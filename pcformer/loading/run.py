@@ -144,7 +144,10 @@ def load(
     such as `LanguageTask`, or a subclass of your own; a model of another task is then refused.
     """
     source, device, layer = open_model(run), usable_device(device), find_layer(layer)
-    config = override(source.config, overrides or {})
+    given = flatten(overrides or {})
+    # An encoding belongs to the files that it was given for.
+    encoding = {"data.encoding": "utf-8"} if given.get("data.valid") or given.get("data.test") else {}
+    config = override(source.config, encoding | given)
     config.model.check_shape()
     kind = task or task_class(config.task)
     require(
@@ -154,6 +157,7 @@ def load(
     if isinstance(source, SavedRun):
         source.check_layer(layer)
     loaded = kind(config, codec, layer)
+    loaded.input_encoding = given.get("data.encoding", "utf-8")
     try:
         loaded.model.load_state_dict(weights)
     except RuntimeError as error:

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import permutations
 from numbers import Integral
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from pcformer.console import printable
 Cell = str | int | float | None
 
 _LONGEST_RULE = 30  # Over a column of sentences, a full one would wrap.
+_MOST_CLASSES = 12  # A larger confusion matrix would not fit a terminal.
 _FORMULA = re.compile(r"\s*[=+\-@]|\t")
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])")
 _MARKDOWN_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
@@ -68,6 +70,23 @@ class Table:
     def of_figures(cls, figures: Mapping[str, Any], title: str = "") -> Self:
         """A name and a value on each row. Nested names are joined with dots."""
         return cls(["name", "value"], [[name, as_cell(value)] for name, value in flatten(figures).items()], title)
+
+    @classmethod
+    def of_metrics(cls, metrics: Mapping[str, Any], title: str = "") -> list[Self]:
+        """As `of_figures`, with a table of its own for a confusion matrix."""
+        numbers = cls.of_figures({name: metrics[name] for name in metrics if name != "confusion_matrix"}, title)
+        confusion = metrics.get("confusion_matrix")
+        return [numbers, cls.of_confusion(**confusion)] if confusion else [numbers]
+
+    @classmethod
+    def of_confusion(cls, labels: Sequence[str], counts: Sequence[Sequence[int]]) -> Self:
+        if len(labels) <= _MOST_CLASSES:
+            rows: list[list[Cell]] = [[label, *row] for label, row in zip(labels, counts, strict=True)]
+            return cls(["label \\ answer", *labels], rows, "Confusion matrix")
+        wrong = [(true, answer) for true, answer in permutations(range(len(labels)), 2) if counts[true][answer]]
+        wrong.sort(key=lambda cell: -counts[cell[0]][cell[1]])
+        rows = [[labels[true], labels[answer], counts[true][answer]] for true, answer in wrong[:_MOST_CLASSES]]
+        return cls(["label", "answer", "texts"], rows, "The commonest confusions")
 
     @classmethod
     def of_records(

@@ -12,8 +12,9 @@ from torch._functorch import config as functorch_config
 from torch.nn import functional as F
 
 from pcformer.config import Config
+from pcformer.console import warn
 from pcformer.data.batches import Batch, pad_rows, sorted_batches
-from pcformer.data.classification import ClassificationData, LabelledCodec
+from pcformer.data.classification import ClassificationData, LabelledCodec, TextOrPair, mention_cut
 from pcformer.data.module import Split
 from pcformer.errors import require
 from pcformer.model import Decoder, DecoderOutput
@@ -47,6 +48,8 @@ def on_sphere(like: Tensor, radius: Tensor, generator: torch.Generator) -> Tenso
 
 
 FREELB_PATH_IN_RADII = 1.5
+MAX_CONFUSED_CLASSES = 200
+"""With more, there is no confusion matrix."""
 
 
 class Classifier(TaskModel):
@@ -104,7 +107,15 @@ class Classifier(TaskModel):
         return F.cross_entropy(logits, batch.targets, ignore_index=IGNORE, reduction="sum", label_smoothing=smoothing)
 
     def metric_sums(self, output: DecoderOutput, batch: Batch) -> dict[str, Tensor]:
-        return {"accuracy": (self.read_out(output, batch).argmax(-1) == batch.targets).sum()}
+        answers, classes = self.read_out(output, batch).argmax(-1), self.head.out_features
+        # (B, classes) each. A row without a target is in no class.
+        true = batch.targets[:, None] == torch.arange(classes, device=answers.device)
+        answered = (F.one_hot(answers, classes) > 0) & true.any(1, keepdim=True)
+        sums = {"accuracy": (true & answered).sum(), "by_class": torch.stack([true, answered, true & answered]).sum(1)}
+        if classes <= MAX_CONFUSED_CLASSES:
+            with torch.autocast(answers.device.type, enabled=False):
+                sums["confusion"] = true.float().T @ answered.float()
+        return sums
 
     def _adversarial_losses(self, batch: Batch, vectors: Tensor, shift: Tensor, loss: Tensor) -> Iterator[Tensor]:
         """FreeLB (Zhu et al. 2020): the loss at each further point of a projected ascent on the embeddings."""
@@ -136,9 +147,14 @@ class ClassificationTask(Task[LabelledCodec, ClassificationData, Classifier]):
     purpose = "text classification"
     judged_by: ClassVar = {
         "accuracy": Metric("accuracy", higher_is_better=True),
+        "macro_f1": Metric("macro F1", higher_is_better=True, during_training=False),
         "loss": Metric("loss (nats per text)"),
     }
-    reads = *TEXT_SETTINGS, "data.text_column", "data.label_column", "data.minus_one_is_class", "model.defence."
+    reads = (
+        *TEXT_SETTINGS,
+        *("data.text_column", "data.pair_column", "data.label_column", "data.exact_labels", "data.minus_one_is_class"),
+        "model.defence.",
+    )
 
     @staticmethod
     def load_codec(folder: Path) -> LabelledCodec:
@@ -152,16 +168,33 @@ class ClassificationTask(Task[LabelledCodec, ClassificationData, Classifier]):
         return self.codec.labels
 
     def final_metrics(self, data: ClassificationData, split: Split, measurement: Measurement) -> Metrics:
-        return {"accuracy": None, "examples": measurement.targets}
+        """The baseline always answers the split's commonest label. F1 is averaged over the classes that occur."""
+        sums, labels, examples = measurement.task_sums, self.codec.labels, measurement.targets
+        true, answered, right = sums["by_class"]
+        accuracy, baseline = right.sum().item() / examples, true.max().item() / examples
+        if answered.count_nonzero() == 1 < true.count_nonzero():
+            doubt = f"the model answers {labels[answered.argmax()]:.40} for every text"
+        else:
+            doubt = "the model is no better than one answer for every text" * (accuracy <= baseline < 1)
+        if doubt:
+            warn(f"{doubt}: its accuracy is {accuracy:.3f}, and the majority baseline {baseline:.3f}. See macro_f1.")
+        confusion = {"labels": labels, "counts": sums["confusion"].long().tolist()} if "confusion" in sums else None
+        return {
+            "accuracy": accuracy,
+            "majority_baseline": baseline,
+            "macro_f1": (2 * right / (true + answered)).nanmean().item(),
+            "examples": examples,
+            "confusion_matrix": confusion,
+        }
 
     def samples(self, data: ClassificationData) -> list[dict[str, str]]:
         examples = data.examples("valid")
         texts, labels = zip(*examples[:: max(1, len(examples) // SAMPLES)][:SAMPLES], strict=True)
-        rows = zip(texts, labels, self.classify(texts), strict=True)
+        rows = zip(texts, labels, self._labels(self(texts)), strict=True)
         return [{"text": text[:500], "label": label, "prediction": prediction} for text, label, prediction in rows]
 
     @torch.no_grad()
-    def __call__(self, texts: Sequence[str]) -> Tensor:
+    def __call__(self, texts: Sequence[TextOrPair]) -> Tensor:
         """(texts, classes): the logits, on the CPU, in the order of `codec.labels`."""
         require(not isinstance(texts, str), "Pass a list of texts, not one string.")
         model, rows = self.model.eval(), self.codec.encode(texts, self.config.model.context)
@@ -171,9 +204,18 @@ class ClassificationTask(Task[LabelledCodec, ClassificationData, Classifier]):
             logits[chosen] = model.logits(Batch(inputs, torch.zeros_like(lengths), lengths).to(self.device)).cpu()
         return logits
 
-    def classify(self, texts: Sequence[str]) -> list[str]:
-        return [self.codec.labels[number] for number in self(texts).argmax(-1).tolist()]
+    def classify(self, texts: Sequence[TextOrPair]) -> list[str]:
+        return self._labels(self.probabilities(texts))
 
-    def batch(self, texts: Sequence[str], labels: Sequence[str] | None = None) -> Batch:
+    def probabilities(self, texts: Sequence[TextOrPair]) -> Tensor:
+        """(texts, classes). It says how many texts were cut."""
+        logits, context = self(texts), self.config.model.context
+        mention_cut([len(row) for row in self.codec.encode(texts, context)], context, "texts")
+        return logits.softmax(-1)
+
+    def _labels(self, scores: Tensor) -> list[str]:
+        return [self.codec.labels[number] for number in scores.argmax(-1).tolist()]
+
+    def batch(self, texts: Sequence[TextOrPair], labels: Sequence[str] | None = None) -> Batch:
         """The texts as the model reads them, on its device."""
         return self.codec.batch(texts, labels, self.config.model.context).to(self.device)

@@ -56,7 +56,8 @@ class Measurement:
 
     def metrics(self, predictor_penalty: float) -> dict[str, float]:
         """The task's means and, for a predictive model, free energy with the scores that it has to beat."""
-        metrics = {name: total.item() / self.targets for name, total in self.task_sums.items() if name != "targets"}
+        sums = {name: total for name, total in self.task_sums.items() if name != "targets" and not total.ndim}
+        metrics = {name: total.item() / self.targets for name, total in sums.items()}
         if "penalty" not in self.error_sums:
             return metrics
         energy = self._per_position("energy")

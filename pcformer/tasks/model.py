@@ -92,7 +92,10 @@ class TaskModel(nn.Module, ABC):
         return batch.inputs.new_ones(batch.inputs.shape[:2], dtype=torch.bool)
 
     def metric_sums(self, output: DecoderOutput, batch: Batch) -> dict[str, Tensor]:
-        """Further sums over targets, such as right answers. Evaluation reports their means under these names."""
+        """Further sums over targets, such as right answers. Evaluation reports their means under these names.
+
+        A sum that is no single number, such as a confusion matrix, is left to the task's `final_metrics`.
+        """
         return {}
 
     def propose(self, batch: Batch) -> Tensor:

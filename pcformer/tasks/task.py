@@ -66,6 +66,8 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
     """Which of the settings that only some tasks read this one does. A section's name ends in a dot."""
     units: ClassVar[type[Units] | None] = None
     """How a certificate cuts the data into independent units. None if the loss cannot be bounded."""
+    input_encoding = "utf-8"
+    """Of the files that are given to the trained model. `data.encoding` describes only those of its own splits."""
 
     def __init__(self, config: Config, codec: CodecT, layer: LayerClass = PredictiveDecoderLayer) -> None:
         self.config, self.codec = config, codec
@@ -137,12 +139,15 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
 
     def open_data(self, path: str | Path | None = None, split: Split = "valid") -> tuple[DataT, Split]:
         """A data module with this model's codec, and the split under which it offers `path`, if there is one."""
-        config = self.config
-        if path is not None:
-            require(path, "The path of the data is empty; name a file, or leave out --data.")
-            config, split = replace(config, data=replace(config.data, test=str(path))), "test"
-        module: Any = self.data_class(config, self.codec)
-        return module, split
+        module: Any = self.data_class(self.config_for(path), self.codec)
+        return module, split if path is None else "test"
+
+    def config_for(self, path: str | Path | None) -> Config:
+        """The settings under which the data at a path, if there is one, is the test split."""
+        if path is None:
+            return self.config
+        require(path, "The path of the data is empty; name a file, or leave out --data.")
+        return replace(self.config, data=replace(self.config.data, test=str(path), encoding=self.input_encoding))
 
     def flops_per_token(self, data: DataT) -> int:
         """Training FLOPs for each token that the decoder reads, on the batches of the first steps."""

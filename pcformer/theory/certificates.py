@@ -76,7 +76,7 @@ def certify_run(
     moved = {key: settings[key] for key in _DATA_LOCATIONS if key in settings}
     with results_folder(out, *_MARKS) as folder:
         evidence = from_run(task, source, data, options, moved)
-        checked = _units_to_check(task.config, evidence.kind, options, task.classes)
+        checked = _units_to_check(task.config_for(options.check), evidence.kind, options, task.classes)
         return _certify(evidence, checked, options, folder)
 
 

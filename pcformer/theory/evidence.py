@@ -91,7 +91,7 @@ def from_run(
     `moved` are settings that say where that data is now.
     """
     weights = sha256_of(run.weights)
-    source = units_of(task.config if data is None else override(task.config, {"data.test": data}))
+    source = units_of(task.config_for(data))
     kind = source.kind("test", options.unit)
     units = source.read("test", kind, options.block_size, task.classes)
     trained, unreadable = override(without_lost_cache(run.read_config()), moved), list[str]()
