@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
+import torch
 from lightning.pytorch import LightningDataModule
 
 from pcformer.config import Config
@@ -68,12 +70,11 @@ class TaskData(LightningDataModule, ABC, Generic[CodecT]):
         return min(self.config.train.batch_tokens, 8192)
 
     def step_batch(self, step: int, rank: int = 0, world_size: int = 1) -> StepBatch:
-        rows, accumulation = self.training_rows(step), self.config.train.accumulation
-        shares = np.array_split(rows, world_size * accumulation)[rank * accumulation : (rank + 1) * accumulation]
-        rng = np.random.default_rng([self.config.seed, step, rank])
-        batches = [
-            self.training_batch(s, rng) if len(s) else self.training_batch(rows[:1], rng).blank() for s in shares
-        ]
+        """The whole batch is built and then sliced, so that its noise, such as typos, does not depend on the layout."""
+        whole = self.training_batch(self.training_rows(step), np.random.default_rng([self.config.seed, step, 0]))
+        accumulation, rows = self.config.train.accumulation, torch.arange(len(whole.inputs))
+        shares = rows.tensor_split(world_size * accumulation)[rank * accumulation : (rank + 1) * accumulation]
+        batches = [whole.map(itemgetter(s)) if len(s) else whole.map(itemgetter(rows[:1])).blank() for s in shares]
         return StepBatch(step, batches)
 
     def setup(self, stage: str) -> None:
