@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from pcformer.config import Config, dump_config, expand_home, load_config
 from pcformer.config.reading import FORMAT_VERSION
 from pcformer.config.yaml_file import read_yaml_mapping
 from pcformer.console import say
 from pcformer.errors import UserError, require
-from pcformer.runs.files import PARTIAL_SUFFIX, read_json, to_json, write_text
+from pcformer.runs.files import PARTIAL_SUFFIX, acquire_lock, read_json, to_json, write_text
 
 Row = dict[str, float]
 
@@ -157,16 +157,13 @@ def is_unused(folder: Path) -> bool:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Be the only writer of a folder. The system frees the lock when the process dies, however it dies."""
-    lock = FileLock(folder / LOCK_NAME, timeout=0)
+    """Be the only writer of a folder."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        lock = acquire_lock(folder / LOCK_NAME, timeout=0)
     except Timeout:
         raise UserError(f"Another process is writing {folder}; wait for it, or choose another --out.") from None
     except OSError as error:
         raise UserError(f"Cannot write to {folder} ({error.strerror}); choose another --out.") from None
-    try:
+    with lock:
         yield
-    finally:
-        lock.release()

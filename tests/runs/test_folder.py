@@ -1,9 +1,14 @@
+import errno
+import fcntl
 import json
 import math
+import os
+import socket
 
 import pytest
 
 from pcformer.errors import UserError
+from pcformer.runs import files
 from pcformer.runs.files import replacing, to_json
 from pcformer.runs.folder import RunFolder, locked
 
@@ -52,3 +57,20 @@ def test_a_lock_has_one_holder_at_a_time(tmp_path):
     for _ in range(2):
         with locked(tmp_path / "new"), pytest.raises(UserError, match="Another process"), locked(tmp_path / "new"):
             pass
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+def test_without_flock_a_live_lock_holds_and_one_left_by_another_node_runs_out(tmp_path, monkeypatch, number):
+    def refuse(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr(files, "LEASE_SECONDS", 0.6)
+    with locked(tmp_path):
+        claim = (tmp_path / ".lock.lease").read_text()
+        with pytest.raises(UserError, match="Another process"), locked(tmp_path):
+            pass
+    assert socket.gethostname() in claim
+    (tmp_path / ".lock.lease").write_text(claim.replace(socket.gethostname(), "another-node"))
+    with locked(tmp_path):
+        assert "another-node" not in (tmp_path / ".lock.lease").read_text()
