@@ -1,5 +1,6 @@
 """Several processes: who starts them, how they agree, and FSDP2. Each function also works in a single process."""
 
+import math
 import multiprocessing
 import os
 import pickle
@@ -10,7 +11,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from copy import deepcopy
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
@@ -118,10 +119,19 @@ def find_cluster(config: TrainConfig) -> ClusterEnvironment:
     # A batch script has SLURM_NTASKS too, but only srun starts a step.
     srun_tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
     if TorchElasticEnvironment.detect():
-        _check_shape(config, "torchrun", int(os.environ["WORLD_SIZE"]), int(os.environ["GROUP_WORLD_SIZE"]))
+        processes, nodes = int(os.environ["WORLD_SIZE"]), int(os.environ["GROUP_WORLD_SIZE"])
+        _check_launch(config, "torchrun", processes, nodes, cure_for_gpus="Lower --nproc-per-node")
         return TorchElasticEnvironment()
     if srun_tasks > 1:
-        _check_shape(config, "srun", srun_tasks, int(os.environ["SLURM_STEP_NUM_NODES"]))
+        nodes = int(os.environ["SLURM_STEP_NUM_NODES"])
+        per_node = math.ceil(srun_tasks / nodes)
+        require(
+            os.environ.get("SLURM_NTASKS_PER_NODE") == str(per_node),
+            f"srun started {srun_tasks} tasks, and has to be told how many go on each node.\n"
+            f"Give it --nodes={nodes} --ntasks-per-node={per_node} in place of --ntasks.",
+        )
+        cure = f"Each task needs to see them all: use --gpus-per-node={per_node}, not --gpus-per-task or --gpu-bind"
+        _check_launch(config, "srun", srun_tasks, nodes, cure_for_gpus=cure)
         try:
             cluster = SLURMEnvironment(auto_requeue=False)
             cluster.validate_settings(config.devices, config.nodes)
@@ -132,11 +142,22 @@ def find_cluster(config: TrainConfig) -> ClusterEnvironment:
     return OneMachine()
 
 
-def _check_shape(config: TrainConfig, launcher: str, processes: int, nodes: int) -> None:
+def _check_launch(config: TrainConfig, launcher: str, processes: int, nodes: int, cure_for_gpus: str) -> None:
+    """First what no setting of ours can mend, so that one piece of advice never leads back to another."""
+    per_node, gpus = processes // nodes, torch.cuda.device_count() if config.accelerator in ("auto", "cuda") else 0
+    require(
+        processes % nodes == 0,
+        f"{launcher} started {processes} processes on {nodes} nodes; start the same number on each.",
+    )
+    require(
+        not 0 < gpus < per_node,
+        f"{launcher} started {per_node} processes on each node, but the number of GPUs that this one sees is {gpus}.\n"
+        f"{cure_for_gpus}.",
+    )
     require(
         (config.nodes, config.nodes * config.devices) == (nodes, processes),
         f"{launcher} started {processes} processes, but train.nodes is {config.nodes} and train.devices is "
-        f"{config.devices}.\nSet --train.nodes {nodes} --train.devices {processes // nodes}.",
+        f"{config.devices}.\nSet --train.nodes {nodes} --train.devices {per_node}.",
     )
 
 
@@ -207,7 +228,7 @@ class _Worker:
         self.rank, self.needs_script = rank, needs_script
         self.pipe, far_end = context.Pipe()
         self.process = context.Process(target=_serve, args=(far_end, rank, world_size, device_type, meeting))
-        with far_end, _quiet_start(needs_script):
+        with far_end, _blocking_signals(), nullcontext() if needs_script else _hiding_script():
             self.process.start()
 
     def hand_over(self, work: bytes) -> None:
@@ -238,7 +259,8 @@ def _serve(pipe: Connection, rank: int, world_size: int, device_type: str, meeti
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     for number in SIGNALS:  # Until the work listens to them, they are the first process's business.
         signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     try:
         work = pickle.loads(pipe.recv())
         pipe.send(None)
@@ -284,17 +306,24 @@ def _watching(team: list[_Worker]) -> Iterator[None]:
 
 
 @contextmanager
-def _quiet_start(needs_script: bool) -> Iterator[None]:
-    """A worker starts with signals blocked, and imports the user's script only if the work is defined there."""
-    resource_tracker.ensure_running()  # Starting it would unblock the signals.
-    script, mask = sys.modules["__main__"], signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+def _blocking_signals() -> Iterator[None]:
+    """A worker inherits the block, so that no signal ends it while it starts. Windows cannot block signals."""
+    with ExitStack() as cleanup:
+        if hasattr(signal, "pthread_sigmask"):
+            resource_tracker.ensure_running()  # Starting it would unblock the signals.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+            cleanup.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        yield
+
+
+@contextmanager
+def _hiding_script() -> Iterator[None]:
+    """A new process would import the user's script, and so run it again."""
+    script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
-        if not needs_script:
-            sys.modules["__main__"] = ModuleType("__main__")
         yield
     finally:
         sys.modules["__main__"] = script
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The devices: Lightning's trainer for them, what is known of them, and CUDA graphs."""
 
 import ctypes
+import gc
 import logging
 import platform
 import re
@@ -116,8 +117,8 @@ def explaining_out_of_memory() -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise RunStopped(
-            "Out of memory. Raise train.accumulation or set train.activation_checkpointing, which continue the same "
-            "run;\nor lower train.batch_tokens, model.context or model.width."
+            "Out of memory. Raise train.accumulation or set train.activation_checkpointing or, on one GPU, turn off "
+            "train.cuda_graph: these continue the same run.\nOr lower train.batch_tokens, model.context or model.width."
         ) from None
 
 
@@ -158,17 +159,22 @@ Update = Callable[[list[Batch], bool], None]
 
 
 class GraphedUpdate:
-    """Wraps an update that never waits for the GPU and leaves its results in tensors that outlive it."""
+    """Wraps an update that never waits for the GPU and leaves its results in tensors that outlive it.
+
+    Graphs keep their activations in a pool that ordinary steps cannot use, so each kind frees the other's memory first.
+    """
 
     def __init__(self, update: Update) -> None:
         self.update = update
         self.stream = torch.cuda.Stream()
-        self.pool = torch.cuda.graph_pool_handle()
+        self.with_proposals: bool | None = None
         self.sightings: Counter[Hashable] = Counter()
         self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Batch]]] = {}
 
     def __call__(self, batches: list[Batch], with_proposals: bool) -> None:
-        key = with_proposals, tuple(None if tensor is None else tensor.shape for batch in batches for tensor in batch)
+        if with_proposals != self.with_proposals:
+            self._start_stage(with_proposals)
+        key = tuple(None if tensor is None else tensor.shape for batch in batches for tensor in batch)
         self.sightings[key] += 1
         if key not in self.graphs and self.sightings[key] > EAGER_STEPS and len(self.graphs) < MAX_GRAPHS:
             self.graphs[key] = self._capture(batches, with_proposals)
@@ -181,7 +187,16 @@ class GraphedUpdate:
             self.update(batches, with_proposals)
         torch.cuda.current_stream().wait_stream(self.stream)
 
+    def _start_stage(self, with_proposals: bool) -> None:
+        """The curriculum has changed what a step does, so the graphs so far are of no more use."""
+        torch.cuda.synchronize()
+        self.graphs.clear()
+        self.sightings.clear()
+        _release_gpu_memory()
+        self.with_proposals, self.pool = with_proposals, torch.cuda.graph_pool_handle()
+
     def _capture(self, batches: list[Batch], with_proposals: bool) -> tuple[torch.cuda.CUDAGraph, list[Batch]]:
+        _release_gpu_memory()
         graph, slots = torch.cuda.CUDAGraph(), [batch.map(torch.clone) for batch in batches]
         with torch.cuda.graph(graph, pool=self.pool, stream=self.stream):
             self.update(slots, with_proposals)
@@ -194,3 +209,8 @@ class GraphedUpdate:
                 if target is not None and tensor is not None:
                     target.copy_(tensor)
         graph.replay()
+
+
+def _release_gpu_memory() -> None:
+    gc.collect()  # A cycle of references may still hold a step's tensors.
+    torch.cuda.empty_cache()

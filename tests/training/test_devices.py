@@ -12,6 +12,7 @@ import pcformer
 from benchmarks import forked
 from pcformer import RunStopped, UserError
 from pcformer.cli.main import main
+from pcformer.config import TrainConfig
 from pcformer.data.language import LanguageData
 from pcformer.errors import RunInterrupted
 from pcformer.training import distributed
@@ -241,6 +242,41 @@ def test_settings_that_do_not_match_the_launch_are_refused_at_once(tmp_path, mon
     with pytest.raises(UserError, match=message):
         run.fit()
     assert not run.path.exists()
+
+
+@pytest.mark.parametrize(
+    ("tasks", "per_node", "gpus", "advice"),
+    [
+        (16, None, 8, "--nodes=2 --ntasks-per-node=8 in place of --ntasks"),
+        (4, 8, 8, "--nodes=2 --ntasks-per-node=2 in place of --ntasks"),
+        (15, 8, 8, "start the same number on each"),
+        (16, 8, 1, "--gpus-per-node=8, not --gpus-per-task"),
+    ],
+)
+@pytest.mark.parametrize("devices", [1, 8])
+def test_a_launch_that_no_setting_can_mend_gets_advice_for_srun(monkeypatch, tasks, per_node, gpus, advice, devices):
+    env = srun_task(0, 0) | {"SLURM_NTASKS": str(tasks), "SLURM_STEP_NUM_TASKS": str(tasks)}
+    del env["SLURM_NTASKS_PER_NODE"]
+    monkeypatch.setattr(os, "environ", env | ({"SLURM_NTASKS_PER_NODE": str(per_node)} if per_node else {}))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    with pytest.raises(UserError, match=advice):
+        distributed.find_cluster(TrainConfig(nodes=2, devices=devices))
+
+
+def test_under_slurm_a_stray_checkpoint_of_lightnings_is_not_loaded(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "1")
+    monkeypatch.chdir(tmp_path)
+    Path("hpc_ckpt_1.ckpt").write_text("Opening this fails.")
+    assert Run(tmp_path).fit({"train.steps": 1})["step"] == 1
+
+
+def fit_as_on_windows(run):
+    del signal.pthread_sigmask
+    run.fit()
+
+
+def test_workers_start_where_signals_cannot_be_blocked(tmp_path):
+    succeed(fit_as_on_windows, Run(tmp_path, DDP | {"train.steps": 1}))
 
 
 def test_a_batch_script_without_srun_is_no_launcher(tmp_path, monkeypatch):

@@ -212,9 +212,12 @@ def test_a_rate_that_diverges_at_once_can_be_cured(run, uninterrupted):
 
 
 def test_out_of_memory_names_settings_that_continue_the_run(run):
-    with pytest.raises(RunStopped, match=r"Out of memory. Raise train.accumulation or set train.activation_check"):
+    with pytest.raises(RunStopped, match=r"Out of memory.*accumulation.*activation_checkpointing.*train.cuda_graph"):
         run.fit({}, After(4, lambda _: torch.empty(2**60, dtype=torch.uint8)))
-    assert run.fit({"train.accumulation": 4, "train.activation_checkpointing": True})["step"] == 6
+    assert (
+        run.fit({"train.accumulation": 4, "train.activation_checkpointing": True, "train.cuda_graph": False})["step"]
+        == 6
+    )
 
 
 def test_a_failed_compilation_is_explained_and_the_run_goes_on_without_it(run, monkeypatch):

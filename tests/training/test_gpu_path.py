@@ -1,6 +1,7 @@
 """What a GPU needs of a step: one compiled graph, and no waiting for the device. A processor can check both."""
 
 from functools import partial
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -9,9 +10,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pcformer
+from pcformer.data.batches import Batch
 from pcformer.data.translation import pair_batch
 from pcformer.runs.folder import RunFolder
 from pcformer.tasks.translation import TranslationModel
+from pcformer.training import hardware
 from pcformer.training.module import TrainingModule
 from tests.fixtures.make_runs import COMMON, TASKS
 from tests.support import CURRICULUM, tiny_config
@@ -142,6 +145,38 @@ def test_freelb_compiles_in_parts_and_gives_the_same_losses(tmp_path, monkeypatc
         for on in (True, False)
     )
     assert compiled == pytest.approx(eager, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("task", "settings"),
+    [
+        ("language", EVERY_OPTION | {"objective.label_smoothing": 0.1}),
+        ("translation", {"objective.label_smoothing": 0.1}),
+        ("classification", {"model.defence": {"language": 0.5, "freelb": 0.1, "typos": 0.2, "splits": 0.2}}),
+        ("frames", {}),
+    ],
+)
+def test_accumulation_changes_no_loss(task, settings, tmp_path):
+    """Dropout and scheduled sampling are off, since their draws follow the shape of a micro-batch."""
+    no_draws = {"model.dropout": 0, "curriculum.stages": [{"share": 1}], "train.precision": "float32"}
+    whole, split = (
+        training_losses(
+            task_config(task, tmp_path, settings | no_draws | {"train.accumulation": n, "out": tmp_path / str(n)})
+        )
+        for n in (1, 3)
+    )
+    assert split == pytest.approx(whole, abs=2e-5)
+
+
+def test_graphs_and_ordinary_steps_free_each_others_memory(monkeypatch):
+    events, cuda = [], MagicMock()
+    cuda.CUDAGraph = lambda: events.append("capture") or MagicMock()
+    cuda.empty_cache = lambda: events.append(f"free, keeping {len(update.graphs)}")
+    monkeypatch.setattr(hardware, "torch", MagicMock(cuda=cuda))
+    update = hardware.GraphedUpdate(lambda *_: events.append("step"))
+    for with_proposals in [False] * 4 + [True] * 4:
+        update([Batch(torch.ones(1), torch.ones(1))], with_proposals)
+    assert events == ["free, keeping 0", "step", "step", "free, keeping 0", "capture", "step"] * 2
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
