@@ -28,7 +28,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     For a few rows, the time goes into reading the weights, and MKL leaves most of that to one thread. As a batch of
     products, one for each block of outputs, every thread reads its own share.
     """
-    if _suits_onednn(x, weight):
+    if suits_onednn(x, weight):
         y = torch.ops.pcformer.linear(x.reshape(-1, x.shape[-1]), weight, bias)
         return y.view(*x.shape[:-1], -1)
     if not _is_thin(x, weight):
@@ -44,15 +44,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def product(a: Tensor, b: Tensor, scratch: Tensor | None = None) -> Tensor:
     """a @ b for two matrices or two stacks of them, outside autograd. It may be written over `scratch`."""
     if a.ndim == 3:
-        return torch.stack(list(map(product, a, b))) if _suits_onednn(a[0], b[0].T) else a @ b
-    if _suits_onednn(a, b.T):
+        return torch.stack(list(map(product, a, b))) if suits_onednn(a[0], b[0].T) else a @ b
+    if suits_onednn(a, b.T):
         return torch.ops.pcformer.linear(a, b.T, None)
     return a @ b if scratch is None else torch.mm(a, b, out=scratch[: len(a) * b.shape[1]].view(len(a), -1))
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """total += a @ b, where the total may be more precise than the factors."""
-    if total.dtype != a.dtype or _suits_onednn(a, b.T):
+    if total.dtype != a.dtype or suits_onednn(a, b.T):
         total += product(a, b)
     else:
         total.addmm_(a, b)
@@ -70,7 +70,7 @@ def _is_thin(x: Tensor, weight: Tensor) -> bool:
     )
 
 
-def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+def suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
         processor.PREFERS_ONEDNN
         and x.is_cpu

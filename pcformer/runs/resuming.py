@@ -38,6 +38,8 @@ def check_same_settings(folder: RunFolder, wanted: Config) -> None:
     allowed = set(CURES_FOR_DIVERGENCE if folder.diverged.exists() else ())
     if wanted.train.steps > stored.train.steps:
         allowed.add("train.steps")
+    if stored.train.precision == "auto" and not folder.summary.exists():  # The new machine may be slow at it.
+        allowed.add("train.precision")
     before = flatten(stored)
     changes = [
         f"{key} was {setting_text(before.get(key))} and is now {setting_text(value)}"

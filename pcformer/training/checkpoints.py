@@ -71,6 +71,8 @@ class TrainState:
     """The names of the user's classes for `task` and `data`, if any. None in a run of format 1, which did not say."""
     new_parts: list[str] = field(default_factory=list)
     """The parameters that a pretrained checkpoint did not supply."""
+    precision: str | None = None
+    """Of the products: what `train.precision` came to at the first start. None in a run of format 1."""
     step: int = 0
     tokens: int = 0
     train_seconds: float = 0.0

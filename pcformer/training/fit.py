@@ -46,6 +46,7 @@ from pcformer.training.hardware import (
     reuse_freed_memory,
 )
 from pcformer.training.module import TrainingModule
+from pcformer.training.precision import describe_products, settle_precision, use_precision
 
 
 def fit(
@@ -139,6 +140,7 @@ class _Job:
             with locked(folder.path):
                 if (start := start_run(self.config, folder, self.parts)) is None:
                     return self._already_finished()
+                settle_precision(start.module.config, start.module.state, device)
                 if start.module.step == 0:
                     self.parts.try_layer(start.module.config, device)
                 with self._explaining_failed_writes():
@@ -159,6 +161,7 @@ class _Job:
             start = start_run(self.config, self.folder, self.parts)
             if start is None or start.module.state.has_trained(self.config.train.steps):
                 return
+            settle_precision(start.module.config, start.module.state, trainer.strategy.root_device)
             early_end = self._train(trainer, start, stop)
             # A launcher needs the status. For our own workers, rank 0 speaks.
             if early_end and not isinstance(cluster, OneMachine):
@@ -168,6 +171,7 @@ class _Job:
         """Returns why the run cannot go on to its final evaluation, if it cannot."""
         module, failure = start.module, None
         module.observed = bool(self.callbacks)
+        use_precision(trainer, module.state.precision)
         if trainer.strategy.root_device.type == "cpu":
             reuse_freed_memory()
         callbacks = run_callbacks(module, self.folder, stop, self.callbacks, trainer.is_global_zero)
@@ -323,6 +327,7 @@ def announce(folder: RunFolder, start: Start, device: torch.device) -> None:
     config = start.module.config
     if config.log.progress:
         size, place = count_parameters(start.module.model), describe_devices(device, config.train)
+        place += f" with {describe_products(start.module.state.precision, device)}"
         say(f"{config.model.kind} {config.task} model, {size:,} parameters, on {place}, in {folder.path}")
     if start.module.step:
         say(f"Resuming from step {start.module.step}.")
@@ -363,6 +368,7 @@ def finish_run(start: Start, folder: RunFolder, device: torch.device) -> dict[st
         "own_classes": state.own_classes,
         "versions": _versions(),
         "device": describe_devices(device, config.train),
+        "precision": state.precision,
         "train_seconds": state.train_seconds,
         "wall_seconds": state.wall_seconds + time.perf_counter() - began,
     }

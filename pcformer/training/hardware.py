@@ -31,15 +31,12 @@ _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989,
 def build_trainer(config: TrainConfig, cluster: ClusterEnvironment, folder: Path) -> Trainer:
     """A trainer that runs steps, and leaves it to callbacks to say when to validate, log and save."""
     accelerator = default_device().type if config.accelerator == "auto" else config.accelerator
-    has_bf16 = accelerator == "cuda" and torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)
-    bf16 = config.precision == "bf16" or (config.precision == "auto" and has_bf16)
     try:
         trainer = Trainer(
             accelerator=accelerator,
             devices=config.devices,
             num_nodes=config.nodes,
             strategy=_strategy(config),
-            precision="bf16-mixed" if bf16 else "32-true",
             plugins=[cluster],
             # Under SLURM, Lightning resumes from any hpc_ckpt_N.ckpt in its root, by default the working folder.
             default_root_dir=folder,

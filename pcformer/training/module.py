@@ -201,14 +201,14 @@ class TrainingModule(LightningModule):
 
     def validation_step(self, batch: Batch | None) -> None:
         if batch is not None:
-            self.measurement.add(self.task.model, batch)
+            with self._outside_autocast():
+                self.measurement.add(self.task.model, batch)
 
     def on_validation_epoch_end(self) -> None:
         measurement = Measurement.merged(distributed.gathered(self.measurement.cpu()))
         metrics = measurement.metrics(self.config.objective.predictor_penalty) | {"targets": measurement.targets}
         metrics |= measurement.errors_by_layer()
-        with self.trainer.precision_plugin.forward_context():
-            metrics |= self.task.validation_metrics(self.data)
+        metrics |= self.task.validation_metrics(self.data)
         if self.model is not self.task.model:
             self.task.to("cpu")
         self.validation_metrics = {f"valid/{name}": value for name, value in metrics.items()}

@@ -13,6 +13,7 @@ from torch.optim.adamw import adamw
 
 from pcformer.config import Config, TrainConfig
 from pcformer.model import PredictiveDecoderLayer
+from pcformer.model.linear import product, suits_onednn
 from pcformer.training.distributed import local, local_part, whole
 
 ADAM_BETAS = (0.9, 0.95)
@@ -124,25 +125,28 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     x = matrices.bfloat16() if matrices.is_cuda and torch.cuda.is_bf16_supported(False) else matrices
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
     if x.dtype != torch.bfloat16 and x.shape[2] >= _OBLONG_FROM * x.shape[1]:
-        return _all_steps(x @ x.mT) @ x
+        return product(_all_steps(product(x, x.mT)), x)
     for _ in range(STEPS):
-        x = _polynomial(x @ x.mT) @ x
+        x = product(_polynomial(product(x, x.mT)), x)
     return x
 
 
 def _all_steps(gram: Tensor) -> Tensor:
     """The product of every step's P, from A <- P A P alone: all on the short side, but too inexact in bf16."""
-    product = step = _polynomial(gram)
+    steps = step = _polynomial(gram)
     for _ in range(STEPS - 1):
-        gram = step @ gram @ step
+        gram = product(product(step, gram), step)
         step = _polynomial(gram)
-        product = step @ product
-    return product
+        steps = product(step, steps)
+    return steps
 
 
 def _polynomial(gram: Tensor) -> Tensor:
     a, b, c = COEFFICIENTS
-    polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    if suits_onednn(gram[0], gram[0]):
+        polynomial = product(gram, gram).mul_(c).add_(gram, alpha=b)
+    else:
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
     polynomial.diagonal(dim1=1, dim2=2).add_(a)
     return polynomial
 
