@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pcformer.cli.command import Measures, OpensRun, flag
-from pcformer.config import DataConfig, expand_home, load_config
+from pcformer.config import expand_home, load_config
 from pcformer.config.paths import WITHHELD
 from pcformer.console import printable, say, warn
+from pcformer.data.labelled import read_texts
 from pcformer.data.readers.lines import decode_lines, read_lines
-from pcformer.data.readers.tables import is_table, read_table, text_column
 from pcformer.errors import require
 from pcformer.report.table import Table
 from pcformer.runs.files import to_json
@@ -89,7 +89,7 @@ class Evaluate(OpensRun, Measures):
         length = options.pop("rollout", None)
         rollout = [] if length is None else task.rollout(self.data, self.split, length, **periods)
         metrics = task.evaluate(self.data, self.split, **options)
-        tables = [Table.of_figures(metrics, self.data or {"valid": "Validation", "test": "Test"}[self.split])]
+        tables = Table.of_metrics(metrics, self.data or {"valid": "Validation", "test": "Test"}[self.split])
         if rollout:
             rows = [row | {"inject_every": row["inject_every"] or "never"} for row in rollout]
             tables.append(Table.of_records(rows, title="Rollout"))
@@ -175,7 +175,7 @@ class Translate(_AnswersLines):
         from pcformer.decoding.beam import Search
 
         search, task = Search(self.beam, self.length_penalty), self.load_run("translate")
-        for chunk in self.chunks(partial(read_lines, encoding=task.config.data.encoding), _CHUNK_SENTENCES, "sentence"):
+        for chunk in self.chunks(partial(read_lines, encoding=task.input_encoding), _CHUNK_SENTENCES, "sentence"):
             lines = task.translate(chunk, search.beam, search.length_penalty, self.max_tokens, self.whole_lines)
             print(*map(printable, lines), sep="\n", flush=True)
 
@@ -184,31 +184,26 @@ class Translate(_AnswersLines):
 class Classify(_AnswersLines):
     """Classify a file, line by line."""
 
-    settings = *OpensRun.settings, "data.text_column"
+    settings = *OpensRun.settings, "data.text_column", "data.pair_column"
 
     input: str | None = flag(None, metavar="FILE")
-    """one text on each line, or a table (default: standard input)"""
+    """a table, or on each line a text or a pair with a tab between (default: standard input)"""
     json: bool = False
     """for each text, print an object with the probabilities"""
 
     def execute(self) -> None:
         task = self.load_run("classify")
-        for chunk in self.chunks(partial(_texts, task.config.data), _CHUNK_TEXTS, "text"):
+        read = partial(read_texts, config=task.config.data, encoding=task.input_encoding, paired=task.codec.paired)
+        for chunk in self.chunks(read, _CHUNK_TEXTS, "pair of texts" if task.codec.paired else "text"):
             print(*self._lines(task, chunk), sep="\n", flush=True)
 
     def _lines(self, task: Any, texts: list[str]) -> Iterator[str]:
         """One line for each text. A blank text gets no label."""
-        for text, shares in zip(texts, task(texts).softmax(-1).tolist(), strict=True):
+        for text, shares in zip(texts, task.probabilities(texts).tolist(), strict=True):
             probabilities = dict(zip(task.codec.labels, shares, strict=True)) if text.strip() else {}
             label = max(probabilities, key=probabilities.__getitem__, default=None)
             answer = {"text": text, "label": label, "probabilities": probabilities}
             yield to_json(answer) if self.json else printable(label or "")
-
-
-def _texts(data: DataConfig, path: Path) -> Iterator[str]:
-    if is_table(path):
-        return (row.cells[0] for row in read_table(path, [text_column(data)], data.encoding))
-    return read_lines(path, data.encoding)
 
 
 @dataclass(kw_only=True)
@@ -251,7 +246,7 @@ class Surprise(OpensRun, Measures):
         if self.out:
             check_page_path(self.out)
         task = self.load_run("surprise")
-        text = _beginning(self.input, task.config.data.encoding, MAX_CHARACTERS + 1) if self.input else self.text
+        text = _beginning(self.input, task.input_encoding, MAX_CHARACTERS + 1) if self.input else self.text
         surprise = task.surprise(text)
         surprise.check_layer(depth)
         if self.json:

@@ -140,6 +140,9 @@ def _check_classes(counts: Counter[str], column: str) -> None:
         warn(
             f"these labels look like lists, but a text has one class, so each becomes its own: {' / '.join(lists):.200}"
         )
+    plain = Counter(map(_plain, counts))
+    if alike := [name for name in counts if plain[_plain(name)] > 1]:
+        warn(f"these labels are separate classes, but differ only in punctuation or letter forms: {listed(alike)}.")
     mostly_numbers = sum(counts[name] for name in numbers) >= 0.9 * rows
     odd = [name for name in counts if _is_placeholder(name, column) or (mostly_numbers and not _is_number(name))]
     if odd:
@@ -153,6 +156,10 @@ def _check_classes(counts: Counter[str], column: str) -> None:
 
 def _is_number(name: str) -> bool:
     return bool(_NUMBER.fullmatch(name.casefold().replace(",", ".")))
+
+
+def _plain(name: str) -> str:
+    return normalize("NFKC", name).rstrip(".,;:").strip("\"'")
 
 
 def _value(name: str) -> float:

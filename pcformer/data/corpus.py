@@ -31,7 +31,8 @@ class Corpus(Splits[TextT]):
             return self._given_tokenizer
         if self.config.tokenizer:
             return given_tokenizer(self.config.tokenizer)
-        return train_tokenizer(self.config, self.text("train").lines(), self.text("train").digest)
+        text = self.text("train")
+        return train_tokenizer(self.config, text.lines(), [text.digest, self.config.reading_version])
 
     @property
     def hashes(self) -> dict[str, str]:

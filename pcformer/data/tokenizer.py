@@ -9,7 +9,7 @@ import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -24,7 +24,7 @@ from pcformer.config import expand_home
 from pcformer.config.data import DataConfig
 from pcformer.console import say, warn
 from pcformer.data.cache import cached
-from pcformer.data.readers.lines import reading
+from pcformer.data.readers.files import reading
 from pcformer.errors import UserError, in_one_line, require
 from pcformer.runs.files import read_json, replacing, write_json, write_text
 from pcformer.threads import usable_cores
@@ -301,6 +301,7 @@ UNSPACED = re.compile("[\\u0e00-\\u109f\\u1780-\\u17ff\\u3000-\\u9fff\\uff00-\\u
 """A character of a script that puts no spaces between words: Thai, Lao, Tibetan, Burmese, Khmer, Chinese, Japanese."""
 _FULL_WIDTH_END = re.compile("[\\u3000-\\u9fff\\uff00-\\uff9f][\\u2019\\u201d]?$")
 # An ordinal, as in "am 3. Mai"; an ellipsis; a mark with no space after it, as in "System.Console".
+_ORDINARY_SPACE = re.compile(r"[^\S\u00a0\u2007\u2009\u202f\u3000]+")
 _DOUBTFUL_END = re.compile(r"(\b\d\d?\.\s*|\.\.\.\s*|[.!?])$")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])")
 
@@ -310,14 +311,26 @@ def spaced(sentence: str) -> str:
     return " ".join(["", *sentence.split()])
 
 
-def encode_sentences(tokenizer: Tokenizer, sentences: Iterable[str]) -> list[list[int]]:
+def typeset(sentence: str) -> str:
+    """As `spaced`, but a no-break, thin or ideographic space stays: it is part of how a language is written."""
+    return " ".join(["", *filter(None, _ORDINARY_SPACE.split(sentence.strip()))])
+
+
+def target_spacing(config: DataConfig) -> Callable[[str], str]:
+    """A translator reads all spaces alike, and writes each as its training data does."""
+    return spaced if config.reading_version == 1 else typeset
+
+
+def encode_sentences(
+    tokenizer: Tokenizer, sentences: Iterable[str], spacing: Callable[[str], str] = spaced
+) -> list[list[int]]:
     """Each sentence's tokens, and then the boundary."""
-    return [[*ids, tokenizer.boundary_id] for ids in tokenizer.encode_batch([spaced(one) for one in sentences])]
+    return [[*ids, tokenizer.boundary_id] for ids in tokenizer.encode_batch(list(map(spacing, sentences)))]
 
 
 def decode_sentence(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     """Always one line, whatever the tokens."""
-    return " ".join(tokenizer.whole_characters(ids).split())
+    return typeset(tokenizer.whole_characters(ids))[1:]
 
 
 def split_sentences(line: str, language: str) -> list[str]:

@@ -14,7 +14,7 @@ from pcformer.console import progress, say
 from pcformer.data.cache import cached
 from pcformer.data.readers.parallel import ParallelText
 from pcformer.data.readers.text import Text
-from pcformer.data.tokenizer import Tokenizer, encode_sentences
+from pcformer.data.tokenizer import Tokenizer, encode_sentences, target_spacing
 from pcformer.errors import require
 from pcformer.runs.files import read_json, write_json
 
@@ -37,7 +37,8 @@ def _cached_tokens(
                 lengths.write(np.fromiter(map(len, rows), LENGTH_TYPE).tobytes())
         write_json(entry / "counts.json", counts)
 
-    entry = cached(text.config, "tokens", [type(text).__name__, text.digest, tokenizer.digest], write)
+    key = [type(text).__name__, text.digest, text.config.reading_version, tokenizer.digest]
+    entry = cached(text.config, "tokens", key, write)
     ids, lengths = entry / "ids.bin", entry / "lengths.bin"
     damaged = f"The cached tokens in {entry} are damaged; delete that folder."
     require(ids.is_file() and lengths.is_file(), damaged)
@@ -157,5 +158,7 @@ def _encode_pairs(text: ParallelText, tokenizer: Tokenizer) -> Batches:
     pairs = iter(text)
     with progress("Tokenising", len(text)) as advance:
         while batch := list(islice(pairs, BATCH_PAIRS)):
-            yield encode_sentences(tokenizer, chain.from_iterable(batch))
+            sources = encode_sentences(tokenizer, (source for source, _ in batch))
+            targets = encode_sentences(tokenizer, (target for _, target in batch), target_spacing(text.config))
+            yield list(chain.from_iterable(zip(sources, targets, strict=True)))
             advance(len(batch))

@@ -120,10 +120,13 @@ def _add_curves(page: Page, curves: Curves) -> None:
 def _add_tables(page: Page, runs: list[History]) -> None:
     page.heading("Details")
     final = all(run.summary for run in runs)
-    validation = _side_by_side(runs, [run.validation() for run in runs], "Final metrics" if final else "Latest metrics")
+    metrics = [dict(run.validation()) for run in runs]
+    matrices = [each.pop("confusion_matrix", None) for each in metrics]
+    validation = _side_by_side(runs, metrics, "Final metrics" if final else "Latest metrics")
+    confusion = [Table.of_confusion(**matrices[0])] if len(runs) == 1 and matrices[0] else []
     shown = "valid", "samples", "labels"
     facts = [{key: value for key, value in run.summary.items() if key not in shown} for run in runs]
-    for table in validation, *(_samples(run, named=len(runs) > 1) for run in runs):
+    for table in validation, *confusion, *(_samples(run, named=len(runs) > 1) for run in runs):
         if table.rows:
             page.table(table)
     for table in _side_by_side(runs, facts, "Size, time and versions"), _settings(runs, "All settings"):

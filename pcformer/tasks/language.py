@@ -33,7 +33,7 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
         "loss": Metric("loss (nats per token)"),
         "bits_per_byte": Metric("bits per byte", during_training=False),
     }
-    reads = *TEXT_SETTINGS, "data.text_column", "model.tie_embeddings", "curriculum."
+    reads = *TEXT_SETTINGS, "data.text_column", "data.rows", "model.tie_embeddings", "curriculum."
 
     @staticmethod
     def load_codec(folder: Path) -> Tokenizer:

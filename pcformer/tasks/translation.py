@@ -22,6 +22,7 @@ from pcformer.data.tokenizer import (
     join_sentences,
     load_tokenizer,
     split_sentences,
+    target_spacing,
 )
 from pcformer.data.translation import TranslationData, pair_batch
 from pcformer.decoding.beam import Search, beam_search
@@ -141,7 +142,8 @@ class TranslationTask(Task[Tokenizer, TranslationData, TranslationModel]):
 
     def batch(self, sources: Sequence[str], targets: Sequence[str]) -> Batch:
         """These pairs as the model is trained on them, on the CPU."""
-        pairs = zip(encode_sentences(self.codec, sources), encode_sentences(self.codec, targets), strict=True)
+        wanted = encode_sentences(self.codec, targets, target_spacing(self.config.data))
+        pairs = zip(encode_sentences(self.codec, sources), wanted, strict=True)
         return pair_batch(pairs, self.codec.boundary_id, self.config.model.context)
 
     def final_metrics(self, data: TranslationData, split: Split, measurement: Measurement) -> Metrics:

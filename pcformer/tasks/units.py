@@ -21,9 +21,9 @@ from pcformer.data.classification import LabelledCodec
 from pcformer.data.corpus import TextCorpus
 from pcformer.data.labelled import Example, read_examples
 from pcformer.data.module import Codec
-from pcformer.data.readers.parallel import read_pairs, split_parts
+from pcformer.data.readers.parallel import mention_tables, read_pairs, split_parts
 from pcformer.data.readers.sources import Split, own_path, reading_config, split_files
-from pcformer.data.readers.tables import Column, pair_columns, read_table, text_column
+from pcformer.data.readers.tables import Column, mention_unused, open_table, pair_columns, table_rows, text_column
 from pcformer.data.readers.text import file_lines, is_text_table
 from pcformer.data.tokenizer import Tokenizer, given_tokenizer, spaced, train_tokenizer
 from pcformer.errors import require
@@ -131,8 +131,9 @@ class SentencePairs(Units):
     caveats = ("Each side is cut at model.context tokens. The bound says nothing about BLEU.",)
 
     def stream(self, split: Split) -> Iterator[Unit]:
-        data = reading_config(self.data, split)
-        yield from (Unit(*pair) for part in split_parts(self.data, split) for pair in read_pairs(part, data))
+        data, parts = reading_config(self.data, split), split_parts(self.data, split)
+        mention_tables(parts, data)
+        yield from (Unit(*pair) for part in parts for pair in read_pairs(part, data))
 
     def columns(self) -> list[Column]:
         return pair_columns(self.data)
@@ -227,6 +228,8 @@ class Passages(Units):
 
     def _read(self, split: Split, kind: str, block_size: int, classes: Sequence[str]) -> list[Unit]:
         files, data = TextCorpus(self.data).files(split), reading_config(self.data, split)
+        tables = (open_table(path, data.encoding) for path in files if is_text_table(path, data))
+        mention_unused(tables, [text_column(data)])
         return [Unit(text) for path in files for text in _cut(path, data, kind, block_size) if text.strip()]
 
 
@@ -257,7 +260,7 @@ def _blocks(text: str, size: int) -> Iterator[str]:
 def _documents(path: Path, data: DataConfig) -> Iterator[str]:
     if not is_text_table(path, data):
         return iter([_whole_text(path, data)])
-    rows = (row.cells[0] for row in read_table(path, [text_column(data)], data.encoding))
+    rows = (row.cells[0] for row in table_rows(open_table(path, data.encoding), [text_column(data)]))
     return (text.replace("\r\n", "\n").removesuffix("\n") + "\n" for text in rows if text.strip())
 
 

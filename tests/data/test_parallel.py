@@ -235,3 +235,10 @@ def test_only_a_line_that_is_too_long_is_cut_and_then_between_sentences(filtered
     short, blank, long = fitting_parts(filtered.codec, ["up. up.", " \t", "line 1 up up. line 2 up. " * 4], limit=16)
     assert (len(short), blank) == (1, [])
     assert [decode_sentence(filtered.codec, part) for part in long] == ["line 1 up up.", "line 2 up."] * 4
+
+
+@pytest.mark.parametrize(("version", "target"), [(2, "Oui\u202f! 10\u00a0km"), (1, "Oui ! 10 km")])
+def test_a_target_keeps_its_no_break_spaces(tmp_path, version, target):
+    prefix = write(tmp_path / "c", [("Yes!\t10\u00a0km", "\u00a0Oui\u202f! \t10\u00a0km")])
+    data = data_of(prefix, data__valid=str(prefix), data__reading_version=version)
+    assert texts(data, data.evaluation_batches("valid")) == [("Yes! 10 km", target)]

@@ -45,12 +45,57 @@ def test_scores_do_not_depend_on_the_batch(kind):
     torch.testing.assert_close(task(texts), torch.cat([task([text]) for text in texts]))
 
 
-def test_standard_input_is_utf8_whatever_the_training_files_were(tmp_path, capsys, monkeypatch):
-    config = config_of(tmp_path, {"data.encoding": "cp1252"})
+def test_an_encoding_belongs_to_the_files_that_it_was_given_for(tmp_path, capsys, monkeypatch):
+    content = "text,label\nnaïve,négatif\nfine,bon\n"
+    (tmp_path / "old.csv").write_text(content, encoding="cp1252")
+    (tmp_path / "new.csv").write_text(content, encoding="utf-8")
+    own = dict.fromkeys(["data.train", "data.valid"], tmp_path / "old.csv")
+    config = config_of(tmp_path, own | {"data.encoding": "cp1252"})
     pcformer.fit(config)
+    pcformer.export(config.out, tmp_path / "export")
+    assert "cp1252" not in (tmp_path / "export/config.yaml").read_text()
+    task, moved = (pcformer.load(config.out, "cpu", overrides=one) for one in ({}, {"data.test": tmp_path / "new.csv"}))
+    assert task.evaluate() == task.evaluate(tmp_path / "new.csv") == moved.evaluate(split="test")
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("naïve".encode())))
-    main(["classify", config.out, "--json"])
-    assert json.loads(capsys.readouterr().out)["text"] == "naïve"
+    for options in [], ["--input=new.csv"], ["--input=old.csv", "--data.encoding=cp1252"]:
+        capsys.readouterr()
+        main(["classify", config.out, "--json", *options])
+        assert json.loads(capsys.readouterr().out.splitlines()[0])["text"] == "naïve"
+
+
+def test_one_answer_for_every_text_is_shown_for_what_it_is(run, tmp_path, capsys):
+    good, bad = ([text for text, label in reviews(90, 2) if label == wanted] for wanted in ("Good", "Bad"))
+    task = pcformer.load(run, "cpu")
+    path = write_table(tmp_path / "new.tsv", [*((text, "Good") for text in good[:24]), (bad[0], "Bad")])
+    assert task.evaluate(path)["macro_f1"] == 1
+    assert "Warning" not in capsys.readouterr().err
+    task.model.head.bias.data[1] = 1e3
+    metrics = task.evaluate(path)
+    assert metrics["accuracy"] == metrics["majority_baseline"] == 0.96
+    assert metrics["macro_f1"] == pytest.approx((0 + 2 * 0.96 / 1.96) / 2)
+    assert metrics["confusion_matrix"] == {"labels": ["Bad", "Good"], "counts": [[0, 1], [0, 24]]}
+    assert "answers Good for every text" in capsys.readouterr().err
+    main(["evaluate", run, "--data", str(write_table(path, [(text, "Bad") for text in good[:3]]))])
+    assert [line.split() for line in capsys.readouterr().out.splitlines()[-2:]] == [
+        ["Bad", "0", "3"],
+        ["Good", "0", "0"],
+    ]
+
+
+def test_pairs_are_learned_from_both_texts(tmp_path, capsys, monkeypatch):
+    """Neither text alone says anything about whether the two are the same."""
+    rows = [(one, other, "same" if one == other else "other") for one in ("cat", "dog") for other in ("cat", "dog")]
+    path = tmp_path / "pairs.tsv"
+    path.write_text("".join("\t".join(row) + "\n" for row in [("question", "sentence", "label"), *rows * 8]))
+    config = config_of(tmp_path, {"data.train": path, "data.valid": path, "train.steps": 60, "train.lr": 0.02})
+    assert pcformer.fit(config)["valid"]["accuracy"] == 1
+    assert pcformer.load(config.out, "cpu").classify([("cat", "dog"), ("dog", "dog")]) == ["other", "same"]
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"cat\tcat\n\ndog\tcat\n")))
+    capsys.readouterr()
+    main(["classify", config.out])
+    main(["classify", config.out, "--input", str(path)])
+    assert capsys.readouterr().out.splitlines() == ["same", "", "other", *(label for *_, label in rows * 8)]
 
 
 def test_classify_prints_a_line_for_each_line(run, tmp_path, capsys, monkeypatch):

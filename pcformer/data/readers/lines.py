@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import IO
 
 from pcformer.config import expand_home
-from pcformer.data.readers.files import format_of, open_file, reading  # noqa: F401
+from pcformer.data.readers.files import format_of, open_file
 from pcformer.errors import UserError
 
 MAX_LINE_LENGTH = 10_000_000

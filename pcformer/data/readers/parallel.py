@@ -39,7 +39,7 @@ from pcformer.data.readers.tables import (
     pair_columns,
     table_rows,
 )
-from pcformer.data.tokenizer import spaced
+from pcformer.data.tokenizer import spaced, target_spacing
 from pcformer.errors import UserError, require
 from pcformer.runs.files import read_json, write_json
 
@@ -87,6 +87,11 @@ def read_pairs(part: Part, config: DataConfig) -> Iterator[Pair]:
     if len(part) == 2:
         return _aligned_lines(*part, encoding=config.encoding)
     return ((row.cells[0], row.cells[1]) for row in table_rows(_table(part, config), pair_columns(config)))
+
+
+def mention_tables(parts: list[Part], config: DataConfig) -> None:
+    """What `read_pairs` leaves out or assumes."""
+    mention_unused((_table(part, config) for part in parts if len(part) == 1), pair_columns(config))
 
 
 def _table(part: Part, config: DataConfig) -> TableFile:
@@ -183,7 +188,7 @@ class ParallelText:
         files_digest = digest_of_files(chain(*parts))
         key = [files_digest, [format_of(path) for path in chain(*parts)], config.encoding, config.source, config.target]
         entry = cached(config, "parallel", key, lambda entry: _survey(parts, config, entry))
-        mention_unused((_table(part, config) for part in parts if len(part) == 1), pair_columns(config))
+        mention_tables(parts, config)
         source_hashes = np.load(entry / "sources.npy", mmap_mode="r")
         return cls(config, parts, files_digest, source_hashes, **read_json(entry / "text.json"))
 
@@ -200,7 +205,8 @@ class ParallelText:
 
     def lines(self) -> Iterator[str]:
         """Both sides of each pair, as the tokenizer sees them."""
-        return map(spaced, chain.from_iterable(self))
+        spacing = target_spacing(self.config)
+        return chain.from_iterable((spaced(source), spacing(target)) for source, target in self)
 
     def hold_out(self) -> tuple[Self, Self]:
         """The pairs to train on, and those of `data.holdout` of the distinct sources. No source is in both."""
