@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from filelock import AcquireReturnProxy, BaseFileLock, FileLock, Timeout
+from filelock import AcquireReturnProxy, Timeout
 
 from pcformer.config import DataConfig, expand_home
 from pcformer.console import say
 from pcformer.data.readers.files import reading
 from pcformer.errors import UserError
-from pcformer.runs.files import PARTIAL_SUFFIX
+from pcformer.runs.files import PARTIAL_SUFFIX, acquire_lock
 
 FORMAT_VERSION = 1  # Raise it whenever the same key would give other contents.
 
@@ -29,7 +29,7 @@ def cached(config: DataConfig, kind: str, key: Any, build: Callable[[Path], None
     try:
         if not entry.is_dir():
             entry.parent.mkdir(parents=True, exist_ok=True)
-            with _wait_for(FileLock(entry.with_suffix(".lock"))):
+            with _wait_for(entry.with_suffix(".lock")):
                 if not entry.is_dir():
                     _build(entry, build)
     except OSError as error:
@@ -57,12 +57,12 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _wait_for(lock: BaseFileLock) -> AcquireReturnProxy:
+def _wait_for(lock: Path) -> AcquireReturnProxy:
     try:
-        return lock.acquire(timeout=2)
+        return acquire_lock(lock, timeout=2)
     except Timeout:
         say("Waiting for another job that is preparing the same data.")
-        return lock.acquire()
+        return acquire_lock(lock)
 
 
 def _build(entry: Path, build: Callable[[Path], None]) -> None:

@@ -188,8 +188,8 @@ class _Worker:
 def _death(exit_code: int) -> str:
     if exit_code >= 0:
         return f"Its process exited with status {exit_code}."
-    hint = " If memory ran out, lower --workers." if -exit_code == signal.SIGKILL else ""
-    return f"Its process died of {signal.Signals(-exit_code).name}.{hint}"
+    name = signal.Signals(-exit_code).name  # Windows has no signal.SIGKILL.
+    return f"Its process died of {name}." + (" If memory ran out, lower --workers." if name == "SIGKILL" else "")
 
 
 def _serve(connection: Connection, place: Place) -> None:

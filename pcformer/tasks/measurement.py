@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from pcformer.data.batches import Batch
 from pcformer.model import DecoderOutput, ErrorTrace
+from pcformer.model.error_path import FreeEnergy
 from pcformer.tasks.model import TaskModel
 
 
@@ -61,7 +62,8 @@ class Measurement:
         if "penalty" not in self.error_sums:
             return metrics
         energy = self._per_position("energy")
-        means = {"free_energy": energy + predictor_penalty * self._per_position("penalty")} | self._squared_errors()
+        free = FreeEnergy(self.error_sums["energy"], self.error_sums["positions"], self._per_position("penalty").mean())
+        means = {"free_energy": free.mean(predictor_penalty)} | self._squared_errors()
         means["effective_rank"] = _effective_rank(self._covariance())
         if "scaled_error" in self.error_sums:
             means["calibration"] = self._per_position("scaled_error")

@@ -21,7 +21,7 @@ from rich.table import Column
 
 from pcformer.config import Config
 from pcformer.console import console, say, warn
-from pcformer.errors import RunStopped, require
+from pcformer.errors import RunStopped, UserError, require
 from pcformer.loading.run import save_weights
 from pcformer.runs.files import write_text
 from pcformer.runs.folder import Row, RunFolder
@@ -48,8 +48,8 @@ def run_callbacks(
         Stopper(module, stop),
         ValidationSchedule(module),
         DivergenceGuard(module, folder),
-        throughput,
         *displays,
+        throughput,  # Its clock starts once wandb has.
         MetricsLogger(module, folder, throughput, displays),
         Checkpointer(module, folder, throughput, users),
     ]
@@ -209,14 +209,15 @@ class Throughput(RunCallback):
     def on_train_start(self, *_: Any) -> None:
         self.peak = peak_flops(self.module.device)
         self.flops_per_token = self.peak and self.module.task.flops_per_token(self.module.data)
-        self.tokens_at_start, self.step, self.clock = self.state.tokens, self.state.step, time.perf_counter()
+        self.tokens_at_start, self.steps_in_lap, self.clock = self.state.tokens, 0, time.perf_counter()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        self.steps_in_lap += 1
         if not any(self.due(trainer)):
             return
         state, tokens, seconds = self.state, self.tokens_at_start + int(self.module.tally.tokens), self.lap()
-        speed, self.seconds_per_step = (tokens - state.tokens) / seconds, seconds / (state.step - self.step)
-        state.tokens, self.step = tokens, state.step
+        speed, self.seconds_per_step = (tokens - state.tokens) / seconds, seconds / self.steps_in_lap
+        state.tokens, self.steps_in_lap = tokens, 0
         state.train_seconds += seconds
         self.metrics = {"tokens": tokens, "train_seconds": state.train_seconds, "tokens_per_second": speed}
         if self.peak and self.flops_per_token:
@@ -290,6 +291,10 @@ class Checkpointer(Writer):
         for callback in self.users:
             if saved := self.state.callbacks.get(callback.state_key):
                 callback.load_state_dict(saved)
+
+    def on_load_checkpoint(self, trainer: Trainer, *_: Any) -> None:
+        """OnExceptionCheckpoint, for one, makes Lightning load a file unasked."""
+        raise UserError(f"A callback would replace the run's own state with {trainer.ckpt_path}; delete that file.")
 
     def after_step(self, trainer: Trainer, due: Due) -> None:
         if not (due.validation or due.checkpoint):
@@ -382,7 +387,7 @@ class WandbTracker(Display):
                 write_text(self.folder.wandb_id, uuid.uuid4().hex)
             self.run = wandb.init(
                 id=self.folder.wandb_id.read_text(),
-                resume="allow" if log.wandb == "online" else None,
+                resume="allow",  # Offline too, or syncing a later start would erase the curves of the earlier ones.
                 mode=log.wandb,
                 project=log.wandb_project,
                 group=log.wandb_group,

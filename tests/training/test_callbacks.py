@@ -3,7 +3,7 @@
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, ModelSummary
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, ModelSummary, OnExceptionCheckpoint
 
 import pcformer
 from pcformer import PredictiveDecoderLayer, RunStopped, UserError
@@ -11,7 +11,7 @@ from pcformer.data.language import LanguageData
 from pcformer.errors import RunInterrupted
 from pcformer.tasks.language import LanguageTask
 from tests.support import tiny_config
-from tests.training.runs import After, Run, ask_to_stop, never_satisfied, terminate
+from tests.training.runs import After, Crash, Run, ask_to_stop, crash, never_satisfied, terminate
 
 EVERY_SECOND = {"train.steps": 9, "train.eval_every": 2, "train.checkpoint_every": 100}
 
@@ -75,6 +75,14 @@ def test_a_callback_sees_every_validation_and_changes_nothing(tmp_path):
     run.fit({}, Watcher(), EarlyStopping("train/loss"))
     assert seen == [(step, pytest.approx(loss)) for step, loss in zip((3, 6), run.column("valid/loss"), strict=True)]
     assert run.outcome() == alone.outcome()
+
+
+def test_no_callback_puts_a_file_in_place_of_the_runs_own_state(tmp_path):
+    run = Run(tmp_path)
+    with pytest.raises(Crash):
+        run.fit({}, OnExceptionCheckpoint(tmp_path), After(4, crash))
+    with pytest.raises(UserError, match=r"own state with .*on_exception\.ckpt"):
+        run.fit({}, OnExceptionCheckpoint(tmp_path))
 
 
 class MyLayer(PredictiveDecoderLayer):

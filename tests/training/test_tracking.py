@@ -44,8 +44,10 @@ def test_an_offline_run_holds_every_curve_under_one_id_across_a_resume(tmp_path,
     rows = [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in items} for items in histories]
     assert [row["train/free_energy"] for row in rows] == run.column("train/free_energy")
     assert [{key: row[key] for key in row if not key.startswith("_")} for row in rows] == run.metrics.read()
-    starts = [(record.run.run_id, record.run.run_group) for record in logged if record.HasField("run")]
-    assert starts == [(run.wandb_id.read_text(), "twins")] * 2
+    starts = [
+        (record.run.run_id, record.run.run_group, record.run.resume) for record in logged if record.HasField("run")
+    ]
+    assert starts == [(run.wandb_id.read_text(), "twins", True)] * 2
     assert "wandb" not in capfd.readouterr().err.replace(str(tmp_path), "")
 
 
