@@ -106,6 +106,8 @@ class ModelConfig:
     1024."""
     kv_heads: int | None = None
     """The number of key and value heads, for grouped attention. By default one for each head."""
+    head_dim: int | None = None
+    """The width of each head. By default width / heads."""
     ffn_ratio: float = 3.0
     """The feed-forward width as a multiple of the width. A twin's decoder is widened from there."""
     ffn_width: int | None = None
@@ -122,10 +124,20 @@ class ModelConfig:
     """Added to the variance in each normalisation."""
     bias: bool = False
     """Give projections and layer norms a bias."""
+    qkv_bias: bool = False
+    """Give queries, keys and values a bias even without `model.bias`, as Qwen2 does."""
+    parallel_ffn: bool = False
+    """The feed-forward network reads the layer's input, not attention's output, as in GPT-NeoX."""
     positions: Literal["rotary", "sinusoidal", "learned", "none"] = "rotary"
     """The position encoding."""
     rotary_base: float = 10000.0
     """The base of the rotary frequencies."""
+    rotary_share: float = 1.0
+    """The share of each head's channels that are rotated."""
+    rotary_scaling: float = 1.0
+    """Llama 3's RoPE scaling: the long wavelengths are stretched by this factor."""
+    rotary_scaling_range: list[float] = field(default_factory=lambda: [2048.0, 8192.0])
+    """The wavelengths, in positions, at which that stretching begins and at which it is full."""
     qk_norm: bool = True
     """Normalise queries and keys."""
     tie_embeddings: bool = True
@@ -135,7 +147,7 @@ class ModelConfig:
     dropout: float = 0.0
     """Dropout on the embedding and on each branch that joins the residual stream."""
     pretrained: str | None = None
-    """Start from a GPT-2 or Llama checkpoint (a hub name or a folder), or from a run folder. Its shape and
+    """Start from a published checkpoint (a hub name or a folder), or from a run folder. Its shape and
     tokenizer replace the ones set here."""
     layer: dict[str, Any] = field(default_factory=dict)
     """The settings that a layer of your own declares."""
@@ -144,9 +156,15 @@ class ModelConfig:
     defence: DefenceConfig = field(default_factory=DefenceConfig)
 
     def __post_init__(self) -> None:
-        checks.at_least(1, self, "model.", "width", "layers", "heads", "kv_heads", "ffn_width", "encoder_layers")
+        checks.at_least(
+            1, self, "model.", "width", "layers", "heads", "kv_heads", "head_dim", "ffn_width", "encoder_layers"
+        )
         checks.at_least(2, self, "model.", "context")
         checks.positive(self, "model.", "ffn_ratio", "encoder_ffn_ratio", "norm_eps", "rotary_base")
+        checks.positive(self, "model.", "rotary_share", "rotary_scaling", "rotary_scaling_range")
+        checks.share(self, "model.", "rotary_share")
+        ends = self.rotary_scaling_range
+        require(len(ends) == 2 and ends[0] < ends[1], "model.rotary_scaling_range takes two rising wavelengths.")
         checks.share_below_one(self, "model.", "dropout")
         if not self.pretrained:
             self.check_shape()
@@ -154,7 +172,7 @@ class ModelConfig:
     def check_shape(self) -> None:
         """That the sizes fit each other. With `pretrained`, this waits until the source's shape has been adopted."""
         require(
-            self.width % self.heads == 0,
+            self.head_dim or self.width % self.heads == 0,
             f"model.width {self.width} is not divisible by model.heads {self.heads}; change one of them.",
         )
         require(
@@ -162,8 +180,8 @@ class ModelConfig:
             f"model.heads {self.heads} is not divisible by model.kv_heads {self.kv_heads}; change one of them.",
         )
         require(
-            self.positions != "rotary" or self.head_width % 2 == 0,
-            f"Rotary positions need an even model.width / model.heads, not {self.head_width}.",
+            self.positions != "rotary" or (self.rotary_width and self.rotary_width % 2 == 0),
+            f"Rotary positions need an even model.width / model.heads (times rotary_share), not {self.rotary_width}.",
         )
         require(self.error_width <= self.width, f"model.predictive.error_width exceeds model.width {self.width}.")
         require(
@@ -182,7 +200,11 @@ class ModelConfig:
 
     @property
     def head_width(self) -> int:
-        return self.width // self.heads
+        return self.head_dim or self.width // self.heads
+
+    @property
+    def rotary_width(self) -> int:
+        return int(self.head_width * self.rotary_share)
 
     @property
     def own_ffn_width(self) -> int:

@@ -56,7 +56,8 @@ class PredictiveDecoderLayer(nn.Module):
         h, trace = self._attend_and_predict(x, span, state)
         if self.cross_attention is not None:
             h = h + self._dropout(self.cross_attention(self._source_query(h, trace), span, state))
-        y = h + self._dropout(self.ffn(self.ffn_norm(h), None if trace is None else trace.signal))
+        normed = self.ffn_norm(x if self.config.parallel_ffn else h)
+        y = h + self._dropout(self.ffn(normed, None if trace is None else trace.signal))
         return (y if trace is None or trace.correction is None else y + trace.correction), trace
 
     def start(self, source: Source | None = None) -> LayerState:

@@ -1,5 +1,6 @@
 """The parts of an ordinary Transformer: norms, position encodings, attention and the feed-forward network."""
 
+import math
 from functools import partial
 
 import torch
@@ -43,10 +44,9 @@ class Positions(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.kind = config.positions
-        width = config.head_width if self.kind == "rotary" else config.width
-        self.register_buffer(
-            "frequencies", config.rotary_base ** -(torch.arange(0, width, 2) / width), persistent=False
-        )
+        width = config.rotary_width if self.kind == "rotary" else config.width
+        frequencies = config.rotary_base ** -(torch.arange(0, width, 2) / width)
+        self.register_buffer("frequencies", _stretched(frequencies, config), persistent=False)
         self.table = nn.Embedding(config.context, config.width) if self.kind == "learned" else None
         if self.table is not None:
             nn.init.normal_(self.table.weight, std=0.02)
@@ -70,8 +70,16 @@ class Positions(nn.Module):
         return Rotation(*(_materialised(table) if torch.compiler.is_compiling() else table).chunk(2, -2))
 
 
+def _stretched(frequencies: Tensor, config: ModelConfig) -> Tensor:
+    """Llama 3's RoPE scaling: high frequencies stay, low ones are divided by the factor, and those between blend."""
+    high, low = (2 * math.pi / wavelength for wavelength in config.rotary_scaling_range)
+    return (frequencies / config.rotary_scaling).lerp(frequencies, ((frequencies - low) / (high - low)).clamp(0, 1))
+
+
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    """Turn channels i and i + E / 2 of (B, T, H, E) as one complex number."""
+    """Turn channels i and i + E / 2 of (B, T, H, E) as one complex number. Channels beyond the rotation's stay."""
+    if (width := 2 * rotation.cos.shape[-1]) < x.shape[-1]:
+        return torch.cat([rotate(x[..., :width], rotation), x[..., width:]], -1)
     halves = x.unflatten(-1, (2, -1))
     return torch.addcmul(halves * rotation.cos, halves.flip(-2), rotation.signed_sin).flatten(-2)
 
@@ -99,10 +107,11 @@ class Attention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.head_width = config.head_width
+        self.query_width = config.heads * config.head_width
         self.kv_width = (config.kv_heads or config.heads) * config.head_width
         self.query_norm = build_norm(config, config.head_width) if config.qk_norm else None
         self.key_norm = build_norm(config, config.head_width) if config.qk_norm else None
-        self.output = Linear(config.width, config.width, config.bias)
+        self.output = Linear(self.query_width, config.width, config.bias)
 
     def heads(self, x: Tensor, norm: nn.Module | None = None, rotation: Rotation | None = None) -> Tensor:
         """(B, T, H E) -> (B, H, T, E), normalised and rotated on request."""
@@ -117,10 +126,12 @@ class Attention(nn.Module):
 class SelfAttention(Attention):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.query_key_value = Linear(config.width, config.width + 2 * self.kv_width, config.bias)
+        self.query_key_value = Linear(
+            config.width, self.query_width + 2 * self.kv_width, config.bias or config.qkv_bias
+        )
 
     def project(self, x: Tensor, span: ForwardContext) -> tuple[Tensor, Tensor, Tensor]:
-        queries, keys, values = self.query_key_value(x).split([x.shape[-1], self.kv_width, self.kv_width], -1)
+        queries, keys, values = self.query_key_value(x).split([self.query_width, self.kv_width, self.kv_width], -1)
         return (
             self.heads(queries, self.query_norm, span.rotation),
             self.heads(keys, self.key_norm, span.rotation),
@@ -139,7 +150,7 @@ class CrossAttention(Attention):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.query = Linear(config.width, config.width, config.bias)
+        self.query = Linear(config.width, self.query_width, config.bias)
         self.key_value = Linear(config.width, 2 * self.kv_width, config.bias)
 
     def project_source(self, source_states: Tensor | None) -> tuple[Tensor, Tensor]:

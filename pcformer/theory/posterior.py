@@ -127,8 +127,8 @@ class Layout:
         roles, names = projection[1].split("_"), [head_name(name, head) for head in range(heads)]
         self.pieces += [Piece(layer, module, head, self.head_types[head], role) for role in roles for head in names]
         # Heads that share keys and values own equal parts of them.
-        kv_width = (self.config.kv_heads or heads) * self.config.head_width
-        widths = [kv_width if role in ("key", "value") else self.config.width for role in roles]
+        kv_heads = self.config.kv_heads or heads
+        widths = [(kv_heads if role in ("key", "value") else heads) * self.config.head_width for role in roles]
         owners = torch.cat([first + n * heads + torch.arange(width) * heads // width for n, width in enumerate(widths)])
         return (owners if roles == ["output"] or len(shape) == 1 else owners[:, None]).expand(shape)
 

@@ -13,17 +13,28 @@ VOCABULARY = 280
 END = "<|endoftext|>"
 TURN_END = "<|end_of_turn|>"
 CHAT = [{"role": "user", "content": "the fox sees"}]
+_SIZES = {
+    "hidden_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 40,
+    "max_position_embeddings": 32,
+}
+_LLAMA = _SIZES | {"num_key_value_heads": 2, "rope_theta": 500.0}
 SHAPES = {
     "gpt2": {"n_embd": 24, "n_layer": 2, "n_head": 4, "n_positions": 32},
-    "llama": {
-        "hidden_size": 24,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "intermediate_size": 40,
-        "max_position_embeddings": 32,
-        "rope_theta": 500.0,
-    },
+    "gpt_neox": _SIZES | {"num_attention_heads": 3, "rotary_pct": 0.5, "rotary_emb_base": 50},
+    "llama": _LLAMA,
+    "qwen2": _LLAMA,
+    "qwen3": _LLAMA | {"head_dim": 8},
+}
+# Of the three wavelengths, 6, 50 and 396, one stays, one is blended and one is stretched.
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 0.25,
+    "high_freq_factor": 2.0,
+    "original_max_position_embeddings": 16,
 }
 
 

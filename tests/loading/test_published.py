@@ -11,7 +11,7 @@ import pcformer
 from pcformer.cli.main import main
 from pcformer.console import printable
 from pcformer.data.tokenizer import REPLACEMENT
-from pcformer.decoding.sampling import Sampling
+from pcformer.decoding.sampling import Sampling, generate_ids
 from pcformer.errors import UserError
 from pcformer.loading.families import FAMILIES
 from pcformer.loading.families.llama import Llama
@@ -21,6 +21,7 @@ from pcformer.tasks.translation import TranslationTask
 from tests.loading.checkpoints import (
     CHAT,
     END,
+    LLAMA3_ROPE,
     SHAPES,
     TURN_END,
     VOCABULARY,
@@ -51,6 +52,12 @@ EVERY_PATH = {
         ("gpt2", {"tie_word_embeddings": False, "vocab_size": VOCABULARY + 40}, {}),
         ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4, "rms_norm_eps": 0.1}, {}),
         ("llama", {"attention_bias": True, "mlp_bias": True}, {"model.kind": "plain"}),
+        ("llama", {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 500.0}}, {}),
+        ("llama", {"head_dim": 4}, {}),
+        ("qwen2", {"tie_word_embeddings": True}, {}),
+        ("qwen3", {}, {"model.predictive.memory": "recall"}),
+        ("gpt_neox", {}, {"model.predictive.memory": "recall"}),
+        ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "gelu_fast"}, {"model.kind": "plain"}),
     ],
 )
 def test_logits_start_as_those_of_transformers(tmp_path, family, variant, settings):
@@ -104,7 +111,7 @@ def test_a_prompt_gets_the_start_token_only_if_the_tokenizer_adds_it(llama, tmp_
     ("family", "change", "named"),
     [
         ("gpt2", {"model_type": "bert"}, "a bert model"),
-        ("llama", {"model_type": "mistral"}, "a mistral model"),
+        ("llama", {"model_type": "mistral"}, "a mistral model; pcformer loads gpt2, gpt_neox, llama, qwen2, qwen3"),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "its own code"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantised"),
         (
@@ -119,7 +126,8 @@ def test_a_prompt_gets_the_start_token_only_if_the_tokenizer_adds_it(llama, tmp_
         ),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
-        ("llama", {"head_dim": 8}, "head_dim 8"),
+        ("llama", {"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window"),
+        ("llama", {"model_type": "qwen3", "attention_bias": True}, "attention_bias"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act gelu"),
         ("llama", {"attention_bias": True}, "mlp_bias"),
         ("llama", {"tie_word_embeddings": True}, "tie_word_embeddings"),
@@ -178,6 +186,9 @@ def test_a_published_model_opens_as_it_is_and_its_family_gives_it_back(tmp_path,
     theirs, ours = save_checkpoint(tmp_path, family), pcformer.load(tmp_path, "cpu")
     assert count_parameters(ours.model) == count_parameters(theirs)
     assert_same_logits(logits_of(ours.model, some_ids()), theirs(some_ids()).logits)
+    prompt = torch.tensor([ours.codec.prompt_ids("the fox")])
+    greedy = theirs.generate(prompt, max_new_tokens=6, do_sample=False, eos_token_id=None)[0, prompt.shape[1] :]
+    assert generate_ids(ours.model.decoder, ours.model.vocabulary, prompt.tolist(), 6, Sampling(0)) == [greedy.tolist()]
 
     settings = FAMILIES[family].their_settings(ours.config.model)
     config = AutoConfig.for_model(family, vocab_size=VOCABULARY, max_position_embeddings=32, **settings)

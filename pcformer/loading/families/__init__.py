@@ -2,6 +2,7 @@
 
 from pcformer.loading.families.family import Family
 from pcformer.loading.families.gpt2 import GPT2
-from pcformer.loading.families.llama import Llama
+from pcformer.loading.families.gpt_neox import GPTNeoX
+from pcformer.loading.families.llama import Llama, Qwen2, Qwen3
 
-FAMILIES: dict[str, Family] = {family.model_type: family for family in (GPT2(), Llama())}
+FAMILIES: dict[str, Family] = {family.model_type: family for family in (GPT2(), GPTNeoX(), Llama(), Qwen2(), Qwen3())}

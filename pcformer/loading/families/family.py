@@ -1,5 +1,6 @@
 """A checkpoint family: its settings, weights and tokenizer, from `transformers` to us and back."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import count, takewhile
@@ -16,8 +17,9 @@ Weights = dict[str, Tensor]
 Settings = dict[str, Any]
 
 SHAPE = (
-    *("width", "layers", "heads", "kv_heads", "activation", "norm", "norm_eps", "bias"),
-    *("positions", "rotary_base", "qk_norm", "tie_embeddings", "scale_embeddings"),
+    *("width", "layers", "heads", "kv_heads", "head_dim", "activation", "norm", "norm_eps", "bias", "qkv_bias"),
+    *("positions", "rotary_base", "rotary_share", "rotary_scaling", "rotary_scaling_range"),
+    *("parallel_ffn", "qk_norm", "tie_embeddings", "scale_embeddings"),
 )
 """The settings under `model` that trained weights dictate, besides the feed-forward width."""
 ENCODER_SHAPE = "encoder_layers", "encoder_ffn_ratio"
@@ -131,6 +133,25 @@ class Family(ABC):
 
     def write_tokenizer(self, ours: JsonTokenizer) -> Any:
         return ours.for_transformers()
+
+    def rotary_settings(self, config: Any) -> Settings:
+        """For a family with RoPE."""
+        rope = config.rope_parameters
+        self.require("rope_scaling", rope["rope_type"], "default", "llama3")
+        settings = {"rotary_base": float(rope["rope_theta"]), "rotary_share": rope.get("partial_rotary_factor", 1.0)}
+        if rope["rope_type"] == "default":
+            return settings
+        ends = [rope["original_max_position_embeddings"] / rope[f"{end}_freq_factor"] for end in ("high", "low")]
+        return settings | {"rotary_scaling": float(rope["factor"]), "rotary_scaling_range": ends}
+
+    def their_rotary_settings(self, model: ModelConfig) -> Settings:
+        rope: Settings = {"rope_type": "default", "rope_theta": model.rotary_base}
+        if model.rotary_scaling != 1:
+            short, long = model.rotary_scaling_range
+            whole = math.ceil(long)
+            rope |= {"rope_type": "llama3", "factor": model.rotary_scaling, "original_max_position_embeddings": whole}
+            rope |= {"low_freq_factor": whole / long, "high_freq_factor": whole / short}
+        return {"rope_parameters": rope}
 
     def require(self, name: str, value: Any, *supported: Any) -> None:
         require(
