@@ -3,8 +3,9 @@
 import sys
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Iterator
-from dataclasses import KW_ONLY, asdict, dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from inspect import signature
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
@@ -20,15 +21,7 @@ from pcformer.report.table import Table
 from pcformer.runs.files import to_json
 from pcformer.runs.folder import RunFolder
 
-_TASKS_OF_OPTION = {
-    "stride": ["language"],
-    "rollout": ["language", "frames"],
-    "beam": ["translation"],
-    "length_penalty": ["translation"],
-    "max_tokens": ["translation"],
-    "whole_lines": ["translation"],
-    "hypotheses": ["translation"],
-}
+_OPTIONS_OF_SOME_TASKS = "stride", "rollout", "beam", "length_penalty", "max_tokens", "whole_lines", "hypotheses"
 _CHUNK_SENTENCES = 10_000
 _CHUNK_TEXTS = 2000
 
@@ -73,7 +66,7 @@ class Evaluate(OpensRun, Measures):
 
     def execute(self) -> None:
         require(self.rollout is not None or self.inject_every is None, "--inject_every needs --rollout.")
-        options = {name: value for name in _TASKS_OF_OPTION if (value := getattr(self, name)) is not None}
+        options = {name: value for name in _OPTIONS_OF_SOME_TASKS if (value := getattr(self, name)) is not None}
         if self.hypotheses is not None:
             for name in options:
                 require(name == "hypotheses", f"--{name} does not apply to ready translations; leave it out.")
@@ -82,7 +75,8 @@ class Evaluate(OpensRun, Measures):
             return
         task = self.load_run()
         for name in options:
-            require(task.config.task in _TASKS_OF_OPTION[name], f"--{name} does not apply to a {task.config.task} run.")
+            taken = name in signature(task.evaluate).parameters or (name == "rollout" and hasattr(task, name))
+            require(taken, f"--{name} does not apply to a {task.config.task} run.")
         if self.data is None:
             self._check_own_data(task)
         periods = {"inject_every": self.inject_every} if self.inject_every else {}
@@ -222,54 +216,18 @@ class Surprise(OpensRun, Measures):
     depth: int | None = None
     """show only the layer at this depth, counted from 0, as --layer N does too (default: the mean of all)"""
     out: Path | None = flag(None, metavar="FILE")
-    """also write an .html page or, for frames, an image"""
+    """also write an .html page, or the curve as a .pdf or .png"""
 
     def execute(self) -> None:
-        from pcformer.loading.run import open_model
+        from pcformer.report.surprise import check_plot_path
 
         require(self.input or self.text is not None, "One of the arguments --input --text is required.")
         if self.layer and self.layer.removeprefix("-").isdecimal():
             require(self.depth is None, "Give --depth or --layer N, not both.")
             self.layer, self.depth = None, int(self.layer)
-        if open_model(self.run).config.task == "frames":
-            self._along_frames(self.depth)
-        else:
-            self._along_text(self.depth)
-        if self.out:
-            say(f"Wrote {self.out}")
-
-    def _along_text(self, depth: int | None) -> None:
-        from pcformer.report.page import check_page_path
-        from pcformer.report.surprise import MAX_CHARACTERS, show_surprise, write_surprise
-
-        require(self.sequence is None, "--sequence applies to a frames run only.")
-        if self.out:
-            check_page_path(self.out)
-        task = self.load_run("surprise")
-        text = _beginning(self.input, task.input_encoding, MAX_CHARACTERS + 1) if self.input else self.text
-        surprise = task.surprise(text)
-        surprise.check_layer(depth)
-        if self.json:
-            print(to_json(asdict(surprise)))
-        else:
-            show_surprise(surprise, depth)
-        if self.out:
-            write_surprise(surprise, self.out)
-
-    def _along_frames(self, depth: int | None) -> None:
-        from pcformer.report.frame_surprise import check_plot_path, show_frame_surprise, write_frame_surprise
-
-        require(self.input, f"{self.run} is a frames run and reads no text; give it --input FILE.")
         if self.out:
             check_plot_path(self.out)
-        surprise = self.load_run().surprise(self.input, self.sequence)
-        if self.json:
-            print(to_json(surprise.as_json(depth)))
-        else:
-            show_frame_surprise(surprise, depth)
+        report = self.load_run("surprise_report").surprise_report(self.input, self.text, self.sequence)
+        report.present(self.depth, self.json, self.out)
         if self.out:
-            write_frame_surprise(surprise, self.out, depth)
-
-
-def _beginning(path: Path, encoding: str, characters: int) -> str:
-    return "".join(islice(chain.from_iterable(f"{line}\n" for line in read_lines(path, encoding)), characters))
+            say(f"Wrote {self.out}")

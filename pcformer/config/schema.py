@@ -8,8 +8,6 @@ from pcformer.config.model import ModelConfig
 from pcformer.config.training import CurriculumConfig, LogConfig, ObjectiveConfig, TrainConfig
 from pcformer.errors import require
 
-TaskName = str
-
 
 @dataclass(kw_only=True)
 class Config:

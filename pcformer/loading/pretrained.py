@@ -39,7 +39,7 @@ def resolved(config: Config) -> Config:
 
 def data_for(source: Source, config: Config, kind: type[Task], given: TaskData | None = None) -> TaskData:
     """The task's data module with the source's codec, or the user's own once it is seen to have the same tokenizer."""
-    codec = kind.inherited_codec(source.tokenizer, source.codec)
+    codec = kind.inherited_codec(config, source.tokenizer, source.codec)
     if given is None:
         return kind.data_class(config, codec)
     given.config = replace(given.config, model=config.model)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -25,7 +26,7 @@ from pcformer.model.custom import find_layer, layer_name
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
 from pcformer.runs.files import replacing
 from pcformer.runs.folder import RunFolder
-from pcformer.tasks import Task, task_class
+from pcformer.tasks import Task, settings, task_class
 
 TaskT = TypeVar("TaskT", bound=Task)
 Device = str | torch.device | None
@@ -162,6 +163,8 @@ def load(
         loaded.model.load_state_dict(weights)
     except RuntimeError as error:
         raise UserError(f"The model in {run} does not fit the settings: {in_one_line(error):.200}") from None
+    unused = chain(loaded.unused_settings(), settings.unused_once_trained())
+    settings.warn_of_unused(settings.changed_settings(config, source.config), unused)
     decoder, drift = loaded.model.eval().decoder, config.model.drift
     decoder.control_drift(drift)
     if (drift.gain != 1 or drift.reset_above) and any(path.drift.reference.isinf() for path in decoder.error_paths):

@@ -11,7 +11,6 @@ from pcformer.errors import require
 from pcformer.report.figures import Chart, Series, lines
 from pcformer.report.page import Page
 from pcformer.report.surprise import SURPRISAL, error_name, write_page_or_image
-from pcformer.report.surprise import check_plot_path as check_plot_path
 from pcformer.report.table import Cell, Table, format_cell
 from pcformer.runs.files import to_json
 

@@ -25,7 +25,8 @@ from pcformer.model.transformer import Standardiser, full_precision
 from pcformer.model.vocabulary import IGNORE, Vocabulary
 from pcformer.tasks.measurement import Measurement
 from pcformer.tasks.model import Counts, Losses, TaskModel
-from pcformer.tasks.task import TEXT_SETTINGS, Metric, Metrics, Task
+from pcformer.tasks.settings import TEXT_SETTINGS
+from pcformer.tasks.task import Metric, Metrics, Task
 from pcformer.tasks.units import LabelledTexts
 
 _TINY = 1e-30

@@ -38,6 +38,7 @@ from pcformer.report.frame_surprise import FrameSurprise
 from pcformer.report.surprise import SurpriseReport
 from pcformer.tasks.measurement import Measurement, layer_errors
 from pcformer.tasks.model import TaskModel
+from pcformer.tasks.settings import Unused
 from pcformer.tasks.task import Metric, Metrics, Task
 
 MIN_VARIANCE = 1e-4
@@ -124,9 +125,20 @@ class FramesTask(Task[FrameCodec, FramesData, FramesModel]):
     reads = "data.frames.", "curriculum."
 
     @classmethod
-    def inherited_codec(cls, tokenizer: Tokenizer | None, codec: Codec | None) -> Codec | None:
+    def inherited_codec(cls, config: Config, tokenizer: Tokenizer | None, codec: Codec | None) -> Codec | None:
         """From a model of text only the decoder carries over, and the data makes its own codec."""
-        return codec if isinstance(codec, FrameCodec) else None
+        if not isinstance(codec, FrameCodec):
+            return None
+        theirs, ours = [stream.name for stream in codec.streams if not stream.predicted], config.data.frames
+        named = ",".join(theirs) or "null"
+        require(
+            ours.observed is None or set(ours.observed_names) == set(theirs),
+            f"{config.model.pretrained} was trained with data.frames.observed {named}, and its weights depend on that; "
+            "leave the setting out, or train without model.pretrained.",
+        )
+        if theirs and ours.observed is None:
+            say(f"As in {config.model.pretrained}, data.frames.observed is {named}.")
+        return codec
 
     @staticmethod
     def load_codec(folder: Path) -> FrameCodec:
@@ -134,6 +146,11 @@ class FramesTask(Task[FrameCodec, FramesData, FramesModel]):
 
     def build_model(self, layer: LayerClass) -> FramesModel:
         return FramesModel(self.config, self.codec, layer)
+
+    def unused_settings(self, data: FramesData | None = None) -> Unused:
+        yield from super().unused_settings(data)
+        if not self.codec.sample_rate:
+            yield ("data.frames.mel_bands", "data.frames.window_ms", "data.frames.hop_ms"), "the data is not sound"
 
     def final_metrics(self, data: FramesData, split: Split, measurement: Measurement) -> Metrics:
         return {"frames": measurement.targets, "sequences": len(data.recordings(split))}

@@ -1,8 +1,9 @@
 """Language modelling."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 import numpy as np
 import torch
@@ -10,15 +11,18 @@ import torch
 from pcformer.console import warn
 from pcformer.data.language import LanguageData
 from pcformer.data.module import Split
+from pcformer.data.readers.lines import read_lines
+from pcformer.data.readers.tables import is_table
 from pcformer.data.tokenizer import Tokenizer, load_tokenizer
 from pcformer.decoding.sampling import PROMPT_TOKENS, Sampling, roll_out, sample_steps
 from pcformer.decoding.text import TextStream
 from pcformer.errors import require
 from pcformer.model.decoder import LayerClass
-from pcformer.report.surprise import MAX_CHARACTERS, Surprise
+from pcformer.report.surprise import MAX_CHARACTERS, Surprise, SurpriseReport, TextSurprise
 from pcformer.tasks.measurement import Measurement, layer_errors
 from pcformer.tasks.model import TokenModel
-from pcformer.tasks.task import TEXT_SETTINGS, Metric, Metrics, Task
+from pcformer.tasks.settings import TEXT_SETTINGS, Unused
+from pcformer.tasks.task import Metric, Metrics, Task
 from pcformer.tasks.units import Passages
 
 ROLLOUT_ROWS = 32
@@ -41,6 +45,13 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
 
     def build_model(self, layer: LayerClass) -> TokenModel:
         return TokenModel(self.config, self.codec.vocab_size, layer)
+
+    def unused_settings(self, data: LanguageData | None = None) -> Unused:
+        yield from super().unused_settings(data)
+        if isinstance(data, LanguageData) and (self.config.data.text_column or self.config.data.rows != "auto"):
+            files = (path for split in get_args(Split) if data.has(split) for path in data.corpus.files(split))
+            if not any(map(is_table, files)):
+                yield ("data.text_column", "data.rows"), "the data is plain text and no table"
 
     def evaluate(self, data: str | Path | None = None, split: Split = "valid", stride: int | None = None) -> Metrics:
         """Score each token once, in windows `stride` tokens apart. By default the windows do not overlap."""
@@ -100,24 +111,36 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
                 return
             yield text.add(token)
 
-    @torch.inference_mode()
     def surprise(self, text: str) -> Surprise:
         """Each token's prediction error in each layer, and its surprisal in nats."""
+        return Surprise.joined(list(self.surprise_parts(text)))
+
+    @torch.inference_mode()
+    def surprise_parts(self, text: str) -> Iterator[Surprise]:
+        """The same, one batch of windows at a time."""
         require(text, "The text is empty.")
         require(len(text) <= MAX_CHARACTERS, f"The text has over {MAX_CHARACTERS:,} characters; give a part of it.")
-        ids, model, errors, surprisal = [self.codec.boundary_id, *self.codec.encode(text)], self.model.eval(), [], []
+        ids, model = self.codec.encode(text), self.model.eval()
+        pieces = iter(self.codec.pieces(ids))
         # A token's error arises when it is read, so a further token makes the last one an input too.
-        extended = np.array([*ids, ids[-1]])
+        extended = np.array([self.codec.boundary_id, *ids, ids[-1]])
         # The windows overlap by at least the horizon, so that only the text's first tokens lack a prediction.
         context, horizon = self.config.model.context, self.config.model.predictive.horizon
+        waiting: list[float] = []  # A token's surprisal is known one position before its error.
         for batch in self.open_data()[0].sliding_windows(extended, min(context // 2, context - horizon)):
             batch = batch.to(self.device)
             output, fresh = model.decode(batch), model.measured_positions(batch)
-            errors.append(layer_errors(output)[:, fresh])
-            surprisal.append(model.vocabulary.token_losses(output.hidden, batch.targets)[fresh])
-        return Surprise(
-            self.codec.pieces(ids[1:]), torch.cat(errors, 1)[:, 1:].tolist(), torch.cat(surprisal)[:-1].tolist()
-        )
+            errors = layer_errors(output)[:, fresh][:, 0 if waiting else 1 :]
+            *surprisal, last = waiting + model.vocabulary.token_losses(output.hidden, batch.targets)[fresh].tolist()
+            waiting = [last]
+            yield Surprise(list(islice(pieces, len(surprisal))), errors.tolist(), surprisal)
+
+    def surprise_report(self, path: Path | None, text: str | None, sequence: int | None) -> SurpriseReport:
+        require(sequence is None, "--sequence applies to a frames run only.")
+        if path is not None:
+            characters = chain.from_iterable(f"{line}\n" for line in read_lines(path, self.input_encoding))
+            text = "".join(islice(characters, MAX_CHARACTERS + 1))
+        return TextSurprise(self.surprise_parts(text or ""))
 
     def rollout(
         self,

@@ -1,21 +1,22 @@
 """A task: a model together with all that it takes to feed it, measure it and use it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
 
-from pcformer.config import Config, DriftConfig, ModelConfig
+from pcformer.config import Config
 from pcformer.config.model import DefenceConfig
-from pcformer.console import progress, warn
+from pcformer.console import progress
 from pcformer.data.batches import Batch
 from pcformer.data.module import Codec, CodecT, Split, TaskData
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.errors import require
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
+from pcformer.tasks import settings
 from pcformer.tasks.measurement import Measurement
 from pcformer.tasks.model import TaskModel
 from pcformer.tasks.units import Units
@@ -26,12 +27,6 @@ DataT = TypeVar("DataT", bound=TaskData)
 Metrics = dict[str, Any]
 
 FLOPS_STEPS = 16
-
-TEXT_SETTINGS = (
-    *("data.hub", "data.subset", "data.revision", "data.encoding", "data.tokenizer", "data.vocab_size"),
-    *("model.scale_embeddings", "objective.label_smoothing"),
-)
-"""What every task that reads text has in its `reads`."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +58,7 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
     judged_by: ClassVar[Mapping[str, Metric]] = {"loss": Metric("loss")}
     """The metrics that can rank runs. The first is the default, and `loss` is always among them."""
     reads: ClassVar[tuple[str, ...]] = ()
-    """Which of the settings that only some tasks read this one does. A section's name ends in a dot."""
+    """Which of `settings.PER_TASK` it reads. A user who sets another is told that it has no effect."""
     units: ClassVar[type[Units] | None] = None
     """How a certificate cuts the data into independent units. None if the loss cannot be bounded."""
     input_encoding = "utf-8"
@@ -71,8 +66,6 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
 
     def __init__(self, config: Config, codec: CodecT, layer: LayerClass = PredictiveDecoderLayer) -> None:
         self.config, self.codec = config, codec
-        for setting, reason in _idle_drift_settings(config.model):
-            warn(f"{setting} has no effect, since {reason}.")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.seed)
             self.model = self.build_model(layer)
@@ -98,7 +91,7 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
         )
 
     @classmethod
-    def inherited_codec(cls, tokenizer: Tokenizer | None, codec: Codec | None) -> Codec | None:
+    def inherited_codec(cls, config: Config, tokenizer: Tokenizer | None, codec: Codec | None) -> Codec | None:
         """What the data module is given of `model.pretrained`: of its tokenizer and, if it is a run, its codec."""
         return tokenizer if "data.tokenizer" in cls.reads else None
 
@@ -106,6 +99,18 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
     def facts(cls, config: Config) -> dict[str, str]:
         """What a model card says of the run beside its settings. No local path, and no text from the corpus."""
         return {}
+
+    def unused_settings(self, data: DataT | None = None) -> settings.Unused:
+        """The settings that have no effect on this run; with its data module, also given what its files are."""
+        config = self.config
+        yield from settings.unused_by_task(config, self.reads)
+        yield from settings.unused_by_model(config, keeps_standardiser=bool(self.classes))
+        yield from settings.unused_by_data(config)
+        yield from settings.unused_in_training(config)
+
+    def warn_of_unused(self, asked: Config, data: DataT | None = None) -> None:
+        """Name each setting that the user has changed in vain."""
+        settings.warn_of_unused(settings.changed_settings(asked), self.unused_settings(data))
 
     def final_metrics(self, data: DataT, split: Split, measurement: Measurement) -> Metrics:
         """The metrics that users of this task expect beside the loss, given a measurement of the whole split."""
@@ -172,14 +177,3 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
         means = measurement.metrics(self.config.objective.predictor_penalty)
         # A twin has no free energy, but every task's result has the key.
         return {"loss": None, "free_energy": None} | self.final_metrics(data, split, measurement) | means
-
-
-def _idle_drift_settings(model: ModelConfig) -> Iterator[tuple[str, str]]:
-    """Each with its reason. They are not refused, since the variants of a comparison share their settings."""
-    drift = model.drift
-    if model.kind == "plain" and drift != DriftConfig():
-        yield "model.drift", "a plain model has no prediction error"
-    elif (drift.reset_every or drift.reset_above) and model.predictive.memory != "average":
-        yield "resetting the memory", f"model.predictive.memory is {model.predictive.memory}, not average"
-    elif drift.reset_every and drift.reset_every >= model.context:
-        yield "model.drift.reset_every", f"the memory starts anew within model.context {model.context}"

@@ -29,10 +29,12 @@ from pcformer.decoding.beam import Search, beam_search
 from pcformer.errors import require
 from pcformer.model import DecoderOutput, Encoder, Source
 from pcformer.model.decoder import LayerClass
+from pcformer.model.flops import stack_flops
 from pcformer.tasks.bleu import bleu_metrics, score_hypotheses, translation_metrics
 from pcformer.tasks.measurement import Measurement
 from pcformer.tasks.model import TokenModel
-from pcformer.tasks.task import TEXT_SETTINGS, Metric, Metrics, Task
+from pcformer.tasks.settings import TEXT_SETTINGS
+from pcformer.tasks.task import Metric, Metrics, Task
 from pcformer.tasks.units import SentencePairs
 
 VALIDATION_PAIRS = 512
@@ -78,6 +80,10 @@ class TranslationModel(TokenModel):
         assert batch.source is not None and batch.source_lengths is not None  # noqa: PT018
         source = self.encode(batch.source, batch.source_lengths)
         return self.decoder(self.vocabulary.embedding(batch.inputs), batch.lengths, source=source)
+
+    def flops(self, batch: Batch) -> float:
+        assert batch.source_lengths is not None
+        return super().flops(batch) + stack_flops(self.encoder, batch.source_lengths, causal=False)
 
 
 class TranslationTask(Task[Tokenizer, TranslationData, TranslationModel]):

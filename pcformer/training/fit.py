@@ -251,6 +251,7 @@ def _afresh(asked: Config, parts: Parts) -> Start:
     data.prepare()
     task = parts.task(config, data.codec, parts.layer)
     state = TrainState(config.train.steps, data.hashes, layer_name(parts.layer), parts.own_classes(config))
+    rank_zero_only(task.warn_of_unused)(asked, data)
     if source is not None:
         state.new_parts = inherit(source, task, data)
         for notice in notices(source, asked, task, state.new_parts):

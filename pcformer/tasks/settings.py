@@ -1,0 +1,121 @@
+"""Which settings have no effect, given the task and the other settings.
+
+They are named and not refused, since a recipe or the variants of a comparison share their settings.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from pcformer.config import Config, flatten
+from pcformer.console import warn
+
+TEXT_SETTINGS = (
+    *("data.hub", "data.subset", "data.revision", "data.encoding", "data.tokenizer", "data.vocab_size"),
+    *("model.scale_embeddings", "objective.label_smoothing"),
+)
+"""What every task that reads text has in its `reads`."""
+PER_TASK = (
+    *TEXT_SETTINGS,
+    *("data.text_column", "data.rows", "data.pair_column", "data.label_column", "data.exact_labels"),
+    *("data.minus_one_is_class", "data.source", "data.target", "data.max_length_ratio", "data.frames."),
+    *("model.encoder_layers", "model.encoder_ffn_ratio", "model.tie_embeddings", "model.predictive.query"),
+    *("model.defence.", "curriculum.anchor_every", "curriculum.passes"),
+)
+"""The settings that a task reads only if its `reads` says so. A section's name ends in a dot."""
+
+Unused = Iterator[tuple[tuple[str, ...], str]]
+"""Settings or sections, with the reason why they have no effect."""
+
+_FREE_ENERGY = "objective.beta", "objective.gamma", "objective.floor", "objective.predictor_penalty"
+_OF_THE_PREDICTOR = tuple(f"model.predictive.{name}" for name in ("window", "precision", "query"))
+_RESETS = "model.drift.reset_every", "model.drift.reset_above"
+
+
+def unused_by_task(config: Config, reads: tuple[str, ...]) -> Unused:
+    yield tuple(key for key in PER_TASK if not key.startswith(reads)), f"the task is {config.task}"
+
+
+def unused_by_model(config: Config, keeps_standardiser: bool) -> Unused:
+    model, predictive, drift = config.model, config.model.predictive, config.model.drift
+    if model.kind == "plain":
+        # A twin is still sized against the predictive layer that these describe.
+        sizing = "error_width", "entry", "query", "window", "memory", "precision", "working_memory"
+        kept = (*sizing * (model.ffn_width is None), *["standardise"] * keeps_standardiser)
+        idle = (f"model.predictive.{name}" for name in vars(predictive) if name not in kept)
+        yield (*idle, "model.drift.", *_FREE_ENERGY), "a plain model has no prediction error"
+    elif model.kind != "predictive":
+        yield (*_FREE_ENERGY, *_OF_THE_PREDICTOR * bool(model.ffn_width)), f"a {model.kind} twin has no predictor"
+    if predictive.memory != "average":
+        alpha = ("model.predictive.alpha",) * (drift.gain == 1)
+        yield (*_RESETS, *alpha), f"model.predictive.memory is {predictive.memory}, not average"
+    if (drift.reset_every or 0) >= model.context:
+        yield ("model.drift.reset_every",), f"the memory starts anew within model.context {model.context}"
+    if model.positions not in ("rotary", "sinusoidal"):
+        yield ("model.rotary_base",), f"model.positions is {model.positions}"
+    if model.ffn_width:
+        yield ("model.ffn_ratio",), "model.ffn_width is set"
+    if not model.defence.freelb:
+        yield ("model.defence.freelb_steps",), "model.defence.freelb is 0"
+
+
+def unused_by_data(config: Config) -> Unused:
+    data = config.data
+    if not data.hub:
+        yield ("data.subset", "data.revision"), "data.hub is not set"
+    if data.valid:
+        yield ("data.holdout",), "data.valid is set"
+    if data.tokenizer:
+        yield ("data.vocab_size",), "data.tokenizer is set"
+
+
+def unused_in_training(config: Config) -> Unused:
+    train, stages = config.train, config.curriculum.stages
+    if all(stage.teacher_forcing == 1 for stage in stages):
+        yield ("curriculum.anchor_every", "curriculum.passes"), "every stage has teacher_forcing 1"
+    if stages[0].beta is not None:
+        yield ("objective.beta",), "the first of curriculum.stages has its own beta"
+    if not any([config.objective.beta, *(stage.beta for stage in stages)]):
+        yield ("objective.gamma", "objective.floor"), "objective.beta is 0"
+    if train.optimizer == "adamw":
+        yield ("train.adamw_lr_ratio",), "train.optimizer is adamw, which takes train.lr"
+    if train.decay not in ("linear", "cosine"):
+        yield ("train.final_lr_ratio",), f"train.decay is {train.decay}"
+    if train.select != "average":
+        yield ("train.average_last",), "train.select is not average"
+    if train.new_parts_only and train.new_parts_lr:
+        yield ("train.lr",), "only the new parts train, at train.new_parts_lr"
+    if train.devices * train.nodes == 1:
+        yield ("train.strategy",), "there is one device"
+    if config.log.wandb == "disabled":
+        yield ("log.wandb_project",), "log.wandb is disabled"
+
+
+def unused_once_trained() -> Unused:
+    data = "data.tokenizer", "data.vocab_size", "data.max_length_ratio", "data.frames.observed"
+    objective = *_FREE_ENERGY[:3], "objective.label_smoothing", "curriculum."
+    yield (*data, *objective, "model.dropout", "model.defence.", "train.lr", "train.steps"), "the model is trained"
+
+
+def changed_settings(config: Config, before: Config | None = None) -> list[str]:
+    """Those that differ from `before`, or from their defaults."""
+    usual = flatten(before or Config())
+    return [key for key, value in flatten(config).items() if value != usual.get(key)]
+
+
+def reasons(keys: Iterable[str], unused: Iterable[tuple[tuple[str, ...], str]]) -> dict[str, str]:
+    """Each of these settings that is unused, with the first reason for it."""
+    found: dict[str, str] = {}
+    keys = list(keys)
+    for names, reason in unused:
+        sections = tuple(name for name in names if name.endswith("."))
+        found = {key: reason for key in keys if key in names or key.startswith(sections)} | found
+    return found
+
+
+def warn_of_unused(keys: Iterable[str], unused: Iterable[tuple[tuple[str, ...], str]]) -> None:
+    """One line for each reason."""
+    groups = defaultdict[str, list[str]](list)
+    for key, reason in reasons(keys, unused).items():
+        groups[reason].append(key)
+    for reason, keys in groups.items():
+        warn(f"{', '.join(keys)} {'have' if len(keys) > 1 else 'has'} no effect, since {reason}.")
