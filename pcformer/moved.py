@@ -27,6 +27,7 @@ MOVED = {
         "chosen_runs": "pcformer.experiments.compare:chosen_runs",
         "is_comparison": "pcformer.experiments.compare:is_comparison",
     },
+    "pcformer.report.card": {"model_card": "pcformer.loading.card:model_card"},
     "pcformer.tasks.scoring": {"translation_figures": "pcformer.tasks.bleu:translation_metrics"},
 }
 

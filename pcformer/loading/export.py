@@ -8,8 +8,8 @@ from pathlib import Path
 from pcformer.config import Config, LogConfig, expand_home
 from pcformer.config.paths import without_local_paths
 from pcformer.errors import UserError, require
+from pcformer.loading.card import model_card
 from pcformer.loading.origin import Origin
-from pcformer.report.card import model_card
 from pcformer.runs.files import PARTIAL_SUFFIX, write_json, write_text
 from pcformer.runs.folder import RunFolder
 from pcformer.tasks import task_class

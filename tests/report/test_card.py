@@ -1,4 +1,4 @@
-from pcformer.report.card import model_card
+from pcformer.loading.card import model_card
 
 
 def test_the_card_describes_the_model(made_up_run):
@@ -19,4 +19,4 @@ def test_the_card_has_no_local_path_and_no_corpus_text(made_up_run):
 def test_an_unfinished_run_has_a_card_without_figures(made_up_run):
     card = model_card(made_up_run("run", finished=False))
     assert "## Architecture" in card
-    assert "Validation figures" not in card
+    assert "Validation metrics" not in card

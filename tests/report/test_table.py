@@ -103,7 +103,7 @@ def test_tables_need_no_matplotlib_and_reports_no_torch_or_pyplot():
     code = """
 import sys, pcformer.report.table
 assert "matplotlib" not in sys.modules
-import pcformer.report.card, pcformer.report.curves, pcformer.report.surprise
+import pcformer.report.curves, pcformer.report.surprise
 assert not {"torch", "matplotlib.pyplot"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)

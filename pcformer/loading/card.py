@@ -7,18 +7,13 @@ from typing import Any
 from pcformer.config import Config, flatten, setting_text
 from pcformer.report.table import Table
 from pcformer.runs.folder import RunFolder
+from pcformer.tasks import task_class
 
 _KINDS = {
     "predictive": "A predictive-coding Transformer",
     "plain": "An ordinary Transformer",
     "shift": "A Transformer whose layers also see the change since the previous position",
     "observe": "A Transformer whose layers see their input a second time",
-}
-_TASKS = {
-    "language": "language modelling",
-    "translation": "translation",
-    "classification": "text classification",
-    "frames": "predicting the next frame of a stream",
 }
 _USE = """## Use
 
@@ -35,23 +30,23 @@ model = pcformer.load("path/to/this/folder")
 def model_card(run: RunFolder) -> str:
     config, summary = run.read_config(), run.read_summary()
     tables = [
-        Table.of_figures(_figures(summary.get("valid", {})), "Validation figures"),
+        Table.of_figures(_metrics(summary.get("valid", {})), "Validation metrics"),
         Table.of_figures(_provenance(config, summary), "Training run"),
         _settings(config, "Architecture", "model."),
         _settings(config, "Training settings", "seed", "objective.", "curriculum.", "train."),
     ]
-    opening = f"# pcformer model\n\n{_KINDS[config.model.kind]}, trained with pcformer for {_TASKS[config.task]}.\n"
+    purpose = task_class(config.task).purpose
+    opening = f"# pcformer model\n\n{_KINDS[config.model.kind]}, trained with pcformer for {purpose}.\n"
     return "\n".join([opening, _USE, *(table.markdown() for table in tables if table.rows)])
 
 
-def _figures(valid: Mapping[str, Any]) -> dict[str, Any]:
+def _metrics(valid: Mapping[str, Any]) -> dict[str, Any]:
     """Numbers, and the signatures that reproduce them. Other text, such as class names, comes from the corpus."""
     return {name: value for name, value in valid.items() if isinstance(value, int | float) or "signature" in name}
 
 
 def _provenance(config: Config, summary: Mapping[str, Any]) -> dict[str, Any]:
-    facts = {
-        "languages": f"{config.data.source} to {config.data.target}" if config.task == "translation" else None,
+    facts = task_class(config.task).facts(config) | {
         "data set": _last_name(config.data.hub),
         "started from": _last_name(config.model.pretrained),
     }
