@@ -1,5 +1,6 @@
 """Start a run or continue it, train it to its end, and write its summary."""
 
+import logging
 import platform
 import time
 from collections.abc import Iterator, Sequence
@@ -171,6 +172,8 @@ class _Job:
         """Returns why the run cannot go on to its final evaluation, if it cannot."""
         module, failure = start.module, None
         module.observed = bool(self.callbacks)
+        if any(getattr(callback, "verbose", False) for callback in self.callbacks):
+            logging.getLogger("lightning.pytorch").setLevel(logging.INFO)  # `quiet` puts it back.
         use_precision(trainer, module.state.precision)
         if trainer.strategy.root_device.type == "cpu":
             reuse_freed_memory()

@@ -1,5 +1,8 @@
 """Lightning's own callbacks under `fit`, and the classes that a user passes to it."""
 
+import logging
+from logging.handlers import BufferingHandler
+
 import pytest
 import torch
 from lightning.pytorch import Callback
@@ -29,6 +32,13 @@ def test_early_stopping_leaves_a_finished_run_that_more_steps_continue(tmp_path,
     assert (run.fit(), run.contents()) == (summary, before)
     longer = run.fit({"train.steps": 10})
     assert (longer["step"], longer["stopped_early"]) == (10, False)
+
+
+def test_a_verbose_callback_is_heard(tmp_path, monkeypatch):
+    heard = BufferingHandler(capacity=100)
+    monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "handlers", [heard])
+    Run(tmp_path).fit({"train.steps": 1}, EarlyStopping("valid/loss", verbose=True))
+    assert any("valid/loss improved" in record.getMessage() for record in heard.buffer)
 
 
 def test_early_stopping_keeps_its_patience_over_pauses_and_is_not_hidden_by_one(tmp_path):
