@@ -1,5 +1,6 @@
 """Matrix products, each by the library that is fastest for its shape on this processor."""
 
+import math
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from pcformer.model import processor
 LEAST_MULTIPLICATIONS = 2**22
 
 BLOCK_OUTPUTS = 64
+MOST_SHARES = 8
 FEW_ROWS = 256
 LEAST_WEIGHTS = 2**16
 
@@ -23,22 +25,30 @@ class Linear(nn.Linear):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias.
-
-    For a few rows, the time goes into reading the weights, and MKL leaves most of that to one thread. As a batch of
-    products, one for each block of outputs, every thread reads its own share.
-    """
-    if suits_onednn(x, weight):
-        y = torch.ops.pcformer.linear(x.reshape(-1, x.shape[-1]), weight, bias)
-        return y.view(*x.shape[:-1], -1)
+    """x @ weight.T + bias"""
+    one_row = x.numel() == x.shape[-1]
+    if not one_row and suits_onednn(x, weight):
+        return torch.ops.pcformer.linear(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
     if not _is_thin(x, weight):
         return F.linear(x, weight, bias)
-    rows, (blocks, spare) = x.reshape(-1, x.shape[-1]), divmod(len(weight), BLOCK_OUTPUTS)
-    stacked = weight[: len(weight) - spare].view(blocks, BLOCK_OUTPUTS, -1)
-    y = torch.bmm(rows.expand(blocks, -1, -1), stacked.mT).transpose(0, 1).reshape(*x.shape[:-1], -1)
-    if spare:
-        y = torch.cat([y, F.linear(x, weight[-spare:])], -1)
+    y = _by_shares_of_inputs(x, weight) if one_row and weight.stride(0) == 1 else _by_blocks_of_outputs(x, weight)
     return y if bias is None else y.add_(bias)
+
+
+def _by_blocks_of_outputs(x: Tensor, weight: Tensor) -> Tensor:
+    """As a batch of products, in which every thread reads its own share of the weights."""
+    rows, (blocks, spare) = x.reshape(-1, x.shape[-1]), divmod(weight.shape[0], BLOCK_OUTPUTS)
+    stacked = (weight[:-spare] if spare else weight).view(blocks, BLOCK_OUTPUTS, -1)
+    y = torch.bmm(rows.expand(blocks, -1, -1), stacked.mT).transpose(0, 1).reshape(*x.shape[:-1], -1)
+    return torch.cat([y, F.linear(x, weight[-spare:])], -1) if spare else y
+
+
+def _by_shares_of_inputs(x: Tensor, weight: Tensor) -> Tensor:
+    """The same for one row and a weight that is stored by columns."""
+    shares = math.gcd(weight.shape[1], MOST_SHARES)
+    return (
+        torch.bmm(x.reshape(shares, 1, -1), weight.T.view(shares, -1, weight.shape[0])).sum(0).view(*x.shape[:-1], -1)
+    )
 
 
 def product(a: Tensor, b: Tensor, scratch: Tensor | None = None) -> Tensor:
@@ -59,13 +69,13 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 
 def _is_thin(x: Tensor, weight: Tensor) -> bool:
+    """For a few rows, the time goes into reading the weights, and MKL leaves most of that to one thread."""
     return (
         not torch.is_grad_enabled()
         and x.is_cpu
-        and weight.is_contiguous()
         and 0 < x.numel() <= FEW_ROWS * x.shape[-1]
         and weight.numel() >= LEAST_WEIGHTS
-        and len(weight) > BLOCK_OUTPUTS
+        and weight.shape[0] > BLOCK_OUTPUTS
         and (torch.compiler.is_compiling() or torch.get_num_threads() > 1)  # The compiler cannot ask.
     )
 
@@ -74,7 +84,7 @@ def suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
         processor.PREFERS_ONEDNN
         and x.is_cpu
-        and x.numel() * len(weight) >= LEAST_MULTIPLICATIONS
+        and x.numel() * weight.shape[0] >= LEAST_MULTIPLICATIONS
         and x.dtype == weight.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")  # torch gives bfloat16 to oneDNN by itself.
         and not torch._C._are_functorch_transforms_active()  # torch.func refuses operators with their own gradient.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -31,19 +31,27 @@ class Vocabulary(nn.Module):
         super().__init__()
         self.embedding = TokenEmbedding(config, vocab_size)
         self.untied_output = None if config.tie_embeddings else TokenEmbedding(config, vocab_size)
+        self.packed_output: nn.Module | None = None
+        """The output layer in int8, once the model has been packed for decoding."""
 
     @property
     def output_weight(self) -> Tensor:
         return (self.untied_output or self.embedding).weight
 
     def logits(self, hidden: Tensor) -> Tensor:
+        if self.packed_output is not None:
+            return self.packed_output(hidden)
         return full_precision(linear(hidden, self.output_weight))
 
     def summed_loss(self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-        return summed_cross_entropy(hidden, self.output_weight, targets, smoothing)
+        return summed_cross_entropy(hidden, self._scored_weight(), targets, smoothing)
 
     def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return token_losses(hidden, self.output_weight, targets)
+        return token_losses(hidden, self._scored_weight(), targets)
+
+    def _scored_weight(self) -> Tensor:
+        """Scores count the rounding of an int8 output layer too."""
+        return self.output_weight if self.packed_output is None else cast(Tensor, self.packed_output.weight)
 
 
 IGNORE = -100
