@@ -52,6 +52,13 @@ def unused_by_model(config: Config, keeps_standardiser: bool) -> Unused:
         yield ("model.drift.reset_every",), f"the memory starts anew within model.context {model.context}"
     if model.positions not in ("rotary", "sinusoidal"):
         yield ("model.rotary_base",), f"model.positions is {model.positions}"
+    if model.positions != "rotary":
+        rotary = "model.rotary_share", "model.rotary_scaling", "model.rotary_scaling_range"
+        yield rotary, f"model.positions is {model.positions}"
+    if model.rotary_scaling == 1:
+        yield ("model.rotary_scaling_range",), "model.rotary_scaling is 1"
+    if model.bias:
+        yield ("model.qkv_bias",), "model.bias gives every projection a bias"
     if model.ffn_width:
         yield ("model.ffn_ratio",), "model.ffn_width is set"
     if not model.defence.freelb:

@@ -12,6 +12,7 @@ from pcformer.config import Config
 from pcformer.config.model import DefenceConfig
 from pcformer.console import progress
 from pcformer.data.batches import Batch
+from pcformer.data.examples import NoCodec
 from pcformer.data.module import Codec, CodecT, Split, TaskData
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.errors import require
@@ -48,7 +49,7 @@ class Metric:
 class Task(ABC, Generic[CodecT, DataT, ModelT]):
     """What `pcformer.load` returns. A new one has initial weights that depend on `config.seed` alone.
 
-    A subclass gives `data_class`, `build_model` and `load_codec`; the rest has defaults. It takes part in a command
+    A subclass gives `data_class` and `build_model`; the rest has defaults. It takes part in a command
     such as `generate` or `surprise` by having a method of that name.
     """
 
@@ -74,8 +75,9 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
     def build_model(self, layer: LayerClass) -> ModelT: ...
 
     @staticmethod
-    @abstractmethod
-    def load_codec(folder: Path, /) -> CodecT: ...
+    def load_codec(folder: Path, /) -> Any:
+        """What the data module's `codec` has saved there."""
+        return NoCodec()
 
     @classmethod
     def check(cls, config: Config) -> None:
