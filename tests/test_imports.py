@@ -16,6 +16,7 @@ ORDER = [
         "runs",
         "report",
         "model",
+        "memory",
         "data",
         "decoding",
         "tasks",

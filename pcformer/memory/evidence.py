@@ -1,0 +1,181 @@
+"""What the entries say about the next token.
+
+For a kernel K(t, s) that says how alike the present position t and an earlier one s are, with prediction p_s and
+token x_s there, each candidate token w has three sums:
+
+    O(w) = sum over s of K(t, s) [x_s = w]                 how often it was observed in such contexts
+    X(w) = sum over s of K(t, s) p_s(w)                    how often the model expected it there
+    S(w) = sum over s of K(t, s) [x_s = w] (-ln p_s(w))    how surprising it was when it came
+
+O - X is the summed prediction error.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from pcformer.memory.entries import HORIZONS, Contexts, Entries
+
+NEIGHBOURS = 64
+RECALLED_CANDIDATES = 48
+SAME_TOKEN_BONUS = 0.1
+NEIGHBOUR_SUPPORT = 100
+SHARPNESSES = (6, 14, 30)
+NEIGHBOUR_KERNELS = len(SHARPNESSES) + 4
+KERNELS = NEIGHBOUR_KERNELS + len(HORIZONS)
+TOKEN_FEATURES, POSITION_FEATURES = 1 + 3 * KERNELS, NEIGHBOUR_KERNELS + 4
+
+
+class Queries(NamedTuple):
+    """T positions that consult the memory."""
+
+    contexts: Contexts
+    keys: Tensor
+    """(T, KEY_WIDTH)"""
+    likeliest: Tensor
+    """(T, STORED_PREDICTIONS): the model's own candidates, best first."""
+    positions: Tensor
+    """(T,): each reads only the entries that were written before it."""
+
+
+class Neighbours(NamedTuple):
+    """The M entries most like each of T positions."""
+
+    entries: Entries
+    """Each tensor starts with (T, M)."""
+    weights: Tensor
+    """(T, NEIGHBOUR_KERNELS, M); 0 for an entry that the position may not read."""
+    nearest: Tensor
+    """(T,): the highest cosine."""
+    distances: Tensor
+    """(T, M): how many tokens ago each was written."""
+
+    @classmethod
+    def among(cls, entries: Entries, queries: Queries) -> "Neighbours":
+        keys, recent, positions = queries.keys, queries.contexts.recent, queries.positions
+        same = recent[:, :1] == entries.recent[:, 0].contiguous()
+        ranks = (keys @ entries.keys.T).add_(same, alpha=SAME_TOKEN_BONUS)
+        ranks.masked_fill_(entries.positions >= positions[:, None], -math.inf)
+        ranks, index = ranks.topk(min(NEIGHBOURS, len(entries)), sorted=False)
+        found = entries[index]
+        matched = (found.recent == recent[:, None]).cumprod(-1)
+        cosines = ranks - SAME_TOKEN_BONUS * matched[..., 0]
+        broad, middle, sharp = (torch.exp(sharpness * (cosines - 1)) for sharpness in SHARPNESSES)
+        distances = positions[:, None] - found.positions
+        lately = torch.exp(-distances.clamp(min=0) / HORIZONS[1])
+        kernels = [broad, middle, sharp, middle * lately, *(broad * matched[..., order - 1] for order in (1, 2, 4))]
+        return cls(found, torch.stack(kernels, 1), F.pad(cosines, (0, 1)).amax(1), distances)
+
+    def shares(self) -> Tensor:
+        return self.weights / self.weights.sum(-1, keepdim=True).clamp(min=1e-20)
+
+    def sources(self, tokens: Tensor, count: int) -> Tensor:
+        """(T, count): the distances of the nearest neighbours at which `tokens` came, and 0 where there are fewer."""
+        weights = self.weights[:, 0] * (self.entries.tokens[..., 0] == tokens[:, None])
+        best = F.pad(weights, (0, count)).topk(count)
+        return F.pad(self.distances, (0, count)).gather(1, best.indices) * (best.values > 0)
+
+
+class Evidence(NamedTuple):
+    """For T positions, C candidate tokens each. All other tokens keep their odds against each other."""
+
+    tokens: Tensor
+    """(T, C)"""
+    log_probabilities: Tensor
+    """(T, C): the model's; -inf in a place that holds no candidate."""
+    token_features: Tensor
+    """(T, C, TOKEN_FEATURES): ln p, then O, X and S for each kernel."""
+    position_features: Tensor
+    """(T, POSITION_FEATURES)"""
+    neighbours: Neighbours
+
+    def places(self, tokens: Tensor) -> Tensor:
+        """(T,): where each token stands among its position's candidates, from 1; 0 if it is none of them."""
+        found = (self.tokens == tokens[:, None]) & self.log_probabilities.isfinite()
+        return F.pad(found, (1, 0)).int().argmax(1)
+
+
+def recency(ages: Tensor) -> Tensor:
+    """(..., S) -> (..., horizons, S): the weight of an entry that `ages` later tokens have followed."""
+    horizons = torch.tensor(HORIZONS, device=ages.device)[:, None]
+    return torch.exp(-ages[..., None, :] / horizons).where(ages[..., None, :] >= 0, 0)
+
+
+def sums(entries: Entries, weights: Tensor, columns: Tensor, size: int) -> Tensor:
+    """(..., 3, K, size): O, X and S for (..., K, M) weights. `columns` says where each of the entries' tokens goes."""
+    shape, columns = (*weights.shape[:-1], size), columns[..., None, :, :].expand(*weights.shape, -1)
+    came = weights.new_zeros(shape).scatter_add_(-1, columns[..., 0], weights)
+    surprise = weights.new_zeros(shape).scatter_add_(-1, columns[..., 0], weights * entries.surprisal[..., None, :])
+    mass = weights[..., None] * entries.probabilities[..., None, :, :]
+    expected = weights.new_zeros(shape).scatter_add_(-1, columns.flatten(-2), mass.flatten(-2))
+    return torch.stack([came, expected, surprise], -3)
+
+
+def recalled_tokens(entries: Entries, neighbours: Neighbours, queries: Queries) -> tuple[Tensor, Tensor]:
+    """(T, RECALLED_CANDIDATES) tokens that came before and might again, beside the likeliest; and which are real."""
+    log_probabilities, likeliest, positions = queries.contexts.log_probabilities, queries.likeliest, queries.positions
+    seen, columns = entries.tokens[:, 0].unique(return_inverse=True)
+    first_seen = seen.scatter_reduce(0, columns, entries.positions, "amin", include_self=False)
+    support = (first_seen < positions[:, None]).float()
+    found = torch.searchsorted(seen, neighbours.entries.tokens[..., 0].contiguous())
+    support.scatter_add_(1, found, NEIGHBOUR_SUPPORT * neighbours.shares()[:, 0])
+    listed = torch.zeros_like(log_probabilities, dtype=torch.bool).scatter_(1, likeliest, True)[:, seen]
+    scores = (log_probabilities[:, seen] / 2 + support.log()).masked_fill(listed, -math.inf)
+    best = scores.topk(min(RECALLED_CANDIDATES, len(seen)), sorted=False)
+    spare = 0, RECALLED_CANDIDATES - best.indices.shape[1]
+    return F.pad(seen[best.indices], spare), F.pad(best.values.isfinite(), spare)
+
+
+def gather_evidence(entries: Entries, totals: Tensor, count: int, queries: Queries) -> Evidence:
+    """What each position can learn from the entries before it.
+
+    `totals`, (3, horizons, vocabulary), hold O, X and S over the first `count` tokens; later entries are added here.
+    """
+    log_probabilities, likeliest, positions = queries.contexts.log_probabilities, queries.likeliest, queries.positions
+    neighbours = Neighbours.among(entries, queries)
+    recalled, real = recalled_tokens(entries, neighbours, queries)
+    tokens, real = torch.cat([likeliest, recalled], 1), F.pad(real, (likeliest.shape[1], 0), value=True)
+    own = log_probabilities.gather(1, tokens)
+
+    # Column 0 takes all tokens that are no candidates.
+    size = 1 + tokens.shape[1]
+    numbers = torch.arange(1, size, dtype=torch.uint8, device=tokens.device) * real
+    columns = torch.zeros_like(log_probabilities, dtype=torch.uint8).scatter_add_(1, tokens, numbers)
+
+    def summed(found: Entries, weights: Tensor) -> Tensor:
+        places = columns.gather(1, found.tokens.flatten(-2).expand(len(tokens), -1)).long()
+        return sums(found, weights, places.unflatten(1, found.tokens.shape[-2:]), size)[..., 1:]
+
+    near, new = summed(neighbours.entries, neighbours.shares()), entries[int((entries.positions < count).sum()) :]
+    lately = summed(new, recency(positions[:, None] - 1 - new.positions))
+    lately += totals[..., tokens].movedim(2, 0) * recency((positions - count)[:, None])[:, None]
+    came, expected, surprise = torch.cat([near, lately], 2).unbind(1)
+
+    top = own[:, : likeliest.shape[1]]
+    of_token = [
+        _scaled(own.exp(), 1e-10)[:, None],
+        _scaled(came, 3e-3),
+        _scaled(expected, 3e-4),
+        surprise / (came + 1e-2) / 5,
+    ]
+    of_position = [
+        neighbours.nearest,
+        top[:, 0],
+        torch.special.entr(top.exp()).sum(1),
+        _scaled(positions.clamp(max=HORIZONS[-1]), 8),
+    ]
+    return Evidence(
+        tokens,
+        own.where(real, -math.inf),
+        torch.cat(of_token, 1).mT,
+        torch.cat([_scaled(neighbours.weights.sum(-1), 1e-8), torch.stack(of_position, 1)], 1),
+        neighbours,
+    )
+
+
+def _scaled(x: Tensor, floor: float) -> Tensor:
+    """A logarithm that is 0 at 0, and of a size that suits a network."""
+    return torch.log1p(x / floor) / 5

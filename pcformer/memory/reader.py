@@ -1,0 +1,174 @@
+"""A language model that reads and writes one text of any length, with its memory."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pcformer.errors import require
+from pcformer.memory.correction import CAPACITY, ErrorMemory, Scores
+from pcformer.memory.entries import RECENT_TOKENS, Contexts, recent_tokens
+from pcformer.memory.store import fingerprint
+from pcformer.memory.trust import Trust
+from pcformer.model import Decoder, DecoderOutput, DecoderState
+from pcformer.model.vocabulary import Vocabulary, chunk_rows
+
+_EXPECTED_TOKENS = 1024
+
+
+def context_vectors(decoder: Decoder, run: Callable[[], DecoderOutput]) -> tuple[DecoderOutput, Tensor]:
+    """The output of `run`, a pass of the decoder, and the (B, T, 2 D) vectors under which its errors are filed.
+
+    They are the input of the FFN two thirds up the stack, and the final state: together they recall more than either.
+    """
+    middle: list[Tensor] = []
+    layer = decoder.layers[max(0, 2 * len(decoder.layers) // 3 - 1)]
+    with layer.get_submodule("ffn_norm").register_forward_hook(lambda _, __, normed: middle.append(normed)):
+        output = run()
+    return output, torch.cat([middle[-1], output.hidden], -1).float()
+
+
+class ModelMemory:
+    """One model's memory of errors, and the file that it lasts in, if any."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        vocabulary: Vocabulary,
+        file: Path | None = None,
+        size: int = CAPACITY,
+        per_document: bool = False,
+    ) -> None:
+        """Loads `file` if it exists. `size` bounds the tokens held. With `per_document`, each text starts afresh."""
+        weight = vocabulary.output_weight
+        self.network = ErrorMemory(2 * decoder.config.width, len(weight), size).to(weight.device)
+        self.store, self.model = self.network.start(), fingerprint(decoder, vocabulary)
+        self.file, self.per_document = file, per_document
+        if file is not None:
+            folder = next(parent for parent in file.absolute().parents if parent.exists())
+            require(folder.is_dir() and os.access(folder, os.W_OK), f"Cannot write {file}; choose another memory file.")
+            if file.exists():
+                self.store.load(file, self.model)
+
+    def __len__(self) -> int:
+        """The tokens that it holds."""
+        return len(self.store.entries)
+
+    @property
+    def forgotten(self) -> int:
+        """The tokens that it has read, but had no room for."""
+        return self.store.count - len(self)
+
+    def begin_document(self) -> None:
+        """Trust that was earned on one text does not pass to the next."""
+        if self.per_document:
+            self.store.reset()
+        self.store.trust = Trust()
+
+    def save(self, file: str | Path | None = None) -> None:
+        path = self.file if file is None else Path(file)
+        if path is None:
+            raise ValueError("This memory was opened without a file; name one.")
+        self.store.save(path, self.model)
+
+
+class Pass(NamedTuple):
+    """One pass of the decoder, of which the last T positions are new."""
+
+    output: DecoderOutput
+    hidden: Tensor
+    """(T, D)"""
+    vectors: Tensor
+    """(T, 2 D)"""
+    recent: Tensor
+    """(T, RECENT_TOKENS)"""
+
+
+class Reader:
+    """Runs a decoder along a text with a KV cache. A full window moves on by `stride`, and is encoded again.
+
+    What is `read` is evidence, and goes into the memory. What the model `write`s is not: it would feed on itself.
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        vocabulary: Vocabulary,
+        start: Sequence[int],
+        memory: ModelMemory | None = None,
+        stride: int | None = None,
+    ) -> None:
+        """`start` is at least one token, which is taken as given. The stride is by default half the context."""
+        self.decoder, self.vocabulary, self.memory = decoder, vocabulary, memory
+        self.context = context = decoder.config.context
+        self.stride = context - context // 2 if stride is None else stride
+        require(1 <= self.stride <= context, f"The stride must be from 1 to model.context {context}, not {stride}.")
+        self.window = list(start)
+        """The tokens in view. The last has not been through the decoder yet."""
+        self._state: DecoderState | None = None
+        self._left = [-1] * RECENT_TOKENS
+        if memory is not None:
+            memory.begin_document()
+
+    def move_to(self, window: Sequence[int]) -> None:
+        """Take these tokens as given, in place of those in view. If they only add to them, the cache stays."""
+        if list(window[: len(self.window)]) != self.window:
+            self._state = None
+        self.window = list(window)
+
+    @torch.inference_mode()
+    def read(self, ids: Sequence[int]) -> Iterator[tuple[Pass, Scores | None]]:
+        """Read these tokens, a window at a time. With a memory, each is scored and then remembered."""
+        done = 0
+        while done < len(ids):
+            self._make_room()
+            part = ids[done : done + self.context + 1 - len(self.window)]
+            done += len(part)
+            made = self._decode(part[:-1])
+            self.window.append(part[-1])
+            yield made, None if self.memory is None else self._observe(self.memory, made, part)
+
+    def remember(self, ids: Sequence[int]) -> list[Scores]:
+        """Read these tokens at once."""
+        return [scores for _, scores in self.read(ids) if scores is not None]
+
+    @torch.inference_mode()
+    def write(self, choose: Callable[[Tensor], Tensor]) -> int:
+        """Add the token that `choose` takes from the (1, vocabulary) logits."""
+        self._make_room()
+        made = self._decode([])
+        logits = self.vocabulary.logits(made.hidden)
+        if self.memory is not None:
+            contexts = Contexts(made.vectors, made.recent, logits.log_softmax(-1))
+            logits = self.memory.network.correct(contexts, self.memory.store)
+        self.window.append(token := int(choose(logits)))
+        return token
+
+    def _make_room(self) -> None:
+        while len(self.window) > self.context:
+            self._left = (self._left + self.window[: self.stride])[-RECENT_TOKENS:]
+            self.window, self._state = self.window[self.stride :], None
+
+    def _decode(self, further: Sequence[int]) -> Pass:
+        """Predict what follows the window's last token, and each of the `further` ones, which join it."""
+        # A pass that is interrupted leaves the cache half written, so it counts as lost until the pass is over.
+        state, self._state = self._state, None
+        self.window += further
+        state = state or self.decoder.start(1, room=min(self.context, len(self.window) + _EXPECTED_TOKENS))
+        device, new = self.vocabulary.output_weight.device, 1 + len(further)
+        inputs = self.vocabulary.embedding(torch.tensor([self.window[state.longest :]], device=device))
+        output, vectors = context_vectors(self.decoder, lambda: self.decoder(inputs, state=state))
+        recent = recent_tokens(torch.tensor((self._left + self.window)[-new - RECENT_TOKENS :], device=device))
+        self._state = state
+        return Pass(output, output.hidden[0, -new:], vectors[0, -new:], recent[-new:])
+
+    def _observe(self, memory: ModelMemory, made: Pass, ids: Sequence[int]) -> Scores:
+        rows, scores = chunk_rows(self.vocabulary.output_weight), []
+        tensors = made.hidden, made.vectors, made.recent, made.recent.new_tensor(ids)
+        for hidden, vectors, recent, tokens in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
+            contexts = Contexts(vectors, recent, self.vocabulary.logits(hidden).log_softmax(-1))
+            scores.append(memory.network.observe(contexts, tokens, memory.store))
+        return Scores.joined(scores)
