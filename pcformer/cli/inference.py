@@ -15,7 +15,8 @@ from pcformer.config import expand_home, load_config
 from pcformer.config.paths import WITHHELD
 from pcformer.console import printable, say, warn
 from pcformer.data.labelled import read_texts
-from pcformer.data.readers.lines import decode_lines, read_lines
+from pcformer.data.readers.lines import decode_lines
+from pcformer.data.readers.parallel import read_sources
 from pcformer.errors import require
 from pcformer.report.table import Table
 from pcformer.runs.files import to_json
@@ -136,7 +137,7 @@ class Generate(OpensRun):
 @dataclass(kw_only=True)
 class _AnswersLines(OpensRun):
     input: str | None = flag(None, metavar="FILE")
-    """one sentence on each line (default: standard input)"""
+    """one sentence on each line, or a table (default: standard input)"""
 
     def chunks(self, read_file: Callable[[Path], Iterator[str]], size: int, what: str) -> Iterator[list[str]]:
         """The input, `size` lines at a time. Each line typed at a terminal is a chunk of its own."""
@@ -169,7 +170,8 @@ class Translate(_AnswersLines):
         from pcformer.decoding.beam import Search
 
         search, task = Search(self.beam, self.length_penalty), self.load_run("translate")
-        for chunk in self.chunks(partial(read_lines, encoding=task.input_encoding), _CHUNK_SENTENCES, "sentence"):
+        read = partial(read_sources, config=task.config.data, encoding=task.input_encoding)
+        for chunk in self.chunks(read, _CHUNK_SENTENCES, "sentence"):
             lines = task.translate(chunk, search.beam, search.length_penalty, self.max_tokens, self.whole_lines)
             print(*map(printable, lines), sep="\n", flush=True)
 
@@ -187,7 +189,10 @@ class Classify(_AnswersLines):
 
     def execute(self) -> None:
         task = self.load_run("classify")
-        read = partial(read_texts, config=task.config.data, encoding=task.input_encoding, paired=task.codec.paired)
+        named = [key for key in self.overrides if key.endswith("_column")]
+        require(not named or self.input not in (None, "-"), f"{', '.join(named)} needs a table; name one with --input.")
+        data, encoding = task.config.data, task.input_encoding
+        read = partial(read_texts, config=data, encoding=encoding, paired=task.codec.paired, is_table=bool(named))
         for chunk in self.chunks(read, _CHUNK_TEXTS, "pair of texts" if task.codec.paired else "text"):
             print(*self._lines(task, chunk), sep="\n", flush=True)
 

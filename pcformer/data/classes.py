@@ -52,6 +52,7 @@ def is_unlabelled(label: str) -> bool:
 
 def find_classes(examples: Sequence[Example], config: DataConfig) -> list[str]:
     """The classes in order, each in its shortest spelling. -1 marks an unlabelled row, except beside 1 alone."""
+    require(examples, "The training data has no row with a text; check data.train and data.text_column.")
     key_of, labels = _key_of(config), Counter(example.label for example in examples)
     minus_one = config.minus_one_is_class or set(map(_as_number, labels)) - {""} == {"-1", "1"}
     names, counts = dict[str, str](), Counter[str]()

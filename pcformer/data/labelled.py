@@ -11,7 +11,7 @@ from pcformer.data.readers.columns import Column
 from pcformer.data.readers.files import name_of
 from pcformer.data.readers.lines import read_lines
 from pcformer.data.readers.tables import holds_table, mention_unused, open_table, read_table, table_rows, text_column
-from pcformer.errors import require
+from pcformer.errors import UserError, require
 
 PAIR_NAMES = (
     ("text", "text_pair"),
@@ -41,7 +41,11 @@ def text_columns(path: Path, config: DataConfig, encoding: str, paired: bool | N
     """One column, or the two of a pair. `paired` is what a model reads; without it, the table's header decides."""
     if config.pair_column:
         require(paired is not False, "data.pair_column is set, but this model reads single texts.")
-        return [text_column(config), Column("data.pair_column", (config.pair_column,))]
+        second = config.pair_column.casefold()
+        names = *(one for one, other in PAIR_NAMES if other.casefold() == second), "text", "sentence"
+        first = Column("data.text_column", tuple(dict.fromkeys(name for name in names if name != second)))
+        return [text_column(config) if config.text_column else first, Column("data.pair_column", (config.pair_column,))]
+    require(not (paired and config.text_column), "This model reads pairs of texts; set data.pair_column too.")
     if paired is False or (paired is None and (config.text_column or config.reading_version == 1)):
         return [text_column(config)]
     table = open_table(path, encoding)
@@ -63,6 +67,8 @@ def read_examples(
     tables = defaultdict(list)
     for path in files:
         table, columns = open_table(path, encoding), (*text_columns(path, config, encoding, paired), label)
+        if any(config.label_column.casefold() == column.names[0].casefold() for column in columns[:-1]):
+            raise UserError(f"{config.label_column} cannot be both a text and the label; check data.label_column.")
         rows += (Example(join_pair(*cells[:-1]), cells[-1]) for _, cells in table_rows(table, columns))
         tables[columns].append(table)
     for columns, alike in tables.items():
@@ -73,10 +79,11 @@ def read_examples(
     return examples
 
 
-def read_texts(path: Path, config: DataConfig, encoding: str, paired: bool) -> Iterator[str]:
+def read_texts(path: Path, config: DataConfig, encoding: str, paired: bool, is_table: bool = False) -> Iterator[str]:
     """What there is to classify: one text for each row of a table or each line of another file, blank ones too."""
     seconds = (config.pair_column,) if config.pair_column else tuple(second for _, second in PAIR_NAMES)
-    if not holds_table(path, [Column("data.pair_column", seconds) if paired else text_column(config)], encoding):
+    telling = Column("data.pair_column", seconds) if paired else text_column(config)
+    if not (is_table or holds_table(path, [telling], encoding)):
         return read_lines(path, encoding)
     columns = text_columns(path, config, encoding, paired)
     return (join_pair(*row.cells) for row in read_table(path, columns, encoding, blank_rows=True))

@@ -25,6 +25,7 @@ class TranslationData(CorpusData[ParallelCorpus]):
     def __init__(self, config: Config, codec: Tokenizer | None = None) -> None:
         super().__init__(config, codec)
         self._pairs: dict[Split, list[Pair]] = {}
+        self._evaluated: set[Split] = set()
 
     def pairs(self, split: Split) -> list[Pair]:
         """Every (source, target) as it stands in the files. They stay in memory, so validation needs no file again."""
@@ -79,6 +80,9 @@ class TranslationData(CorpusData[ParallelCorpus]):
 
     def evaluation_batches(self, split: Split) -> Sequence[Batch]:
         tokens, context = self.corpus.tokens(split), self.config.model.context
+        if split not in self._evaluated and (cut := np.count_nonzero(tokens.lengths.max(1) > context)):
+            say(f"{cut:,} of {len(tokens.lengths):,} pairs exceed model.context {context}; their loss ends there.")
+        self._evaluated.add(split)
         return LazyBatches(
             lambda pairs: pair_batch((tokens[pair] for pair in pairs), self.codec.boundary_id, context),
             sorted_batches(tokens.lengths.max(1).clip(max=context), self.evaluation_batch_tokens),

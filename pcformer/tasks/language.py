@@ -8,11 +8,12 @@ from typing import Any, ClassVar, get_args
 import numpy as np
 import torch
 
+from pcformer.config import expand_home
 from pcformer.console import warn
 from pcformer.data.language import LanguageData
 from pcformer.data.module import Split
-from pcformer.data.readers.lines import read_lines
 from pcformer.data.readers.tables import is_table
+from pcformer.data.readers.text import read_text
 from pcformer.data.tokenizer import Tokenizer, load_tokenizer
 from pcformer.decoding.sampling import PROMPT_TOKENS, Sampling, roll_out, sample_steps
 from pcformer.decoding.text import TextStream
@@ -138,7 +139,8 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
     def surprise_report(self, path: Path | None, text: str | None, sequence: int | None) -> SurpriseReport:
         require(sequence is None, "--sequence applies to a frames run only.")
         if path is not None:
-            characters = chain.from_iterable(f"{line}\n" for line in read_lines(path, self.input_encoding))
+            lines = read_text(expand_home(path), self.config_for(path).data)
+            characters = chain.from_iterable(f"{line}\n" for line in lines)
             text = "".join(islice(characters, MAX_CHARACTERS + 1))
         return TextSurprise(self.surprise_parts(text or ""))
 

@@ -1,6 +1,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -100,9 +101,10 @@ def test_mnli_is_validated_on_its_matched_split_and_the_other_is_named(tmp_path,
     (tmp_path / "data").mkdir()
     for split in "train", "validation_matched", "validation_mismatched":
         pq.write_table(pa.table({"text": [split]}), tmp_path / "data" / f"{split}-00000-of-00001.parquet")
+    (tmp_path / "data/more.jsonl").write_text('{"text": "more"}')
     [train], [valid] = (split_files(DataConfig(hub=str(tmp_path)), split) for split in ("train", "valid"))
     assert (train.name[:6], valid.name[:19]) == ("train-", "validation_matched-")
-    assert "not used: validation_mismatched" in capsys.readouterr().err
+    assert re.search(r"not used: validation_mismatched.\n.*more\.jsonl", capsys.readouterr().err)
 
 
 def serve(folder):

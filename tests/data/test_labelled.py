@@ -93,6 +93,7 @@ def test_doubtful_classes_get_a_warning(capsys, labels, warning):
         ("Hypothesis,Premise", {}, "b c\ta", "premise and hypothesis are read as a pair"),
         ("sentence1,sentence2", {}, "a\tb c", "read as a pair"),
         ("x,y", {"text_column": "x", "pair_column": "y"}, "a\tb c", "1 rows are left out, since they have no text"),
+        ("question,sentence", {"pair_column": "sentence"}, "a\tb c", "1 rows are left out"),
         ("title,text", {}, "b\tc", "the column title is not used"),
         ("question,sentence", {"text_column": "sentence"}, "b\tc", "the column question is not used"),
         ("question,sentence", {"reading_version": 1}, "b\tc", "the column question is not used"),
@@ -102,6 +103,11 @@ def test_two_columns_are_a_pair_or_one_is_named_as_unused(tmp_path, capsys, head
     splits = splits_of(tmp_path / "a.csv", f"{header},label\na,b\tc,1\n,,1\nd,e,0\n", **settings)
     assert splits["train"][0] == (text, "1")
     assert note in capsys.readouterr().err
+
+
+def test_a_text_cannot_be_its_own_label(tmp_path):
+    with pytest.raises(UserError, match="both a text and the label"):
+        splits_of(tmp_path / "a.csv", "text,label\na,1\n", label_column="Text")["train"]
 
 
 def test_a_model_of_pairs_refuses_single_texts(tmp_path):

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from pcformer.config import load_config
+from pcformer.config import DataConfig, load_config
 from pcformer.data.batches import MAX_SHAPES, NO_PAIR, Buckets
+from pcformer.data.readers.parallel import read_sources
 from pcformer.data.tokenizer import decode_sentence, fitting_parts
 from pcformer.data.translation import TranslationData
 from pcformer.errors import UserError
@@ -66,6 +67,15 @@ def test_a_folder_gives_every_pair_of_files_and_names_the_rest(tmp_path, capsys)
 def test_excels_unicode_text_is_a_table(tmp_path):
     (tmp_path / "t.txt").write_bytes('de\ten\r\n"Ja, ""schön"""\tYes\r\n'.encode("utf-16"))
     assert read(tmp_path / "t.txt", data__encoding="utf-16") == [("Yes", 'Ja, "schön"')]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.csv", "de,en\nJa,Yes\n,\n"), ("a.jsonl", '{"text": "Yes"}\n{"text": null}'), ("a.txt", "Yes\n\n")],
+)
+def test_a_table_to_translate_is_read_by_its_column(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    assert list(read_sources(tmp_path / name, DataConfig(), "utf-8")) == ["Yes", ""]
 
 
 def test_a_prefix_does_not_take_in_longer_names(tmp_path):
@@ -173,11 +183,12 @@ def texts(data, batches):
     ]
 
 
-def test_filters_count_what_they_drop_and_spare_validation(filtered):
+def test_filters_count_what_they_drop_and_spare_validation(filtered, capsys):
     counts = filtered.prepare()
     assert [counts[f"dropped_{why}"] for why in ("empty", "too_long", "ratio")] == [2, 1, 3]
     assert (counts["train_pairs"], counts["valid_pairs"]) == (200, 206)
     assert len(texts(filtered, filtered.evaluation_batches("valid"))) == 206
+    assert "1 of 206 pairs exceed model.context" in capsys.readouterr().err
 
 
 def test_filters_that_leave_nothing_say_why(tmp_path):

@@ -123,6 +123,7 @@ def test_a_number_stays_as_it_was_written(read, tmp_path):
     ("name", "content", "note"),
     [
         ("a.csv", "id,text,label,url,\n1,a,1,b,\n", "the columns id, url are not used"),
+        ("a.csv", ",text,label\n0,a,1\n", "the column number 1 is not used"),
         ("a.csv", "Reviews\ntext,label\na,1\n", "its header is line 2, and what stands above it is not used"),
         (
             "a.jsonl",

@@ -98,6 +98,14 @@ def test_pairs_are_learned_from_both_texts(tmp_path, capsys, monkeypatch):
     assert capsys.readouterr().out.splitlines() == ["same", "", "other", *(label for *_, label in rows * 8)]
 
 
+def test_a_column_is_not_named_in_vain(run, tmp_path, capsys):
+    (tmp_path / "new.txt").write_text("the film is dull\n")
+    for options, message in ([], "needs a table"), ([f"--input={tmp_path}/new.txt"], "no column review"):
+        with pytest.raises(SystemExit):
+            main(["classify", run, "--data.text_column=review", *options])
+        assert message in capsys.readouterr().err
+
+
 def test_classify_prints_a_line_for_each_line(run, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"the film is dull\r\n\nthe cast is warm")))
     main(["classify", run])

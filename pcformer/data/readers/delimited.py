@@ -47,7 +47,12 @@ class DelimitedFile(TableFile):
         if self.head:
             layout = self._layout(columns)
             yield from filter(None, [layout.note])
-            yield from unused_columns(layout.header, layout.wanted)
+            rows = (
+                _cells(line, layout.separator) for number, line in self.head.items() if number > layout.skipped_lines
+            )
+            filled = {index for cells in rows for index, cell in enumerate(cells) if cell.strip()}
+            names = [name or f"number {index + 1}" * (index in filled) for index, name in enumerate(layout.header)]
+            yield from unused_columns(names, layout.wanted)
 
     def rows(self, columns: Sequence[Column]) -> Iterator[tuple[int, list[str]]]:
         if not self.head:

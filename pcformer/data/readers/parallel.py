@@ -16,7 +16,7 @@ from pcformer.config import DataConfig, expand_home
 from pcformer.console import progress
 from pcformer.data.cache import cached, digest_of, digest_of_files
 from pcformer.data.holdout import held_out
-from pcformer.data.readers.columns import TableFile
+from pcformer.data.readers.columns import Column, TableFile
 from pcformer.data.readers.delimited import DelimitedFile
 from pcformer.data.readers.files import format_of, named_format, unpacked_name
 from pcformer.data.readers.hub import hub_files
@@ -34,9 +34,11 @@ from pcformer.data.readers.sources import (
 from pcformer.data.readers.tables import (
     TABBED_SUFFIXES,
     TABLE_SUFFIXES,
+    holds_table,
     mention_unused,
     open_table,
     pair_columns,
+    read_table,
     table_rows,
 )
 from pcformer.data.tokenizer import spaced, target_spacing
@@ -87,6 +89,14 @@ def read_pairs(part: Part, config: DataConfig) -> Iterator[Pair]:
     if len(part) == 2:
         return _aligned_lines(*part, encoding=config.encoding)
     return ((row.cells[0], row.cells[1]) for row in table_rows(_table(part, config), pair_columns(config)))
+
+
+def read_sources(path: Path, config: DataConfig, encoding: str) -> Iterator[str]:
+    """What there is to translate: one text for each row of a table or each line of another file, blank ones too."""
+    columns = [Column("data.source", (config.source, "source", "text", "sentence"), or_only=True)]
+    if not holds_table(path, columns, encoding):
+        return read_lines(path, encoding)
+    return (row.cells[0] for row in read_table(path, columns, encoding, blank_rows=True))
 
 
 def mention_tables(parts: list[Part], config: DataConfig) -> None:

@@ -179,6 +179,13 @@ def file_lines(path: Path, config: DataConfig) -> Iterator[str]:
     return chain.from_iterable(document.lines for document in file_documents(path, config))
 
 
+def read_text(path: Path, config: DataConfig) -> Iterator[str]:
+    """As `file_lines`, for a file that is read once. A table's other columns are named."""
+    if is_text_table(path, config):
+        mention_unused([open_table(path, config.encoding)], [text_column(config)])
+    return file_lines(path, config)
+
+
 def is_text_table(path: Path, config: DataConfig) -> bool:
     return is_table(path) if config.reading_version == 1 else holds_table(path, [text_column(config)], config.encoding)
 
