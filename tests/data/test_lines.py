@@ -36,12 +36,13 @@ def test_a_wrong_encoding_names_the_file_the_line_and_the_setting(tmp_path, line
         list(read_lines(tmp_path / "a.txt"))
 
 
-@pytest.mark.parametrize(
-    ("content", "message"), [("one\ntwo\n".encode("utf-16-le"), "data.encoding"), (b"one\rtwo\r", "CR alone")]
-)
-def test_files_that_would_decode_wrongly_are_refused(content, message):
-    with pytest.raises(UserError, match=message):
-        list(decode_lines(io.BytesIO(content), "standard input", "utf-8"))
+def test_utf16_without_its_mark_is_refused():
+    with pytest.raises(UserError, match=r"data\.encoding"):
+        list(decode_lines(io.BytesIO("one\ntwo\n".encode("utf-16-le")), "standard input", "utf-8"))
+
+
+def test_cr_ends_the_lines_of_a_file_that_has_no_lf():
+    assert list(decode_lines(io.BytesIO(b"one\r\rtwo\r"), "input")) == ["one", "", "two"]
 
 
 def test_an_overlong_line_is_refused_without_reading_all_of_it():

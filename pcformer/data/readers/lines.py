@@ -21,7 +21,7 @@ NOT_TEXT = {
 
 
 def read_lines(path: str | Path, encoding: str | None = None) -> Iterator[str]:
-    """The file's lines without their ends. Only LF ends a line; a CR before it and a byte order mark are dropped.
+    """The file's lines without their ends. LF or CRLF ends a line, and CR only where there is no LF.
 
     `encoding` is `data.encoding`, if that setting applies to the file. Otherwise the file has to be UTF-8.
     """
@@ -35,12 +35,13 @@ def read_lines(path: str | Path, encoding: str | None = None) -> Iterator[str]:
 def decode_lines(stream: IO[bytes], name: str, encoding: str | None = None) -> Iterator[str]:
     """As `read_lines`, for a stream such as standard input, which messages call `name`. It is left open."""
     for number, line in enumerate(decode_pieces(stream, name, encoding, MAX_LINE_LENGTH + len("\ufeff\r\n")), 1):
-        if number == 1 and not line.endswith("\n") and "\r" in line.rstrip("\r"):
-            raise UserError(f"{name} ends its lines with CR alone; save it with LF or CRLF line ends.")
+        # A file with no LF at all may be what Excel saves as "CSV (Macintosh)".
+        ends_in_cr = number == 1 and not line.endswith("\n") and "\r" in line
         line = line.removesuffix("\n").removesuffix("\r")
         if len(line) > MAX_LINE_LENGTH:
-            raise UserError(f"{name}, line {number}: longer than {MAX_LINE_LENGTH:,} characters; break it up.")
-        yield line
+            cure = "save it with LF or CRLF line ends" if ends_in_cr else "break it up"
+            raise UserError(f"{name}, line {number}: longer than {MAX_LINE_LENGTH:,} characters; {cure}.")
+        yield from line.split("\r") if ends_in_cr else [line]
 
 
 def decode_pieces(stream: IO[bytes], name: str, encoding: str | None, size: int) -> Iterator[str]:
