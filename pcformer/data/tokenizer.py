@@ -87,6 +87,14 @@ class Tokenizer(ABC):
         _require_unicode(text)
         return self.encode_batch([text])[0]
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """As the text is spelt behind another: without the space that some tokenizers put before a whole text."""
+        for lead in "\n", ".":  # The first that does not merge with the text.
+            known, ids = self.encode_batch([lead, lead + text])
+            if ids[: len(known)] == known:
+                return ids[len(known) :]
+        return self.encode(text)
+
     def prompt_ids(self, text: str) -> list[int]:
         """What a model reads in order to continue the text."""
         return [self.boundary_id, *self.encode(text)]

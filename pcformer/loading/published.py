@@ -22,15 +22,15 @@ from pcformer.loading.origin import Origin
 LONGEST_DEFAULT_CONTEXT = 1024
 CONFIG_FILE = "config.json"
 _GENERATION_FILE = "generation_config.json"
-_VOCABULARY_FILES = [JSON_FILE, MODEL_FILE, "spiece.model", "vocab.json"]
+_VOCABULARY_FILES = [JSON_FILE, MODEL_FILE, "spiece.model", "vocab.json", "vocab.txt"]
 _TOKENIZER_FILES = [*_VOCABULARY_FILES, "merges.txt", "tokenizer_config.json", "*_tokens*.json", "chat_template.jinja"]
 # Of torch's format, only tensors are read.
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
 _PLAIN_SENTENCE = "Two words, and then 12 more."
 
 
-class PublishedModel:
-    """Opening one reads only its configuration, so a model is refused before its weights are downloaded."""
+class Checkpoint:
+    """Of any architecture. Opening one reads only its configuration, so a refusal comes before any download."""
 
     def __init__(self, name: str) -> None:
         require(find_spec("transformers"), "A published model needs an extra: pip install 'pcformer[pretrained]'.")
@@ -39,62 +39,25 @@ class PublishedModel:
         if not self.is_local:
             self.folder = _cached_snapshot(name) or _snapshot(name, None, [CONFIG_FILE])
         self.revision = None if self.is_local else self.folder.name
-        self.their_config = theirs = self._read_config()
-        self.family = family = FAMILIES[theirs.model_type]
-        shape, longest = family.settings(theirs), family.longest_context(theirs)
-        defaults = {"model.context": min(longest, LONGEST_DEFAULT_CONTEXT), "model.predictive.standardise": True}
-        self.origin = Origin(
-            shape={f"model.{key}": value for key, value in shape.items()},
-            defaults=defaults | family.defaults(theirs),
-            positions=longest if shape["positions"] == "learned" else None,
-            revision=self.revision,
-        )
+        self.their_config = self._read_config()
 
-    @cached_property
-    def config(self) -> Config:
-        """The model as it was published: no new parameters, and no data of its own."""
-        model = {"pretrained": self.name, "kind": "plain", "ffn_width": self.origin.ffn_width}
-        settings = {"task": self.family.task, "model": model, "data.train": WITHHELD}
-        return self.origin.adopt(load_config(overrides=settings))
-
-    @cached_property
-    def tokenizer(self) -> JsonTokenizer:
-        import transformers
+    def their_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
 
         if not self._has_vocabulary():
             self._fetch([*_TOKENIZER_FILES, _GENERATION_FILE])
         # Without this, `transformers` makes up an empty tokenizer.
         require(self._has_vocabulary(), f"{self.name} has no {JSON_FILE}; save the model's tokenizer beside it.")
         with self._reading():
-            config = self.their_config
-            theirs = transformers.AutoTokenizer.from_pretrained(self.folder, config=config, trust_remote_code=False)
-            ours = self.family.read_tokenizer(theirs, config, self._stop_ids())
-        read_back = ours.decode(ours.encode(_PLAIN_SENTENCE)).lstrip()
-        require(
-            read_back == _PLAIN_SENTENCE,
-            f"As transformers {transformers.__version__} builds it, the tokenizer of {self.name} turns "
-            f"{_PLAIN_SENTENCE!r} into {read_back!r}; upgrade transformers, or mend its tokenizer_config.json.",
-        )
-        if self.family.lossless:
-            warn_if_lossy(ours, f"The tokenizer of {self.name}")
-        return ours
+            return AutoTokenizer.from_pretrained(self.folder, config=self.their_config, trust_remote_code=False)
 
-    @property
-    def codec(self) -> JsonTokenizer:
-        return self.tokenizer
-
-    def download(self) -> None:
-        """Fetch the weights, unless they are here."""
-        for file in _WEIGHT_FILES:
-            if not any(map(self._has_whole, _WEIGHT_FILES)):
-                self._fetch([file.replace(".", "*."), f"{file}.index.json"])
-
-    def weights(self) -> Weights:
+    def their_model(self, auto_class: str) -> tuple[Any, dict[str, Any]]:
+        """As this class of `transformers` loads it, and the weights that were missing or unexpected."""
         import transformers
 
         self.download()
         with self._reading(), torch.random.fork_rng(devices=[]):
-            model, loading = getattr(transformers, self.family.auto_class).from_pretrained(
+            return getattr(transformers, auto_class).from_pretrained(
                 self.folder,
                 config=self.their_config,
                 dtype=torch.float32,
@@ -102,17 +65,15 @@ class PublishedModel:
                 weights_only=True,
                 output_loading_info=True,
             )
-        missing = sorted(loading["missing_keys"])
-        require(not missing, f"{self.name} lacks {len(missing)} of its weights ({', '.join(missing):.100}).")
-        # Older versions of `transformers` saved constants too.
-        unread = [key for key in loading["unexpected_keys"] if not key.endswith((".masked_bias", ".inv_freq"))]
-        require_placed(unread, f"the model that the {CONFIG_FILE} of {self.name} describes")
-        require(
-            not model.config.tie_word_embeddings
-            or model.get_output_embeddings().weight is model.get_input_embeddings().weight,
-            f"{self.name} has tie_word_embeddings, but its output layer differs from its embedding; set it to false.",
-        )
-        return self.family.read_weights(model)
+
+    def download(self) -> None:
+        """Fetch the weights, unless they are here."""
+        for file in _WEIGHT_FILES:
+            if not any(map(self._has_whole, _WEIGHT_FILES)):
+                self._fetch([file.replace(".", "*."), f"{file}.index.json"])
+
+    def _check_kind(self, kind: str) -> None:
+        """Refuse a `model_type`."""
 
     def _read_config(self) -> Any:
         from transformers import AutoConfig
@@ -121,16 +82,10 @@ class PublishedModel:
         require(path.is_file(), f"{self.name} has neither a model's {CONFIG_FILE} nor a run's config.yaml.")
         with self._reading():
             settings = dict(json.loads(path.read_bytes()))
-            kind = str(settings.get("model_type", "unnamed"))
-            require(kind in FAMILIES, f"{self.name} is a {kind:.40} model; pcformer loads {', '.join(FAMILIES)}.")
+            self._check_kind(str(settings.get("model_type", "unnamed")))
             require(not settings.get("auto_map"), f"{self.name} needs its own code (auto_map), which is never run.")
             require(not settings.get("quantization_config"), f"{self.name} is quantised; choose the full weights.")
             return AutoConfig.for_model(**settings)
-
-    def _stop_ids(self) -> list[int]:
-        path = self.folder / _GENERATION_FILE
-        ids = (json.loads(path.read_bytes()) if path.is_file() else vars(self.their_config)).get("eos_token_id")
-        return [ids] if isinstance(ids, int) else ids or []
 
     def _has_vocabulary(self) -> bool:
         return any((self.folder / name).is_file() for name in _VOCABULARY_FILES)
@@ -165,6 +120,73 @@ class PublishedModel:
             logging.set_verbosity(verbosity)
             if bars:
                 logging.enable_progress_bar()
+
+
+class PublishedModel(Checkpoint):
+    """Of a family that our own model can hold."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        theirs = self.their_config
+        self.family = family = FAMILIES[theirs.model_type]
+        shape, longest = family.settings(theirs), family.longest_context(theirs)
+        defaults = {"model.context": min(longest, LONGEST_DEFAULT_CONTEXT), "model.predictive.standardise": True}
+        self.origin = Origin(
+            shape={f"model.{key}": value for key, value in shape.items()},
+            defaults=defaults | family.defaults(theirs),
+            positions=longest if shape["positions"] == "learned" else None,
+            revision=self.revision,
+        )
+
+    @cached_property
+    def config(self) -> Config:
+        """The model as it was published: no new parameters, and no data of its own."""
+        model = {"pretrained": self.name, "kind": "plain", "ffn_width": self.origin.ffn_width}
+        settings = {"task": self.family.task, "model": model, "data.train": WITHHELD}
+        return self.origin.adopt(load_config(overrides=settings))
+
+    @cached_property
+    def tokenizer(self) -> JsonTokenizer:
+        import transformers
+
+        theirs = self.their_tokenizer()
+        with self._reading():
+            ours = self.family.read_tokenizer(theirs, self.their_config, self._stop_ids())
+        read_back = ours.decode(ours.encode(_PLAIN_SENTENCE)).lstrip()
+        require(
+            read_back == _PLAIN_SENTENCE,
+            f"As transformers {transformers.__version__} builds it, the tokenizer of {self.name} turns "
+            f"{_PLAIN_SENTENCE!r} into {read_back!r}; upgrade transformers, or mend its tokenizer_config.json.",
+        )
+        if self.family.lossless:
+            warn_if_lossy(ours, f"The tokenizer of {self.name}")
+        return ours
+
+    @property
+    def codec(self) -> JsonTokenizer:
+        return self.tokenizer
+
+    def weights(self) -> Weights:
+        model, loading = self.their_model(self.family.auto_class)
+        missing = sorted(loading["missing_keys"])
+        require(not missing, f"{self.name} lacks {len(missing)} of its weights ({', '.join(missing):.100}).")
+        # Older versions of `transformers` saved constants too.
+        unread = [key for key in loading["unexpected_keys"] if not key.endswith((".masked_bias", ".inv_freq"))]
+        require_placed(unread, f"the model that the {CONFIG_FILE} of {self.name} describes")
+        require(
+            not model.config.tie_word_embeddings
+            or model.get_output_embeddings().weight is model.get_input_embeddings().weight,
+            f"{self.name} has tie_word_embeddings, but its output layer differs from its embedding; set it to false.",
+        )
+        return self.family.read_weights(model)
+
+    def _check_kind(self, kind: str) -> None:
+        require(kind in FAMILIES, f"{self.name} is a {kind:.40} model; pcformer loads {', '.join(FAMILIES)}.")
+
+    def _stop_ids(self) -> list[int]:
+        path = self.folder / _GENERATION_FILE
+        ids = (json.loads(path.read_bytes()) if path.is_file() else vars(self.their_config)).get("eos_token_id")
+        return [ids] if isinstance(ids, int) else ids or []
 
 
 def is_hub_name(name: str) -> bool:

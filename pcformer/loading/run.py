@@ -108,9 +108,12 @@ Source = PublishedModel | SavedRun
 
 def open_model(name: str | Path) -> Source:
     """A run folder, or a published model's folder or hub name. Only its settings are read."""
+    return PublishedModel(str(name)) if is_published(name) else SavedRun(name)
+
+
+def is_published(name: str | Path) -> bool:
     folder = RunFolder(name)
-    published = (folder.path / CONFIG_FILE).is_file() or is_hub_name(str(name))
-    return PublishedModel(str(name)) if published and not folder.config.is_file() else SavedRun(name)
+    return not folder.config.is_file() and ((folder.path / CONFIG_FILE).is_file() or is_hub_name(str(name)))
 
 
 @overload
