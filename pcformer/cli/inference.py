@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pcformer.cli.command import Measures, OpensRun, flag
+from pcformer.cli.memory import Remembers
 from pcformer.config import expand_home, load_config
 from pcformer.config.paths import WITHHELD
 from pcformer.console import printable, say, warn
@@ -35,7 +36,7 @@ def _periods(text: str) -> list[int | None]:
 
 
 @dataclass
-class Evaluate(OpensRun, Measures):
+class Evaluate(Remembers, Measures):
     """Measure a run on validation, test or new data."""
 
     settings = *OpensRun.settings, "data."
@@ -64,9 +65,12 @@ class Evaluate(OpensRun, Measures):
     """translate each line as one sentence"""
     hypotheses: str | None = flag(None, metavar="FILE")
     """score these ready translations instead of the model's"""
+    out: Path | None = flag(None, metavar="FILE")
+    """with --memory, also write an .html page, or the gain by position as a .pdf or .png"""
 
     def execute(self) -> None:
         require(self.rollout is not None or self.inject_every is None, "--inject_every needs --rollout.")
+        self._check_memory_options()
         options = {name: value for name in _OPTIONS_OF_SOME_TASKS if (value := getattr(self, name)) is not None}
         if self.hypotheses is not None:
             for name in options:
@@ -83,12 +87,28 @@ class Evaluate(OpensRun, Measures):
         periods = {"inject_every": self.inject_every} if self.inject_every else {}
         length = options.pop("rollout", None)
         rollout = [] if length is None else task.rollout(self.data, self.split, length, **periods)
-        metrics = task.evaluate(self.data, self.split, **options)
-        tables = Table.of_metrics(metrics, self.data or {"valid": "Validation", "test": "Test"}[self.split])
+        with self.opened_memory(task) as memory:
+            metrics = task.evaluate(self.data, self.split, **options, **memory)
+        title = self.data or {"valid": "Validation", "test": "Test"}[self.split]
+        tables = Table.of_metrics(metrics, title)
         if rollout:
             rows = [row | {"inject_every": row["inject_every"] or "never"} for row in rollout]
             tables.append(Table.of_records(rows, title="Rollout"))
         self.show(metrics | {"rollout": rollout} if rollout else metrics, tables)
+        if self.out:
+            from pcformer.report.memory import write_gain
+
+            write_gain(metrics, title, self.out)
+            say(f"Wrote {self.out}")
+
+    def _check_memory_options(self) -> None:
+        for name in ("rollout", "hypotheses"):
+            require(not self.remembers or getattr(self, name) is None, f"--{name} uses no memory; leave one out.")
+        if self.out:
+            from pcformer.report.surprise import check_plot_path
+
+            require(self.remembers, "--out plots what a memory gains; add --memory.")
+            check_plot_path(self.out)
 
     def _score_without_model(self) -> None:
         require(self.hypotheses and self.data, "Name a RUN, or give both --hypotheses and --data.")
@@ -109,7 +129,7 @@ class Evaluate(OpensRun, Measures):
 
 
 @dataclass(kw_only=True)
-class Generate(OpensRun):
+class Generate(Remembers):
     """Continue a prompt."""
 
     prompt: str = ""
@@ -129,9 +149,11 @@ class Generate(OpensRun):
         from pcformer.decoding.sampling import Sampling
 
         sampling = Sampling(self.temperature, self.top_k, self.top_p, self.seed)
-        pieces = self.load_run("generate").generate_stream(self.prompt, self.max_tokens, sampling)
-        for piece in chain([self.prompt], pieces, ["\n"]):
-            print(printable(piece), end="", flush=True)
+        task = self.load_run("generate")
+        with self.opened_memory(task) as memory:
+            pieces = task.generate_stream(self.prompt, self.max_tokens, sampling, **memory)
+            for piece in chain([self.prompt], pieces, ["\n"]):
+                print(printable(piece), end="", flush=True)
 
 
 @dataclass(kw_only=True)
@@ -206,7 +228,7 @@ class Classify(_AnswersLines):
 
 
 @dataclass(kw_only=True)
-class Surprise(OpensRun, Measures):
+class Surprise(Remembers, Measures):
     """Show a run's prediction error along an input."""
 
     settings = *OpensRun.settings, "data.frames.ignored"
@@ -232,7 +254,10 @@ class Surprise(OpensRun, Measures):
             self.layer, self.depth = None, int(self.layer)
         if self.out:
             check_plot_path(self.out)
-        report = self.load_run("surprise_report").surprise_report(self.input, self.text, self.sequence)
+        require(self.depth is None or not self.remembers, "--memory shows no layer's error; leave out --depth.")
+        task = self.load_run("surprise_report")
+        with self.opened_memory(task) as memory:
+            report = task.surprise_report(self.input, self.text, self.sequence, **memory)
         report.present(self.depth, self.json, self.out)
         if self.out:
             say(f"Wrote {self.out}")

@@ -10,13 +10,14 @@ from pcformer.cli.analysis import Attack, Bound, Meta
 from pcformer.cli.command import Command
 from pcformer.cli.experiments import Compare, Probe, Sweep
 from pcformer.cli.inference import Classify, Evaluate, Generate, Surprise, Translate
+from pcformer.cli.memory import Chat
 from pcformer.cli.training import Export, Fit, Prepare, Report
 from pcformer.console import say
 from pcformer.errors import RunStopped, UserError, did_you_mean, require
 
 GROUPS: dict[str, list[type[Command]]] = {
     "Train a model": [Fit, Prepare, Report, Export],
-    "Use it": [Evaluate, Generate, Translate, Classify, Surprise],
+    "Use it": [Evaluate, Generate, Chat, Translate, Classify, Surprise],
     "Compare models": [Compare, Sweep, Probe],
     "Ask how far to trust one": [Attack, Bound, Meta],
 }

@@ -1,6 +1,7 @@
 """A language model that reads and writes one text of any length, with its memory."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -115,7 +116,8 @@ class Reader:
 
     def move_to(self, window: Sequence[int]) -> None:
         """Take these tokens as given, in place of those in view. If they only add to them, the cache stays."""
-        if list(window[: len(self.window)]) != self.window:
+        cached = self._state.longest if self._state else 0
+        if cached >= len(window) or list(window[:cached]) != self.window[:cached]:
             self._state = None
         self.window = list(window)
 
@@ -131,9 +133,13 @@ class Reader:
             self.window.append(part[-1])
             yield made, None if self.memory is None else self._observe(self.memory, made, part)
 
-    def remember(self, ids: Sequence[int]) -> list[Scores]:
-        """Read these tokens at once."""
-        return [scores for _, scores in self.read(ids) if scores is not None]
+    def score(self, ids: Sequence[int]) -> Iterator[Scores]:
+        """As `read`, for the scores alone."""
+        return (scores for _, scores in self.read(ids) if scores is not None)
+
+    def remember(self, ids: Sequence[int]) -> None:
+        """Read all these tokens now."""
+        deque(self.read(ids), maxlen=0)
 
     @torch.inference_mode()
     def write(self, choose: Callable[[Tensor], Tensor]) -> int:

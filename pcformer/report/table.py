@@ -73,10 +73,11 @@ class Table:
 
     @classmethod
     def of_metrics(cls, metrics: Mapping[str, Any], title: str = "") -> list[Self]:
-        """As `of_figures`, with a table of its own for a confusion matrix."""
-        numbers = cls.of_figures({name: metrics[name] for name in metrics if name != "confusion_matrix"}, title)
-        confusion = metrics.get("confusion_matrix")
-        return [numbers, cls.of_confusion(**confusion)] if confusion else [numbers]
+        """As `of_figures`, with a table of its own for a confusion matrix, and for a memory's gain by position."""
+        numbers = dict(metrics)
+        confusion, spans = numbers.pop("confusion_matrix", None), numbers.pop("gain_by_position", None)
+        tables = [cls.of_figures(numbers, title), *([cls.of_confusion(**confusion)] if confusion else [])]
+        return [*tables, cls.of_records(spans, title="By position in a document")] if spans else tables
 
     @classmethod
     def of_confusion(cls, labels: Sequence[str], counts: Sequence[Sequence[int]]) -> Self:

@@ -1,7 +1,7 @@
 """Language modelling."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, ClassVar, get_args
 
@@ -9,19 +9,23 @@ import numpy as np
 import torch
 
 from pcformer.config import expand_home
-from pcformer.console import warn
+from pcformer.console import progress, say, warn
 from pcformer.data.language import LanguageData
 from pcformer.data.module import Split
 from pcformer.data.readers.tables import is_table
 from pcformer.data.readers.text import read_text
 from pcformer.data.tokenizer import Tokenizer, load_tokenizer
+from pcformer.decoding.chat import Chat
 from pcformer.decoding.sampling import PROMPT_TOKENS, Sampling, roll_out, sample_steps
 from pcformer.decoding.text import TextStream
 from pcformer.errors import require
+from pcformer.memory import CAPACITY, ModelMemory, Reader, Scores
 from pcformer.model.decoder import LayerClass
+from pcformer.report.memory import Corrections
 from pcformer.report.surprise import MAX_CHARACTERS, Surprise, SurpriseReport, TextSurprise
 from pcformer.tasks.measurement import Measurement, layer_errors
 from pcformer.tasks.model import TokenModel
+from pcformer.tasks.remembering import Gains
 from pcformer.tasks.settings import TEXT_SETTINGS, Unused
 from pcformer.tasks.task import Metric, Metrics, Task
 from pcformer.tasks.units import Passages
@@ -54,21 +58,59 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
             if not any(map(is_table, files)):
                 yield ("data.text_column", "data.rows"), "the data is plain text and no table"
 
-    def evaluate(self, data: str | Path | None = None, split: Split = "valid", stride: int | None = None) -> Metrics:
-        """Score each token once, in windows `stride` tokens apart. By default the windows do not overlap."""
+    def open_memory(
+        self, file: str | Path | None = None, size: int = CAPACITY, per_document: bool = False
+    ) -> ModelMemory:
+        """A memory of at most `size` tokens, from `file` if that exists, for any method's `memory` argument.
+
+        It keeps what it reads from call to call, unless `per_document`. Its `save` writes the file.
+        """
+        model, path = self.model.eval(), None if file is None else expand_home(str(file))
+        return ModelMemory(model.decoder, model.vocabulary, path, size, per_document)
+
+    def evaluate(
+        self,
+        data: str | Path | None = None,
+        split: Split = "valid",
+        stride: int | None = None,
+        memory: ModelMemory | bool = False,
+    ) -> Metrics:
+        """Score each token once, in windows `stride` tokens apart. By default the windows do not overlap.
+
+        With a memory, each document has windows of its own. `memory=True` is one that starts afresh with each.
+        """
         module, split = self.open_data(data, split)
+        if (opened := self._opened(memory)) is not None:
+            return self._evaluate_with(opened, module, split, self.config.model.context if stride is None else stride)
         metrics = self.metrics(module, split, self.measure(module.evaluation_batches(split, stride)))
         return metrics | ({"stride": stride} if stride else {})
 
     def final_metrics(self, data: LanguageData, split: Split, measurement: Measurement) -> Metrics:
-        text, nats = data.corpus.tokens(split), measurement.task_sums["loss"]
+        return self._perplexities(data, split, measurement.task_sums["loss"], measurement.targets)
+
+    def _evaluate_with(self, memory: ModelMemory, data: LanguageData, split: Split, stride: int) -> Metrics:
+        gains = Gains()
+        with progress("Evaluating", len(data.corpus.tokens(split).ids)) as advance:
+            for ids in filter(None, map(self.codec.encode, data.corpus.documents(split))):
+                parts = []
+                for scores in self._reader([self.codec.boundary_id], memory, stride).score(ids):
+                    parts.append(scores)
+                    advance(len(scores.gain))
+                gains.add(Scores.joined(parts))
+        metrics = gains.metrics()
+        nats = torch.tensor(metrics["loss"] * metrics["tokens"], dtype=torch.float64)
+        metrics |= self._perplexities(data, split, nats, metrics["tokens"])
+        return metrics | {"stride": stride, "gain_by_position": gains.by_position()}
+
+    def _perplexities(self, data: LanguageData, split: Split, nats: torch.Tensor, targets: int) -> Metrics:
+        text = data.corpus.tokens(split)
         if text.bytes > _MOST_BYTES_PER_WORD * text.words:
             warn("this text has few spaces, so word_perplexity counts whole phrases as words; go by bits_per_byte.")
         return {
-            "perplexity": (nats / measurement.targets).exp().item(),
+            "perplexity": (nats / targets).exp().item(),
             "word_perplexity": (nats / text.words).exp().item(),
             "bits_per_byte": nats.item() / text.bytes / float(np.log(2)),
-            "tokens": measurement.targets,
+            "tokens": targets,
             "words": text.words,
             "stride": self.config.model.context,
         }
@@ -87,30 +129,82 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
         top_k: int | None = None,
         top_p: float = 1.0,
         seed: int = 0,
+        memory: ModelMemory | bool = False,
     ) -> str:
-        """The text that follows the prompt. Temperature 0 is greedy."""
-        return "".join(self.generate_stream(prompt, max_tokens, Sampling(temperature, top_k, top_p, seed)))
+        """The text that follows the prompt. Temperature 0 is greedy. A memory reads the prompt first."""
+        return "".join(self.generate_stream(prompt, max_tokens, Sampling(temperature, top_k, top_p, seed), memory))
 
     def generate_stream(
-        self, prompt: str = "", max_tokens: int = 200, sampling: Sampling | None = None
+        self,
+        prompt: str = "",
+        max_tokens: int = 200,
+        sampling: Sampling | None = None,
+        memory: ModelMemory | bool = False,
     ) -> Iterator[str]:
         """What `generate` returns, piece by piece as it is written. No piece holds part of a character."""
         require(max_tokens >= 0, f"max_tokens must be at least 0, not {max_tokens}.")
         text, context = TextStream.healing(self.codec, prompt), self.config.model.context
         size, cure = len(text.prompt_ids), f"shorten it, or raise --model.context from {context}"
-        if size > context:
+        if (opened := self._opened(memory)) is not None:
+            if size + max_tokens - 1 > context:
+                say(f"The text may outgrow the window of {context:,} tokens. The memory keeps the prompt.")
+        elif size > context:
             warn(f"the prompt has {size:,} tokens, and the model reads only the last {context:,}; {cure}.")
         elif size > context // 2 and size + max_tokens - 1 > context:
             warn(f"the prompt's start leaves the model's view after {context - size + 1:,} new tokens; {cure}.")
-        return self._write(text, max_tokens, sampling or Sampling())
+        return self._write(text, max_tokens, sampling or Sampling(), opened)
 
-    def _write(self, text: TextStream, max_tokens: int, sampling: Sampling) -> Iterator[str]:
-        model = self.model.eval()
-        steps = sample_steps(model.decoder, model.vocabulary, [text.prompt_ids], sampling, text.constrain)
-        for _, [token] in zip(range(max_tokens), steps, strict=False):
+    def _write(
+        self, text: TextStream, max_tokens: int, sampling: Sampling, memory: ModelMemory | None = None
+    ) -> Iterator[str]:
+        model, ids = self.model.eval(), text.prompt_ids
+        if memory is None:
+            steps = sample_steps(model.decoder, model.vocabulary, [ids], sampling, text.constrain)
+        else:
+            reader, generator = self._reader(ids[:1], memory), sampling.generator(self.device)
+            reader.remember(ids[1:])
+            steps = ([reader.write(lambda logits: sampling.choose(text.constrain(logits), generator))] for _ in count())
+        for [token] in islice(steps, max_tokens):
             if token in self.codec.stop_ids:
                 return
             yield text.add(token)
+
+    def chat(
+        self,
+        system: str | None = None,
+        max_tokens: int = 256,
+        temperature: float = 0.7,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int = 0,
+        memory: ModelMemory | bool = False,
+    ) -> Chat:
+        """A conversation in the model's chat template: `ask(text)` gives a reply, and `stream(text)` its pieces."""
+        model, sampling = self.model.eval(), Sampling(temperature, top_k, top_p, seed)
+        return Chat(model.decoder, model.vocabulary, self.codec, sampling, max_tokens, system, self._opened(memory))
+
+    def corrections(self, text: str, memory: ModelMemory | bool = True) -> Corrections:
+        """Read a text with a memory: each token's surprisal with and without it, and where it was learnt."""
+        require(memory is not False, "Corrections need a memory; `surprise` reads a text without one.")
+        ids = self._ids_to_show(text)
+        scores = Scores.joined(list(self._reader([self.codec.boundary_id], self._opened(memory)).score(ids)))
+        sources = [[at - back for back in row if back] for at, row in enumerate(scores.sources.tolist())]
+        corrected = scores.surprisal - scores.gain
+        return Corrections(self.codec.pieces(ids), corrected.tolist(), scores.surprisal.tolist(), sources)
+
+    def _opened(self, memory: ModelMemory | bool) -> ModelMemory | None:
+        if isinstance(memory, ModelMemory):
+            return memory
+        return self.open_memory(per_document=True) if memory else None
+
+    def _reader(self, start: list[int], memory: ModelMemory | None, stride: int | None = None) -> Reader:
+        model = self.model.eval()
+        return Reader(model.decoder, model.vocabulary, start, memory, stride)
+
+    def _ids_to_show(self, text: str) -> list[int]:
+        require(text, "The text is empty.")
+        require(len(text) <= MAX_CHARACTERS, f"The text has over {MAX_CHARACTERS:,} characters; give a part of it.")
+        return self.codec.encode(text)
 
     def surprise(self, text: str) -> Surprise:
         """Each token's prediction error in each layer, and its surprisal in nats."""
@@ -119,9 +213,7 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
     @torch.inference_mode()
     def surprise_parts(self, text: str) -> Iterator[Surprise]:
         """The same, one batch of windows at a time."""
-        require(text, "The text is empty.")
-        require(len(text) <= MAX_CHARACTERS, f"The text has over {MAX_CHARACTERS:,} characters; give a part of it.")
-        ids, model = self.codec.encode(text), self.model.eval()
+        ids, model = self._ids_to_show(text), self.model.eval()
         pieces = iter(self.codec.pieces(ids))
         # A token's error arises when it is read, so a further token makes the last one an input too.
         extended = np.array([self.codec.boundary_id, *ids, ids[-1]])
@@ -136,13 +228,15 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
             waiting = [last]
             yield Surprise(list(islice(pieces, len(surprisal))), errors.tolist(), surprisal)
 
-    def surprise_report(self, path: Path | None, text: str | None, sequence: int | None) -> SurpriseReport:
+    def surprise_report(
+        self, path: Path | None, text: str | None, sequence: int | None, memory: ModelMemory | None = None
+    ) -> SurpriseReport:
         require(sequence is None, "--sequence applies to a frames run only.")
         if path is not None:
             lines = read_text(expand_home(path), self.config_for(path).data)
             characters = chain.from_iterable(f"{line}\n" for line in lines)
             text = "".join(islice(characters, MAX_CHARACTERS + 1))
-        return TextSurprise(self.surprise_parts(text or ""))
+        return TextSurprise(self.surprise_parts(text or "")) if memory is None else self.corrections(text or "", memory)
 
     def rollout(
         self,

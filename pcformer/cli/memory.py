@@ -1,0 +1,88 @@
+"""The options of every command that can use a memory of errors, and `chat`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pcformer.cli.command import OpensRun, flag
+from pcformer.console import console, printable, say, warn
+from pcformer.data.readers.lines import decode_lines
+from pcformer.errors import require
+
+
+@dataclass(kw_only=True)
+class Remembers(OpensRun):
+    memory: bool = False
+    """correct the model with a memory of its errors on what it reads"""
+    memory_file: Path | None = flag(None, metavar="FILE")
+    """use the memory in this file if it exists, and save it there at the end"""
+    memory_size: int | None = None
+    """the most tokens that the memory holds (default: 32768)"""
+
+    @property
+    def remembers(self) -> bool:
+        return self.memory or self.memory_file is not None or self.memory_size is not None
+
+    @contextmanager
+    def opened_memory(self, task: Any) -> Iterator[dict[str, Any]]:
+        """The `memory` argument for the task's methods, if there is to be one. It is saved if all goes well."""
+        if not self.remembers:
+            yield {}
+            return
+        require(hasattr(task, "open_memory"), f"--memory does not apply to a {task.config.task} run.")
+        size = {} if self.memory_size is None else {"size": self.memory_size}
+        memory = task.open_memory(self.memory_file, per_document=self.memory_file is None, **size)
+        yield {"memory": memory}
+        if memory.forgotten:
+            warn(f"the memory is full, and has forgotten {memory.forgotten:,} tokens; --memory_size holds more.")
+        if self.memory_file is not None:
+            memory.save()
+            say(f"Saved the memory of {len(memory):,} tokens in {self.memory_file}")
+
+
+@dataclass(kw_only=True)
+class Chat(Remembers):
+    """Talk with a model that has a chat template."""
+
+    system: str | None = None
+    """an instruction that stays in the window (default: the template's own)"""
+    max_tokens: int = 256
+    """the longest reply"""
+    temperature: float = 0.7
+    """higher is more random, and 0 is greedy"""
+    top_k: int | None = None
+    """sample among this many likeliest tokens (default: all)"""
+    top_p: float = 1.0
+    """sample among the likeliest tokens with this mass"""
+    seed: int = 0
+    """the same seed gives the same replies"""
+
+    def execute(self) -> None:
+        task = self.load_run("chat")
+        with self.opened_memory(task) as memory:
+            chat = task.chat(
+                self.system, self.max_tokens, self.temperature, self.top_k, self.top_p, self.seed, **memory
+            )
+            for turn in _turns(task.input_encoding):
+                with suppress(KeyboardInterrupt), closing(chat.stream(turn)) as pieces:
+                    for piece in pieces:
+                        print(printable(piece), end="", flush=True)
+                print(flush=True)
+
+
+def _turns(encoding: str) -> Iterator[str]:
+    """Each line that is not blank, until the input ends or Ctrl-C is pressed between replies."""
+    lines, typed = decode_lines(sys.stdin.buffer, "stdin", encoding), sys.stdin.isatty()
+    if typed:
+        say("Type one turn on each line. Ctrl-C stops a reply, and Ctrl-D ends the chat.")
+    with suppress(KeyboardInterrupt):
+        while True:
+            console.print("> " * typed, end="")
+            if (line := next(lines, None)) is None:
+                break
+            if line.strip():
+                yield line
+    console.print(end="\n" * typed)

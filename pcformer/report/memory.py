@@ -1,0 +1,102 @@
+"""What a memory of errors changed: token by token in one text, and by position over many."""
+
+import heapq
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from pcformer.report.figures import Series, lines
+from pcformer.report.page import MOST_SPANS, Page, Span
+from pcformer.report.surprise import write_page_or_image
+from pcformer.report.table import Cell, Table
+from pcformer.runs.files import to_json
+
+LARGEST_CORRECTIONS = 20
+QUOTED_TOKENS = 5
+GAIN = "gain in nats per token"
+
+
+@dataclass(frozen=True)
+class Corrections:
+    """Each list has one item for each token of a text."""
+
+    pieces: list[str]
+    surprisal: list[float]
+    """-ln p(token), with the memory."""
+    surprisal_without_memory: list[float]
+    sources: list[list[int]]
+    """Up to three earlier tokens, counted from 0, that were the same and came in the most similar contexts.
+
+    A negative one lies in what the memory had read before this text.
+    """
+
+    def gains(self) -> list[float]:
+        return [alone - own for own, alone in zip(self.surprisal, self.surprisal_without_memory, strict=True)]
+
+    def present(self, layer: int | None, as_json: bool, out: Path | None) -> None:
+        if as_json:
+            print(to_json(vars(self)))
+        else:
+            Table.of_figures(self._headline()).show()
+            print()
+            self._largest().show()
+        if out:
+            self._write(out)
+
+    def _headline(self) -> dict[str, Cell]:
+        losses = {"loss": fmean(self.surprisal), "loss_without_memory": fmean(self.surprisal_without_memory)}
+        return {**losses, "tokens": len(self.pieces)}
+
+    def _largest(self) -> Table:
+        gains = self.gains()
+        rows: list[list[Cell]] = [
+            [at, self._quote(at), self.surprisal_without_memory[at], self.surprisal[at], self._origin(at, most=1)]
+            for at in heapq.nlargest(LARGEST_CORRECTIONS, range(len(gains)), key=gains.__getitem__)
+            if gains[at] > 0
+        ]
+        return Table(["token", "text", "alone", "with memory", "learnt at"], rows, "The largest corrections, in nats")
+
+    def _quote(self, at: int) -> str:
+        before = "".join(self.pieces[max(0, at - QUOTED_TOKENS) : at])
+        return " ".join(f"{before}[{self.pieces[at]}]".split())
+
+    def _origin(self, at: int, most: int | None = None) -> str:
+        places = (f"{source}: {self._quote(source)}" if source >= 0 else "earlier text" for source in self.sources[at])
+        return "; ".join(list(dict.fromkeys(places))[:most])
+
+    def _write(self, out: Path) -> None:
+        gains, page = self.gains(), Page("The memory's corrections", "Hover over a token to see where it was learnt.")
+        total = Series("", range(len(gains)), list(accumulate(gains)))
+        chart = lines([total], title="What the memory has saved so far", x_label="token", y_label="nats")
+        page.headline(self._headline())
+        page.figures([chart])
+        page.table(self._largest())
+        if len(gains) > MOST_SPANS:
+            page.warning(f"A page has room for the first {MOST_SPANS:,} tokens. --json gives every token.")
+        spans = [
+            Span(self.pieces[at], max(gain, 0), f"Token {at}: {gain:+.2f} nats. {self._origin(at)}")
+            for at, gain in enumerate(gains[:MOST_SPANS])
+        ]
+        page.passage(spans, "Nats saved on each token")
+        write_page_or_image(page, chart, out)
+
+
+def write_gain(metrics: Mapping[str, Any], title: str, out: Path) -> None:
+    spans, page = metrics["gain_by_position"], Page("A memory of errors", title)
+    series = Series("", [span["to"] for span in spans], [span["gain"] for span in spans], markers=True)
+    chart = lines(
+        [series],
+        title="The gain by position: each point covers the tokens since the one before",
+        x_label="tokens into the document",
+        y_label=GAIN,
+        log_x=True,
+        references={"no memory": 0},
+    )
+    page.headline({name: metrics[name] for name in ("loss", "loss_without_memory", "gain")})
+    page.figures([chart])
+    for table in Table.of_metrics(metrics, "All documents"):
+        page.table(table)
+    write_page_or_image(page, chart, out)

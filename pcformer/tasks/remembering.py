@@ -1,0 +1,76 @@
+"""What a memory of errors gains on a language model's data, in all and by position in a document."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pcformer.memory import Scores
+
+FIRST_SPAN = 256
+"""Positions are pooled in spans that start this long, and double."""
+ENOUGH_DOCUMENTS, BLOCK_TOKENS = 20, 512
+
+
+@dataclass
+class Gains:
+    """A gain is the loss of the model alone less that with its memory, in nats."""
+
+    nats: float = 0.0
+    """The summed loss of the model alone."""
+    documents: list[tuple[float, int]] = field(default_factory=list)
+    """The summed gain and the tokens of each."""
+    blocks: list[tuple[float, int]] = field(default_factory=list)
+    spans: dict[int, tuple[float, int]] = field(default_factory=dict)
+    """The same for each span of positions, by its last."""
+
+    def add(self, scores: Scores) -> None:
+        """One document."""
+        surprisal, gain = scores.surprisal.cpu().numpy(), scores.gain.cpu().numpy()
+        self.nats += float(surprisal.sum(dtype=float))
+        self.documents.append(_summed(gain))
+        self.blocks += [_summed(gain[start : start + BLOCK_TOKENS]) for start in range(0, len(gain), BLOCK_TOKENS)]
+        start, end = 0, FIRST_SPAN
+        while start < len(gain):
+            self.spans[end] = _total([self.spans.get(end, (0.0, 0)), _summed(gain[start:end])])
+            start, end = end, 2 * end
+
+    def metrics(self) -> dict[str, Any]:
+        gain, tokens = _total(self.documents)
+        loss, loss_without = (self.nats - gain) / tokens, self.nats / tokens
+        return {
+            "loss": loss,
+            "loss_without_memory": loss_without,
+            "gain": gain / tokens,
+            "gain_standard_error": self.standard_error(),
+            "perplexity": math.exp(loss),
+            "perplexity_without_memory": math.exp(loss_without),
+            "tokens": tokens,
+            "documents": len(self.documents),
+        }
+
+    def standard_error(self) -> float | None:
+        """Of the gain per token: over documents or, where they are few, over blocks."""
+        gains, tokens = np.array(self.documents if len(self.documents) >= ENOUGH_DOCUMENTS else self.blocks).T
+        if len(gains) < 2:
+            return None
+        residuals = gains - tokens * gains.sum() / tokens.sum()
+        return float(residuals.std(ddof=1) * math.sqrt(len(gains)) / tokens.sum())
+
+    def by_position(self) -> list[dict[str, Any]]:
+        return [
+            {"from": 1 if end == FIRST_SPAN else end // 2 + 1, "to": end, "tokens": tokens, "gain": gain / tokens}
+            for end, (gain, tokens) in self.spans.items()
+        ]
+
+
+def _summed(gain: NDArray) -> tuple[float, int]:
+    return float(gain.sum(dtype=float)), len(gain)
+
+
+def _total(parts: Iterable[tuple[float, int]]) -> tuple[float, int]:
+    gains, tokens = zip(*parts, strict=True)
+    return sum(gains), sum(tokens)

@@ -1,0 +1,163 @@
+"""The memory above a tiny published model, and above a run of our own."""
+
+import io
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import pcformer
+from pcformer.cli.main import main
+from pcformer.decoding.sampling import Sampling
+from pcformer.memory import Reader, Scores
+from pcformer.tasks.remembering import Gains
+from tests.loading.checkpoints import save_chat_checkpoint, save_checkpoint
+from tests.support import made_up_text, randomise, tiny_config
+
+TEXT = made_up_text(30)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("memory")
+    save_chat_checkpoint(folder / "chat")
+    save_checkpoint(folder / "gpt2", "gpt2")
+    (folder / "texts").mkdir()
+    for name in "ab":
+        (folder / "texts" / f"{name}.txt").write_text(TEXT, encoding="utf-8")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def task(folder):
+    return pcformer.load(folder / "chat", overrides={"model.context": 128})
+
+
+def output(capsys, *words):
+    main([str(word) for word in words])
+    return capsys.readouterr()
+
+
+@pytest.mark.parametrize("stride", [None, 5])
+def test_the_loss_without_memory_is_the_ordinary_loss(tmp_path, stride):
+    task = pcformer.lightning_parts(tiny_config(tmp_path))[0].task
+    randomise(task.model)
+    plain, remembering = task.evaluate(stride=stride), task.evaluate(stride=stride, memory=True)
+    assert remembering["loss_without_memory"] == pytest.approx(plain["loss"], abs=1e-5)
+    assert remembering["tokens"] == plain["tokens"] == sum(span["tokens"] for span in remembering["gain_by_position"])
+    assert remembering["loss"] < plain["loss"] - 0.5
+    assert remembering["bits_per_byte"] / plain["bits_per_byte"] == pytest.approx(remembering["loss"] / plain["loss"])
+
+
+def test_each_document_starts_afresh_unless_the_memory_has_a_file(folder, tmp_path, capsys):
+    def evaluate(data, *options):
+        return json.loads(output(capsys, "evaluate", folder / "gpt2", "--data", data, "--json", *options).out)
+
+    one, file = evaluate(folder / "texts/a.txt", "--memory", "--out", tmp_path / "gain.html"), tmp_path / "new/memory"
+    assert "The gain by position" in (tmp_path / "gain.html").read_text("utf-8")
+    assert evaluate(folder / "texts", "--memory")["loss"] == pytest.approx(one["loss"])
+    first, second = (evaluate(folder / "texts/a.txt", "--memory_file", file)["loss"] for _ in range(2))
+    assert second < first == one["loss"]
+    assert evaluate(folder / "texts", "--memory_file", tmp_path / "both")["loss"] == pytest.approx((first + second) / 2)
+    saved = file.read_bytes()
+    with pytest.raises(SystemExit, match="2"):
+        main(["generate", str(folder / "chat"), "--memory_file", str(file)])
+    assert "another model" in capsys.readouterr().err
+    assert file.read_bytes() == saved
+
+
+def test_the_standard_error_is_that_of_equal_documents_means():
+    gains, means = Gains(), torch.linspace(0, 1, 25)
+    for mean in means:
+        gains.add(Scores(torch.ones(300), mean.expand(300), torch.zeros(300, 3)))
+    assert gains.standard_error() == pytest.approx(np.std(means.numpy(), ddof=1) / 5)
+    assert [(span["from"], span["tokens"]) for span in gains.by_position()] == [(1, 25 * 256), (257, 25 * 44)]
+
+
+def test_surprise_names_the_earlier_places(folder, tmp_path, capsys):
+    command = "surprise", folder / "gpt2", "--text", f"<b>{TEXT}", "--memory"
+    shown = json.loads(output(capsys, *command, "--json").out)
+    links = [(at, source) for at, sources in enumerate(shown["sources"]) for source in sources]
+    ids = pcformer.load(folder / "gpt2").codec.encode(f"<b>{TEXT}")
+    assert len(links) > len(ids)
+    assert all(0 <= source < at and ids[source] == ids[at] for at, source in links)
+    assert "learnt at" in output(capsys, *command, "--out", tmp_path / "page.html").out
+    assert "<b>" not in (tmp_path / "page.html").read_text("utf-8")
+
+
+def test_generating_remembers_the_prompt_and_not_its_own_samples(task):
+    memory, prompt = task.open_memory(), TEXT.strip()
+    written = task.generate(prompt, 40, temperature=0, memory=memory)
+    assert len(memory) == len(task.codec.prompt_ids(prompt)) - 1
+    assert set(task.codec.encode(written)) <= set(task.codec.encode(TEXT))
+    assert not set(task.codec.encode(task.generate(prompt, 40, temperature=0))) <= set(task.codec.encode(TEXT))
+
+
+def test_a_reader_writes_what_generate_does_past_the_window(folder):
+    task = pcformer.load(folder / "gpt2")
+    ids, greedy = task.codec.prompt_ids("the fox"), Sampling(temperature=0)
+    reader = Reader(task.model.decoder, task.model.vocabulary, ids)
+    written = [reader.write(lambda logits: greedy.choose(logits, None)) for _ in range(80)]
+    expected = pcformer.decoding.sampling.generate_ids(task.model.decoder, task.model.vocabulary, [ids], 80, greedy)
+    assert [written] == expected
+
+
+def test_a_chat_answers_as_a_fresh_pass_would_and_keeps_its_cache(task):
+    chat, lengths = task.chat(max_tokens=1, temperature=0), []
+    chat.ask("the fox sees")
+    ids = task.codec.chat_ids([*chat.messages, {"role": "user", "content": "my aunt"}])
+    with torch.no_grad():
+        hidden = task.model.decoder(task.model.vocabulary.embedding(torch.tensor([ids]))).hidden
+    expected = task.codec.decode([task.model.vocabulary.logits(hidden)[0, -1].argmax()])
+    with task.model.decoder.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1])):
+        assert chat.ask("my aunt") == expected
+    assert sum(lengths) == len(ids) - len(task.codec.chat_ids(chat.messages[:1]))
+
+
+def test_old_turns_leave_the_window_and_the_memory_keeps_the_users_words(task, capsys):
+    memory, turns = task.open_memory(), TEXT.splitlines()[:6]
+    chat = task.chat(system="Zoë", max_tokens=4, memory=memory)
+    for turn in turns:
+        chat.ask(turn)
+    assert "turns leave the window of 128 tokens. The memory keeps" in capsys.readouterr().err
+    assert 0 < len(chat.messages) < 2 * len(turns)
+    assert task.codec.decode(memory.store.entries.tokens[:, 0]).replace(" ", "") == "".join(turns).replace(" ", "")
+
+
+def test_ctrl_c_stops_a_reply_and_not_the_chat(folder, tmp_path, capsys, monkeypatch):
+    choose, calls = Sampling.choose, []
+
+    def interrupted(self, logits, generator):
+        calls.append(logits)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return choose(self, logits, generator)
+
+    monkeypatch.setattr(Sampling, "choose", interrupted)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"the fox\r\n\nmy aunt\n")))
+    shown = output(capsys, "chat", folder / "chat", "--max_tokens", 3, "--memory_file", tmp_path / "memory")
+    assert len(calls) == 2 + 3
+    assert "Saved the memory" in shown.err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("chat", "no chat template"),
+        ("generate --memory_size 3", "at least 16"),
+        ("generate --memory_file {0}/texts/a.txt", "no memory file"),
+        ("generate --memory_file {0}/texts/a.txt/inside", "Cannot write"),
+        ("generate --memory_file {0}/texts", "no memory file"),
+        ("evaluate --data {0}/texts --out page.html", "add --memory"),
+        ("evaluate --data {0}/texts --memory --stride 0", "stride must be"),
+        ("evaluate --data {0}/texts --memory --rollout", "uses no memory"),
+        ("surprise --text a --memory --depth 0", "leave out --depth"),
+    ],
+)
+def test_mistakes_are_explained(folder, capsys, words, message):
+    command, *options = words.format(folder).split()
+    with pytest.raises(SystemExit, match="2"):
+        main([command, str(folder / "gpt2"), *options])
+    assert message in capsys.readouterr().err
