@@ -69,6 +69,11 @@ def test_the_only_column_is_the_text(read):
     assert read("a.jsonl", '{"body": "x"}\n{"body": null}\n', TEXT) == [["x"], [""]]
 
 
+def test_a_first_row_without_its_text_does_not_make_another_key_the_text(read):
+    with pytest.raises(UserError, match="line 1, has no column text"):
+        read("a.jsonl", '{"id": 1}\n{"id": 2, "text": "x"}\n', TEXT)
+
+
 def test_a_guessed_header_is_announced(read, capsys):
     read("a.csv", "text\nfine\n", TEXT)
     assert not capsys.readouterr().err
@@ -83,6 +88,7 @@ def test_parallel_text_in_every_form(read, tmp_path):
     assert list(read_table(tmp_path / "a.parquet", PAIR)) == list(enumerate(pairs, 1))
     assert read("a.jsonl", "\n".join(map(json.dumps, records)), PAIR) == pairs
     assert read("a.tsv", "Hello, you\tHallo\nYes\tJa\n", PAIR, headerless=True) == pairs
+    assert read("a.txt", "Hello, you\tHallo\t\nYes\tJa\t\n", PAIR, headerless=True) == pairs
     assert read("a.tsv", "DE\tEN\nHallo\tHello, you\nJa\tYes\n", PAIR, headerless=True) == pairs
     with pytest.raises(UserError, match="no column de"):
         read("a.tsv", "en\tfr\nYes\tOui\n", PAIR, headerless=True)

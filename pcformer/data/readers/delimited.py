@@ -106,6 +106,7 @@ class DelimitedFile(TableFile):
         first, line = next(iter(self.head.items()))
         separator = "\t" if "\t" in line else max(SEPARATORS, key=fitting_lines)
         cells = _cells(line, separator)
+        cells = cells if any(cells[len(columns) :]) else cells[: len(columns)]
         half_named = any(position(column, cells, str(self.path)) is not None for column in columns)
         if not self.headerless or len(cells) != len(columns) or half_named:
             return None

@@ -4,10 +4,11 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count, islice
 from typing import Any
 
-from pcformer.data.readers.columns import Column, TableFile, positions, unused_columns
+from pcformer.data.readers.columns import Column, TableFile, names_all, positions, unused_columns
 from pcformer.data.readers.files import format_of, open_file
 from pcformer.data.readers.lines import MAX_LINE_LENGTH, decode_pieces, read_lines
 from pcformer.errors import UserError
@@ -46,6 +47,8 @@ class JsonFile(TableFile):
         """Each record with its number and the keys of the wanted columns."""
         keys: list[str] = []
         unit = "row" if self._is_array() else "line"
+        if any(names_all(columns, list(record), str(self.path)) for _, record in islice(self._records(), SAMPLED_ROWS)):
+            columns = [replace(column, or_only=False) for column in columns]  # A first row may lack its text.
         for number, record in self._records():
             if not keys or any(column.per_row for column in columns) or not all(key in record for key in keys):
                 header = list(record)
