@@ -72,7 +72,7 @@ class Report(Command):
 
 
 @dataclass
-class Export(Command):
+class Export(TakesLayer):
     """Copy a run's model into a folder to hand on."""
 
     run: Path = flag(metavar="RUN")
@@ -80,7 +80,9 @@ class Export(Command):
     _: KW_ONLY
     out: Path = flag(metavar="FOLDER")
     """a new folder"""
+    format: Literal["pcformer", "transformers"] = "pcformer"
+    """the library that is to open it"""
 
     def execute(self) -> None:
-        pcformer.export(self.run, self.out)
+        pcformer.export(self.run, self.out, self.format, self.layer)
         print(printable(str(self.out)))

@@ -159,7 +159,7 @@ def _require_unicode(text: str) -> None:
 
 class SentencePieceTokenizer(Tokenizer):
     def __init__(self, model: bytes) -> None:
-        self._model = model
+        self.model = model
         self._processor = processor = sentencepiece.SentencePieceProcessor()
         processor.load_from_serialized_proto(model)
         self.vocab_size = processor.vocab_size()
@@ -192,7 +192,7 @@ class SentencePieceTokenizer(Tokenizer):
 
     def save(self, folder: Path) -> None:
         with replacing(folder / MODEL_FILE) as file:
-            file.write(self._model)
+            file.write(self.model)
 
 
 class JsonTokenizer(Tokenizer):

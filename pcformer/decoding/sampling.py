@@ -39,6 +39,11 @@ class Stream:
         self._output, self._last = self.decoder(x[:, None], state=self.state), torch.zeros_like(self.rows)
         self.hidden = self._output.hidden[:, 0]
 
+    def select(self, rows: Tensor) -> None:
+        """Keep, repeat or reorder rows before the next step: new row i is old row rows[i]."""
+        self.state.select(rows)
+        self.window, self.rows = self.window[rows], torch.arange(len(rows), device=rows.device)
+
     def squared_errors(self) -> Tensor:
         """(layers, B): the prediction error at each row's latest position."""
         return self._output.squared_errors()[:, self.rows, self._last]

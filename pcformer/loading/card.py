@@ -15,9 +15,7 @@ _KINDS = {
     "shift": "A Transformer whose layers also see the change since the previous position",
     "observe": "A Transformer whose layers see their input a second time",
 }
-_USE = """## Use
-
-Install pcformer, then give it the folder that holds this card:
+_USE = """Install pcformer, then give it the folder that holds this card:
 
 ```python
 import pcformer
@@ -27,17 +25,21 @@ model = pcformer.load("path/to/this/folder")
 """
 
 
-def model_card(run: RunFolder) -> str:
+def model_card(run: RunFolder, use: str = _USE, library: str | None = None) -> str:
+    """`library` tells the Hugging Face hub what opens the model."""
     config, summary = run.read_config(), run.read_summary()
+    hashes = {f"{split} hash": digest for split, digest in summary.get("data_hashes", {}).items()}
     tables = [
         Table.of_figures(_metrics(summary.get("valid", {})), "Validation metrics"),
         Table.of_figures(_provenance(config, summary), "Training run"),
+        Table.of_figures(_metrics(summary.get("data", {})) | hashes, "Data"),
         _settings(config, "Architecture", "model."),
         _settings(config, "Training settings", "seed", "objective.", "curriculum.", "train."),
     ]
     purpose = task_class(config.task).purpose
     opening = f"# pcformer model\n\n{_KINDS[config.model.kind]}, trained with pcformer for {purpose}.\n"
-    return "\n".join([opening, _USE, *(table.markdown() for table in tables if table.rows)])
+    front = f"---\nlibrary_name: {library}\ntags: [pcformer]\n---\n\n" if library else ""
+    return "\n".join([front + opening, f"## Use\n\n{use}", *(table.markdown() for table in tables if table.rows)])
 
 
 def _metrics(valid: Mapping[str, Any]) -> dict[str, Any]:

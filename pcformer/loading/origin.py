@@ -24,6 +24,8 @@ class Origin:
     """How many positions have a learned encoding, if any have."""
     revision: str | None = None
     """The hub commit that the weights came from."""
+    longest: int | None = None
+    """The longest context that a published model was made for."""
 
     @classmethod
     def load(cls, folder: RunFolder) -> Self | None:

@@ -104,22 +104,29 @@ class Checkpoint:
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
-        """Keep `transformers` quiet. It fails with many types of exception, and with messages of many lines."""
-        from transformers.utils import logging
-
-        verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-        logging.set_verbosity(logging.CRITICAL)
-        logging.disable_progress_bar()
+        """`transformers` fails with many types of exception, and with messages of many lines."""
         try:
-            yield
+            with quiet_transformers():
+                yield
         except (UserError, MemoryError):
             raise
         except Exception as error:
             raise UserError(f"Cannot read the model in {self.name}: {in_one_line(error):.200}") from None
-        finally:
-            logging.set_verbosity(verbosity)
-            if bars:
-                logging.enable_progress_bar()
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
 
 
 class PublishedModel(Checkpoint):
@@ -136,6 +143,7 @@ class PublishedModel(Checkpoint):
             defaults=defaults | family.defaults(theirs),
             positions=longest if shape["positions"] == "learned" else None,
             revision=self.revision,
+            longest=longest,
         )
 
     @cached_property

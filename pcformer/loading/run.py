@@ -30,6 +30,8 @@ from pcformer.tasks import Task, settings, task_class
 
 TaskT = TypeVar("TaskT", bound=Task)
 Device = str | torch.device | None
+OWN_CODEC = "codec"
+"""The folder of our tokenizer, in an export whose tokenizer.json is for `transformers`."""
 
 
 class SavedRun:
@@ -45,7 +47,8 @@ class SavedRun:
 
     @cached_property
     def codec(self) -> Codec:
-        return task_class(self.config.task).load_codec(self.folder.path)
+        own = self.folder.path / OWN_CODEC
+        return task_class(self.config.task).load_codec(own if own.is_dir() else self.folder.path)
 
     @property
     def tokenizer(self) -> Tokenizer | None:

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import count, takewhile
 from typing import Any, ClassVar
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pcformer.config import ModelConfig
-from pcformer.data.tokenizer import JsonTokenizer, SpecialTokens
+from pcformer.data.tokenizer import JsonTokenizer, SpecialTokens, Tokenizer
 from pcformer.errors import require
 
 Weights = dict[str, Tensor]
@@ -88,6 +89,19 @@ class Family(ABC):
         """The inverse of `settings`."""
         return {theirs: getattr(model, ours) for ours, theirs in self.renamed.items()}
 
+    def their_config(self, model: ModelConfig, **more: Any) -> Any:
+        from transformers import AutoConfig
+
+        return AutoConfig.for_model(self.model_type, **self.their_settings(model) | more)
+
+    def has(self, model: ModelConfig) -> bool:
+        """Whether a plain model of this shape is a member: whether the shape survives the way there and back."""
+        try:
+            again = replace(model, **self.settings(self.their_config(model, max_position_embeddings=model.context)))
+        except Exception:  # Either library refuses, each in ways of its own.
+            return False
+        return _shape(again) == _shape(model)
+
     def longest_context(self, config: Any) -> int:
         return config.max_position_embeddings
 
@@ -131,8 +145,10 @@ class Family(ABC):
         )
         return JsonTokenizer(backend.to_str(), next((id_ for id_ in boundaries if id_ in range(rows)), None), special)
 
-    def write_tokenizer(self, ours: JsonTokenizer) -> Any:
-        return ours.for_transformers()
+    def write_tokenizer(self, ours: Tokenizer) -> Any:
+        from pcformer.loading.tokenizer_export import for_running_text
+
+        return for_running_text(ours)
 
     def rotary_settings(self, config: Any) -> Settings:
         """For a family with RoPE."""
@@ -159,6 +175,11 @@ class Family(ABC):
             f"This {self.model_type} model has {name} {value}, and pcformer's layer computes only "
             f"{' or '.join(map(str, supported))}; choose another model.",
         )
+
+
+def _shape(model: ModelConfig) -> Settings:
+    implied = {"kv_heads": model.kv_heads or model.heads, "head_dim": model.head_width}
+    return {name: getattr(model, name) for name in SHAPE + ENCODER_SHAPE} | implied
 
 
 def require_placed(names: Collection[str], where: str) -> None:

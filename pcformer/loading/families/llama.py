@@ -27,7 +27,7 @@ class Llama(Family):
 
     def their_settings(self, model: ModelConfig) -> Settings:
         sizes = {"head_dim": model.head_width, "intermediate_size": model.own_ffn_width}
-        biases = {"attention_bias": model.bias, "mlp_bias": model.bias}
+        biases = {"attention_bias": True, "mlp_bias": True} if model.bias else {}
         return super().their_settings(model) | sizes | biases | self.their_rotary_settings(model)
 
     def links(self, config: Any) -> list[Link]:

@@ -1,0 +1,81 @@
+"""Our tokenizers for `transformers`, with all that a task does to a text before its model reads it."""
+
+from typing import Any
+
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+from tokenizers import Regex, decoders, models, normalizers, processors
+from tokenizers import Tokenizer as Backend
+from transformers import PreTrainedTokenizerFast
+
+from pcformer.data.tokenizer import SPACE_MARK, JsonTokenizer, SentencePieceTokenizer, Tokenizer
+from pcformer.errors import UserError, require
+
+_NEVER = -1000.0
+"""The score of a piece such as </s>, which no text should encode to."""
+_PROBE = "The  first line,\n\tand \ufb01ve more: Zo\u00eb's \u4e16\u754c \U0001f642 </s> 12.5%"
+
+
+def for_running_text(ours: Tokenizer) -> Any:
+    """Encodes as `prompt_ids` does."""
+    if isinstance(ours, JsonTokenizer):
+        theirs = ours.for_transformers()
+    elif isinstance(ours, SentencePieceTokenizer):
+        theirs = _from_sentencepiece(ours)
+    else:
+        raise UserError(f"A {type(ours).__name__} has no form in transformers; export without --format.")
+    theirs.pad_token = theirs.pad_token or theirs.convert_ids_to_tokens(ours.boundary_id)
+    theirs.model_input_names = ["input_ids", "attention_mask"]
+    return theirs
+
+
+def for_sentences(ours: Tokenizer, template: str) -> Any:
+    """Puts one space before each word, as `spaced` does. In `template`, $A is the text and BOUNDARY that token."""
+    theirs = for_running_text(ours)
+    backend = theirs.backend_tokenizer
+    spacing = [normalizers.Replace(Regex(r"[\s\x1c-\x1f]+"), " "), normalizers.Strip(), normalizers.Prepend(" ")]
+    backend.normalizer = normalizers.Sequence([*spacing, *filter(None, [backend.normalizer])])
+    backend.decoder = decoders.Sequence([backend.decoder, decoders.Fuse(), decoders.Replace(Regex(r"\A +"), "")])
+    backend.post_processor = _template(backend, ours.boundary_id, template)
+    return theirs
+
+
+def _template(backend: Backend, boundary_id: int, single: str) -> processors.TemplateProcessing:
+    boundary = {"id": "BOUNDARY", "ids": [boundary_id], "tokens": [backend.id_to_token(boundary_id)]}
+    return processors.TemplateProcessing(single, f"{single} {single.replace('$A', '$B')}", [boundary])
+
+
+def _from_sentencepiece(ours: SentencePieceTokenizer) -> Any:
+    """Its pieces are spelt with real spaces, so that a U+2581 in a text stays what it is."""
+    proto = ModelProto.FromString(ours.model)
+    backend, spec = Backend(_subword_model(proto)), proto.normalizer_spec
+    steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
+    steps += [normalizers.Strip(), normalizers.Replace(Regex(" +"), " ")] * spec.remove_extra_whitespaces
+    backend.normalizer = normalizers.Sequence([*steps, *[normalizers.Prepend(" ")] * spec.add_dummy_prefix])
+    backend.decoder = decoders.Sequence(
+        [decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=int(spec.add_dummy_prefix))]
+    )
+    backend.add_special_tokens([ours.token_name(id_) for id_ in sorted(ours.stop_ids)])
+    backend.post_processor = _template(backend, ours.boundary_id, "BOUNDARY $A")
+    boundary = ours.token_name(ours.boundary_id)
+    theirs = PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token=boundary, eos_token=boundary, split_special_tokens=True
+    )
+    # The vocabulary's own pieces bring out any rule that was missed.
+    text = _PROBE + ours.whole_characters(range(ours.vocab_size - 1, 0, -max(1, ours.vocab_size // 1000)))
+    require(
+        theirs.encode(text) == ours.prompt_ids(text),
+        "This sentencepiece model has rules that a tokenizer.json would not follow; export without --format.",
+    )
+    return theirs
+
+
+def _subword_model(proto: Any) -> models.Model:
+    spec, texts = proto.trainer_spec, [piece.piece.replace(SPACE_MARK, " ") for piece in proto.pieces]
+    scores = {text: piece.score for text, piece in zip(texts, proto.pieces, strict=True) if piece.type == piece.NORMAL}
+    if spec.model_type == TrainerSpec.UNIGRAM:
+        return models.Unigram([(text, scores.get(text, _NEVER)) for text in texts], spec.unk_id, spec.byte_fallback)
+    # sentencepiece merges whichever neighbours make the piece of the highest score.
+    ids, ranked = {text: id_ for id_, text in enumerate(texts)}, sorted(scores, key=lambda text: -scores[text])
+    halves = ((text[:cut], text[cut:]) for text in ranked for cut in range(1, len(text)))
+    merges = [(left, right) for left, right in halves if left in ids and right in ids]
+    return models.BPE(ids, merges, unk_token=texts[spec.unk_id], fuse_unk=True, byte_fallback=spec.byte_fallback)
