@@ -57,6 +57,8 @@ def unused_by_model(config: Config, keeps_standardiser: bool) -> Unused:
         yield rotary, f"model.positions is {model.positions}"
     if model.rotary_scaling == 1:
         yield ("model.rotary_scaling_range",), "model.rotary_scaling is 1"
+    if model.layers == 1 and model.positions in ("rotary", "none"):
+        yield ("model.predictive.observation",), "the input of the only layer is the embedding"
     if model.bias:
         yield ("model.qkv_bias",), "model.bias gives every projection a bias"
     if model.ffn_width:

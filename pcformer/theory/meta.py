@@ -13,6 +13,7 @@ from pcformer.errors import require
 from pcformer.loading.run import usable_device
 from pcformer.report.results import REPORT, Results, results_folder, write_results
 from pcformer.runs.files import replacing
+from pcformer.tasks import settings, task_class
 from pcformer.theory.arithmetic import query_bound, shifted_bound, two_level_bound
 from pcformer.theory.families import Family, Learner, Target, generated_family, grouped_family
 from pcformer.theory.maml import Measured, MetaLearner, Trained, measure, train
@@ -33,6 +34,9 @@ def meta_learn(
         not (config.model.pretrained or config.data.tokenizer),
         "Meta-learning starts from a new model and tokenizer; leave out model.pretrained and data.tokenizer.",
     )
+    chosen = set(settings.changed_settings(config, load_config(overrides=META_MODEL)))
+    keys = [key for key in settings.changed_settings(config) if key in chosen]
+    settings.warn_of_unused(keys, _unused_settings(config, options))
     device = "cpu" if options.family == "linear" else str(usable_device(device))
     family = (grouped_family if options.family == "groups" else generated_family)(options, config, device)
     rng, generator = np.random.default_rng([config.seed, 4]), torch.Generator(device)
@@ -59,6 +63,15 @@ def meta_learn(
             result["heuristics"] = _heuristics(source, len(family.episodes), targets, two_level, options.delta)
         _save(result, meta, family, folder)
     return result
+
+
+def _unused_settings(config: Config, options: MetaOptions) -> settings.Unused:
+    loop = "train.", "objective.", "curriculum.", "log.", "model.dropout", "model.drift.", "model.defence."
+    yield (*loop, "data.valid", "data.holdout"), "meta-learning has a training loop of its own"
+    if options.family != "groups":
+        yield ("task", "data.", *["model."] * (options.family == "linear")), f"--family is {options.family}"
+    yield from settings.unused_by_task(config, task_class(config.task).reads)
+    yield from settings.unused_by_model(config, keeps_standardiser=True)
 
 
 def _source_bounds(family: Family, trained: Trained, source: Measured, options: MetaOptions) -> list[Results]:

@@ -1,0 +1,102 @@
+"""The task of the manual's page, in one file of the user's; and that no other code needs to know a task's name."""
+
+import ast
+import json
+import random
+import re
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import pcformer
+from pcformer.cli.main import main
+from pcformer.errors import UserError
+from pcformer.tasks import TASKS, task_class
+from tests.support import TINY, flags
+
+ROOT = Path(pcformer.__file__).parent
+TASK = "--task=lookback:Lookback"
+SETTINGS = {key: value for key, value in TINY.items() if key != "data.vocab_size"} | {"data.train": "digits.txt"}
+
+
+@pytest.fixture
+def printed(tmp_path, monkeypatch, capsys):
+    page = (ROOT.parent / "docs/tasks.md").read_text(encoding="utf-8")
+    (tmp_path / "lookback.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    rng = random.Random(0)
+    (tmp_path / "digits.txt").write_text("".join(f"{rng.randrange(10**7, 10**12)}\n" for _ in range(400)))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr("pcformer.report.page.Page.figures", lambda self, figures: None)
+
+    def run(*arguments):
+        main([*arguments, "--json"])
+        return json.loads(capsys.readouterr().out)
+
+    yield run
+    sys.modules.pop("lookback", None)
+
+
+def test_it_learns_and_opens_again_only_when_it_is_named(printed, capsys):
+    longer = {"train.steps": 80, "train.eval_every": 40, "train.checkpoint_every": 80, "train.lr": 0.03}
+    summary = printed("fit", TASK, "--out=run", "--train.select=hits", *flags(SETTINGS | longer))
+    assert summary["valid"]["hits"] > 0.8  # Guessing scores 0.1.
+    del sys.modules["lookback"]
+    for command in ["evaluate", "run"], ["fit", "--config", "run/config.yaml"]:
+        with pytest.raises(SystemExit, match="2"):
+            main(command)
+        assert "pass --task lookback:Lookback" in capsys.readouterr().err
+    main(["report", "run"])
+    assert "Share of digits right" in Path("run/report.html").read_text(encoding="utf-8")
+    assert "lookback" not in sys.modules
+    capsys.readouterr()
+    assert printed("evaluate", "run", TASK) == pytest.approx(summary["valid"])
+    task = pcformer.load("run", "cpu")
+    assert type(task) is import_module("lookback").Lookback
+    assert task.evaluate("digits.txt")["hits"] > 0.8
+
+
+def test_it_is_compared_by_its_own_metric(printed):
+    options = "--seeds=1", "--rates=0.01", "--extend=0", "--variants=predictive,plain"
+    results = printed("compare", TASK, "--out=twins", *options, *flags(SETTINGS))
+    assert results["metric"] == "hits"
+    assert [row["variant"] for row in results["variants"]] == ["predictive", "plain"]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("langauge", "Did you mean language"), ("os:system", "no subclass of"), ("this:x", "never imports code")],
+)
+def test_a_name_that_is_no_task(name, message):
+    with pytest.raises(UserError, match=message):
+        task_class(name)
+
+
+def names_of_tasks(tree):
+    """Lines that compare with a task's name or class, or that use the name as a key or to look something up."""
+    classes = {home.rpartition(":")[2] for home in TASKS.values()}
+    for node in ast.walk(tree):
+        match node:
+            case ast.Compare():
+                parts = [part for side in (node.left, *node.comparators) for part in ast.walk(side)]
+            case ast.MatchValue():
+                parts = [node.value]
+            case ast.Dict() | ast.Tuple() | ast.List() | ast.Set():
+                keys = node.keys if isinstance(node, ast.Dict) else node.elts
+                parts = [key for key in keys if isinstance(key, ast.Constant) and key.value in TASKS]
+                parts *= len(parts) > 1  # "frames" alone is also an ordinary word.
+            case ast.Call(func=ast.Name(id="isinstance" | "issubclass")):
+                parts = list(ast.walk(node.args[1]))
+            case _:
+                parts = []
+        if any(getattr(part, "value", None) in list(TASKS) or getattr(part, "id", None) in classes for part in parts):
+            yield node.lineno
+
+
+def test_no_code_outside_tasks_knows_a_task_by_name():
+    faulty = 'a == "frames"\na in ("x", "language")\n{"language": 1, "frames": 2}[a]\nisinstance(a, FramesTask)\n'
+    assert set(names_of_tasks(ast.parse(faulty + '{"frames": 3}'))) == {1, 2, 3, 4}
+    files = [path for path in ROOT.rglob("*.py") if path.parent.name not in ("tasks", "robustness")]
+    assert [f"{path}:{line}" for path in files for line in names_of_tasks(ast.parse(path.read_bytes()))] == []
