@@ -28,11 +28,13 @@ model = pcformer.load("path/to/this/folder")
 def model_card(run: RunFolder, use: str = _USE, library: str | None = None) -> str:
     """`library` tells the Hugging Face hub what opens the model."""
     config, summary = run.read_config(), run.read_summary()
-    hashes = {f"{split} hash": digest for split, digest in summary.get("data_hashes", {}).items()}
+    hashes = {f"{split} hash": summary.get("data_hashes", {}).get(split) for split in ("train", "valid")}
     tables = [
         Table.of_figures(_metrics(summary.get("valid", {})), "Validation metrics"),
         Table.of_figures(_provenance(config, summary), "Training run"),
-        Table.of_figures(_metrics(summary.get("data", {})) | hashes, "Data"),
+        Table.of_figures(
+            _metrics(summary.get("data", {})) | {name: one for name, one in hashes.items() if one}, "Data"
+        ),
         _settings(config, "Architecture", "model."),
         _settings(config, "Training settings", "seed", "objective.", "curriculum.", "train."),
     ]

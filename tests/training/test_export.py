@@ -42,7 +42,7 @@ def test_a_copy_generates_and_evaluates_as_the_original_did(copies, name, capsys
 def test_an_export_holds_a_card_and_no_checkpoint_path_or_corpus_text(copies):
     files = {path.name: path.read_bytes() for path in copies.exported.iterdir()}
     assert set(files) == {"README.md", "config.yaml", "model.safetensors", "summary.json", "tokenizer.model"}
-    assert b"Validation figures" in files["README.md"]
+    assert b"Validation metrics" in files["README.md"]
     assert json.loads(files["summary.json"])["valid"] == copies.summary["valid"]
     phrases = {" ".join(line.split()[1:4]) for line in made_up_text(300).splitlines()}
     assert any(phrase in copies.summary["samples"][0]["prompt"] for phrase in phrases)
