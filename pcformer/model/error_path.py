@@ -117,8 +117,8 @@ class Predictor(nn.Module):
 
     def penalty(self) -> Tensor:
         """R: the squared weights per output channel."""
-        weights = [self.head.weight, *self.window_heads.parameters()]
-        return torch.cat([weight.square().sum(1) for weight in weights if weight.ndim == 2]).mean()
+        heads: list[Any] = [self.head, *self.window_heads]
+        return torch.cat([head.weight.square().sum(1) for head in heads]).mean()
 
 
 class DriftControl(nn.Module):
@@ -231,7 +231,7 @@ class ErrorPath(nn.Module):
 
     @property
     def memories(self) -> dict[str, Memory[Errors, Any]]:
-        return {name: child for name, child in self.named_children() if isinstance(child, Memory)}
+        return {name: child for name, child in self._modules.items() if isinstance(child, Memory)}
 
     def widen(self, x: Tensor) -> Tensor:
         """Pad the error's channels with zeros, up to the model's width."""

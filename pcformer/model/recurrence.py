@@ -22,6 +22,9 @@ def with_history(name: str, x: Tensor, size: int, span: ForwardContext | None, s
 
 def delayed(name: str, x: Tensor, delay: int, span: ForwardContext | None, state: MemoryState | None) -> Tensor:
     """y[t] = x[t - delay]"""
+    if delay == 1 and state is not None and name in state.carried and _is_one_step(x, span):
+        earlier, state.carried[name] = state.carried[name], x
+        return earlier
     return with_history(name, x, delay, span, state)[:, :-delay]
 
 
@@ -32,8 +35,16 @@ def accumulated(
     if state is None:
         return decay_scan(inputs, log_decay)
     memory = decay_scan(inputs, log_decay, state.carried.get(name))
-    with_history(name, memory, 1, span, state)
+    if _is_one_step(memory, span):
+        state.carried[name] = memory
+    else:
+        with_history(name, memory, 1, span, state)
     return memory
+
+
+def _is_one_step(x: Tensor, span: ForwardContext | None) -> bool:
+    """A step of decoding, whose time goes into the number of operations rather than their size."""
+    return x.shape[1] == 1 and (span is None or span.lengths is None)
 
 
 def _last_real(joined: Tensor, size: int, lengths: Tensor | None) -> Tensor:
@@ -53,6 +64,8 @@ def decay_scan(inputs: Tensor, log_decay: Tensor, initial: Tensor | None = None)
     and -inf clears the memory.
     """
     groups = (log_decay.shape[-1], -1)
+    if inputs.shape[1] == 1 and initial is not None:
+        return torch.addcmul(inputs, log_decay.exp().repeat_interleave(inputs.shape[2] // groups[0], -1), initial)
     start = None if initial is None else initial.unflatten(-1, groups)
     with torch.autocast(inputs.device.type, enabled=False):
         return _scan(inputs.unflatten(-1, groups), log_decay[..., None], start).flatten(-2)

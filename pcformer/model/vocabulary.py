@@ -61,7 +61,6 @@ IGNORE = -100
 _CHUNK_LOGITS = {"cpu": 2**21}
 _ACCELERATOR_CHUNK_LOGITS = 2**28
 _MIN_CHUNK_ROWS = 256
-_LOG2_E = math.log2(math.e)
 
 
 def summed_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
@@ -148,10 +147,14 @@ def _softmax_loss(logits: Tensor, targets: Tensor, smoothing: float) -> tuple[Te
         wanted = wanted.lerp(logits.mean(-1, keepdim=True), smoothing)
     highest = logits.detach().amax(-1, keepdim=True)
     # Autograd needs the logits as they were. Without it, they are the only large tensor.
-    odds = logits - highest if logits.requires_grad else logits.sub_(highest)
-    odds = odds.mul_(_LOG2_E).exp2_()  # On a processor, `exp` goes to MKL, which can take three times as long.
+    odds = exponentiate_(logits - highest if logits.requires_grad else logits.sub_(highest))
     totals = odds.sum(-1, keepdim=True)
     return (totals.log() + (highest - wanted))[:, 0] * (targets != IGNORE), odds, totals
+
+
+def exponentiate_(x: Tensor) -> Tensor:
+    """On a processor, `exp_` goes to MKL, which can take three times as long."""
+    return x.mul_(math.log2(math.e)).exp2_()
 
 
 def _less_targets(odds: Tensor, totals: Tensor, targets: Tensor, smoothing: float) -> Tensor:

@@ -17,6 +17,7 @@ from pcformer.data.module import Codec, CodecT, Split, TaskData
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.errors import require
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
+from pcformer.model.packing import pack_for_decoding
 from pcformer.tasks import settings
 from pcformer.tasks.measurement import Measurement
 from pcformer.tasks.model import TaskModel
@@ -137,6 +138,11 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
 
     def to(self, device: str | torch.device) -> Self:
         self.model.to(device)
+        return self
+
+    def pack(self, int8: bool = False) -> Self:
+        """Lay the weights out for fast decoding on a processor. The model is then not for training or saving."""
+        pack_for_decoding(self.model, int8)
         return self
 
     def evaluate(self, data: str | Path | None = None, split: Split = "valid") -> Metrics:

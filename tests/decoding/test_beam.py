@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from pcformer.config import Config, ModelConfig
 from pcformer.data.batches import pad_rows
 from pcformer.data.translation import pair_batch
-from pcformer.decoding.beam import Search, beam_search
+from pcformer.decoding.beam import Search, _likeliest, beam_search
 from pcformer.errors import UserError
 from pcformer.model import PredictiveDecoderLayer
 from pcformer.tasks.translation import TranslationModel
@@ -107,3 +107,10 @@ def test_finished_sentences_leave_the_batch():
 def test_impossible_settings_are_refused(beam, penalty):
     with pytest.raises(UserError, match="must be from"):
         Search(beam, penalty)
+
+
+@pytest.mark.parametrize(("vocabulary", "count"), [(3, 3), (17, 4), (40, 40), (1000, 4), (1024, 70)])
+def test_the_likeliest_tokens_are_those_of_a_plain_top_k(vocabulary, count):
+    logits = 5 * torch.randn(6, vocabulary, generator=torch.Generator().manual_seed(0))
+    expected = logits.log_softmax(-1).topk(count)
+    torch.testing.assert_close(_likeliest(logits, count), tuple(expected))
