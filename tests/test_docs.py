@@ -105,6 +105,7 @@ def follow(command, not_trained, monkeypatch):
 def _scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_, **__: pytest.fail(f"An example looked up {host}."))
+    monkeypatch.syspath_prepend(tmp_path)
     manual.write_inputs()
     manual.shrink(monkeypatch)
 
@@ -114,7 +115,9 @@ def _scratch(tmp_path, monkeypatch):
 def test_the_examples_run_in_order(page, monkeypatch):
     names, not_trained = {"__name__": "__main__"}, set()
     for block in (token for token in tokens(page) if token.type == "fence"):
-        if block.info == "python":
+        if file := re.match(r"# (\w+\.(py|yaml))\n", block.content):  # One that the reader is to save.
+            Path(file[1]).write_text(block.content, encoding="utf-8")
+        elif block.info == "python":
             train_earlier_runs(re.findall(r'(?<!"out": )"(runs/.*?)"', block.content))
             # Blank lines make a traceback show the page's own line.
             exec(compile("\n" * (block.map[0] + 1) + block.content, page, "exec"), names)
