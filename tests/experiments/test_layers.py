@@ -66,6 +66,18 @@ def refusal(capsys, *arguments):
     return capsys.readouterr().err
 
 
+def test_a_run_names_its_layer_and_never_imports_it(tmp_path, capsys):
+    layer, training = ["--layer", "ideas:Wide"], ["fit", *flags(tiny_settings(tmp_path))]
+    summary = printed(capsys, *training, *layer, "--model.layer.units", 3)
+    assert printed(capsys, "evaluate", "run", *layer)["loss"] == pytest.approx(summary["valid"]["loss"])
+    assert printed(capsys, "surprise", "run", "--text", "one two", *layer, "--depth", 0)
+    assert pcformer.load("run", "cpu", layer="ideas:Wide").model.decoder.layers[0].extra[0].out_features == 3
+    del sys.modules["ideas"]
+    for command in *map(str.split, ["evaluate run", "generate run", "surprise run --text a", "bound run"]), training:
+        assert "Pass --layer ideas:Wide" in refusal(capsys, *command)
+    assert "ideas" not in sys.modules
+
+
 def test_a_layer_is_compared_with_a_plain_twin_of_its_size_and_a_worker_gets_the_same_figures(tmp_path, capsys):
     command = ["compare", *flags(tiny_settings(tmp_path)), "--seeds=1", "--rates=1", "--model.layer.units=64"]
     results = printed(capsys, *command, "--layer=ideas:Wide")
