@@ -117,7 +117,8 @@ def test_the_examples_run_in_order(page, monkeypatch):
     for block in (token for token in tokens(page) if token.type == "fence"):
         if file := re.match(r"# (\w+\.(py|yaml))\n", block.content):  # One that the reader is to save.
             Path(file[1]).write_text(block.content, encoding="utf-8")
-        elif block.info == "python":
+            continue
+        if block.info == "python":
             train_earlier_runs(re.findall(r'(?<!"out": )"(runs/.*?)"', block.content))
             # Blank lines make a traceback show the page's own line.
             exec(compile("\n" * (block.map[0] + 1) + block.content, page, "exec"), names)
