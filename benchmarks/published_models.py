@@ -15,8 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 import pcformer
 from pcformer.data.batches import Batch
 
-MODELS = ["distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"]
-PROMPTS = ["The history of the telescope begins", "def fibonacci(n):\n", "In 1969, 3 astronauts"]
+MODELS = ["distilbert/distilgpt2", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"]
+# None ends in white space, where we heal the last token and `transformers` does not.
+PROMPTS = ["The history of the telescope begins", "def fibonacci(n):", "In 1969, 3 astronauts"]
 NEW_TOKENS, CONTEXT, STRIDE, LINES = 24, 256, 128, 12
 TOLERANCE = 1e-4
 
@@ -44,7 +45,7 @@ def compare(name, file):
     ours = pcformer.lightning_parts(pcformer.load_config(overrides=settings | {"train.batch_tokens": CONTEXT}))[0].task
     theirs = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(name)
-    ids = torch.tensor([tokenizer.bos_token_id, *tokenizer.encode(file.read_text("utf-8"), add_special_tokens=False)])
+    ids = torch.tensor([ours.codec.boundary_id, *tokenizer.encode(file.read_text("utf-8"), add_special_tokens=False)])
     row = ids[None, :CONTEXT]
     logits, expected = ours.model.eval().logits(Batch(row, row)), theirs(row).logits
     loss = ours.evaluate(stride=STRIDE)["loss"]

@@ -137,7 +137,9 @@ class Family(ABC):
         require(size <= rows, f"The tokenizer has {size} tokens, but the model has only {rows}.")
         # The spare rows of a padded embedding take part in the softmax, so each needs a token.
         backend.add_special_tokens([f"<|spare row {row}|>" for row in range(size, rows)])
-        boundaries = theirs.bos_token_id, theirs.eos_token_id, getattr(config, "bos_token_id", None)
+        # Qwen's tokenizers name no start token, and their end token ends a turn.
+        start = getattr(config, "bos_token_id", None)
+        boundaries = theirs.bos_token_id, start if start in theirs.all_special_ids else None, theirs.eos_token_id, start
         special = SpecialTokens(
             roles={role: token for role, token in theirs.special_tokens_map.items() if isinstance(token, str)},
             end_ids=[id_ for id_ in dict.fromkeys([*stop_ids, theirs.eos_token_id]) if id_ in range(rows)],
