@@ -18,6 +18,10 @@ class RunInterrupted(RunStopped):
     """Work that a signal ended."""
 
 
+class OutOfMemory(RunStopped):
+    """Work that did not fit its device."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)

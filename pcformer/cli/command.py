@@ -124,6 +124,19 @@ class OnDevice(Command):
 
 
 @dataclass(kw_only=True)
+class Trains(Command):
+    device: Literal["cpu", "cuda", "mps"] | None = None
+    """the same as --train.accelerator; CUDA_VISIBLE_DEVICES chooses among GPUs"""
+
+    @classmethod
+    def parse(cls, argv: Sequence[str]) -> Self:
+        command = super().parse(argv)
+        if command.device and command.overrides.setdefault("train.accelerator", command.device) != command.device:
+            raise UserError("--device and --train.accelerator disagree; give one of them.")
+        return command
+
+
+@dataclass(kw_only=True)
 class TakesLayer(Command):
     layer: str | None = flag(None, metavar="MODULE:CLASS")
     """a layer of your own, such as mine:MyLayer from ./mine.py"""

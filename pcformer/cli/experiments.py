@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
-from pcformer.cli.command import Measures, ReadsConfig, TakesLayer, flag
-from pcformer.config import Config
+from pcformer.cli.command import Measures, ReadsConfig, TakesLayer, Trains, flag
 from pcformer.errors import require
 from pcformer.experiments import compare, sweep
 from pcformer.experiments.experiment import Experiment
@@ -19,26 +18,19 @@ from pcformer.theory.probes.plan import DEFAULT_SETTINGS, PRESETS
 
 
 @dataclass(kw_only=True)
-class _RunsJobs(Measures):
+class _RunsJobs(Trains, Measures):
     workers: int = 1
     """jobs side by side, over the cores or GPUs"""
 
 
 @dataclass(kw_only=True)
 class _RunsExperiment(TakesLayer, ReadsConfig, _RunsJobs):
-    seed: str | None = flag(None, metavar="N")
-    """the first seed (default: 0)"""
     metric: str | None = flag(None, metavar="NAME")
     """the validation metric to choose by (default: loss, bleu, accuracy or mse)"""
     job: int | None = flag(None, metavar="I")
     """do only this job, as one task of a SLURM array"""
     list_jobs: bool = False
     """print the job numbers of each stage and stop"""
-
-    def read_config(self) -> Config:
-        if self.seed is not None:
-            self.overrides["seed"] = self.seed
-        return super().read_config()
 
     def carry_out(self, experiment: Experiment) -> None:
         if self.list_jobs:
@@ -80,7 +72,7 @@ class Compare(_RunsExperiment):
     equal_time: bool = False
     """also train the faster variants for as long as the slowest took"""
     seeds: int = compare.SEEDS
-    """how many seeds"""
+    """how many seeds, from --seed on"""
 
     def execute(self) -> None:
         config, variants = self.read_config(), read_variants(self.variants)
@@ -102,7 +94,7 @@ class Sweep(_RunsExperiment):
     """the settings to vary, in every combination (default: objective.beta=0,0.05,0.1,1
     model.predictive.alpha=0.5,0.9,0.95,0.99)"""
     seeds: int = sweep.SEEDS
-    """how many seeds"""
+    """how many seeds, from --seed on"""
 
     def execute(self) -> None:
         grid = sweep.read_grid(self.grid) if self.grid else sweep.GRID

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 import pcformer
-from pcformer.cli.command import Command, Measures, ReadsConfig, TakesLayer, flag
+from pcformer.cli.command import Command, Measures, ReadsConfig, TakesLayer, Trains, flag
 from pcformer.console import printable
 from pcformer.experiments.compare import chosen_runs, is_comparison
 from pcformer.report.table import Table
@@ -16,7 +16,7 @@ _SAMPLES_SHOWN = 2
 
 
 @dataclass(kw_only=True)
-class Fit(TakesLayer, ReadsConfig, Measures):
+class Fit(TakesLayer, Trains, ReadsConfig, Measures):
     """Train a model. The same command again resumes it."""
 
     def execute(self) -> None:

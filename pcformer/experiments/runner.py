@@ -19,7 +19,8 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, Literal, Self
 
 from pcformer.console import say
-from pcformer.errors import RunInterrupted, RunStopped, UserError, in_one_line, require
+from pcformer.errors import OutOfMemory, RunInterrupted, RunStopped, UserError, in_one_line, require
+from pcformer.threads import keep_to_usable_cores
 
 MAX_WORKERS = 256
 
@@ -81,12 +82,17 @@ class Runner:
         say(f"{stage[:1].upper()}{stage[1:]}: {len(left)} of {len(distinct)} jobs to do.")
         places = self.places[:1] if alone else self.places[: len(left)]
         ends = self._in_workers(left, places) if places else ((job, _attempt(job)) for job in left)
+        crowded_out = []
         for number, (job, failure) in enumerate(ends, 1):
             if failure and failure.kind == "interrupted":
                 raise RunInterrupted(f"{failure.message}\nThe same command resumes, and keeps the jobs that are done.")
-            if failure:
+            if failure and failure.kind == "out of memory" and len(places) > 1:
+                crowded_out.append(job)
+            elif failure:
                 self.failures[job.name] = failure.message
             say(f"[{number}/{len(left)}] {job.name}: {f'failed. {failure.message}' if failure else job.outcome()}")
+        if crowded_out:
+            self.run("again, one at a time, since memory ran out (lower --workers)", crowded_out, alone=True)
 
     def _in_workers(self, jobs: Sequence[Job], places: Sequence["Place"]) -> Iterator[tuple[Job, "_Failure | None"]]:
         """Yield each job as it ends."""
@@ -129,6 +135,7 @@ def share_out(workers: int, gpus: Sequence[str], threads: int) -> list[Place]:
 def places_here(workers: int, accelerator: str) -> list[Place]:
     import torch
 
+    keep_to_usable_cores()
     count = torch.cuda.device_count() if accelerator in ("auto", "cuda") else 0
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = visible.split(",")[:count] if visible else [str(index) for index in range(count)]
@@ -137,7 +144,7 @@ def places_here(workers: int, accelerator: str) -> list[Place]:
 
 @dataclass(frozen=True)
 class _Failure:
-    kind: Literal["interrupted", "stopped", "crashed"]
+    kind: Literal["interrupted", "out of memory", "stopped", "crashed"]
     """After a crash, the process may hold a broken device."""
     message: str
 
@@ -145,8 +152,10 @@ class _Failure:
 def _attempt(job: Job) -> _Failure | None:
     try:
         job.work()
+    except RunInterrupted as error:
+        return _Failure("interrupted", str(error).splitlines()[0])
     except (RunStopped, UserError) as error:
-        return _Failure("interrupted" if isinstance(error, RunInterrupted) else "stopped", str(error).splitlines()[0])
+        return _Failure("out of memory" if isinstance(error, OutOfMemory) else "stopped", str(error).splitlines()[0])
     except Exception as error:
         traceback.print_exc()
         return _Failure("crashed", f"{type(error).__name__}: {error}".splitlines()[0])
@@ -197,6 +206,7 @@ def _serve(connection: Connection, place: Place) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     os.environ["OMP_NUM_THREADS"] = str(place.threads)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(place.threads))
     if place.gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = place.gpu
     import torch

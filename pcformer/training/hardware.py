@@ -21,7 +21,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 from pcformer.config import TrainConfig
 from pcformer.console import console
 from pcformer.data.batches import Batch
-from pcformer.errors import RunStopped, UserError, in_one_line
+from pcformer.errors import OutOfMemory, RunStopped, UserError, in_one_line
 from pcformer.loading.run import default_device
 
 # Dense bf16 TFLOP/s, from the makers' data sheets. The first name that matches counts.
@@ -113,7 +113,7 @@ def explaining_out_of_memory() -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise RunStopped(
+        raise OutOfMemory(
             "Out of memory. Raise train.accumulation or set train.activation_checkpointing or, on one GPU, turn off "
             "train.cuda_graph: these continue the same run.\nOr lower train.batch_tokens, model.context or model.width."
         ) from None

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pcformer.errors import RunInterrupted
+from pcformer.errors import OutOfMemory, RunInterrupted
 from pcformer.experiments.runner import Job
 
 
@@ -28,6 +28,8 @@ class OddJob(Job):
         return replace(self, shares_device=shares_device)
 
     def work(self):
+        if self.name == "huge" or (self.name == "large" and self.shares_device):
+            raise OutOfMemory("Out of memory.")
         where = os.getpid(), os.getenv("CUDA_VISIBLE_DEVICES"), os.getenv("OMP_NUM_THREADS"), self.shares_device
         self.file.write_text(" ".join(map(str, where)))
         match self.name:

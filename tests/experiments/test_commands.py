@@ -49,6 +49,13 @@ def test_compare_ends_with_its_verdict_and_its_report(planted, capsys):
     assert report == f"Report: {planted.out / 'report.html'}"
 
 
+@pytest.mark.parametrize("command", ["fit", "compare", "sweep"])
+def test_the_commands_that_train_take_a_device_as_the_others_do(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--device", "cpu", "--print_config"])
+    assert "accelerator: cpu" in capsys.readouterr().out
+
+
 def test_the_list_of_jobs_can_be_json(capsys):
     main(["compare", "--list_jobs", "--json"])
     stages = json.loads(capsys.readouterr().out)["stages"]
@@ -81,6 +88,7 @@ def test_a_failed_job_gives_results_and_status_1(planted, capsys):
         ("compare --sizes typo.yaml", "At the size a: Unknown setting model.widht"),
         ("compare --sizes seed.yaml", "which all sizes share"),
         ("compare --sizes data.yaml --job 0", "no job numbers"),
+        ("compare --device cpu --train.accelerator cuda", "disagree"),
         ("compare --seeds 0", "--seeds must"),
         ("compare --workers 0", "--workers must"),
         ("compare --job 14", "from 0 to 13"),

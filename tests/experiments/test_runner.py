@@ -11,7 +11,7 @@ from tests.experiments.odd_jobs import OddJob
 def run(tmp_path):
     def run(runner, *names, alone=False):
         runner.run("odd jobs", [OddJob(tmp_path / name) for name in names], alone)
-        return {name: (tmp_path / name).read_text() for name in names}
+        return {name: (tmp_path / name).read_text() for name in names if (tmp_path / name).exists()}
 
     return run
 
@@ -48,10 +48,12 @@ def test_workers_live_on_between_jobs_and_are_replaced_after_a_crash_or_a_death(
     assert not {second["f"], second["g"]} & set(first.values())
 
 
-def test_sharing_is_noted_and_a_signal_ends_a_busy_worker(run):
+def test_jobs_on_one_device_know_of_it_get_it_alone_if_they_need_it_and_end_on_a_signal(run):
     with on(["0"], workers=2, threads=2) as runner:
         assert all(where.endswith("0 1 False") for where in run(runner, "a", "b", alone=True).values())
         assert all(where.endswith("0 1 True") for where in run(runner, "c", "d").values())
+        assert run(runner, "large", "huge")["large"].endswith("False")
+        assert runner.failures == {"huge": "Out of memory."}
         with pytest.raises(RunInterrupted):
             run(runner, "hang", "interrupt")
     assert runner.workers[0].process.exitcode < 0

@@ -27,6 +27,14 @@ def assert_figures(measured, recorded):
             assert figures[name] == (value and pytest.approx(value, rel=1e-4)), name
 
 
+def assert_results(command, results, but=()):
+    key = {"compare": "variants", "sweep": "cells", "probe": "models"}[command]
+    for row, recorded in zip(results[key], read("printed.json")[key], strict=True):
+        assert_figures(
+            row, {name: value for name, value in flat(recorded).items() if isinstance(value, float) and name not in but}
+        )
+
+
 def assert_resumes(capsys, stopped_at):
     history, expected = Path("run/metrics.jsonl").read_bytes(), read("resumed.json")
     main(["fit", "--config", "run/config.yaml", "--train.steps", str(expected["step"]), "--json"])
@@ -72,6 +80,15 @@ def test_a_finished_experiment_reopens_without_training(command, enter_copy):
     before, results = trained(), cases.experiment(command)
     assert before
     assert trained() == before
-    key = {"compare": "variants", "sweep": "cells", "probe": "models"}[command]
-    for row, recorded in zip(results[key], read("printed.json")[key], strict=True):
-        assert_figures(row, {name: value for name, value in flat(recorded).items() if isinstance(value, float)})
+    assert_results(command, results)
+
+
+@pytest.mark.parametrize("command", cases.EXPERIMENTS)
+def test_a_half_done_experiment_ends_as_it_would_have(command, enter_copy):
+    enter_copy(FOLDERS / command)
+    first, *others = sorted(Path("out/runs").iterdir())
+    for path in Path("out/results.json"), *Path("out").glob("cells/*"), *(run / "summary.json" for run in others):
+        path.unlink()
+    shutil.rmtree(first)
+    assert_results(command, cases.experiment(command), but=("seconds", "flops"))
+    assert sorted(Path("out/runs").iterdir()) == [first, *others]

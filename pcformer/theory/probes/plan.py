@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from pcformer.config import Config, flatten, load_config, override
+from pcformer.config.model import Kind
 from pcformer.errors import did_you_mean, require
 from pcformer.theory.probes.catalogue import find_tasks
 from pcformer.theory.probes.formal import FormalTask
@@ -16,11 +17,8 @@ MAX_TESTED_SYMBOLS = 10**8
 MAX_CELLS = 100_000
 
 VARIANTS: dict[str, dict[str, Any]] = {
-    "predictive": {},
-    "plain": {"model.kind": "plain"},
+    **{kind: {"model.kind": kind} for kind in get_args(Kind)},
     "no-memory": {"model.predictive.memory": "none"},
-    "shift": {"model.kind": "shift"},
-    "observe": {"model.kind": "observe"},
 }
 
 DEFAULT_SETTINGS = {
@@ -65,7 +63,7 @@ class Probe:
     tasks: Sequence[str] = ()
     """Names of tasks or families, or `all`."""
     variants: Sequence[str] = ("predictive", "plain", "no-memory")
-    """among predictive, plain, no-memory, shift and observe"""
+    """values of model.kind, and no-memory"""
     alphas: Sequence[float] = ()
     """in the place of the variant `predictive`, one predictive model for each of these memory decays"""
     layers: Sequence[int] = ()
