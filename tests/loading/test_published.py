@@ -80,6 +80,13 @@ def test_weights_load_in_each_form_that_they_are_published_in(llama, tmp_path, f
     assert_same_logits(logits_of(started(folder, tmp_path).model, some_ids()), theirs(some_ids()).logits)
 
 
+def test_a_tied_output_layer_may_be_stored_again_as_qwen3s_is(tmp_path):
+    theirs = save_checkpoint(tmp_path, "qwen3", tie_word_embeddings=True)
+    weights = load_file(path := tmp_path / "model.safetensors")
+    save_file(weights | {"lm_head.weight": weights["model.embed_tokens.weight"].clone()}, path)
+    assert_same_logits(logits_of(pcformer.load(tmp_path, "cpu").model, some_ids()), theirs(some_ids()).logits)
+
+
 def test_sliding_window_loss_equals_a_loop_over_transformers(gpt2, tmp_path):
     pcformer.fit(config_from(gpt2, tmp_path, {"model.context": 12}))
     theirs, tokenizer = AutoModelForCausalLM.from_pretrained(gpt2), AutoTokenizer.from_pretrained(gpt2)
