@@ -28,6 +28,7 @@ MOVED = {
         "is_comparison": "pcformer.experiments.compare:is_comparison",
     },
     "pcformer.report.card": {"model_card": "pcformer.loading.card:model_card"},
+    "pcformer.robustness.noise": {"Noise": "pcformer.robustness.attacks:Noise"},
     "pcformer.tasks.scoring": {"translation_figures": "pcformer.tasks.bleu:translation_metrics"},
 }
 

@@ -16,36 +16,28 @@ _SETTINGS_OF_FAMILY = {"linear": ("seed",), "chains": ("seed", "model."), "group
 
 
 @dataclass
-class Attack(OnDevice, Measures):
+class Attack(TakesLayer, OnDevice, Measures):
     """Measure adversarial robustness."""
 
     takes = Options
-    settings = "model.drift.", "data."
+    settings = "task", "model.drift.", "data."
     either = "data", "split"
 
     runs: Sequence[str] = flag(nargs="+", type=str, metavar="RUN")
-    """run folders, or a `compare` folder"""
+    """run folders, a `compare` folder, or published classifiers by their hub names or folders"""
     _: KW_ONLY
     out: Path | None = flag(None, metavar="FOLDER")
-    """for the results (default: attack/ in the first RUN)"""
+    """for the results (default: attack/ in the first run, or else runs/attack)"""
 
     def execute(self) -> None:
-        self.options["attacks"] = [name.lower() for name in self.options.get("attacks", ())]
-        options = Options(**self.options)
+        names = {key: [name.lower() for name in self.options.get(key, ())] for key in ("attacks", "defences")}
+        options, layers = Options(**self.options | names), self.layer and self.layer.split(",")
 
-        from pcformer.robustness import tables
-        from pcformer.robustness.protocol import attack
-        from pcformer.robustness.report import PAGE
+        from pcformer.robustness import attack, report
 
-        results = attack(self.runs, options, self.out, device=self.device, overrides=self.overrides)
-        checks = [check.passed for run in results.runs for check in run.checks]
-        passed = f"{sum(checks)} of {len(checks)} checks passed."
-        self.show(
-            results.summary,
-            [tables.attack_table(results), tables.detection_table(results), tables.difference_table(results)],
-            [*tables.verdicts(results), passed, "", f"Report: {results.folder / PAGE}"],
-            results.summary["warnings"],
-        )
+        results = attack(self.runs, options, self.out, device=self.device, overrides=self.overrides, layer=layers)
+        notes = [*report.notes(results), "", f"Report: {results.folder / report.PAGE}"]
+        self.show(results.summary, report.tables(results), notes, results.summary["warnings"])
 
 
 @dataclass

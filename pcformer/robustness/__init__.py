@@ -1,4 +1,4 @@
-"""Adversarial robustness: the attacks, the protocol that runs them, and its report."""
+"""Adversarial robustness: victims, attacks, defences, the protocol that runs them, and its report."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Any
 from pcformer.robustness.options import Options
 
 if TYPE_CHECKING:
-    from pcformer.robustness.comparison import compare_damage
     from pcformer.robustness.protocol import attack
+    from pcformer.robustness.reading import PredictiveReader
+    from pcformer.robustness.results import compare_damage
+    from pcformer.robustness.victims import FunctionVictim
 
-__all__ = ["Options", "attack", "compare_damage"]
+__all__ = ["FunctionVictim", "Options", "PredictiveReader", "attack", "compare_damage"]
 
 # Imported when they are first used, so that `pcformer attack --help` need not wait for torch.
-_HOMES = {"attack": "protocol", "compare_damage": "comparison"}
+_HOMES = {"attack": "protocol", "compare_damage": "results", "FunctionVictim": "victims", "PredictiveReader": "reading"}
 
 
 def __getattr__(name: str) -> Any:

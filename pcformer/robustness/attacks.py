@@ -1,16 +1,47 @@
-"""What all attacks share."""
+"""What all attacks share, and those that ask the victim nothing: random noise, and transfer from other models."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from random import Random
+from typing import Any, ClassVar, NamedTuple
 
 from pcformer.robustness.options import Options
-from pcformer.robustness.records import Case, Outcome
-from pcformer.robustness.subjects import Subject
+from pcformer.robustness.resources import HubModel, WordList
+from pcformer.robustness.words import Edit, Words, is_unspaced, slip
+from pcformer.tasks.victim import Attempt, Case, Outcome, VictimModel
+
+WORST_CASE = "worst case"
+
+
+class Trial(NamedTuple):
+    """One attack at one budget, on every case."""
+
+    name: str
+    budget: float | None
+    attempts: list[Attempt]
+
+
+def worst_case(trials: Sequence[Trial]) -> list[Trial]:
+    """For each budget, each case's worst outcome in any of these trials that the budget allows. A valid one first."""
+
+    def harmlessness(attempt: Attempt) -> tuple[float, bool, float]:
+        return attempt.attacked.quality, not attempt.attacked.valid, attempt.attacked.score
+
+    def worst(budget: float) -> Trial:
+        within = [trial.attempts for trial in trials if (trial.budget or 0) <= budget]
+        attempts = (min(same_case, key=harmlessness) for same_case in zip(*within, strict=True))
+        return Trial(
+            WORST_CASE, budget, [one._replace(attacked=one.attacked._replace(queries=None)) for one in attempts]
+        )
+
+    return [worst(budget) for budget in sorted({trial.budget or 0 for trial in trials})]
 
 
 class Attack(ABC):
     name: ClassVar[str]
+    models: Sequence[HubModel] = ()
+    """Those that serve the attack. They are moved to the victim's device."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -24,8 +55,19 @@ class Attack(ABC):
         """As JSON, all that decides the results besides the model, the cases, the budgets and the seed."""
         return None
 
+    @property
+    def signature(self) -> str:
+        """What a reader needs in order to run the same attack."""
+        identity = self.identity if isinstance(self.identity, dict) else {}
+        parts = {"protocol": self.options.protocol} | identity | {"seed": self.options.seed}
+        return "|".join([self.name, *(f"{name}:{value}" for name, value in parts.items() if value is not None)])
+
+    def obstacle(self, victim: VictimModel) -> str | None:
+        """Why this attack cannot be run on the victim, if it cannot."""
+        return None
+
     @abstractmethod
-    def run(self, subject: Subject, cases: Sequence[Case], budgets: Sequence[float]) -> list[list[Outcome]]:
+    def run(self, victim: VictimModel, cases: Sequence[Case], budgets: Sequence[float]) -> list[list[Outcome]]:
         """For each budget, the outcome of each case."""
 
 
@@ -33,14 +75,106 @@ class TextAttack(Attack):
     """Changes at most a share of each text's words, before the tokenizer sees them."""
 
     @abstractmethod
-    def texts(self, subject: Subject, cases: Sequence[Case], budgets: Sequence[float]) -> list[list[str]]:
+    def texts(self, victim: VictimModel, cases: Sequence[Case], budgets: Sequence[float]) -> list[list[str]]:
         """For each budget, the changed text of each case."""
 
-    def run(self, subject: Subject, cases: Sequence[Case], budgets: Sequence[float]) -> list[list[Outcome]]:
-        changed = [
-            [Case(text, case.answer) for text, case in zip(texts, cases, strict=True)]
-            for texts in self.texts(subject, cases, budgets)
-        ]
-        distinct = list(dict.fromkeys(case for row in changed for case in row))
-        outcomes = dict(zip(distinct, subject.assess(distinct), strict=True))
-        return [[outcomes[case] for case in row] for row in changed]
+    def run(self, victim: VictimModel, cases: Sequence[Case], budgets: Sequence[float]) -> list[list[Outcome]]:
+        return assess_texts(victim, cases, self.texts(victim, cases, budgets))
+
+    def words(self, victim: VictimModel, text: str) -> Words:
+        return Words(text, self.options.sides if victim.paired else "both")
+
+    def allowance(self, words: Words, share: float) -> int:
+        return words.allowance(share, round_up=bool(self.options.protocol))
+
+
+def assess_texts(victim: VictimModel, cases: Sequence[Case], texts: Iterable[list[str]]) -> list[list[Outcome]]:
+    changed = [[Case(text, case.answer) for text, case in zip(row, cases, strict=True)] for row in texts]
+    distinct = list(dict.fromkeys(case for row in changed for case in row))
+    outcomes = dict(zip(distinct, victim.assess(distinct), strict=True))
+    return [[outcomes[case] for case in row] for row in changed]
+
+
+class Noise(TextAttack):
+    """Edits at random places. Every budget draws the same edits, and makes them in order as far as they fit."""
+
+    @abstractmethod
+    def edits(self, words: Words, places: list[int], rng: Random) -> Iterator[list[Edit]]:
+        """Groups of edits, each made whole or not at all, at these places in this order."""
+
+    def texts(self, victim: VictimModel, cases: Sequence[Case], budgets: Sequence[float]) -> list[list[str]]:
+        return [[self.perturbed(self.words(victim, case.text), budget) for case in cases] for budget in budgets]
+
+    def perturbed(self, words: Words, share: float) -> str:
+        rng, allowance, made = words.rng(self.name, self.options.seed), self.allowance(words, share), list[Edit]()
+        groups = self.edits(words, rng.sample(words.open, len(words.open)), rng)
+        while len(made) < allowance and (group := next(groups, None)):
+            if len(made) + len(group) <= allowance:
+                made += group
+        return words.edited(made)
+
+
+class Typos(Noise):
+    """Swap, delete, insert or mistype one character; or use a real misspelling, where the user's list has one."""
+
+    name = "typos"
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self.misspellings = WordList(options.misspellings) if options.misspellings else None
+
+    @property
+    def identity(self) -> Any:
+        return {"misspellings": self.misspellings and self.misspellings.name}
+
+    def edits(self, words: Words, places: list[int], rng: Random) -> Iterator[list[Edit]]:
+        for place in places:
+            word = words.words[place]
+            listed = self.misspellings.replacements(word) if self.misspellings else []
+            if (mistyped := rng.choice(listed) if listed else slip(word, rng)) != word:
+                yield [Edit(place, mistyped)]
+
+
+class WordOrder(Noise):
+    """Drop a word, repeat it, or swap it with the next, which changes two."""
+
+    name = "words"
+
+    def edits(self, words: Words, places: list[int], rng: Random) -> Iterator[list[Edit]]:
+        free = set(places)
+        for place in filter(free.__contains__, places):
+            word = words.words[place]
+            repeated = word * 2 if is_unspaced(word) else f"{word} {word}"
+            choices = [[Edit(place, repeated)], [Edit(place, "")]][: len(words)]  # A lone word is not dropped.
+            following = words.words[place + 1] if place + 1 in free and "\t" not in words.gaps[place + 1] else word
+            if following != word and is_unspaced(following) == is_unspaced(word):
+                choices.append([Edit(place, following), Edit(place + 1, word)])
+            chosen = rng.choice(choices)
+            free.difference_update(edit.place for edit in chosen)
+            yield chosen
+
+
+class Transfer(TextAttack):
+    """Replays what was found against other models. Of several texts for one case and budget, the worst counts."""
+
+    name = "transfer"
+
+    def __init__(self, options: Options, cases: Sequence[Case], trials: Iterable[Trial]) -> None:
+        super().__init__(options)
+        self.found: dict[tuple[float | None, Case], list[str]] = defaultdict(list)
+        for trial in trials:
+            for case, attempt in zip(cases, trial.attempts, strict=True):
+                self.found[trial.budget, case].append(attempt.attacked.text)
+
+    @property
+    def identity(self) -> Any:
+        return list(self.found.values())
+
+    def texts(self, victim: VictimModel, cases: Sequence[Case], budgets: Sequence[float]) -> list[list[str]]:
+        return [self._worst(victim, cases, budget) for budget in budgets]
+
+    def _worst(self, victim: VictimModel, cases: Sequence[Case], budget: float) -> list[str]:
+        offers = [self.found.get((budget, case), [case.text]) for case in cases]
+        tried = [Case(text, case.answer) for case, texts in zip(cases, offers, strict=True) for text in texts]
+        scores = iter(victim.scores(tried))
+        return [min((next(scores), text) for text in texts)[1] for texts in offers]

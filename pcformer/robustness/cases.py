@@ -1,115 +1,133 @@
-"""The examples to attack. All runs of one comparison get the same."""
+"""The examples to attack, and the clean text that defences learn from. All victims get the same."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
-
-from pcformer.config import Config, expand_home
-from pcformer.data.classification import class_names
-from pcformer.data.readers.tables import Column, is_table, read_table, text_column
-from pcformer.data.tokenizer import Tokenizer
+from pcformer.config import expand_home, load_config
+from pcformer.config.data import DataConfig
+from pcformer.console import say
+from pcformer.data.classes import find_classes, is_unlabelled, label_key, with_classes
+from pcformer.data.classification import LabelledSplits
+from pcformer.data.labelled import Example, join_pair, read_texts, text_columns
+from pcformer.data.readers.columns import Column
+from pcformer.data.readers.sources import find_files
+from pcformer.data.readers.tables import is_table, open_table, read_table, text_column
 from pcformer.errors import require
-from pcformer.model.decoder import count_parameters
-from pcformer.robustness.measures import MEASURES
 from pcformer.robustness.options import Options
-from pcformer.robustness.records import Case
-from pcformer.robustness.subjects import Subject
-from pcformer.robustness.words import Words
+from pcformer.robustness.words import WORD
+from pcformer.tasks.victim import Case, RunVictim, VictimModel, WhiteBoxVictim
 
 T = TypeVar("T")
 
-PASSAGE_TOKENS = 80
-LONGEST_TOKEN = 64
+FEWEST_CASES, MOST_CASES = 20, 1000
+MOST_WORDS, LONGEST_TOKEN = 4096, 64
+LEXICON_TEXTS = 1_000_000
 ORIGINAL_COLUMNS = "original", "original_text", "original_sentence"
 
-# The default number of cases keeps parameters * tokens * cases near this: about two minutes on one core.
-_CPU_WORK = {"classification": 6.5e9, "language": 2e9, "translation": 2.5e9}
-_FEWEST_CASES, _MOST_CASES = 20, 1000
+
+class Examples:
+    """The first run says what the task is, and how data is read. Without one, the data is a table of labelled texts."""
+
+    def __init__(self, run: RunVictim | None, options: Options, overrides: Mapping[str, Any]) -> None:
+        self.run, self.options = run, options
+        if run:
+            self.config, self.encoding = run.task.config, run.task.input_encoding
+            self.paired, self.classes = run.paired, getattr(run, "labels", [])
+            return
+        require(options.data or overrides.get("data.hub"), "Only a run has data of its own; give --data FILE.")
+        require(all(key.startswith("data.") for key in overrides), "Only a run has settings outside data to change.")
+        given = {"data.train": str(options.data)} if options.data else {}
+        self.config = load_config(overrides={"task": "classification", **overrides, **given})
+        splits = LabelledSplits(self.config.data, None)
+        self.encoding, self.paired = self.config.data.encoding, splits.paired
+        self.rows = splits.rows("train" if options.data else options.split)
+        labels = {label_key(label): label.strip() for _, label in self.rows if not is_unlabelled(label)}
+        self.classes = find_classes(self.rows, self.config.data) if len(labels) > 1 else list(labels.values())
+
+    def cases(self, first: VictimModel, contexts: Sequence[int]) -> tuple[list[Case], int]:
+        """A seeded sample of the data in its own order, and how many cases there were to draw from."""
+        options, longest = self.options, max(contexts)
+        if self.run:
+            pool = self.run.cases(*self.run.task.open_data(options.data, options.split), min(contexts))
+        else:
+            pool = [Case(*row) for row in with_classes(self.rows, self.classes, str(options.data), self.config.data)]
+        whole = [case for case in self._sample(pool, options.limit or MOST_CASES) if all(map(str.strip, case))]
+        require(whole, "The data has no text to attack, or model.context is too short for a few words; check --data.")
+        sides = ([text] if not self.paired else text.split("\t") for text, _ in whole)
+        cases = [
+            Case("\t".join(_within(side, longest) for side in some), case.answer)
+            for some, case in zip(sides, whole, strict=True)
+        ]
+        if cut := sum(case != original for case, original in zip(cases, whole, strict=True)):
+            say(f"{cut:,} of {len(cases):,} texts are cut to {longest:,} words, since no victim reads further.")
+        return self._sample(
+            cases, options.limit or int(min(max(FEWEST_CASES, first.affordable(cases)), MOST_CASES))
+        ), len(pool)
+
+    def fixed_set(self, path: str | Path, victim: VictimModel) -> list[tuple[Case, str | None]]:
+        """Ready-made adversarial cases, each with its original text if its row has one."""
+        path, answer_name = expand_home(path), victim.measure.answer
+        rows = [row.cells for row in read_table(path, self._columns(path, victim), self.encoding)]
+        fixed = [
+            (Case(join_pair(*sides), answer), original if original.strip() and original != answer else None)
+            for *sides, answer, original in rows
+            if "".join(sides).strip() and answer.strip()
+        ]
+        require(fixed, f"{path} has no row with both a text and a {answer_name}.")
+        if len(fixed) < len(rows):
+            say(f"{path}: {len(rows) - len(fixed):,} rows are left out, since they lack a text or a {answer_name}.")
+        if self.classes:
+            numbered = [Example(str(number), case.answer) for number, (case, _) in enumerate(fixed)]
+            labelled = ((fixed[int(at)], label) for at, label in with_classes(numbered, victim.labels, str(path)))  # type: ignore[attr-defined]
+            fixed = [(Case(case.text, label), original) for (case, original), label in labelled]
+        if isinstance(victim, WhiteBoxVictim):
+            victim.encode([case for case, _ in fixed])  # Refuses now what the model cannot read.
+        return fixed
+
+    @cached_property
+    def clean_texts(self) -> list[str]:
+        if self.options.lexicon:
+            files = find_files(str(self.options.lexicon), "--lexicon")
+            data = self.config.data
+            return [
+                text for path in files for text in read_texts(path, data, self.encoding, self._has_pairs(path, data))
+            ]
+        require(self.run, "A defence needs clean text to learn its words from; give --lexicon FILE.")
+        assert self.run
+        pool = self.run.cases(*self.run.task.open_data(None, "train"), self.run.context)
+        return [case.text for case in self._sample(pool, LEXICON_TEXTS)]
+
+    def _has_pairs(self, path: Path, data: DataConfig) -> bool:
+        return self.paired and is_table(path) and len(text_columns(path, data, self.encoding)) == 2
+
+    def _columns(self, path: Path, victim: VictimModel) -> list[Column]:
+        """The texts, the answer and the original. No column is optional, so without an original the answer repeats."""
+        data = self.config.data
+        more_texts, answers = self.run.columns(data) if self.run else ([], [data.label_column])
+        answers = list(dict.fromkeys([*answers, victim.measure.answer]))
+        texts = [
+            Column(
+                "data.text_column", tuple(dict.fromkeys([*text_column(data).names, "text", "sentence", *more_texts]))
+            )
+        ]
+        # adversarial.jsonl holds a pair in one column, beside its original.
+        if self.paired and not open_table(path, self.encoding).has([Column("", ("text",)), Column("", ("original",))]):
+            texts = text_columns(path, data, self.encoding, paired=True)
+        return [
+            *texts,
+            Column("data.label_column" if self.classes else "another --file", tuple(answers)),
+            Column("data.text_column", (*ORIGINAL_COLUMNS, *answers), per_row=True),
+        ]
+
+    def _sample(self, items: Sequence[T], size: int) -> list[T]:
+        chosen = random.Random(self.options.seed).sample(range(len(items)), min(size, len(items)))
+        return [items[number] for number in sorted(chosen)]
 
 
-def load_cases(subject: Subject, contexts: Sequence[int], options: Options) -> tuple[list[Case], int]:
-    """A seeded sample of the data in its own order, and how many cases there were to draw from."""
-    task = subject.task
-    module, split = task.open_data(options.data, options.split)
-    if task.config.task == "language":
-        cases, available = _passages(module.corpus.tokens(split).ids, task.codec, min(contexts), options)
-    else:
-        pairs = module.pairs(split) if task.config.task == "translation" else module.examples(split)
-        pairs = [pair for pair in pairs if pair[0].strip() and pair[1].strip()]
-        chosen = _sample(pairs, options.limit or _MOST_CASES, options)
-        cases, available = [Case(_readable(text, max(contexts)), answer) for text, answer in chosen], len(pairs)
-    require(cases, "The data has no text to attack, or model.context is too short for a few words; check --data.")
-    return _sample(cases, options.limit or _default_limit(subject, cases), options), available
-
-
-def read_fixed_set(path: str | Path, subject: Subject) -> list[tuple[Case, str | None]]:
-    """Ready-made adversarial cases, each with its original text if its row has one."""
-    config, path = subject.task.config, expand_home(path)
-    require(is_table(path), f"{path} is no table; --file takes .jsonl, .csv, .tsv or .parquet.")
-    rows = (row.cells for row in read_table(path, _columns(config), config.data.encoding))
-    fixed = [
-        (Case(text, answer), original if original.strip() and original != answer else None)
-        for text, answer, original in rows
-        if text.strip() and answer.strip()
-    ]
-    require(fixed, f"{path} has no row with both a text and a {MEASURES[config.task].answer}.")
-    if config.task == "classification":
-        names = class_names((case.answer for case, _ in fixed), subject.task.codec.labels, str(path))
-        fixed = [(Case(text, names[label]), original) for (text, label), original in fixed if label in names]
-    subject.encode([case for case, _ in fixed])  # Refuses now what the model cannot read.
-    return fixed
-
-
-def _columns(config: Config) -> list[Column]:
-    """The text, the answer and the original. No column can be optional, so without an original the answer repeats."""
-    data, answer = config.data, MEASURES[config.task].answer
-    texts, answers = [*text_column(data).names, "text", "sentence"], [answer]
-    if config.task == "classification":
-        answers.insert(0, data.label_column)
-    elif config.task == "translation":
-        texts.append(data.source)
-        answers.insert(0, data.target)
-    return [
-        Column("data.text_column", tuple(dict.fromkeys(texts))),
-        Column("data.label_column" if answer == "label" else "another --file", tuple(dict.fromkeys(answers))),
-        Column("data.text_column", (*ORIGINAL_COLUMNS, *answers), per_row=True),
-    ]
-
-
-def _passages(ids: np.ndarray, tokenizer: Tokenizer, context: int, options: Options) -> tuple[list[Case], int]:
-    """A sample of a corpus's passages, and their number. A quarter of the context stays free for what edits add."""
-    size = max(1, min(PASSAGE_TOKENS, 3 * context // 4))
-    starts = range(0, max(1, len(ids) - size + 1), size)
-    chosen = _sample(starts, options.limit or _MOST_CASES, options)
-    cases = (_passage(tokenizer.decode(ids[start : start + size].tolist())) for start in chosen)
-    return [case for case in cases if case], len(starts)
-
-
-def _passage(text: str) -> Case | None:
-    """Two thirds of a stretch of text, and the rest as its continuation. The words at both ends may be cut, and go."""
-    words = Words(text)
-    parts = [gap + word for gap, word in zip(words.gaps, words.words, strict=False)][1:-1]
-    middle = 2 * len(parts) // 3
-    return Case("".join(parts[:middle]), "".join(parts[middle:])) if middle else None
-
-
-def _readable(text: str, context: int) -> str:
-    """The text with single spaces, and without the words that no model will get to."""
-    return " ".join(text.split()[:context])[: context * LONGEST_TOKEN]
-
-
-def _default_limit(subject: Subject, cases: Sequence[Case]) -> int:
-    if subject.task.device.type != "cpu":
-        return _MOST_CASES
-    task, model = subject.task.config.task, subject.model
-    parameters = count_parameters(model.decoder if task == "classification" else model)
-    tokens = sum(len(text) + len(answer) for text, answer in subject.encode(cases)) / len(cases)
-    return max(_FEWEST_CASES, int(_CPU_WORK[task] / (parameters * tokens)))
-
-
-def _sample(items: Sequence[T], size: int, options: Options) -> list[T]:
-    chosen = random.Random(options.seed).sample(range(len(items)), min(size, len(items)))
-    return [items[number] for number in sorted(chosen)]
+def _within(text: str, words: int) -> str:
+    beyond = next(islice(WORD.finditer(text), words, None), None)
+    return (text[: beyond.start()] if beyond else text)[: words * LONGEST_TOKEN]

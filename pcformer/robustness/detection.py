@@ -1,31 +1,31 @@
-"""How well a model's own prediction error tells perturbed text from clean, beside plain surprisal."""
+"""How well prediction error tells attacked text from clean, beside word frequency and perplexity."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.stats import rankdata
-from torch.nn import functional as F
 
 from pcformer.data.batches import Batch
-from pcformer.robustness.records import Case, Outcome, Trial
-from pcformer.robustness.subjects import ClassifierSubject, Subject, TranslatorSubject
+from pcformer.robustness.attacks import Trial
+from pcformer.robustness.reading import PredictiveReader
 from pcformer.robustness.words import differences, locate
 from pcformer.tasks.classification import text_positions
-from pcformer.tasks.measurement import layer_errors
+from pcformer.tasks.victim import Case, Outcome, RunVictim, VictimModel
+from pcformer.tasks.victims import ClassifierVictim
 
 
-class Reading(NamedTuple):
-    """The tokens that the decoder read, and each signal's value at each."""
+class Tokens(NamedTuple):
+    """Those that the decoder read, and each signal's value at each."""
 
     ids: list[int]
     signals: dict[str, np.ndarray]
 
 
-def area_under_curve(positives: Sequence[float], negatives: Sequence[float]) -> float | None:
+def area_under_curve(positives: Any, negatives: Any) -> float | None:
     """The probability that a positive has a higher value than a negative, with ties as a half."""
     if not (len(positives) and len(negatives)):
         return None
@@ -33,69 +33,90 @@ def area_under_curve(positives: Sequence[float], negatives: Sequence[float]) -> 
     return float((ranks.mean() - (len(positives) + 1) / 2) / len(negatives))
 
 
-def detect(subject: Subject, trial: Trial) -> Iterator[dict[str, Any]]:
-    """For each signal, the areas under the ROC curve: of its mean over each input, and of its value at each token.
+def detect(victim: VictimModel, trial: Trial, readers: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """For each signal, areas under the ROC curve.
 
-    Inputs are the texts that the attack changed, against their originals. Tokens are those of the edited words,
-    against the other tokens of the same texts. A translator's decoder reads its own output, where no word is edited.
+    `inputs` sets the texts that the attack changed against their originals, and `successes` only those that did harm.
+    `positions` sets the tokens of the edited words against the other tokens of the same texts.
     """
-    pairs = [(answer, a, b) for answer, a, b in trial.attempts if a and a.text != b.text]
-    if not pairs:
+    changed = [one for one in trial.attempts if one.clean and one.clean.text != one.attacked.text]
+    if not changed:
         return
-    answers, originals, changed = zip(*pairs, strict=True)
-    clean, attacked = _read(subject, answers, originals), _read(subject, answers, changed)
-    if isinstance(subject, ClassifierSubject):
-        _add_rarity(clean, attacked, subject.tokenizer.vocab_size)
-    edited = np.concatenate(list(map(partial(_edited, subject), attacked, originals, changed)))
-    for signal in attacked[0].signals:
-        means = ([one.signals[signal].mean() for one in side if one.ids] for side in (attacked, clean))
-        values = np.concatenate([reading.signals[signal] for reading in attacked])
-        yield {
-            "attack": trial.name,
-            "budget": trial.budget,
-            "signal": signal,
-            "inputs": area_under_curve(*means),
-            "positions": area_under_curve(values[edited], values[~edited]),
-        }
+    harmed, (answers, *sides) = victim.measure.harms(changed)[:, 0] > 0, zip(*changed, strict=True)
+    clean, attacked = (_text_signals(victim, side, readers) for side in sides)
+    signals = {name: (clean[name], attacked[name], None) for name in clean}
+    if isinstance(victim, RunVictim):
+        signals = dict(_token_signals(victim, answers, *sides)) | signals
+    for name, (before, after, positions) in signals.items():
+        before, after = np.nan_to_num(before), np.nan_to_num(after)
+        areas = {"inputs": area_under_curve(after, before), "positions": positions}
+        row = {"attack": trial.name, "budget": trial.budget, "signal": name}
+        yield row | areas | {"successes": area_under_curve(after[harmed], before[harmed])}
 
 
-def _read(subject: Subject, answers: Sequence[str], outcomes: Sequence[Outcome]) -> list[Reading]:
-    translates = isinstance(subject, TranslatorSubject)
+def _text_signals(victim: VictimModel, outcomes: Sequence[Outcome], readers: Mapping[str, Any]) -> dict[str, Any]:
+    """What the defences' readers make of each text. None of it needs the true label."""
+    texts, signals = [outcome.text for outcome in outcomes], {}
+    for name, reader in readers.items():
+        if not isinstance(reader, PredictiveReader):
+            continue
+        read, signals[f"error of {name}"] = zip(*reader.read(texts), strict=True)
+        signals["word frequency"] = list(map(reader.rarity, texts))
+        if reader.prior:
+            signals["perplexity"] = reader.prior.surprisals(texts)
+        if isinstance(victim, ClassifierVictim):
+            # As in FGWS (Mozes et al. 2021): the margin that the model's own answer loses once the text is repaired.
+            own = [outcome.output for outcome in outcomes]
+            before, after = (victim.scores(list(map(Case, side, own))) for side in (texts, read))
+            signals[f"margin lost by {name}"] = np.subtract(before, after)
+            signals["low margin"] = np.negative(before)
+    return signals
 
-    def read(_: list[Case], batch: Batch) -> list[Reading]:
-        output, signals = subject.model.decode(batch), {}
-        if output.traces:
-            signals["prediction error"] = layer_errors(output).nanmean(0)
-        if not isinstance(subject, ClassifierSubject):
-            losses = subject.model.vocabulary.token_losses(output.hidden, batch.inputs.roll(-1, 1))
-            signals["surprisal"] = F.pad(losses[:, :-1], (1, 0))
-        counted = (text_positions(batch) if translates else subject.exposed(batch)[1]).cpu()
-        arrays, ids = {name: values.cpu().numpy() for name, values in signals.items()}, batch.inputs.cpu()
+
+def _token_signals(
+    victim: RunVictim, answers: Sequence[str], originals: Sequence[Outcome], changed: Sequence[Outcome]
+) -> Iterator[tuple[str, Any]]:
+    """The model's own signals: their mean over each original and each changed text, and their area for positions."""
+    clean, attacked = _read(victim, answers, originals), _read(victim, answers, changed)
+    if "surprisal" not in clean[0].signals:
+        _add_rarity(clean, attacked, victim.tokenizer.vocab_size)
+    edited = np.concatenate(list(map(partial(_edited, victim), attacked, originals, changed)))
+    for name in attacked[0].signals:
+        means = ([one.signals[name].mean() if one.ids else 0 for one in side] for side in (clean, attacked))
+        values = np.concatenate([tokens.signals[name] for tokens in attacked])
+        yield name, (*means, area_under_curve(values[edited], values[~edited]))
+
+
+def _read(victim: RunVictim, answers: Sequence[str], outcomes: Sequence[Outcome]) -> list[Tokens]:
+    def read(_: list[Case], batch: Batch) -> list[Tokens]:
+        signals, ids = victim.signals(victim.model.decode(batch), batch), batch.inputs.cpu()
+        counted = (victim.exposed(batch)[1] if victim.decodes_text else text_positions(batch)).cpu()
+        arrays = {name: values.cpu().numpy() for name, values in signals.items()}
         return [
-            Reading(ids[row, here].tolist(), {name: array[row, here.numpy()] for name, array in arrays.items()})
+            Tokens(ids[row, here].tolist(), {name: array[row, here.numpy()] for name, array in arrays.items()})
             for row, here in enumerate(counted)
         ]
 
     pairs = zip(outcomes, answers, strict=True)
-    return subject.map(read, [Case(one.text, one.output if translates else answer) for one, answer in pairs])
+    return victim.map(read, [Case(one.text, answer if victim.decodes_text else one.output) for one, answer in pairs])
 
 
-def _add_rarity(clean: Sequence[Reading], attacked: Sequence[Reading], vocab_size: int) -> None:
+def _add_rarity(clean: Sequence[Tokens], attacked: Sequence[Tokens], vocab_size: int) -> None:
     """A classifier predicts no tokens. Its baseline is -ln of each token's frequency in the other clean texts."""
-    counts = Counter(token for reading in clean for token in reading.ids)
+    counts = Counter(token for tokens in clean for token in tokens.ids)
     total = counts.total()
     for original, changed in zip(clean, attacked, strict=True):
         own, others = Counter(original.ids), total - len(original.ids) + vocab_size
-        for reading in original, changed:
-            rarity = [math.log(others / (counts[token] - own[token] + 1)) for token in reading.ids]
-            reading.signals["unigram surprisal"] = np.array(rarity)
+        for tokens in original, changed:
+            rarity = [math.log(others / (counts[token] - own[token] + 1)) for token in tokens.ids]
+            tokens.signals["unigram surprisal"] = np.array(rarity)
 
 
-def _edited(subject: Subject, reading: Reading, original: Outcome, changed: Outcome) -> np.ndarray:
-    if isinstance(subject, TranslatorSubject):
-        return np.zeros(len(reading.ids), bool)
+def _edited(victim: RunVictim, tokens: Tokens, original: Outcome, changed: Outcome) -> np.ndarray:
+    if not victim.decodes_text:
+        return np.zeros(len(tokens.ids), bool)
     # Where a word was dropped, the one after the gap stands for it.
     spans = [new or [new.start] for tag, _, new in differences(original.text, changed.text) if tag != "equal"]
     places = {place for span in spans for place in span}
-    locations = locate(subject.tokenizer.pieces(reading.ids), changed.text, subject.keeps_end)
+    locations = locate(victim.pieces(tokens.ids, changed.text), changed.text, victim.keeps_end)
     return np.array([location is not None and location.place in places for location in locations], bool)

@@ -1,42 +1,196 @@
-"""The files that an attack leaves, and the page among them."""
+"""The results as tables, sentences and a page. A model with several seeds is shown by their mean."""
 
-from collections.abc import Iterator
-from itertools import groupby
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any
 
 from matplotlib.figure import Figure
 
 from pcformer.report.figures import Series, lines
 from pcformer.report.page import Page, Span
-from pcformer.report.table import Table
-from pcformer.robustness import tables
-from pcformer.robustness.measures import WORST_CASE
-from pcformer.robustness.records import Attempt
+from pcformer.report.results import write_results
+from pcformer.report.table import Table, format_cell
+from pcformer.robustness.attacks import WORST_CASE
 from pcformer.robustness.results import Findings, Results
-from pcformer.robustness.words import differences
-from pcformer.runs.files import replacing, write_json, write_text
+from pcformer.robustness.words import Words, differences
+from pcformer.tasks.victim import Attempt
 
+Row = Mapping[str, Any]
 PAGE = "robustness.html"
-EXAMPLES_PER_ATTACK = 2
+EXAMPLES_IN_VIEW = 2
+EXAMPLES_ON_PAGE = 3000
+"""Beyond this a browser slows down. adversarial.jsonl has them all."""
+RESULTS_OF_CHECKS = {True: "passed", False: "FAILED", None: "not run"}
+VALIDITY = {True: "valid", False: "not valid: the meaning may have changed", None: "validity not judged"}
 
 
 def write_files(results: Results) -> None:
-    folder, compared = results.folder, [tables.difference_table(results)] * (len(results.models) > 1)
-    write_json(folder / "robustness.json", results.summary)
-    write_text(folder / "robustness.csv", tables.table_of(tables.attack_rows(results)).csv())
-    write_text(folder / "robustness.tex", "\n".join(one.latex() for one in [tables.attack_table(results), *compared]))
-    with replacing(folder / "adversarial.jsonl") as file:
-        file.writelines(f"{line}\n".encode() for line in results.adversarial_lines())
-    _page(results).write(folder / PAGE)
+    write_results(
+        results.folder,
+        {
+            "robustness.json": results.summary,
+            "robustness.csv": Table.of_records(_attack_rows(results)),
+            "robustness.tex": [table for table in tables(results) if table.rows],
+            "adversarial.jsonl": results.adversarial_rows(),
+            PAGE: _page(results),
+        },
+    )
+
+
+def tables(results: Results) -> list[Table]:
+    """The headline comes last, where a terminal leaves it in view."""
+    details = _attack_table, _detection_table, _difference_table, _certified_table, _headline_table
+    return [table(results) for table in details]
+
+
+def notes(results: Results) -> list[str]:
+    """The signatures, each model against its baseline in the worst case, and the count of checks."""
+    signatures = dict.fromkeys(
+        one for run in results.runs for name, one in run.signatures.items() if name != WORST_CASE
+    )
+    counts = Counter(check.passed for run in results.runs for check in run.checks)
+    unrun = f"; {counts[None]} had nothing to test and were not run" * bool(counts[None])
+    return [
+        *signatures,
+        "",
+        *_verdicts(results),
+        f"{counts[True]} of {counts[True] + counts[False]} checks passed{unrun}.",
+    ]
+
+
+def _attack_rows(results: Results) -> list[Row]:
+    """For each run: its clean metrics, its worst cases, and each attack at each budget."""
+    rows: list[Row] = []
+    for run in results.summary["runs"]:
+        clean = {name.removeprefix("clean_"): value for name, value in run.items() if name.startswith("clean_")}
+        for metrics in {"name": "clean", "budget": None} | clean, *run["worst_case"], *run["attacks"]:
+            rest = {name: value for name, value in metrics.items() if name != "name"}
+            rows.append({"run": run["name"], "model": run["model"], "attack": metrics["name"]} | rest)
+    return rows
+
+
+def _by_model(rows: Iterable[Row], keys: Sequence[str]) -> list[Row]:
+    """The mean over the runs of each model, of the numbers in rows that agree in these keys."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[tuple(row[key] for key in keys), row["model"]].append(row)
+
+    def mean(values: list[float | None]) -> float | None:
+        return fmean(known) if (known := [value for value in values if value is not None]) else None
+
+    order, names = list(dict.fromkeys(shared for shared, _ in groups)), ("run", "model", "signature", *keys)
+    return [
+        dict(zip(keys, shared, strict=True))
+        | {"model": model}
+        | {name: mean([row[name] for row in group]) for name in group[0] if name not in names}
+        for (shared, model), group in sorted(groups.items(), key=lambda item: order.index(item[0][0]))
+    ]
+
+
+def _per_seed(results: Results, key: str) -> Iterator[Row]:
+    return ({"model": run["model"]} | row for run in results.summary["runs"] for row in run[key])
+
+
+def _headline_table(results: Results) -> Table:
+    """A row for each model, and a column for each text attack."""
+    measure, budget, rows = results.measure, results.options.headline, defaultdict[str, dict](dict)
+
+    def with_interval(row: Row, name: str) -> str | None:
+        value, low, high = (row[f"{name}{end}"] for end in ("", "_low", "_high"))
+        return format_cell(value) if low is None else f"{value:.3f} ({low:.2f}, {high:.2f})"
+
+    for row in _by_model(_attack_rows(results), ["attack", "budget"]):
+        cells = rows[row["model"]]
+        if row["attack"] == "clean":
+            cells |= {"model": row["model"], f"clean {measure.headline}": row[measure.headline]}
+        elif (row["attack"], row["budget"]) == (WORST_CASE, budget):
+            cells[WORST_CASE] = with_interval(row, measure.metric)
+            if row.get("valid_success_rate") is not None:
+                cells["valid"] = with_interval(row, "valid_success_rate")
+        elif row["budget"] == budget and row["attack"] != "pgd":
+            cells[row["attack"]] = row[measure.metric]
+    examples = results.summary["examples"]
+    title = f"The {measure.description} at budget {budget:g}, on {examples:,} examples, with 95% intervals"
+    return Table.of_records(list(rows.values()), title=title)
+
+
+def _attack_table(results: Results) -> Table:
+    """Only the metric that models are compared on has its interval here. The files have all."""
+    ends = {f"{results.measure.metric}_{end}": end for end in ("low", "high")}
+    rows = [
+        {
+            ends.get(name, name): value
+            for name, value in row.items()
+            if name in ends or not name.endswith(("_low", "_high"))
+        }
+        for row in _by_model(_attack_rows(results), ["attack", "budget"])
+    ]
+    return _shown(rows, results, f"Attacks on {results.summary['examples']:,} examples")
+
+
+def _difference_table(results: Results) -> Table:
+    hidden = "metric", "relative_low", "relative_high"
+    rows = [{key: value for key, value in row.items() if key not in hidden} for row in results.summary["differences"]]
+    return _shown(rows, results, f"The {results.measure.description}, less the baseline's, with 95% intervals")
+
+
+def _detection_table(results: Results) -> Table:
+    rows = _by_model(_per_seed(results, "detection"), ["attack", "budget", "signal"])
+    return _shown(rows, results, "Detection: area under the ROC curve")
+
+
+def _certified_table(results: Results) -> Table:
+    rows = _by_model(_per_seed(results, "certified"), ["words"])
+    return Table.of_records(rows, title="Certified accuracy against any replacement of so many words")
+
+
+def _check_table(results: Results) -> Table:
+    rows = [
+        [run.victim.name, check.name, RESULTS_OF_CHECKS[check.passed], check.detail]
+        for run in results.runs
+        for check in run.checks
+    ]
+    return Table(["run", "check", "result", "detail"], rows, "Checks")
+
+
+def _shown(rows: Sequence[Row], results: Results, title: str) -> Table:
+    """Budgets are shown as they were typed. A lone model needs no column, and nor does what was not measured."""
+    filled = {name for row in rows for name, value in row.items() if value is not None} | {"budget"}
+    filled -= {"model"} if len(results.models) == 1 else set()
+    typed = ({**row, "budget": "" if row["budget"] is None else f"{row['budget']:g}"} for row in rows)
+    return Table.of_records([{name: row[name] for name in row if name in filled} for row in typed], title=title)
+
+
+def _verdicts(results: Results) -> Iterator[str]:
+    for row in results.summary["differences"]:
+        if (row["attack"], row["budget"]) != (WORST_CASE, results.options.headline) or row["low"] is None:
+            continue
+        seeds = min(len(results.models[row[side]]) for side in ("variant", "baseline"))
+        relative = "" if row["relative"] is None else f" That is a relative change of {row['relative']:+.0%}."
+        scope = f"examples and {seeds} seeds" if seeds > 1 else "examples; another training seed may differ"
+        yield (
+            f"{row['variant']} against {row['baseline']}: {row['verdict']}. In the worst case at budget "
+            f"{row['budget']:g}, the {results.measure.description} differs by {row['mean']:+.3f} "
+            f"(95% interval {row['low']:+.3f} to {row['high']:+.3f}, over {scope}).{relative}"
+        )
 
 
 def _page(results: Results) -> Page:
     summary, models = results.summary, results.models
+    attacks, detection, compared, certified, headline = tables(results)
     names = ", ".join(name if len(runs) == 1 else f"{name} ({len(runs)} seeds)" for name, runs in models.items())
     page = Page("Adversarial robustness", f"{names}: {summary['task']}, {summary['examples']:,} examples")
+
+    def add(table: Table, folded: bool) -> None:
+        if table.rows:
+            page.table(table, folded=folded)
+
     for warning in summary["warnings"]:
         page.warning(warning)
-    page.headline(dict(_headline(results)))
-    for verdict in tables.verdicts(results):
+    add(headline, folded=False)
+    add(certified, folded=False)
+    for verdict in _verdicts(results):
         page.paragraph(verdict)
     page.heading("Damage by budget")
     page.paragraph(
@@ -44,35 +198,35 @@ def _page(results: Results) -> Page:
         "pgd stands apart, since no text produces its embeddings. A band spans the seeds."
     )
     page.figures(_curves(results))
-    page.table(tables.attack_table(results), folded=True)
-    if len(models) > 1:
-        page.table(tables.difference_table(results), folded=True)
+    add(attacks, folded=len(results.options.shares) > 1)
+    add(compared, folded=True)
     page.heading("Checks and detection")
     page.paragraph("A model that fails a check may only be hiding from the attacks: do not trust its figures.")
-    page.table(tables.check_table(results), folded=len(results.runs) > 1)
-    if (detection := tables.detection_table(results)).rows:
-        page.table(detection, folded=len(models) > 1)
+    add(_check_table(results), folded=len(results.runs) > 1)
+    add(detection, folded=len(models) > 1)
     for runs in models.values():
         _add_examples(page, runs[0], results)
-    page.heading("Options")
-    page.table(Table.of_figures(summary["options"]), folded=True)
+    page.heading("Signatures and options")
+    add(
+        Table(
+            ["signature"],
+            [[one] for one in dict.fromkeys(one for run in results.runs for one in run.signatures.values())],
+        ),
+        folded=False,
+    )
+    add(Table.of_figures(summary["options"]), folded=True)
     return page
 
 
-def _headline(results: Results) -> Iterator[tuple[str, float | None]]:
-    for row in tables.by_model(tables.attack_rows(results), ["attack", "budget"]):
-        prefix, name = f"{row['model']}: " * (len(results.models) > 1), results.measure.main_figure
-        if row["attack"] == "clean":
-            yield f"{prefix}clean {name.replace('_', ' ')}", row[name]
-        elif (row["attack"], row["budget"]) == (WORST_CASE, results.options.headline):
-            where = f"worst case at budget {row['budget']:g}"
-            yield f"{prefix}{results.measure.description}, {where}", row[results.measure.metric]
-
-
 def _curves(results: Results) -> Iterator[Figure]:
-    for name, trials in groupby(results.runs[0].every_trial, lambda trial: trial.name):
-        if budgets := [trial.budget for trial in trials if trial.budget]:
-            series = [_series(results, model, name, budgets) for model in results.models]
+    """One for each attack. A protocol has a single budget, and so no curve."""
+    curves = defaultdict[str, set[float]](set)
+    for name, budget, _ in (trial for run in results.runs for trial in run.every_trial):
+        curves[name] |= {budget} if budget else set()
+    for name, budgets in curves.items():
+        if len(budgets) > bool(results.options.protocol):
+            attacked = [model for model in results.models if results.trials(model, name, max(budgets))]
+            series = [_series(results, model, name, sorted(budgets)) for model in attacked]
             unit = "each embedding's norm" if name == "pgd" else "words"
             yield lines(series, title=name, x_label=f"share of {unit}", y_label=results.measure.description)
 
@@ -82,46 +236,46 @@ def _series(results: Results, model: str, name: str, budgets: list[float]) -> Se
     by_seed = [[0.0], *([harm / weight for harm, weight in seeds if weight] or [float("nan")] for seeds in sums)]
     band = ([min(one) for one in by_seed], [max(one) for one in by_seed]) if len(results.models[model]) > 1 else None
     label = model if len(results.models) > 1 else ""
-    return Series(label, [0, *budgets], [sum(one) / len(one) for one in by_seed], band=band, markers=True)
+    return Series(label, [0, *budgets], list(map(fmean, by_seed)), band=band, markers=True)
 
 
 def _add_examples(page: Page, run: Findings, results: Results) -> None:
-    """For each attack, the first examples that it harmed at the headline budget."""
-    shown = []
-    for trial in run.trials:
-        if trial.budget not in (None, results.options.headline):
-            continue
-        harms = results.measure.harms(trial.attempts)[:, 0]
-        harmed = [one for one, harm in zip(trial.attempts, harms, strict=True) if harm > 0 and _was_edited(one)]
-        shown += [(trial.name, attempt) for attempt in harmed[:EXAMPLES_PER_ATTACK]]
-    if not shown:
-        return
-    page.heading(f"Examples against {run.entrant.name}")
+    """For each attack, the texts that it changed at the headline budget: first those that did harm."""
+    measure, trials = results.measure, [one for one in run.trials if one.budget in (None, results.options.headline)]
+    room = max(EXAMPLES_IN_VIEW, EXAMPLES_ON_PAGE // max(1, len(trials) * len(results.models)))
+    page.heading(f"Examples against {run.victim.name}")
     page.paragraph(
         "Read them: an edit that changes the meaning also counts as a success. All are in adversarial.jsonl."
     )
-    for name, attempt in shown:
-        page.passage(list(_marked(attempt, results.measure.answer)), name)
-
-
-def _was_edited(attempt: Attempt) -> bool:
-    return attempt.clean is not None and attempt.clean.text != attempt.attacked.text
+    for name, _, attempts in trials:
+        changed = [one for one in attempts if one.clean and one.clean.text != one.attacked.text]
+        changed.sort(key=lambda attempt: measure.harms([attempt])[0, 0] <= 0)
+        marked = [list(_marked(attempt, measure.answer)) for attempt in changed[:room]]
+        for spans in marked[:EXAMPLES_IN_VIEW]:
+            page.passage(spans, name)
+        if rest := marked[EXAMPLES_IN_VIEW:]:
+            title = f"{name}: {len(rest):,} more of the {len(changed):,} changed texts"
+            page.passage([span for spans in rest for span in (*spans, Span("\n\n"))], title, folded=True)
 
 
 def _marked(attempt: Attempt, answer_name: str) -> Iterator[Span]:
     answer, clean, attacked = attempt
     assert clean is not None
-    before, after = clean.text.split(), attacked.text.split()
+    before, after = Words(clean.text), Words(attacked.text)
+
+    def text(words: Words, places: range) -> str:
+        return "".join(words.gaps[at] * (at > places.start) + words.words[at] for at in places)
+
     for tag, old, new in differences(clean.text, attacked.text):
+        yield Span(before.gaps[old.start] if old else after.gaps[new.start])
         if old:
-            yield from (
-                Span(" ".join(before[old.start : old.stop]), edit=None if tag == "equal" else "deleted"),
-                Span(" "),
-            )
+            yield Span(text(before, old), edit=None if tag == "equal" else "deleted")
         if new and tag != "equal":
-            yield from (Span(" ".join(after[new.start : new.stop]), edit="inserted"), Span(" "))
+            yield Span(text(after, new), edit="inserted")
     yield Span(f"\n{answer_name}: {' '.join(answer.split())}")
     if clean.output or attacked.output:
         yield Span(f"\noutput: {clean.output} \u2192 {attacked.output}")
     else:
         yield Span(f"\nbits: {-clean.quality:.1f} \u2192 {-attacked.quality:.1f}")
+    if attacked.quality < clean.quality:
+        yield Span(f" ({VALIDITY[attacked.valid]})")

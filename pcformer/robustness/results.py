@@ -1,4 +1,4 @@
-"""What the attacks found, and its summary as JSON."""
+"""What the attacks found: each figure with its interval, the comparison of models, and the summary as JSON."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,28 +8,101 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.stats import binomtest
 
-from pcformer.robustness.comparison import compare_damage
-from pcformer.robustness.entrants import Entrant
-from pcformer.robustness.measures import WORST_CASE, Accuracy, Measure
+from pcformer.experiments.statistics import Interval, paired_bootstrap, t_interval
+from pcformer.robustness.attacks import WORST_CASE, Trial
+from pcformer.robustness.checks import Check
+from pcformer.robustness.defences import CERTIFIED_WORDS
+from pcformer.robustness.lineup import VictimSpec
 from pcformer.robustness.options import Options
-from pcformer.robustness.records import Check, Trial
-from pcformer.robustness.words import Words
-from pcformer.runs.files import to_json
+from pcformer.robustness.words import share_changed
+from pcformer.tasks.victim import Attempt, Measure
+from pcformer.tasks.victims import Accuracy
 
 EQUAL_ACCURACY = 0.01
 TELLING_SUCCESS = 0.4, 0.8
+FEWEST_EXAMPLES = 10
+VERDICTS = {-1: "more robust", 0: "no clear difference", 1: "less robust"}
+
+
+def compare_damage(variant: np.ndarray, baseline: np.ndarray) -> dict[str, Any]:
+    """The difference in damage, and the same relative to the baseline's, with 95% intervals and a verdict.
+
+    Both arrays are (seeds, examples, 2): each example's harm and weight. Seeds pair up in order, as far as both go.
+    """
+    seeds = min(len(variant), len(baseline))
+    sides = variant[:seeds], baseline[:seeds]
+    counted = min(np.count_nonzero(side[..., 1], axis=1).min() for side in sides)
+    difference = relative = None
+    if counted:
+        ours, theirs = map(_per_example, sides)
+        difference = paired_bootstrap(ours, theirs)
+        if (level := theirs.mean()) > 0:
+            ratio = ours.mean() / level
+            relative = paired_bootstrap(ratio + (ours - ratio * theirs) / level, np.ones_like(ours))
+    verdict = VERDICTS[difference.sign if difference and counted >= FEWEST_EXAMPLES else 0]
+    ends = dict(zip(["mean", "low", "high"], _named("", difference).values(), strict=True))
+    return ends | _named("relative", relative) | {"verdict": verdict}
+
+
+def _per_example(harms: np.ndarray) -> np.ndarray:
+    """Damage is a ratio, D = mean(h) / mean(w). D + (h - D w) / mean(w) has its mean and, to first order, spread."""
+    harm, weight = harms[..., 0], harms[..., 1]
+    scale = weight.mean(-1, keepdims=True)
+    damage = harm.mean(-1, keepdims=True) / scale
+    return damage + (harm - damage * weight) / scale
+
+
+def share_interval(hits: Sequence[Any]) -> Interval | None:
+    """Wilson's 95% interval, which still has a width at 0% and at 100%."""
+    if not len(hits):
+        return None
+    test = binomtest(int(sum(hits)), len(hits))
+    return Interval(float(test.statistic), *map(float, test.proportion_ci(method="wilson")))
+
+
+def _mean_interval(values: Any) -> Interval | None:
+    return t_interval(values) if len(values) else None
+
+
+def _named(name: str, interval: Interval | None) -> dict[str, float | None]:
+    ends = (interval.mean, interval.low, interval.high) if interval else (None, None, None)
+    return dict(zip([name, f"{name}_low", f"{name}_high"], ends, strict=True))
+
+
+def metrics_of(attempts: Sequence[Attempt], measure: Measure) -> dict[str, float | None]:
+    """The measure's metrics and what the attack spent, each with the ends of its 95% interval over examples."""
+    metrics, harms = measure.metrics(attempts), measure.harms(attempts)
+    counted = [attempt for attempt, weight in zip(attempts, harms[:, 1], strict=True) if weight]
+    harmed = [attempt for attempt, harm in zip(attempts, harms[:, 0], strict=True) if harm > 0]
+    if isinstance(measure, Accuracy):
+        judged = any(attempt.attacked.valid is not None for attempt in attempts)
+        valid = [bool(after.valid and not after.quality) for *_, after in counted if judged]
+        metrics |= _named("accuracy", share_interval([attempt.attacked.quality for attempt in attempts]))
+        metrics |= _named(measure.metric, share_interval([not after.quality for *_, after in counted]))
+        metrics |= _named("valid_success_rate", share_interval(valid))
+    else:
+        metrics |= _named(measure.metric, _mean_interval(_per_example(harms) if counted else []))
+    queries = [after.queries for *_, after in counted if after.queries]
+    changed = [
+        share_changed(clean.text, after.text) for _, clean, after in harmed if clean and clean.text != after.text
+    ]
+    return metrics | _named("mean_queries", _mean_interval(queries)) | _named("words_changed", _mean_interval(changed))
 
 
 @dataclass(frozen=True)
 class Findings:
-    entrant: Entrant
+    victim: VictimSpec
     clean: Trial
     trials: list[Trial]
     worst: list[Trial]
     """For each budget, each example's worst case over the text attacks."""
+    signatures: dict[str, str]
     checks: list[Check]
     detection: list[dict[str, Any]]
+    certified: list[int]
+    """Under voting, how many changed words each example is certified against."""
 
     @property
     def every_trial(self) -> list[Trial]:
@@ -39,96 +112,112 @@ class Findings:
 @dataclass(frozen=True)
 class Results:
     runs: list[Findings]
+    task: str
     measure: Measure
     options: Options
     overrides: Mapping[str, Any]
     """The settings in which the runs were attacked otherwise than they were saved."""
     folder: Path
+    caveats: list[str]
+    """What could not be done as it was asked."""
 
     @cached_property
     def models(self) -> dict[str, list[Findings]]:
-        """Each model's seeds. The baseline comes first: the first plain model, or else the first of all."""
+        """Each model's seeds. The baseline comes first: the first plain run, or else the first of all."""
         models = defaultdict(list)
-        for run in sorted(self.runs, key=lambda run: run.entrant.config.model.kind != "plain"):
-            models[run.entrant.model].append(run)
+        for run in sorted(self.runs, key=lambda run: not run.victim.config or run.victim.config.model.kind != "plain"):
+            models[run.victim.model].append(run)
         return dict(models)
 
     @cached_property
     def summary(self) -> dict[str, Any]:
         """What `--json` prints."""
-        runs, config = [self._of_run(run) for run in self.runs], self.runs[0].entrant.config
-        given = asdict(self.options) | dict(self.overrides)
-        options = {name: str(value) if isinstance(value, Path) else value for name, value in given.items()}
+        runs, given = list(map(self._of_run, self.runs)), asdict(self.options) | dict(self.overrides)
         return {
-            "task": config.task,
+            "task": self.task,
             "examples": len(self.runs[0].clean.attempts),
             "metric": self.measure.metric,
-            "options": options,
+            "options": {name: str(value) if isinstance(value, Path) else value for name, value in given.items()},
             "runs": runs,
             "differences": list(self._differences()),
-            "warnings": list(self._warnings(runs)),
+            "warnings": [*self.caveats, *self._warnings(runs)],
         }
+
+    def trials(self, model: str, name: str, budget: float | None) -> list[Trial]:
+        """One for each seed; none if the attack could not be run on this model."""
+        return [trial for run in self.models[model] for trial in run.every_trial if trial[:2] == (name, budget)]
 
     def harms(self, model: str, name: str, budget: float | None) -> np.ndarray:
         """(seeds, examples, 2) for one attack, as `compare_damage` takes them."""
-        trials = (trial for run in self.models[model] for trial in run.every_trial if trial[:2] == (name, budget))
-        return np.stack([self.measure.harms(trial.attempts) for trial in trials])
+        return np.array([self.measure.harms(trial.attempts) for trial in self.trials(model, name, budget)])
 
-    def adversarial_lines(self) -> Iterator[str]:
-        """As JSON, each text that an attack changed. The attack `file` reads these lines."""
+    def adversarial_rows(self) -> Iterator[dict[str, Any]]:
+        """Each text that an attack changed. The attack `file` reads these rows."""
         for run in self.runs:
             for trial in run.trials:
                 for number, (answer, clean, attacked) in enumerate(trial.attempts):
                     if clean and clean.text != attacked.text:
-                        row = {"run": run.entrant.name, "attack": trial.name, "budget": trial.budget, "example": number}
+                        row = {"run": run.victim.name, "attack": trial.name, "budget": trial.budget, "example": number}
                         row |= {"original": clean.text, "text": attacked.text, self.measure.answer: answer}
                         row |= {"clean_output": clean.output, "output": attacked.output}
+                        row |= {"clean_score": clean.score, "score": attacked.score}
                         harmed = self.measure.harm(answer, clean, attacked)[0] > 0
-                        yield to_json(row | {"clean_score": clean.score, "score": attacked.score, "harmed": harmed})
+                        yield row | {"harmed": harmed, "valid": attacked.valid, "queries": attacked.queries}
 
     def _of_run(self, run: Findings) -> dict[str, Any]:
         def rows(trials: Sequence[Trial]) -> list[dict[str, Any]]:
-            return [{"name": one.name, "budget": one.budget} | self.measure.metrics(one.attempts) for one in trials]
+            return [
+                {"name": name, "budget": budget}
+                | metrics_of(attempts, self.measure)
+                | {"signature": run.signatures[name]}
+                for name, budget, attempts in trials
+            ]
 
         answers, _, outcomes = zip(*run.clean.attempts, strict=True)
+        certified = {words: [radius >= words for radius in run.certified] for words in CERTIFIED_WORDS if run.certified}
         return {
-            "run": str(run.entrant.folder.path),
-            "name": run.entrant.name,
-            "model": run.entrant.model,
+            "run": str(run.victim.source) if isinstance(run.victim.source, str | Path) else None,
+            "name": run.victim.name,
+            "model": run.victim.model,
+            "defence": run.victim.defence,
             **{f"clean_{name}": value for name, value in self.measure.performance(answers, outcomes).items()},
             "attacks": rows(run.trials),
             "worst_case": rows(run.worst),
+            "certified": [{"words": n} | _named("accuracy", share_interval(hits)) for n, hits in certified.items()],
             "checks": [check._asdict() for check in run.checks],
             "detection": run.detection,
         }
 
-    def _differences(self) -> Iterator[dict[str, Any]]:
+    @cached_property
+    def _pairs(self) -> list[tuple[str, str]]:
+        """Each model with the baseline, and each defended one with itself undefended."""
         baseline, *variants = self.models
-        for variant in variants:
-            for name, budget, _ in self.runs[0].every_trial:
-                row = {"variant": variant, "baseline": baseline, "attack": name, "budget": budget}
-                harms = (self.harms(model, name, budget) for model in (variant, baseline))
-                yield row | {"metric": self.measure.metric} | compare_damage(*harms)
+        own = [(run.victim.model, run.victim.undefended.model) for run in self.runs if run.victim.undefended]
+        return list(dict.fromkeys([*((variant, baseline) for variant in variants), *own]))
+
+    def _differences(self) -> Iterator[dict[str, Any]]:
+        for variant, baseline in self._pairs:
+            for name, budget, _ in self.models[variant][0].every_trial:
+                if self.trials(baseline, name, budget):
+                    row = {"variant": variant, "baseline": baseline, "attack": name, "budget": budget}
+                    harms = (self.harms(model, name, budget) for model in (variant, baseline))
+                    yield row | {"metric": self.measure.metric} | compare_damage(*harms)
 
     def _warnings(self, rows: Sequence[dict[str, Any]]) -> Iterator[str]:
         for run in self.runs:
             for check in run.checks:
-                if not check.passed:
-                    yield f"{run.entrant.name} fails the check that {check.name} ({check.detail})."
-        texts, headline = [attempt.attacked.text for attempt in self.runs[0].clean.attempts], self.options.headline
-        untouched = np.mean([not Words(text).allowance(headline) for text in texts])
-        if self.runs[0].worst and untouched > 0.5:
-            yield f"{untouched:.0%} of the texts are too short for one edit at budget {headline:g}; raise --headline."
+                if check.passed is False:
+                    yield f"{run.victim.name} fails the check that {check.name} ({check.detail})."
         if len(self.models) > 1 and isinstance(self.measure, Accuracy):
             yield from self._unfair_comparisons(rows)
 
     def _unfair_comparisons(self, rows: Sequence[dict[str, Any]]) -> Iterator[str]:
-        baseline, *variants = self.models
         accuracy = {one: np.mean([row["clean_accuracy"] for row in rows if row["model"] == one]) for one in self.models}
-        for variant in variants:
+        for variant, baseline in self._pairs:
             if abs(gap := accuracy[variant] - accuracy[baseline]) > EQUAL_ACCURACY + 1e-9:
                 yield f"Clean accuracy is not equal: {variant} stands {100 * gap:+.1f} points from {baseline}."
-        if self.runs[0].worst:
+        baseline = next(iter(self.models))
+        if self.models[baseline][0].worst and not self.options.protocol:
             harm, weight = self.harms(baseline, WORST_CASE, self.options.headline).sum((0, 1))
             if weight and not TELLING_SUCCESS[0] <= harm / weight <= TELLING_SUCCESS[1]:
                 yield (

@@ -28,6 +28,7 @@ from pcformer.tasks.model import Counts, Losses, TaskModel
 from pcformer.tasks.settings import TEXT_SETTINGS
 from pcformer.tasks.task import Metric, Metrics, Task
 from pcformer.tasks.units import LabelledTexts
+from pcformer.tasks.victims import RunClassifier
 
 _TINY = 1e-30
 
@@ -144,6 +145,7 @@ SAMPLES = 6
 
 class ClassificationTask(Task[LabelledCodec, ClassificationData, Classifier]):
     data_class = ClassificationData
+    victim_class = RunClassifier
     units = LabelledTexts
     purpose = "text classification"
     judged_by: ClassVar = {

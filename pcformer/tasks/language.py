@@ -29,6 +29,7 @@ from pcformer.tasks.remembering import Gains
 from pcformer.tasks.settings import TEXT_SETTINGS, Unused
 from pcformer.tasks.task import Metric, Metrics, Task
 from pcformer.tasks.units import Passages
+from pcformer.tasks.victims import LanguageVictim
 
 ROLLOUT_ROWS = 32
 _MOST_BYTES_PER_WORD = 25
@@ -36,6 +37,7 @@ _MOST_BYTES_PER_WORD = 25
 
 class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
     data_class = LanguageData
+    victim_class = LanguageVictim
     units = Passages
     purpose = "language modelling"
     judged_by: ClassVar = {

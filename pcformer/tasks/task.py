@@ -22,6 +22,7 @@ from pcformer.tasks import settings
 from pcformer.tasks.measurement import Measurement
 from pcformer.tasks.model import TaskModel
 from pcformer.tasks.units import Units
+from pcformer.tasks.victim import RunVictim
 
 ModelT = TypeVar("ModelT", bound=TaskModel)
 DataT = TypeVar("DataT", bound=TaskData)
@@ -55,6 +56,8 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
     """
 
     data_class: ClassVar[type[TaskData]]
+    victim_class: ClassVar[type[RunVictim] | None] = None
+    """What an attack changes and lowers. Without one, the task cannot be attacked."""
     purpose: ClassVar[str] = "a task of its own"
     """Completes "trained for ..." on the model card."""
     judged_by: ClassVar[Mapping[str, Metric]] = {"loss": Metric("loss")}

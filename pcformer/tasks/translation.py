@@ -36,6 +36,7 @@ from pcformer.tasks.model import TokenModel
 from pcformer.tasks.settings import TEXT_SETTINGS
 from pcformer.tasks.task import Metric, Metrics, Task
 from pcformer.tasks.units import SentencePairs
+from pcformer.tasks.victims import TranslatorVictim
 
 VALIDATION_PAIRS = 512
 SAMPLE_PAIRS = 8
@@ -88,6 +89,7 @@ class TranslationModel(TokenModel):
 
 class TranslationTask(Task[Tokenizer, TranslationData, TranslationModel]):
     data_class = TranslationData
+    victim_class = TranslatorVictim
     units = SentencePairs
     purpose = "translation"
     judged_by: ClassVar = {

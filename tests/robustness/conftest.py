@@ -1,7 +1,6 @@
 import pytest
 
 import pcformer
-from pcformer.robustness.subjects import SUBJECTS
 from tests.robustness.reviews import review_settings, reviews
 from tests.support import TINY, tiny_config
 
@@ -31,6 +30,6 @@ def runs(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def subjects(runs):
+def victims(runs):
     tasks = {name: pcformer.load(run, "cpu") for name, run in runs.items()}
-    return {name: SUBJECTS[task.config.task](task) for name, task in tasks.items()}
+    return {name: task.victim_class(task) for name, task in tasks.items()}

@@ -8,8 +8,8 @@ from pcformer.config import load_config
 from pcformer.data.classification import LabelledCodec
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.model import DecoderOutput
-from pcformer.robustness.subjects import ClassifierSubject
 from pcformer.tasks.classification import ClassificationTask
+from pcformer.tasks.victims import RunClassifier
 from tests.support import TINY, randomise
 
 ADJECTIVES = {"Good": ["fine", "warm", "sharp"], "Bad": ["dull", "flat", "limp"]}
@@ -65,10 +65,10 @@ def random_classifier(overrides=None, classes=2, seed=0):
     return task
 
 
-def linear_subject(seed=0):
+def linear_victim(seed=0):
     """Its logits are linear in the mean embedding. It has no floor, so attacks go on to the very worst case."""
     task = random_classifier(seed=seed)
     task.model.decoder.forward = lambda vectors, lengths: DecoderOutput(vectors, [])
-    subject = ClassifierSubject(task)
-    subject.floor = -torch.inf
-    return subject
+    victim = RunClassifier(task)
+    victim.floor = -torch.inf
+    return victim

@@ -9,15 +9,13 @@ from hypothesis import strategies as st
 
 from pcformer.data.typos import NEIGHBOURS, typo
 from pcformer.robustness import Options
-from pcformer.robustness.hotflip import HotFlip
-from pcformer.robustness.noise import Typos, WordOrder
-from pcformer.robustness.pgd import PGD
-from pcformer.robustness.records import Case
-from pcformer.robustness.search import Bugs
-from pcformer.robustness.subjects import ClassifierSubject
-from pcformer.robustness.synonyms import Synonyms
+from pcformer.robustness.attacks import Typos, WordOrder
+from pcformer.robustness.gradients import PGD, HotFlip
+from pcformer.robustness.recipes import Bugs, Synonyms
 from pcformer.robustness.words import Words
-from tests.robustness.reviews import WORDS, linear_subject, random_classifier
+from pcformer.tasks.victim import Case
+from pcformer.tasks.victims import RunClassifier
+from tests.robustness.reviews import WORDS, linear_victim, random_classifier
 
 ANSWERS = {"predictive": "Good", "language": " sees Zoë .", "translation": "THE FILM IS FINE"}
 texts = st.lists(st.sampled_from([*WORDS, "Zoë", "a", "!?", "世界", "\n", "  "]), min_size=1, max_size=14).map(" ".join)
@@ -32,25 +30,25 @@ def edit_distance(first, second):
     return row[-1]
 
 
-def exhaustive(subject, case, edits, candidates):
+def exhaustive(victim, case, edits, candidates):
     """The lowest score over every way to replace at most so many words."""
     words, found = case.text.split(), []
     for places in combinations(range(len(words)), edits):
         for choice in product(*([words[place], *candidates(words[place])] for place in places)):
             chosen = dict(zip(places, choice, strict=True))
             found.append(" ".join(chosen.get(place, word) for place, word in enumerate(words)))
-    logits, label = subject.task(found), int(case.answer)
+    logits, label = victim.task(found), int(case.answer)
     return (logits[:, label] - logits[:, 1 - label]).min().item()
 
 
 @pytest.mark.parametrize("share", [0.05, 0.5])
 @pytest.mark.parametrize(("steps", "restarts"), [(1, 1), (10, 3)])
 def test_pgd_reaches_the_closed_form_on_a_linear_model(share, steps, restarts):
-    subject, cases = linear_subject(), [Case("the film is fine", "0"), Case("dull", "1")]
-    [outcomes] = PGD(Options(steps=steps, restarts=restarts)).run(subject, cases, [share])
-    head = subject.model.head
+    victim, cases = linear_victim(), [Case("the film is fine", "0"), Case("dull", "1")]
+    [outcomes] = PGD(Options(steps=steps, restarts=restarts)).run(victim, cases, [share])
+    head = victim.model.head
     for case, outcome in zip(cases, outcomes, strict=True):
-        vectors = subject.model.vocabulary.embedding(torch.tensor(subject.tokenizer.encode(case.text)))
+        vectors = victim.model.vocabulary.embedding(torch.tensor(victim.tokenizer.encode(case.text)))
         sign = 1 if case.answer == "0" else -1
         direction, offset = sign * (head.weight[0] - head.weight[1]), sign * (head.bias[0] - head.bias[1])
         worst = direction @ vectors.mean(0) + offset - share * direction.norm() * vectors.norm(dim=1).mean()
@@ -59,26 +57,26 @@ def test_pgd_reaches_the_closed_form_on_a_linear_model(share, steps, restarts):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_hotflip_agrees_with_exhaustive_search_on_a_linear_model(seed):
-    subject, case = linear_subject(seed), Case("the film is fine", str(seed % 2))
-    outcomes = HotFlip(Options()).run(subject, [case], [0.25, 0.5])
+    victim, case = linear_victim(seed), Case("the film is fine", str(seed % 2))
+    outcomes = HotFlip(Options()).run(victim, [case], [0.25, 0.5])
     for edits, [outcome] in enumerate(outcomes, 1):
-        assert outcome.score == pytest.approx(exhaustive(subject, case, edits, lambda _: ["a", *WORDS]), abs=1e-5)
+        assert outcome.score == pytest.approx(exhaustive(victim, case, edits, lambda _: ["a", *WORDS]), abs=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_ranked_search_agrees_with_exhaustive_search_when_words_add_up(seed, tmp_path):
     listed = {"film": ["plot", "cast"], "fine": ["warm", "sharp", "dull"], "the": ["a"]}
     (tmp_path / "list.txt").write_text("".join(f"{word} {' '.join(others)}\n" for word, others in listed.items()))
-    subject, case = linear_subject(seed), Case("the film is fine", "1")
-    [[outcome]] = Synonyms(Options(synonyms=tmp_path / "list.txt")).run(subject, [case], [1.0])
-    assert outcome.score == pytest.approx(exhaustive(subject, case, 4, lambda word: listed.get(word, [])), abs=1e-5)
+    victim, case = linear_victim(seed), Case("the film is fine", "1")
+    [[outcome]] = Synonyms(Options(synonyms=tmp_path / "list.txt")).run(victim, [case], [1.0])
+    assert outcome.score == pytest.approx(exhaustive(victim, case, 4, lambda word: listed.get(word, [])), abs=1e-5)
 
 
-def test_bugs_go_for_the_word_that_matters(subjects):
-    subject = subjects["predictive"]
-    [[outcome]] = Bugs(Options()).run(subject, [Case("the film is dull", "Bad")], [0.25])
+def test_bugs_go_for_the_word_that_matters(victims):
+    victim = victims["predictive"]
+    [[outcome]] = Bugs(Options()).run(victim, [Case("the film is dull", "Bad")], [0.25])
     assert outcome.text.startswith("the film is ")
-    assert outcome.score < subject.scores([Case("the film is dull", "Bad")])[0]
+    assert outcome.score < victim.scores([Case("the film is dull", "Bad")])[0]
 
 
 @pytest.fixture(scope="module")
@@ -95,73 +93,75 @@ def word_list(tmp_path_factory):
     kind=st.sampled_from([Typos, WordOrder, Bugs, Synonyms, HotFlip]),
     name=st.sampled_from(list(ANSWERS)),
 )
-def test_no_text_attack_exceeds_its_budget(subjects, word_list, text, share, kind, name):
+def test_no_text_attack_exceeds_its_budget(victims, word_list, text, share, kind, name):
     attack = kind(Options(queries=60, synonyms=word_list))
-    [[changed]] = attack.texts(subjects[name], [Case(text, ANSWERS[name])], [share])
-    assert edit_distance(text.split(), changed.split()) <= share * len(text.split())
-    if kind is not WordOrder:
+    [[changed]] = attack.texts(victims[name], [Case(text, ANSWERS[name])], [share])
+    assert edit_distance(Words(text).words, Words(changed).words) <= share * len(Words(text))
+    if kind is not WordOrder and "世" not in text:
         assert Words(changed).gaps == Words(text).gaps
 
 
 @settings(max_examples=12)
 @given(text=texts, share=st.sampled_from([0, 0.02, 3]), name=st.sampled_from(list(ANSWERS)))
-def test_pgd_moves_only_the_text_and_within_its_radius(subjects, text, share, name):
-    subject = subjects[name]
-    rows = subject.encode([Case(text, ANSWERS[name]), Case("the film", ANSWERS[name])])
-    batch = subject.collate(rows)
+def test_pgd_moves_only_the_text_and_within_its_radius(victims, text, share, name):
+    victim = victims[name]
+    rows = victim.encode([Case(text, ANSWERS[name]), Case("the film", ANSWERS[name])])
+    batch = victim.collate(rows)
     with torch.no_grad():
-        before, after = subject.embed(batch), PGD(Options(steps=3)).worst_vectors(subject, batch, share)
+        before, after = victim.embed(batch), PGD(Options(steps=3)).worst_vectors(victim, batch, share)
     moved = (after - before).norm(dim=-1) / before.norm(dim=-1)
     assert moved.max() <= share + 1e-5
-    ids, exposed = subject.exposed(batch)
+    ids, exposed = victim.exposed(batch)
     assert not moved[~exposed].any()
-    assert subject.tokenizer.decode(ids[1, exposed[1]].tolist()).strip() == "the film"
+    assert victim.tokenizer.decode(ids[1, exposed[1]].tolist()).strip() == "the film"
 
 
 def test_pgd_without_steps_is_noise_even_with_one_start():
-    subject = linear_subject()
-    batch = subject.collate(subject.encode([Case("fine", "0"), Case("dull", "1"), Case("warm", "0")] * 4))
+    victim = linear_victim()
+    batch = victim.collate(victim.encode([Case("fine", "0"), Case("dull", "1"), Case("warm", "0")] * 4))
     with torch.no_grad():
-        before, after = subject.embed(batch), PGD(Options(restarts=1)).worst_vectors(subject, batch, 0.1, steps=0)
+        before, after = victim.embed(batch), PGD(Options(restarts=1)).worst_vectors(victim, batch, 0.1, steps=0)
     moved = ((after - before).norm(dim=-1) / before.norm(dim=-1))[:, 1]
     assert {round(share, 4) for share in moved.tolist()} == {0, 0.1}
 
 
 @pytest.mark.parametrize("name", ANSWERS)
-def test_attacks_leave_the_model_as_it_was(subjects, name):
-    subject = subjects[name]
-    before = {key: tensor.clone() for key, tensor in subject.model.state_dict().items()}
+def test_attacks_leave_the_model_as_it_was(victims, name):
+    victim = victims[name]
+    before = {key: tensor.clone() for key, tensor in victim.model.state_dict().items()}
     for kind in HotFlip, PGD:
-        kind(Options(steps=1)).run(subject, [Case("the film is fine", ANSWERS[name])], [0.25])
-    torch.testing.assert_close(subject.model.state_dict(), before, rtol=0, atol=0)
-    assert all(weight.grad is None for weight in subject.model.parameters())
+        kind(Options(steps=1)).run(victim, [Case("the film is fine", ANSWERS[name])], [0.25])
+    torch.testing.assert_close(victim.model.state_dict(), before, rtol=0, atol=0)
+    assert all(weight.grad is None for weight in victim.model.parameters())
 
 
 @pytest.mark.parametrize("kind", [Bugs, HotFlip])
 @pytest.mark.parametrize("queries", [1, 2, 7, 30])
 def test_a_search_keeps_to_its_queries(kind, queries):
-    subject, asked = linear_subject(), []
-    scores = subject.scores
-    subject.scores = lambda cases: (asked.extend(cases), scores(cases))[1]
-    kind(Options(queries=queries)).texts(subject, [Case("the film is fine and the plot is warm", "0")], [1.0])
-    assert len(asked) == queries
+    victim, asked = linear_victim(), []
+    scores = victim.scores
+    victim.scores = lambda cases: (asked.extend(cases), scores(cases))[1]
+    [[outcome]] = kind(Options(queries=queries)).run(
+        victim, [Case("the film is fine and the plot is warm", "0")], [1.0]
+    )
+    assert len(asked) == len(set(asked)) == outcome.queries == queries
 
 
 def test_a_search_stops_once_the_model_is_fooled():
-    subject = ClassifierSubject(random_classifier(classes=3))
+    victim = RunClassifier(random_classifier(classes=3))
     text = "the film is fine and the plot is warm"
-    [trail] = HotFlip(Options()).search(subject, [Case(text, subject.task.classify([text])[0])], 1.0)
+    [trail] = HotFlip(Options()).search(victim, [Case(text, victim.task.classify([text])[0])], 1.0)
     before_the_last = Case(trail.words.edited(trail.edits[:-1]), trail.answer)
-    assert trail.score <= 0 < subject.scores([before_the_last])[0]
-    assert subject.task.classify([trail.case().text]) != [trail.answer]
+    assert trail.score <= 0 < victim.scores([before_the_last])[0]
+    assert victim.task.classify([trail.case().text]) != [trail.answer]
 
 
 @pytest.mark.parametrize("kind", [Typos, WordOrder])
-def test_noise_is_the_same_for_every_model_and_batch(kind, subjects):
+def test_noise_is_the_same_for_every_model_and_batch(kind, victims):
     case, other = Case("the film is fine and the plot is warm", "Good"), Case("the cast is dull", "Bad")
-    [[alone]] = kind(Options()).texts(subjects["predictive"], [case], [0.5])
-    assert kind(Options()).texts(subjects["plain"], [other, case], [0.5])[0][1] == alone != case.text
-    assert kind(Options(seed=1)).texts(subjects["plain"], [case], [0.5]) != [[alone]]
+    [[alone]] = kind(Options()).texts(victims["predictive"], [case], [0.5])
+    assert kind(Options()).texts(victims["plain"], [other, case], [0.5])[0][1] == alone != case.text
+    assert kind(Options(seed=1)).texts(victims["plain"], [case], [0.5]) != [[alone]]
 
 
 @given(st.text("aZé1'", min_size=2, max_size=6).filter(lambda word: any(map(str.isalpha, word))), st.integers(0, 99))
@@ -179,23 +179,23 @@ def test_keyboard_neighbours():
 def test_listed_misspellings_keep_capitals_and_punctuation(tmp_path):
     (tmp_path / "list.csv").write_text("\ufeffBecause;becuase;because\r\n\r\nfriend,freind\r\n", encoding="utf-8")
     attack = Typos(Options(misspellings=tmp_path / "list.csv"))
-    assert attack.perturbed("Because, (FRIEND)", 1) == "Becuase, (FREIND)"
+    assert attack.perturbed(Words("Because, (FRIEND)"), 1) == "Becuase, (FREIND)"
 
 
-def test_language_bits_match_a_plain_loop(subjects):
-    subject, case = subjects["language"], Case(" the fox sees", " my aunt .")
-    ids, bits = [subject.tokenizer.boundary_id, *subject.tokenizer.encode(case.text)], 0.0
-    for token in subject.tokenizer.encode(case.answer):
-        hidden = subject.model.decoder(subject.model.vocabulary.embedding(torch.tensor([ids]))).hidden[0, -1]
-        bits -= subject.model.vocabulary.logits(hidden).log_softmax(-1)[token].item() / math.log(2)
+def test_language_bits_match_a_plain_loop(victims):
+    victim, case = victims["language"], Case(" the fox sees", " my aunt .")
+    ids, bits = [victim.tokenizer.boundary_id, *victim.tokenizer.encode(case.text)], 0.0
+    for token in victim.tokenizer.encode(case.answer):
+        hidden = victim.model.decoder(victim.model.vocabulary.embedding(torch.tensor([ids]))).hidden[0, -1]
+        bits -= victim.model.vocabulary.logits(hidden).log_softmax(-1)[token].item() / math.log(2)
         ids.append(token)
-    assert -subject.assess([Case(" a heron follows Zoë", " ."), case])[1].quality == pytest.approx(bits, rel=1e-4)
+    assert -victim.assess([Case(" a heron follows Zoë", " ."), case])[1].quality == pytest.approx(bits, rel=1e-4)
 
 
-def test_a_translator_is_attacked_as_it_is_deployed(subjects):
-    subject, sources = subjects["translation"], ["the film is fine", "the cast is dull and the plot is flat"]
-    outcomes = subject.assess([Case(source, source.upper()) for source in sources])
-    assert [outcome.output for outcome in outcomes] == subject.task.translate(sources)
+def test_a_translator_is_attacked_as_it_is_deployed(victims):
+    victim, sources = victims["translation"], ["the film is fine", "the cast is dull and the plot is flat"]
+    outcomes = victim.assess([Case(source, source.upper()) for source in sources])
+    assert [outcome.output for outcome in outcomes] == victim.task.translate(sources)
 
 
 @pytest.fixture(scope="module")
@@ -213,14 +213,14 @@ def test_a_masked_model_offers_whole_words_above_the_floor(tiny_bert):
     attack = Synonyms(Options(synonyms=tiny_bert, encoder=tiny_bert, similarity=0))
     [[the, films, short, fine]] = attack.candidates([Words("The films is fine.")])
     assert films == short == []
-    assert {word.lower() for word in the} <= set(WORDS) - {"the"}
+    assert {word.lower() for word in the} == set(WORDS) - {"the"}
     assert all(word.istitle() for word in the)
     assert {word[-1] for word in fine} == {"."}
 
-    subject, case = linear_subject(), Case("the film is fine and the plot is warm", "0")
-    [[free]] = attack.texts(subject, [case], [1.0])
+    victim, case = linear_victim(), Case("the film is fine and the plot is warm", "0")
+    [[free]] = attack.texts(victim, [case], [1.0])
     floor = (1 + attack.encoder.similarity([case.text], [free]).item()) / 2
     attack.options = Options(similarity=floor)
-    [[bound]] = attack.texts(subject, [case], [1.0])
+    [[bound]] = attack.texts(victim, [case], [1.0])
     assert bound not in (free, case.text)
     assert attack.encoder.similarity([case.text], [bound]).item() >= floor - 1e-6

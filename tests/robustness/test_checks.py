@@ -4,19 +4,20 @@ import torch
 
 import pcformer
 from pcformer.robustness import Options, compare_damage
+from pcformer.robustness.attacks import Trial, Typos, worst_case
 from pcformer.robustness.checks import check_model, check_trials
 from pcformer.robustness.detection import _read, area_under_curve, detect
-from pcformer.robustness.measures import Accuracy, worst_case
-from pcformer.robustness.noise import Typos
-from pcformer.robustness.records import Attempt, Case, Outcome, Trial
-from pcformer.robustness.subjects import ClassifierSubject
+from pcformer.robustness.gradients import PGD
+from pcformer.tasks.victim import Attempt, Case, Outcome
+from pcformer.tasks.victims import Accuracy, RunClassifier
 from tests.robustness.reviews import random_classifier, reviews
 
 CASES = [Case(*row) for row in reviews(12, 1)]
 
 
-def failures(subject, cases=CASES, attacks=()):
-    return [check.name for check in check_model(subject, cases, attacks, Options(steps=5)) if not check.passed]
+def failures(victim, cases=CASES, attacks=()):
+    options = Options(steps=5)
+    return [check.name for check in check_model(victim, cases, [*attacks, PGD(options)], options) if not check.passed]
 
 
 def own_answers(task):
@@ -29,54 +30,54 @@ def trial(name, budget, fooled, count=30):
     return Trial(name, budget, [Attempt("", right, wrong if number in fooled else right) for number in range(count)])
 
 
-def test_an_honest_model_passes(subjects):
-    assert failures(subjects["predictive"], attacks=[Typos(Options())]) == []
+def test_an_honest_model_passes(victims):
+    assert failures(victims["predictive"], attacks=[Typos(Options())]) == []
 
 
 def test_a_model_that_rounds_its_input_is_flagged(runs):
     task = pcformer.load(runs["predictive"], "cpu")
     task.model.decoder.register_forward_pre_hook(lambda _, inputs: ((inputs[0] * 64).round() / 64, *inputs[1:]))
-    assert {"pgd beats random noise", "gradients match finite differences"} <= set(failures(ClassifierSubject(task)))
+    assert {"pgd beats random noise", "gradients match finite differences"} <= set(failures(RunClassifier(task)))
 
 
 def test_a_detached_error_is_flagged():
     task = random_classifier()
     for path in task.model.decoder.error_paths:
         path.register_forward_hook(lambda _, __, trace: trace._replace(signal=trace.signal.detach()))
-    assert "gradients match finite differences" in failures(ClassifierSubject(task), own_answers(task))
+    assert "gradients match finite differences" in failures(RunClassifier(task), own_answers(task))
 
 
 @pytest.mark.parametrize("setting", [{"model.predictive.precision": True}, {"model.drift.gain": 3.0}])
 def test_our_own_settings_hide_no_gradient(setting):
     task = random_classifier(setting)
     task.model.double().decoder.control_drift(task.config.model.drift)
-    subject = ClassifierSubject(task)
-    batch = subject.collate(subject.encode([Case("the film is fine", "0")]))
+    victim = RunClassifier(task)
+    batch = victim.collate(victim.encode([Case("the film is fine", "0")]))
     assert torch.autograd.gradcheck(
-        lambda x: subject.score(batch, x), subject.embed(batch).requires_grad_(), fast_mode=True
+        lambda x: victim.score(batch, x), victim.embed(batch).requires_grad_(), fast_mode=True
     )
 
 
-def test_an_attack_that_ignores_its_budget_is_flagged(subjects):
+def test_an_attack_that_ignores_its_budget_is_flagged(victims):
     class Careless(Typos):
-        def perturbed(self, text, share):
-            return super().perturbed(text, 1)
+        def perturbed(self, words, share):
+            return super().perturbed(words, 1)
 
-    assert failures(subjects["plain"], attacks=[Careless(Options())]) == ["a budget of 0 changes nothing"]
+    assert failures(victims["plain"], attacks=[Careless(Options())]) == ["a budget of 0 changes nothing"]
 
 
 def test_falling_success_and_a_weak_hotflip_are_flagged():
     def passed(*trials):
-        return [check.passed for check in check_trials(trials, Accuracy(None))]
+        return [check.passed for check in check_trials(trials, Accuracy())][1:]
 
-    assert passed(trial("pgd", 0.1, range(20)), trial("pgd", 0.2, range(5))) == [False]
-    assert passed(trial("pgd", 0.1, range(20)), trial("pgd", 0.2, range(19))) == [True]
-    assert passed(trial("typos", 0.1, range(20)), trial("hotflip", 0.1, range(5))) == [True, False]
+    assert passed(trial("pgd", 0.1, range(20)), trial("pgd", 0.2, range(5))) == [False, None]
+    assert passed(trial("pgd", 0.1, range(20)), trial("pgd", 0.2, range(19))) == [True, None]
+    assert passed(trial("typos", 0.1, range(20)), trial("hotflip", 0.1, range(5))) == [None, False]
 
 
 def test_the_worst_case_is_the_union_within_the_budget():
     trials = [trial("a", 0.1, [0, 1]), trial("a", 0.2, [1, 2]), trial("b", 0.1, [1, 3]), trial("b", 0.2, [4])]
-    assert [Accuracy(None).damage(worst.attempts) for worst in worst_case(trials)] == [3 / 30, 5 / 30]
+    assert [Accuracy().damage(worst.attempts) for worst in worst_case(trials)] == [3 / 30, 5 / 30]
 
 
 def test_the_area_under_the_curve_counts_pairs():
@@ -87,11 +88,11 @@ def test_the_area_under_the_curve_counts_pairs():
 
 
 def test_detection_points_at_the_edited_word():
-    subject = ClassifierSubject(random_classifier())
+    victim = RunClassifier(random_classifier())
     clean, changed = (Outcome(text, "", 0, 0) for text in ("the film is fine", "the film limp fine"))
-    rows = {row["signal"]: row for row in detect(subject, Trial("x", 0.25, [Attempt("0", clean, changed)] * 3))}
+    rows = {row["signal"]: row for row in detect(victim, Trial("x", 0.25, [Attempt("0", clean, changed)] * 3), {})}
     assert rows["unigram surprisal"]["inputs"] == rows["unigram surprisal"]["positions"] == 1
-    errors = subject.model.decode(subject.task.batch([changed.text])).squared_errors().mean(0)[0, 1:]
+    errors = victim.model.decode(victim.task.batch([changed.text])).squared_errors().mean(0)[0, 1:]
     assert rows["prediction error"]["positions"] == pytest.approx((errors[2] > errors).sum().item() / 3)
 
 
@@ -122,7 +123,7 @@ def test_verdicts():
 
 def test_detection_averages_only_the_layers_that_predicted():
     task = random_classifier({"model.layers": 2, "model.predictive.horizon": 3})
-    [reading] = _read(ClassifierSubject(task), ["0"], [Outcome("the film is fine", "", 0, 0)])
+    [reading] = _read(RunClassifier(task), ["0"], [Outcome("the film is fine", "", 0, 0)])
     near, far = task.model.decode(task.batch(["the film is fine"])).squared_errors()[:, 0, 1:].tolist()
     expected = [*near[:2], *((a + b) / 2 for a, b in zip(near[2:], far[2:], strict=True))]
     assert reading.signals["prediction error"] == pytest.approx(expected)

@@ -9,10 +9,10 @@ import pcformer
 from pcformer.cli.main import main
 from pcformer.errors import UserError
 from pcformer.robustness import Options, attack
-from pcformer.robustness.entrants import counterparts, find_entrants
-from pcformer.robustness.measures import Accuracy
-from pcformer.robustness.pgd import PGD
-from pcformer.robustness.search import Bugs
+from pcformer.robustness.gradients import PGD
+from pcformer.robustness.lineup import counterparts, find_victims
+from pcformer.robustness.recipes import Bugs
+from pcformer.tasks.victims import Accuracy
 from tests.robustness.reviews import reviews, write_table
 
 QUICK = ["--budgets", "0.5", "--headline", "0.25", "--radii", "0.1", "--steps", "3", "--restarts", "1"]
@@ -114,9 +114,8 @@ def test_a_fixed_set_counts_success_only_where_it_has_originals(runs, tmp_path):
     ]
     (tmp_path / "set.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     results = attack([runs["plain"]], Options(attacks=["file"], file=tmp_path / "set.jsonl", limit=2), tmp_path)
-    assert results.summary["runs"][0]["attacks"] == [
-        {"name": "file", "budget": None, "accuracy": 2 / 4, "success_rate": 1 / 2}
-    ]
+    [row] = results.summary["runs"][0]["attacks"]
+    assert row.items() >= {"name": "file", "budget": None, "accuracy": 2 / 4, "success_rate": 1 / 2}.items()
 
 
 @pytest.mark.usefixtures("no_figures")
@@ -132,7 +131,7 @@ def test_each_row_of_a_fixed_set_has_its_own_original(runs, tmp_path):
     [run] = attack([runs["plain"]], Options(attacks=["file"], file=tmp_path / "set.csv", limit=2), tmp_path).runs
     [trial] = run.trials
     assert [one.clean and one.clean.text[-4:] for one in trial.attempts] == ["fine", "fine", "flat", "warm", None]
-    assert Accuracy(None).metrics(trial.attempts) == {"accuracy": 1 / 5, "success_rate": 2 / 3}
+    assert Accuracy().metrics(trial.attempts) == {"accuracy": 1 / 5, "success_rate": 2 / 3}
 
 
 def test_a_continuation_beyond_the_context_is_refused(runs, tmp_path):
@@ -179,11 +178,11 @@ def test_a_compare_folder_is_attacked_over_its_seeds(comparison, capsys):
 
 
 def test_seeds_and_a_compare_folder_are_grouped(comparison):
-    entrants = find_entrants([comparison])
+    specs = find_victims([comparison])
     expected = [(kind, seed) for kind in ("predictive", "plain") for seed in (0, 1)]
-    assert [(one.model, one.config.seed) for one in entrants] == expected
-    assert counterparts(entrants[1], entrants) == [entrants[3]]
-    loose = find_entrants([comparison / "runs" / name for name in ("plain-1", "predictive-0", "plain-0")])
+    assert [(one.model, one.config.seed) for one in specs] == expected
+    assert counterparts(specs[1], specs) == [specs[3]]
+    loose = find_victims([comparison / "runs" / name for name in ("plain-1", "predictive-0", "plain-0")])
     assert [one.name for one in loose] == ["plain-0", "plain-1", "predictive-0"]
     assert loose[0].model == loose[1].model != loose[2].model
 

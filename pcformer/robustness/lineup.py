@@ -1,0 +1,182 @@
+"""Which victims are attacked, which of them are seeds of one model, and loading them one at a time."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from pcformer.config import Config, expand_home, flatten
+from pcformer.data.cache import digest_of, digest_of_files
+from pcformer.errors import UserError, require
+from pcformer.experiments.compare import chosen_runs, is_comparison
+from pcformer.loading.run import SavedRun, is_published, load
+from pcformer.model.decoder import LayerClass
+from pcformer.report.history import read_histories
+from pcformer.robustness.cases import MOST_WORDS, Examples
+from pcformer.robustness.defences import Defences
+from pcformer.robustness.options import Options
+from pcformer.robustness.victims import FunctionVictim, Probabilities, PublishedClassifier, match_labels
+from pcformer.runs.folder import RunFolder
+from pcformer.tasks import task_class
+from pcformer.tasks.victim import RunVictim, VictimModel
+
+
+@dataclass(frozen=True, eq=False)
+class VictimSpec:
+    """A victim that has not been loaded yet."""
+
+    source: Path | str | FunctionVictim
+    """A run folder, the name of a published model, or a function."""
+    name: str
+    model: str
+    """Shared by the runs that differ only in their seed."""
+    config: Config | None = None
+    """A run's."""
+    defence: str | None = None
+    undefended: "VictimSpec | None" = None
+
+    def behind(self, defence: str) -> "VictimSpec":
+        name, model = f"{self.name} + {defence}", f"{self.model} + {defence}"
+        return replace(self, name=name, model=model, defence=defence, undefended=self)
+
+    def load(self, device: str | None, layers: Sequence[LayerClass], overrides: Mapping[str, Any]) -> VictimModel:
+        """Without its defence."""
+        if isinstance(self.source, FunctionVictim):
+            return copy(self.source)  # Its labels are about to be matched to this data's.
+        if self.config is None:
+            return PublishedClassifier(str(self.source), device)
+        task = load(self.source, device, SavedRun(self.source).layer_among(layers), overrides)
+        assert task.victim_class
+        victim: RunVictim = task.victim_class(task)
+        victim.digest = digest_of([victim.digest, digest_of_files([RunFolder(self.source).weights])])
+        return victim
+
+
+class Lineup:
+    """The victims of one evaluation, each also behind each defence. They must be able to meet the same examples."""
+
+    def __init__(
+        self,
+        named: list[VictimSpec],
+        options: Options,
+        device: str | None,
+        layers: Sequence[LayerClass],
+        overrides: Mapping[str, Any],
+    ) -> None:
+        self.options, self.labels = options, dict[VictimSpec, list[str]]()
+        self.specs = [one for spec in named for one in (spec, *map(spec.behind, dict.fromkeys(options.defences)))]
+        self.sources = find_victims([options.source]) if options.source else []
+        # A model's defences share it, and so what it has scored.
+        self._load = lru_cache(maxsize=1)(lambda spec: spec.load(device, layers, overrides))
+        self._first_run = next((spec for spec in [*named, *self.sources] if spec.config), None)
+        run: Any = self._first_run and self._load(self._first_run)
+        self.examples = Examples(run, options, overrides)
+        self.defences = Defences(options, lambda: self.examples.clean_texts, device, layers)
+        self.facts = {spec: Facts.of(self.victim(spec)) for spec in [*self.specs, *self.sources]}
+        require(self.labels or not options.labels, "--labels is for a published model or a function, not for runs.")
+
+    def victim(self, spec: VictimSpec) -> VictimModel:
+        base = spec.undefended or spec
+        victim = self._load(base)
+        if isinstance(victim, RunVictim):
+            self._require_comparable(base, victim)
+        else:
+            self._match(base, victim)
+        return self.defences.around(victim, spec.defence)
+
+    def counterparts(self, spec: VictimSpec) -> list[VictimSpec]:
+        """Whose adversarial texts are replayed on it."""
+        return self.sources or counterparts(spec, self.specs)
+
+    def _require_comparable(self, spec: VictimSpec, victim: RunVictim) -> None:
+        run, first = self.examples.run, self._first_run
+        assert run and first  # noqa: PT018
+        pair = f"{spec.source} and {first.source}"
+        require(victim.task.config.task == run.task.config.task, f"{pair} have different tasks; attack them apart.")
+        require(victim.problem == run.problem, f"{pair} have different {run.problem[0]}; attack them apart.")
+
+    def _match(self, spec: VictimSpec, victim: Any) -> None:
+        classes, given = self.examples.classes, self.options.labels
+        if self.examples.run and not classes:
+            raise UserError(f"{spec.name} is a classifier, but the runs beside it are not; attack them apart.")
+        if spec not in self.labels:
+            self.labels[spec] = match_labels(spec.name, victim.labels or given or classes, classes, given)
+        victim.labels, victim.paired = self.labels[spec], self.examples.paired
+
+
+class Facts(NamedTuple):
+    """What is known of a victim while it is not in memory."""
+
+    digest: str
+    context: int
+    defended: bool
+
+    @classmethod
+    def of(cls, victim: VictimModel) -> Self:
+        return cls(victim.digest, victim.context or MOST_WORDS, victim.defended)
+
+
+def find_victims(given: Sequence[str | Path | Probabilities | FunctionVictim]) -> list[VictimSpec]:
+    """In the order given. Of a `compare` folder, each variant's runs at its best rate count."""
+    require(given, "Name at least one run to attack.")
+    found: dict[Any, Any] = {}
+    for one in given:
+        if not isinstance(one, str | Path):
+            function = one if isinstance(one, FunctionVictim) else FunctionVictim(one)
+            found[id(one)] = VictimSpec(function, function.name, function.name)
+        elif is_published(one):
+            found[str(one)] = VictimSpec(str(one), str(one), str(one))
+        else:
+            found |= {run.resolve(): (SavedRun(run), variant) for run, variant in _runs_in(expand_home(one))}
+    runs = {key: value for key, value in found.items() if isinstance(key, Path)}
+    histories = read_histories([run.folder for run, _ in runs.values()])
+    for (key, (run, variant)), history in zip(runs.items(), histories, strict=True):
+        attackable = task_class(run.config.task).victim_class
+        require(attackable, f"{run.name} is a {run.config.task} run; only a model that reads text can be attacked.")
+        found[key] = VictimSpec(run.folder.path, history.name, variant or history.name, history.config)
+    specs = _grouped(list(found.values()))
+    names = [spec.name for spec in specs]
+    require(len(set(names)) == len(names), "Two victims have one name; give each FunctionVictim a name of its own.")
+    return specs
+
+
+def counterparts(spec: VictimSpec, specs: Sequence[VictimSpec]) -> list[VictimSpec]:
+    """One run of each other model: the one with the same place among its seeds."""
+    seeds = defaultdict(list)
+    for other in specs:
+        seeds[other.model].append(other)
+    place = seeds.pop(spec.model).index(spec)
+    return [runs[place % len(runs)] for runs in seeds.values()]
+
+
+def _runs_in(path: Path) -> list[tuple[Path, str | None]]:
+    if not is_comparison(path):
+        return [(path, None)]
+    return [(run, variant) for variant, runs in chosen_runs(path).items() for run in runs]
+
+
+def _grouped(specs: Sequence[VictimSpec]) -> list[VictimSpec]:
+    """Seeds take the model name of the first of them, and stand in the order of their seeds, so that they pair up."""
+    groups: list[list[VictimSpec]] = []
+    for spec in specs:
+        if group := next((group for group in groups if all(_is_another_seed(spec, one) for one in group)), None):
+            group.append(spec)
+        else:
+            groups.append([spec])
+    names = [group[0].model for group in groups]
+    return [
+        replace(spec, model=name if names.count(name) == 1 else group[0].name)
+        for name, group in zip(names, groups, strict=True)
+        for spec in sorted(group, key=lambda spec: spec.config.seed if spec.config else 0)
+    ]
+
+
+def _is_another_seed(spec: VictimSpec, other: VictimSpec) -> bool:
+    if spec.config is None or other.config is None or spec.config.seed == other.config.seed:
+        return False
+    ours, theirs = flatten(spec.config), flatten(other.config)
+    keys = (key for key in ours | theirs if key not in ("seed", "out") and not key.startswith("log."))
+    return all(ours.get(key) == theirs.get(key) for key in keys)

@@ -1,0 +1,288 @@
+"""What attacks draw on: word lists and vectors, WordNet, and published models that propose and judge edits."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, cached_property, lru_cache
+from importlib.util import find_spec
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from pcformer.config import expand_home
+from pcformer.console import say
+from pcformer.data.cache import digest_of
+from pcformer.data.readers.lines import read_lines
+from pcformer.errors import UserError, require
+from pcformer.loading.published import Checkpoint
+from pcformer.robustness.options import Options
+from pcformer.robustness.words import Words, bare, differences, in_place_of, is_unspaced
+from pcformer.tasks.victim import Memo, batch_tokens
+
+MOST_NEIGHBOURS, LOWEST_COSINE = 50, 0.5
+MOST_PIECES = 4
+LONGEST_INPUT = 512
+
+
+class MissingResource(UserError):
+    """An attack that the user did not name is then left out, with a warning."""
+
+
+class WordList:
+    """Each line holds a word and then what may replace it. A .json file holds one object of such lists."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.listed: dict[str, list[str]] = defaultdict(list)
+        for word, *others in filter(None, self._rows(path)):
+            self.listed[word.lower()] += [other.lower() for other in others if other.lower() != word.lower()]
+        require(
+            any(self.listed.values()), f"{path} lists nothing; write a word and then its replacements on each line."
+        )
+        self.name = f"{Path(path).name}@{digest_of(self.listed)[:8]}"
+
+    def _rows(self, path: str | Path) -> list[list[str]]:
+        lines = list(read_lines(path))
+        if Path(path).suffix.lower() != ".json":
+            return [line.translate(str.maketrans(',;:"', "    ")).split() for line in lines]
+        try:
+            return [[word, *map(str, others + [])] for word, others in json.loads("\n".join(lines)).items()]  # noqa: RUF005
+        except (ValueError, TypeError, AttributeError):
+            raise UserError(f'{path} must hold one object of lists, such as {{"film": ["movie"]}}.') from None
+
+    def near(self, word: str) -> list[str]:
+        return list(dict.fromkeys(self.listed.get(word, ())))
+
+    def replacements(self, word: str) -> list[str]:
+        return [in_place_of(word, other) for other in self.near(bare(word).lower())]
+
+
+class WordVectors(WordList):
+    """Each line holds a word and then its vector. Its neighbours are TextFooler's: 50, at a cosine of 0.5 or more."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.words, vectors = [], []
+        try:
+            for word, *numbers in filter(None, map(str.split, read_lines(path))):
+                if len(numbers) > 1:  # word2vec's first line gives the table's size.
+                    self.words.append(word)
+                    vectors.append(np.array(numbers, np.float32))
+            self.vectors = F.normalize(torch.from_numpy(np.stack(vectors)))
+        except UserError:
+            raise
+        except ValueError:
+            raise UserError(f"{path} must hold a word and its vector on each line; a list is --neighbours.") from None
+        self.rows, self.listed = {word: row for row, word in enumerate(self.words)}, {}
+        self.name = f"{Path(path).name}@{digest_of([self.words, self.vectors.sum().item()])[:8]}"
+
+    def near(self, word: str) -> list[str]:
+        if word in self.rows and word not in self.listed:
+            cosines, rows = (self.vectors @ self.vectors[self.rows[word]]).topk(
+                min(MOST_NEIGHBOURS + 1, len(self.words))
+            )
+            self.listed[word] = [self.words[row] for row in rows[cosines >= LOWEST_COSINE] if self.words[row] != word]
+        return super().near(word)
+
+
+def neighbours_of(options: Options) -> WordList:
+    if options.vectors:
+        return WordVectors(options.vectors)
+    if options.neighbours:
+        return WordList(options.neighbours)
+    raise MissingResource(
+        "Word neighbours are missing; unpack word_vectors/counter-fitted-vectors.txt.zip from "
+        "https://github.com/nmrksic/counter-fitting and give it as --vectors, or give a list as --neighbours."
+    )
+
+
+class WordNet:
+    def __init__(self, folder: str | Path | None = None) -> None:
+        if not find_spec("nltk"):
+            raise MissingResource("WordNet needs an extra: pip install 'pcformer[attacks]'.")
+        import nltk
+
+        if folder and str(expand_home(folder)) not in nltk.data.path:
+            nltk.data.path.insert(0, str(expand_home(folder)))
+        try:
+            self.corpus = nltk.corpus.wordnet
+            self.name = f"WordNet {self.corpus.get_version()}"
+        except LookupError as error:
+            refused = " NLTK refused a copy that other accounts can write to." * ("Refused" in str(error))
+            raise MissingResource(
+                f"WordNet is missing; run `python -m nltk.downloader wordnet`, or give its --nltk_data.{refused}"
+            ) from None
+        self._senses: Callable[[str], list[Any]] = cache(lambda word: self.corpus.synsets(word.lower()))
+
+    def synonyms(self, word: str) -> list[str]:
+        """Single words, those of the commonest sense first."""
+        names = dict.fromkeys(name.lower() for sense in self._senses(word) for name in sense.lemma_names())
+        return [name for name in names if name != word.lower() and "_" not in name]
+
+    def are_antonyms(self, word: str, other: str) -> bool:
+        opposed = (one for sense in self._senses(word) for lemma in sense.lemmas() for one in lemma.antonyms())
+        return any(one.synset() in self._senses(other) for one in opposed)
+
+    def share_part_of_speech(self, word: str, other: str) -> bool:
+        """Nouns and verbs count as one, as in TextFooler. So does a word that WordNet lacks, with any."""
+        merged = {"v": "n", "s": "a"}
+        ours, theirs = ({merged.get(one.pos(), one.pos()) for one in self._senses(side)} for side in (word, other))
+        return bool(ours & theirs) or not (ours and theirs)
+
+
+class HubModel:
+    """A model of `transformers`, by its name on the hub or its folder. None of its own code is run."""
+
+    auto_class: ClassVar[str]
+
+    def __init__(self, name: str, option: str) -> None:
+        say(f"Loading {name}.")
+        self.name, self.checkpoint = name, Checkpoint(name)
+        self.tokenizer = self.checkpoint.their_tokenizer()
+        self.model, loading = self.checkpoint.their_model(self.auto_class)
+        missing = sorted(key for key in loading["missing_keys"] if not key.startswith("pooler."))  # No one reads that.
+        kind = self.auto_class.removeprefix("AutoModelFor")
+        require(not missing, f"{name} is no {kind} model: it lacks {', '.join(missing):.100}; check {option}.")
+        limits = self.tokenizer.model_max_length, getattr(self.model.config, "max_position_embeddings", None)
+        self.context: int = min((limit for limit in limits if limit and limit < 10**9), default=LONGEST_INPUT)
+        if self.model.config.pad_token_id is None:
+            self.model.config.pad_token_id = -1  # A decoder refuses batches without one, though ours have no padding.
+
+    @classmethod
+    @lru_cache(maxsize=3)
+    def named(cls, name: str, option: str) -> Self:
+        """One for all the attacks that use it, so that they share what it has worked out."""
+        return cls(name, option)
+
+    def tokenize(self, texts: Sequence[str | tuple[str, str]]) -> Any:
+        return self.tokenizer(list(texts), truncation=True, max_length=self.context)
+
+    @torch.no_grad()
+    def map(self, function: Callable[[Tensor], Any], texts: Sequence[str | tuple[str, str]]) -> list[Any]:
+        """For each text, the function of the model's first output."""
+        encoding, results = self.tokenize(texts), {}
+        for rows in equal_batches(np.array(list(map(len, encoding.input_ids))), batch_tokens(self.model.device)):
+            inputs = {
+                name: torch.tensor([ids[row] for row in rows], device=self.model.device)
+                for name, ids in encoding.items()
+            }
+            results.update(zip(rows.tolist(), map(function, self.model(**inputs)[0]), strict=True))
+        return [results[row] for row in range(len(texts))]
+
+
+def equal_batches(lengths: np.ndarray, tokens: int) -> list[np.ndarray]:
+    """Batches of rows of one length. Padding would waste work, and architectures differ in how they ignore it."""
+    groups = {int(length): np.flatnonzero(lengths == length) for length in np.unique(lengths)}
+    return [
+        rows
+        for length, group in groups.items()
+        for rows in np.array_split(group, min(len(group), -(-len(group) * max(1, length) // tokens)))
+    ]
+
+
+class MaskedModel(HubModel):
+    auto_class = "AutoModelForMaskedLM"
+
+    def substitutes(self, texts: Sequence[Words], count: int, most_pieces: int = MOST_PIECES) -> list[list[list[str]]]:
+        """As in BERT-Attack the word is not masked, so its substitutes stay nearer to its meaning."""
+        plain = [words.text for words in texts]
+        likeliest = self.map(lambda logits: self._likeliest(logits, count + 1), plain)
+        rows = zip(texts, self.tokenize(plain).encodings, likeliest, strict=True)
+        return [list(self._for_each_word(*row, count, most_pieces)) for row in rows]
+
+    def _likeliest(self, logits: Tensor, count: int) -> Tensor:
+        """(2, 2, T, count): for tokens that start a word and those that go on with one, the logits and the ids."""
+        tops = (logits.cpu().masked_fill(~kind, -torch.inf).topk(min(count, len(kind))) for kind in self._kinds)
+        return torch.stack([torch.stack([top.values, top.indices]) for top in tops])
+
+    def _for_each_word(self, words: Words, encoding: Any, top: Tensor, count: int, most: int) -> Iterator[list[str]]:
+        """A word of several tokens gets the likeliest combinations of as many."""
+        ends = accumulate(len(gap + word) for gap, word in zip(words.gaps, words.words, strict=False))
+        for word, end in zip(words.words, ends, strict=True):
+            core = bare(word)
+            start = end - len(word) + word.index(core)
+            first, last = (encoding.char_to_token(at) for at in (start, start + len(core) - 1))
+            if first is None or last is None or last - first >= most or not core.isalpha():
+                yield []
+                continue
+            beam = [(0.0, "")]
+            for at in range(first, last + 1):
+                logits, ids = top[int(at > first), :, at].tolist()
+                pieces = [(one, self._spellings[int(id_)].strip()) for one, id_ in zip(logits, ids, strict=True)]
+                longer = ((a + b, stem + piece) for a, stem in beam for b, piece in pieces if b > -torch.inf)
+                beam = sorted(longer, reverse=True)[: count + 1]
+            others = dict.fromkeys(other for _, other in beam if is_unspaced(other) == is_unspaced(core))
+            yield [in_place_of(word, other) for other in others if other != core.lower()][:count]
+
+    @cached_property
+    def _spellings(self) -> list[str]:
+        """Each token in lower case, with a space before it if it starts a word."""
+        lead = self.tokenizer.encode("a", add_special_tokens=False)
+        texts = self.tokenizer.batch_decode([[*lead, token] for token in range(self.model.config.vocab_size)])
+        skipped = len(self.tokenizer.decode(lead))
+        return [text[skipped:].lower() for text in texts]
+
+    @cached_property
+    def _kinds(self) -> Tensor:
+        """(2, vocabulary): the tokens of letters that start a word, and those that go on with one."""
+        return torch.tensor([[one[1:].isalpha() and one[0] == " ", one.isalpha()] for one in self._spellings]).T
+
+
+class SentenceEncoder(HubModel):
+    auto_class = "AutoModel"
+
+    def similarity(self, originals: Sequence[str], texts: Sequence[str]) -> Tensor:
+        """The cosine between the mean token states of each pair."""
+        return (torch.stack(self._meanings(originals)) * torch.stack(self._meanings(texts))).sum(1)
+
+    @cached_property
+    def _meanings(self) -> Memo[str, Tensor]:
+        return Memo(lambda texts: self.map(lambda states: F.normalize(states.mean(0), dim=0).cpu(), texts), 100_000)
+
+
+class SequenceClassifier(HubModel):
+    auto_class = "AutoModelForSequenceClassification"
+
+    @property
+    def labels(self) -> list[str]:
+        return [str(name) for _, name in sorted(self.model.config.id2label.items())]
+
+    def logits(self, texts: Sequence[str | tuple[str, str]]) -> np.ndarray:
+        return np.array(self.map(Tensor.tolist, texts))
+
+
+class Validity:
+    """A changed text is valid if it and its original entail each other, and no word became its antonym."""
+
+    def __init__(self, name: str, wordnet: WordNet | None) -> None:
+        self.judge, self.wordnet = SequenceClassifier.named(name, "--entailment"), wordnet
+        self.models, names = [self.judge], [label.lower() for label in self.judge.labels]
+        require(
+            "entailment" in names,
+            f"{name} has no class `entailment`, only {', '.join(names):.100}; check --entailment.",
+        )
+        self.name = f"{name} and the antonyms of {wordnet.name}" if wordnet else name
+        self._entails: Memo[tuple[str, str], bool] = Memo(
+            lambda pairs: (self.judge.logits(pairs).argmax(1) == names.index("entailment")).tolist()
+        )
+
+    def __call__(self, originals: Sequence[str], texts: Sequence[str]) -> list[bool]:
+        """In a pair of texts, each that was changed is judged on its own."""
+        sides = [
+            [pair for pair in zip(original.split("\t", 1), text.split("\t", 1), strict=False) if pair[0] != pair[1]]
+            for original, text in zip(originals, texts, strict=True)
+        ]
+        doubtful = [pair for pairs in sides for pair in pairs if not self._has_antonym(*pair)]
+        onward = [pair for pair, entails in zip(doubtful, self._entails(doubtful), strict=True) if entails]
+        back = self._entails([(text, original) for original, text in onward])
+        valid = {pair for pair, entails in zip(onward, back, strict=True) if entails}
+        return [valid.issuperset(pairs) for pairs in sides]
+
+    def _has_antonym(self, original: str, text: str) -> bool:
+        before, after = Words(original).words, Words(text).words
+        swaps = [zip(old, new, strict=False) for tag, old, new in differences(original, text) if tag == "replace"]
+        pairs = ((bare(before[old]), bare(after[new])) for swap in swaps for old, new in swap)
+        return self.wordnet is not None and any(self.wordnet.are_antonyms(*pair) for pair in pairs)

@@ -1,0 +1,253 @@
+"""A model under attack: what may be changed in its input, what an attack lowers, and how the damage is measured."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from statistics import fmean
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pcformer.config.data import DataConfig
+from pcformer.data.batches import Batch, sorted_batches
+from pcformer.data.cache import digest_of
+from pcformer.data.tokenizer import Tokenizer
+from pcformer.model import DecoderOutput
+from pcformer.model.decoder import count_parameters
+from pcformer.tasks.measurement import layer_errors
+
+K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
+Row = tuple[list[int], list[int]]
+"""The ids of a case's text and of its answer."""
+
+_BATCH_TOKENS = {"cpu": 2048}
+_ACCELERATOR_BATCH_TOKENS = 32768
+
+
+class Case(NamedTuple):
+    text: str
+    """What an attack may change. A pair of texts has a tab between them."""
+    answer: str
+    """What it may not: the label, the continuation, or the reference translation."""
+
+
+class Outcome(NamedTuple):
+    """How a model did on one text. For `score` and `quality`, higher is better for the model."""
+
+    text: str
+    output: str
+    score: float
+    """What attacks lower: the logit margin, or the answer's mean log-probability."""
+    quality: float
+    """What is reported: 1 if the label is right, minus the continuation's bits, or the sentence's chrF."""
+    queries: int | None = None
+    """How many texts a search put to the model in order to find this one."""
+    valid: bool | None = None
+    """Whether the text still means what its original does. None if that was not judged."""
+
+
+class Attempt(NamedTuple):
+    answer: str
+    clean: Outcome | None
+    """None for an example of a fixed set that comes without its original."""
+    attacked: Outcome
+
+
+class Measure(ABC):
+    """What an attack has done, in the metrics of one task."""
+
+    answer: ClassVar[str]
+    """What files call a case's answer."""
+    headline: ClassVar[str]
+    """The metric of `performance` that a report leads with."""
+    metric: ClassVar[str]
+    """The name of `damage` among the metrics."""
+    description: ClassVar[str]
+
+    @abstractmethod
+    def performance(self, answers: Sequence[str], outcomes: Sequence[Outcome]) -> dict[str, float]: ...
+
+    @abstractmethod
+    def harm(self, answer: str, clean: Outcome, attacked: Outcome) -> tuple[float, float]:
+        """One case's part in the numerator and in the denominator of `damage`."""
+
+    def harms(self, attempts: Sequence[Attempt]) -> np.ndarray:
+        """(cases, 2). A case without an original counts for nothing."""
+        return np.array([self.harm(answer, clean, after) if clean else (0, 0) for answer, clean, after in attempts])
+
+    def damage(self, attempts: Sequence[Attempt]) -> float | None:
+        """The one metric on which models are compared. Lower is more robust."""
+        harm, weight = self.harms(attempts).sum(0)
+        return float(harm / weight) if weight else None
+
+    def metrics(self, attempts: Sequence[Attempt]) -> dict[str, float | None]:
+        answers, _, outcomes = zip(*attempts, strict=True)
+        return {**self.performance(answers, outcomes), self.metric: self.damage(attempts)}
+
+
+class Memo(Generic[K, T]):
+    """A batched function that is asked about nothing twice. Beyond `size` answers it starts anew."""
+
+    def __init__(self, compute: Callable[[list[K]], Iterable[T]], size: int = 250_000) -> None:
+        self.compute, self.size, self.known = compute, size, dict[K, T]()
+
+    def __call__(self, keys: Sequence[K]) -> list[T]:
+        if len(self.known) > self.size:
+            self.known.clear()
+        if new := [key for key in dict.fromkeys(keys) if key not in self.known]:
+            self.known.update(zip(new, self.compute(new), strict=True))
+        return [self.known[key] for key in keys]
+
+
+class VictimModel(ABC):
+    """What a black-box attack sees: a score for each text."""
+
+    measure: Measure
+    digest: str
+    """Differs between victims that may answer differently."""
+    device = torch.device("cpu")
+    context: int | None = None
+    """The most tokens that it reads."""
+    floor = -math.inf
+    """The score at which an attack has won, and stops."""
+    unknown = "[UNK]"
+    """Takes a word's place when an attack measures how much the word matters."""
+    paired = False
+    """Whether it reads pairs of texts."""
+    defended = False
+    """Whether a defence stands between the text and the model."""
+
+    @abstractmethod
+    def scores(self, cases: Sequence[Case]) -> list[float]: ...
+
+    @abstractmethod
+    def assess(self, cases: Sequence[Case]) -> list[Outcome]: ...
+
+    @property
+    def white_box(self) -> "WhiteBoxVictim | None":
+        """Where gradients come from: the model itself, or the one behind its defence."""
+        return None
+
+    def readings(self, before: str, words: Sequence[str]) -> list[str]:
+        """How its defence would read each of these words after the text `before`. An adaptive attack knows this."""
+        return list(words)
+
+    def affordable(self, cases: Sequence[Case]) -> float:
+        """How many cases like these the usual attacks get through in about two minutes."""
+        return math.inf
+
+
+class WhiteBoxVictim(VictimModel):
+    """A torch model, whose embeddings an attack can move and differentiate."""
+
+    tokenizer: Tokenizer
+    embedding: Callable[[Tensor], Tensor]
+    parameters: int
+    """Those that each token passes through."""
+    cpu_work: ClassVar[float] = 6.5e9
+    """The parameters * tokens * cases that take about two minutes on one core."""
+    keeps_end = False
+    """Whether a text that is too long loses its start, and not its end."""
+
+    @abstractmethod
+    def encode(self, cases: Sequence[Case]) -> list[Row]: ...
+
+    @abstractmethod
+    def collate(self, rows: Sequence[Row]) -> Batch: ...
+
+    @abstractmethod
+    def exposed(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """(B, T) each: the ids among which the text stands, and where. Special tokens and answers are not exposed."""
+
+    @abstractmethod
+    def score(self, batch: Batch, vectors: Tensor) -> Tensor:
+        """(B,): each row's score when the model reads `vectors` in place of `embed(batch)`."""
+
+    @abstractmethod
+    def outcomes(self, cases: Sequence[Case], batch: Batch, vectors: Tensor) -> list[Outcome]: ...
+
+    @property
+    def white_box(self) -> "WhiteBoxVictim | None":
+        return self
+
+    def scores(self, cases: Sequence[Case]) -> list[float]:
+        return self._scores(cases)
+
+    def assess(self, cases: Sequence[Case]) -> list[Outcome]:
+        return self.map(lambda some, batch: self.outcomes(some, batch, self.embed(batch)), cases)
+
+    def affordable(self, cases: Sequence[Case]) -> float:
+        tokens = fmean(len(text) + len(answer) for text, answer in self.encode(cases))
+        return self.cpu_work / (self.parameters * tokens) if self.device.type == "cpu" else math.inf
+
+    @torch.no_grad()
+    def embed(self, batch: Batch) -> Tensor:
+        return self.embedding(self.exposed(batch)[0])
+
+    def gradient(self, batch: Batch, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """The scores, and each one's gradient at `vectors`."""
+        with torch.enable_grad():
+            vectors = vectors.detach().requires_grad_()
+            scores = self.score(batch, vectors)
+            return scores.detach(), torch.autograd.grad(scores.sum(), vectors)[0]
+
+    def pieces(self, ids: Sequence[int], text: str) -> list[str]:
+        """The part of the text that each of its exposed tokens stands for."""
+        return self.tokenizer.pieces(ids)
+
+    @torch.no_grad()
+    def map(self, function: Callable[[list[Case], Batch], Sequence[T]], cases: Sequence[Case]) -> list[T]:
+        """One result for each case, from a function that takes them in batches."""
+        rows, results = self.encode(cases) if cases else [], dict[int, T]()
+        for numbers in self.batches(np.array([len(text) + len(answer) for text, answer in rows])):
+            batch = self.collate([rows[number] for number in numbers]).to(self.device)
+            results.update(zip(numbers.tolist(), function([cases[number] for number in numbers], batch), strict=True))
+        return [results[number] for number in range(len(cases))]
+
+    def batches(self, lengths: np.ndarray) -> list[np.ndarray]:
+        return sorted_batches(lengths, batch_tokens(self.device))
+
+    @cached_property
+    def _scores(self) -> Memo[Case, float]:
+        return Memo(lambda cases: self.map(lambda _, batch: self.score(batch, self.embed(batch)).tolist(), cases))
+
+
+class RunVictim(WhiteBoxVictim):
+    """A trained task. A task can be attacked if its `victim_class` is a subclass of this."""
+
+    decodes_text = True
+    """Whether the decoder reads the attacked text. If not, it reads the model's own output."""
+
+    def __init__(self, task: Any) -> None:
+        self.task, self.model, self.device = task, task.model.eval(), task.device
+        self.tokenizer = getattr(task.codec, "tokenizer", task.codec)
+        self.embedding, self.parameters = self.model.vocabulary.embedding, count_parameters(self.model)
+        self.context: int = task.config.model.context
+        self.digest = digest_of([self.tokenizer.digest, asdict(task.config.model)])
+
+    @property
+    def problem(self) -> tuple[str, Any]:
+        """A noun, and what runs must share under it in order to be attacked on the same cases."""
+        return "", None
+
+    @abstractmethod
+    def cases(self, data: Any, split: str, context: int) -> Sequence[Case]:
+        """Those of a split of the task's data module, for models that read at least `context` tokens."""
+
+    @staticmethod
+    def columns(data: DataConfig) -> tuple[list[str], list[str]]:
+        """Further names for a table's column of texts, and for that of answers."""
+        return [], []
+
+    def signals(self, output: DecoderOutput, batch: Batch) -> dict[str, Tensor]:
+        """(B, T) each: what might betray an attack at each token that the decoder reads."""
+        return {"prediction error": layer_errors(output).nanmean(0)} if output.traces else {}
+
+
+def batch_tokens(device: torch.device) -> int:
+    return _BATCH_TOKENS.get(device.type, _ACCELERATOR_BATCH_TOKENS)
