@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from pcformer.config import Config
-from pcformer.experiments.runs import Run, Setup, Training, mean_figures, shortfall
+from pcformer.experiments.runs import Run, Setup, Training, mean_metrics, shortfall
 
 SAME_TIME = 0.03
 """Training times within this share of each other count as equal."""
@@ -122,8 +122,8 @@ class Arm:
             "flops_per_token": flops,
             "flops": flops and float(flops * summary["tokens"]),
             "seconds": self.seconds,
-            "valid": mean_figures(runs, self.metric),
-            "test": mean_figures(runs, self.metric, "test"),
+            "valid": mean_metrics(runs, self.metric),
+            "test": mean_metrics(runs, self.metric, "test"),
             "runs": {str(seed): run.job.name for seed, run in self.runs.items()},
         }
 

@@ -22,7 +22,7 @@ BySeed = Mapping[int, float | None]
 
 @dataclass(frozen=True)
 class Pair:
-    """Each method gives variant - baseline, or None if no seed has the figure for both."""
+    """Each method gives variant - baseline, or None if no seed has the metric for both."""
 
     variant: Arm
     baseline: Arm
@@ -79,7 +79,7 @@ class Pair:
         return read(self.variant) == read(self.baseline)
 
     def _figures(self, runs: Mapping[int, Run], split: Split) -> BySeed:
-        return {seed: run.figure(self.metric, split) for seed, run in runs.items()}
+        return {seed: run.metric(self.metric, split) for seed, run in runs.items()}
 
     def _difference(
         self,

@@ -134,8 +134,8 @@ def _cells(results: Results) -> Table:
 
 def _best(results: Results) -> Table:
     best = results["best"]
-    figures = {name: best[name] for name in ("valid", "test", "config")} if best else {}
-    return Table.of_figures(_as_typed(best["settings"] if best else {}) | figures, "The best cell")
+    metrics = {name: best[name] for name in ("valid", "test", "config")} if best else {}
+    return Table.of_figures(_as_typed(best["settings"] if best else {}) | metrics, "The best cell")
 
 
 def _as_typed(settings: Mapping[str, Any]) -> dict[str, str]:
@@ -148,8 +148,8 @@ def _named(*keys: str) -> dict[str, str]:
 
 def _figure_columns(results: Results) -> dict[str, str]:
     names = results["metric"], "loss", "perplexity"
-    figures = {f"{split}.{name}": f"{split} {name}" for split in ("valid", "test") for name in names}
-    return _named("lr", "seeds") | figures
+    metrics = {f"{split}.{name}": f"{split} {name}" for split in ("valid", "test") for name in names}
+    return _named("lr", "seeds") | metrics
 
 
 def _correlations(results: Results) -> Table:
@@ -311,7 +311,7 @@ def _common_steps(curves: Sequence[dict[float, float]]) -> list[float]:
 
 
 def _tuning(arm: Arm) -> Series:
-    rates, values = [run.config.train.lr for run in arm.tuning], [run.figure(arm.metric) for run in arm.tuning]
+    rates, values = [run.config.train.lr for run in arm.tuning], [run.metric(arm.metric) for run in arm.tuning]
     return Series(arm.name, rates, values, markers=True)
 
 
@@ -322,7 +322,7 @@ def _error_against_loss(results: Results, groups: Sequence[str]) -> Iterator[Fig
         if rows:
             series.append(Series(group, [r["prediction_error"] for r in rows], [r["loss"] for r in rows], colour=place))
     if series:
-        yield scatter(series, title="Each run's final figures", x_label="prediction error", y_label="validation loss")
+        yield scatter(series, title="Each run's final metrics", x_label="prediction error", y_label="validation loss")
 
 
 def _changes(arms: Sequence[Arm], config: Config) -> Table:

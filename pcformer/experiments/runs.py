@@ -98,7 +98,7 @@ class Training(Setup, Job):
             self._test()
 
     def outcome(self) -> str:
-        return "diverged" if self.status == "diverged" else f"valid loss {format_cell(Run(self).figure('loss'))}"
+        return "diverged" if self.status == "diverged" else f"valid loss {format_cell(Run(self).metric('loss'))}"
 
     def for_worker(self, shares_device: bool) -> Self:
         """Several progress bars cannot share a terminal."""
@@ -149,22 +149,22 @@ class Run:
     def __init__(self, job: Training) -> None:
         self.job, self.config, self.summary = job, job.config, job.folder.read_summary()
         tested = job.chosen and job.test_file.exists()
-        self.figures = {"valid": self.summary.get("valid", {}), "test": read_json(job.test_file) if tested else {}}
+        self.metrics = {"valid": self.summary.get("valid", {}), "test": read_json(job.test_file) if tested else {}}
 
-    def figure(self, name: str, split: Split = "valid") -> Any:
-        """None if the run has not finished, or has no such figure, or the figure was not finite."""
-        return self.figures[split].get(name)
+    def metric(self, name: str, split: Split = "valid") -> Any:
+        """None if the run has not finished, or has no such metric, or the metric was not finite."""
+        return self.metrics[split].get(name)
 
     @cached_property
     def rows(self) -> list[Row]:
         return self.job.folder.metrics.read()
 
     def curve(self, name: str) -> dict[float, float]:
-        """A validation figure by step."""
+        """A validation metric by step."""
         return {row["step"]: value for row in self.rows if (value := row.get(f"valid/{name}")) is not None}
 
     def figure_after(self, share: float, name: str) -> float | None:
-        """The validation figure after this share of the steps, interpolated. None before the first validation."""
+        """The validation metric after this share of the steps, interpolated. None before the first validation."""
         curve = self.curve(name)
         if not curve:
             return None
@@ -184,25 +184,25 @@ class Run:
             "lr": train.lr,
             "steps": train.steps,
             "status": self.job.status,
-            **{name: self.figure(name) for name in (metric, "loss", "prediction_error")},
+            **{name: self.metric(name) for name in (metric, "loss", "prediction_error")},
             "seconds": self.seconds if self.summary else None,
         }
 
 
-def mean_figure(runs: Sequence[Run], name: str, split: Split = "valid") -> float | None:
-    """None unless every run has the figure: a mean over the survivors would flatter an unstable setting."""
-    values = [run.figure(name, split) for run in runs]
+def mean_metric(runs: Sequence[Run], name: str, split: Split = "valid") -> float | None:
+    """None unless every run has the metric: a mean over the survivors would flatter an unstable setting."""
+    values = [run.metric(name, split) for run in runs]
     return fmean(values) if values and None not in values else None
 
 
-def mean_figures(runs: Sequence[Run], metric: str, split: Split = "valid") -> dict[str, float]:
+def mean_metrics(runs: Sequence[Run], metric: str, split: Split = "valid") -> dict[str, float]:
     names = metric, "loss", "perplexity", "prediction_error"
-    return {name: value for name in names if (value := mean_figure(runs, name, split)) is not None}
+    return {name: value for name in names if (value := mean_metric(runs, name, split)) is not None}
 
 
 def shortfall(runs: Sequence[Run], metric: str) -> tuple[float, float]:
     """The key to choose by, on validation data alone. Lower is better, and the loss breaks ties."""
-    value, loss = mean_figure(runs, metric), mean_figure(runs, "loss")
+    value, loss = mean_metric(runs, metric), mean_metric(runs, "loss")
     return (
         (math.inf, math.inf)
         if value is None or loss is None
@@ -213,11 +213,11 @@ def shortfall(runs: Sequence[Run], metric: str) -> tuple[float, float]:
 def error_and_loss(runs: Sequence[Run]) -> list[dict[str, Any]]:
     """Pearson's r on validation data, in each way that these runs allow. Twins have no prediction error.
 
-    Within a run both figures fall with training, which alone makes r high; their changes are less bound to that trend.
+    Within a run both metrics fall with training, which alone makes r high; their changes are less bound to that trend.
     """
-    runs = [run for run in runs if None not in (run.figure("prediction_error"), run.figure("loss"))]
+    runs = [run for run in runs if None not in (run.metric("prediction_error"), run.metric("loss"))]
     curves = [_curves(run) for run in runs]
-    finals = [[run.figure(name) for run in runs] for name in ("prediction_error", "loss")]
+    finals = [[run.metric(name) for run in runs] for name in ("prediction_error", "loss")]
     found = {
         "within runs": _mean([correlation(*pair) for pair in curves]),
         "within runs, changes between validations": _mean([correlation(*np.diff(pair)) for pair in curves]),

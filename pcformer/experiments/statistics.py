@@ -36,7 +36,7 @@ def t_interval(values: ArrayLike) -> Interval:
 
 
 def paired_t(variant: ArrayLike, baseline: ArrayLike) -> Interval:
-    """Student's interval for the mean of variant - baseline, given one figure of each for each seed."""
+    """Student's interval for the mean of variant - baseline, given one metric of each for each seed."""
     return t_interval(_differences(variant, baseline))
 
 
@@ -85,7 +85,7 @@ def correlation(x: ArrayLike, y: ArrayLike) -> Interval | None:
 def _differences(variant: ArrayLike, baseline: ArrayLike) -> NDArray:
     first, second = np.asarray(variant, dtype=float), np.asarray(baseline, dtype=float)
     if first.shape != second.shape or not first.size:
-        raise ValueError(f"Paired figures need one shape and at least one pair, not {first.shape} and {second.shape}.")
+        raise ValueError(f"Paired metrics need one shape and at least one pair, not {first.shape} and {second.shape}.")
     return first - second
 
 

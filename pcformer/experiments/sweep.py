@@ -14,7 +14,7 @@ from pcformer.config.paths import with_absolute_paths
 from pcformer.config.yaml_file import parse_yaml
 from pcformer.errors import UserError, require
 from pcformer.experiments.experiment import COMMON_SETTINGS, Experiment, Layer, Stage, check_size, runnable
-from pcformer.experiments.runs import Run, Setup, Training, error_and_loss, mean_figure, mean_figures, shortfall
+from pcformer.experiments.runs import Run, Setup, Training, error_and_loss, mean_metric, mean_metrics, shortfall
 from pcformer.experiments.statistics import Interval, paired_t, t_interval
 from pcformer.report.results import Results, write_results
 from pcformer.runs.files import write_text
@@ -124,12 +124,12 @@ class Sweep(Experiment):
         return sorted(cells, key=lambda pair: shortfall(pair[1], self.metric))
 
     def _record(self, cell: Cell, runs: list[Run]) -> dict[str, Any]:
-        complete = mean_figure(runs, self.metric) is not None
-        values = [run.figure(self.metric) for run in runs]
+        complete = mean_metric(runs, self.metric) is not None
+        values = [run.metric(self.metric) for run in runs]
         return {
             "settings": cell.settings,
             **(asdict(t_interval(values)) if complete else dict.fromkeys(asdict(Interval(0)))),
-            "valid": mean_figures(runs, self.metric),
+            "valid": mean_metrics(runs, self.metric),
             "parameters": runs[0].summary.get("parameters", {}).get("total"),
             "status": next((status for run in runs if (status := run.job.status) != "finished"), "finished"),
             "runs": [run.job.name for run in runs],
@@ -142,20 +142,20 @@ class Sweep(Experiment):
             return None
         write_text(self.folder / BEST, dump_config(with_absolute_paths(replace(cell.setup.config, out=Config.out))))
         tested = [Run(job) for job in self._jobs(cell, chosen=True)]
-        return record | {"test": mean_figures(tested, self.metric, "test"), "config": str(self.folder / BEST)}
+        return record | {"test": mean_metrics(tested, self.metric, "test"), "config": str(self.folder / BEST)}
 
     def _warnings(self, ranked: list[tuple[Cell, list[Run]]]) -> list[str]:
-        scored = [runs for _, runs in ranked if mean_figure(runs, self.metric) is not None]
+        scored = [runs for _, runs in ranked if mean_metric(runs, self.metric) is not None]
         warnings = [
             f"The best {key}, {value:g}, is at the edge of the grid. Try values beyond it."
             for key, value in ranked[0][0].settings.items()
             if _at_edge(value, self.grid[key])
         ]
-        if self.metric == "loss" and len({runs[0].figure("tokens") for runs in scored}) > 1:
+        if self.metric == "loss" and len({runs[0].metric("tokens") for runs in scored}) > 1:
             warnings.append("The cells' tokenizers differ, so losses cannot be compared. Use --metric bits_per_byte.")
         if len(self.seeds) == 1:
             warnings.append("With one seed, the best cell may only be the luckiest. Raise --seeds to see the spread.")
-        elif len(scored) > 1 and not paired_t(*([r.figure(self.metric) for r in runs] for runs in scored[:2])).sign:
+        elif len(scored) > 1 and not paired_t(*([r.metric(self.metric) for r in runs] for runs in scored[:2])).sign:
             warnings.append("The best cell is not clearly better than the second: their difference could be chance.")
         return warnings
 

@@ -45,7 +45,7 @@ BUCKETS = 400
 # Dark and light alternate, and each also has its own marker or hatching, so that a print in grey loses nothing.
 PALETTE = "#0072b2", "#e69f00", "#222222", "#cc79a7", "#009e73", "#56b4e9", "#d55e00"
 _SHAPES = "os^DvPX"
-_HATCHES = "", "/////", "", "xxxxx", "\\\\\\\\\\", ".....", "|||||"
+_HATCHES = "", "/////", "-----", "xxxxx", "\\\\\\\\\\", ".....", "|||||"
 _DASHES = "-", "-.", ":"
 INK, MUTED, RULE = "#1c2430", "#4a5462", "#e4e8ee"
 
@@ -330,9 +330,11 @@ def _canvas(title: str, x_label: str, y_label: str, width: float = WIDTH, height
 def _points(series: Sequence[Series], references: Mapping[str, float], axes: Axes) -> Table:
     """Every point as it was given, before any thinning or smoothing."""
     rows: list[list[Cell]] = []
+    of_colour = {each.colour: each.label for each in series if each.label}
     for each in series:
+        name = each.label or each.note or of_colour.get(each.colour, "") + " (dashed)" * each.dashed
         columns = each.x, each.y, *(each.band or [[None] * len(each.x)] * 2)
-        rows += [[each.label or each.note, *row] for row in zip(*map(_cells, columns), strict=True)]
+        rows += [[name, *row] for row in zip(*map(_cells, columns), strict=True)]
     rows += [[label, None, level, None, None] for label, level in references.items() if label]
     return _trimmed(["series", axes.get_xlabel() or "x", axes.get_ylabel() or "y", "low", "high"], rows)
 

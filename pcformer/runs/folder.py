@@ -100,7 +100,7 @@ class RunFolder:
         return read_yaml_mapping(self.config).get("format_version", FORMAT_VERSION) if begun else FORMAT_VERSION
 
     def read_summary(self) -> dict[str, Any]:
-        """The final figures; empty until the run has finished."""
+        """The final metrics; empty until the run has finished."""
         return read_json(self.summary) if self.summary.exists() else {}
 
     def has_work(self) -> bool:

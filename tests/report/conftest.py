@@ -33,7 +33,7 @@ def made_up_rows(steps, predictive, seed=0):
         loss, energy = 4 + seed / 20 + 3.5 * math.exp(-step / 200), 0.55 + seed / 30 + 0.45 * math.exp(-step / 300)
         row = {"step": step, "train/loss": loss, "train/task_loss": noise.gauss(loss, 0.08), "teacher_forcing": 1.0}
         row |= {"lr": 6e-3 * min(step / 50, 1.05 - step / steps), "grad_norm": noise.lognormvariate(-1, 0.4)}
-        row |= {"tokens_per_second": noise.gauss(21000, 600)}
+        row |= {"tokens_per_second": noise.gauss(21000, 600), "tokens": 2048 * step, "train_seconds": step / (9 + seed)}
         splits = ["train", "valid"] if step % 100 == 0 else ["train"]
         if "valid" in splits:
             row["valid/loss"] = loss + 0.1

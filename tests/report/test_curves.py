@@ -1,5 +1,8 @@
+from statistics import fmean, stdev
+
 import pytest
 
+from pcformer.errors import UserError
 from pcformer.report.curves import write_report
 from pcformer.report.history import read_histories, seed_groups
 from pcformer.report.run_figures import Curves
@@ -116,3 +119,61 @@ def test_a_twins_report_shows_neither_free_energy_nor_its_weight(made_up_run, re
     assert page.attributes("img", "alt") == ["Learning rate"]
     assert "Free energy" not in page.text
     assert "1 layer of width 96" in page.text
+
+
+def test_seeds_share_a_line_and_a_band_against_any_axis(made_up_run, tmp_path):
+    runs = {
+        kind: [made_up_run(f"{kind}_seed{seed}", settings={"seed": seed, "model.kind": kind}) for seed in range(3)]
+        for kind in ("predictive", "plain")
+    }
+    runs["plain"][0].metrics.append({"step": 300, "valid/loss": 1.0})  # Which the other seeds have not reached.
+    groups = seed_groups(read_histories([*runs["predictive"], *runs["plain"]]))
+    for against, key in ("steps", "step"), ("tokens", "tokens"), ("time", "train_seconds"):
+        [_, chart] = Curves(groups, against).of_task()
+        expected = []
+        for kind, seeds in runs.items():
+            for rows in zip(
+                *([row for row in run.metrics.read() if "valid/loss" in row] for run in seeds), strict=False
+            ):
+                losses = [row["valid/loss"] for row in rows]
+                ends = fmean(losses) - stdev(losses), fmean(losses) + stdev(losses)
+                expected.append([kind, *map(pytest.approx, (fmean(row[key] for row in rows), fmean(losses), *ends))])
+        assert chart.data().rows == expected
+
+
+def test_lines_are_named_by_what_sets_them_apart_or_by_the_user(made_up_run):
+    settings = [{"seed": seed, "train.lr": rate} for rate in (0.1, 0.2) for seed in (0, 1)]
+    runs = read_histories(
+        [made_up_run(name, steps=0, settings=own) for name, own in zip("abcd", settings, strict=True)]
+    )
+    assert [group.name for group in seed_groups(runs)] == ["lr 0.1", "lr 0.2"]
+    assert [group.name for group in seed_groups(runs, ["ours", "theirs"])] == ["ours", "theirs"]
+    with pytest.raises(UserError, match="each of the 2 lines"):
+        seed_groups(runs, ["ours"])
+
+
+def test_each_layer_stands_beside_its_own_baselines_and_the_rank_is_drawn(made_up_run):
+    run = made_up_run("run")
+    values = {"prediction_error": [0.5, 0.6], "mean_baseline": [0.7, 0.8], "copy_baseline": [1.1, 1.2]}
+    layers = {f"valid/{name}/layer_{n}": value for name in values for n, value in enumerate(values[name])}
+    run.metrics.append({"step": 300, "valid/effective_rank": 31.5} | layers)
+    figures = free_energy_figures(read_histories([run]))
+    names = "predictor", "predicting the mean", "copying the last"
+    expected = [
+        [name, n, value] for name, own in zip(names, values.values(), strict=True) for n, value in enumerate(own)
+    ]
+    assert figures["free_energy_by_depth"].data().rows == expected
+    assert {row[0] for row in figures["free_energy_by_layer"].data().rows} > set(names[1:])
+    assert figures["effective_rank"].data().rows[0][1:] == [300, 31.5]
+
+
+@pytest.mark.parametrize(("error", "warning"), [(0.7212, "0.7212 is 0.21% below its 0.7227"), (0.7, None)])
+def test_the_warning_gives_the_margin_in_the_tables_numbers(made_up_run, read_page, error, warning):
+    run = made_up_run(
+        "run", steps=0, summary={"step": 1, "valid": {"prediction_error": error, "mean_baseline": 0.7227}}
+    )
+    run.metrics.append({"step": 1, "valid/prediction_error": 0.73, "valid/mean_baseline": 0.72})  # On a sample.
+    write_report([run], run.report)
+    text = read_page(run.report).text
+    assert "no better" not in text
+    assert warning in text if warning else "barely better" not in text

@@ -7,7 +7,18 @@ import numpy as np
 import pytest
 
 from pcformer.errors import UserError
-from pcformer.report.figures import Series, bars, heat_map, lines, numbers, save_figure, scatter, smoothed, to_svg
+from pcformer.report.figures import (
+    Series,
+    bars,
+    heat_map,
+    lines,
+    numbers,
+    save_figure,
+    save_figures,
+    scatter,
+    smoothed,
+    to_svg,
+)
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -84,3 +95,31 @@ def test_heat_map_writes_each_value_in_its_cell():
     cells = {text.get_position(): text.get_text() for text in axes.texts}
     assert (cells[2.5, 0.5], cells[1.5, 0.5], cells[0.5, 1.5]) == ("3.000", "-", "4.000")
     assert [label.get_text() for label in axes.get_xticklabels()] == ["0", "0.05", "1"]
+
+
+def test_every_kind_of_chart_is_saved_for_a_column_with_its_numbers(tmp_path):
+    labels = {"title": "The title", "x_label": "x", "y_label": "y"}
+    charts = [
+        lines([Series("=a", [1, 2], [0.5, None], band=([0.25, 1], [0.75, 2]))], references={"chance": 0.1}, **labels),
+        scatter([Series("a", [1], [1 / 3])], **labels),
+        bars(["c"], {"a": [2]}, title="The title", value_label="y"),
+        heat_map([[1.5, None]], ["r"], ["c", "d"], value_label="z", **labels),
+    ]
+    save_figures(charts, tmp_path)
+    names = ["the_title", "the_title_2", "the_title_3", "the_title_4"]
+    assert [(tmp_path / f"{name}.csv").read_text() for name in names] == [
+        "series,x,y,low,high\n'=a,1,0.5,0.25,0.75\n'=a,2,,1,2\nchance,,0.1,,\n",
+        f"series,x,y\na,1,{1 / 3}\n",
+        "series,category,y\na,c,2\n",
+        "y,x,z\nr,c,1.5\nr,d,\n",
+    ]
+    for name, chart in zip(names, charts, strict=True):
+        assert b"/MediaBox [ 0 0 234 " in (tmp_path / f"{name}.pdf").read_bytes()  # 3.25 inches, in points.
+        assert "The title" not in texts(chart)
+
+
+def test_no_two_lines_or_bars_differ_by_colour_alone():
+    drawn = lines([Series(str(n), [1, 2], [n, n]) for n in range(12)]).axes[0].lines
+    assert len({(line.get_marker(), line.get_linestyle()) for line in drawn}) == 12
+    patches = bars(["a"], {str(n): [1] for n in range(7)}).axes[0].patches
+    assert len({bar.get_hatch() for bar in patches}) == 7

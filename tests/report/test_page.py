@@ -51,3 +51,12 @@ def test_a_wrong_place_is_a_user_error(tmp_path, name, message):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match=message):
         Page("Title").write(tmp_path / name)
+
+
+def test_a_page_says_where_it_cuts_a_huge_table(tmp_path, read_page):
+    page = Page("")
+    page.table(Table(["n"], [[n] for n in range(2500)], "Rows"))
+    page.write(tmp_path / "page.html")
+    document = read_page(tmp_path / "page.html")
+    assert "Rows (the first 2,000 of 2,500 rows)" in document.text
+    assert sum(tag == "td" for tag, _ in document.elements) == 2000

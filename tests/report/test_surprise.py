@@ -1,10 +1,11 @@
+import json
 import math
 import re
 
 import pytest
 
 from pcformer.errors import UserError
-from pcformer.report.surprise import Surprise, show_surprise, write_surprise
+from pcformer.report.surprise import Surprise, TextSurprise, show_surprise, write_surprise
 
 SURPRISE = Surprise(["A", " cat", "\n"], [[math.nan, 1.0, 0.25], [math.nan, 2.0, 0.75]], [3.0, 5.0, 0.5])
 
@@ -60,3 +61,30 @@ def test_a_plain_model_has_only_surprisal(tmp_path, read_page, capsys):
     assert read_page(tmp_path / "surprise.html").attributes("span", "title") == ["3.000"]
     with pytest.raises(UserError, match="only surprisal"):
         show_surprise(plain, 0)
+
+
+@pytest.mark.parametrize("layers", [0, 1, 3])
+def test_a_long_text_passes_in_blocks_and_its_page_stays_small(layers, tmp_path, capsys, monkeypatch, read_page):
+    monkeypatch.setattr("pcformer.report.surprise.BLOCK", 256)
+    monkeypatch.setattr("pcformer.report.surprise.MOST_SPANS", 500)
+    values = [9.0 if 2560 <= n < 2600 else n / 3000 for n in range(3000)]
+    whole = Surprise([f" t{n}" for n in range(3000)], [values] * layers, values)
+    unprinted = []
+
+    def parts():
+        printed = 0
+        for start in range(0, 3000, 70):
+            printed += capsys.readouterr().out.count('" t')
+            unprinted.append(start - printed)
+            yield whole.cut(start, start + 70)
+
+    TextSurprise(parts()).present(None, as_json=False, out=None)
+    assert max(unprinted) < 256
+    capsys.readouterr()
+    TextSurprise(whole.cut(n, n + 70) for n in range(0, 3000, 70)).present(None, True, tmp_path / "page.html")
+    assert json.loads(capsys.readouterr().out) == vars(whole)
+    page = read_page(tmp_path / "page.html")
+    assert len(page.attributes("span", "title")) <= 500 + 10 * 128
+    assert page.text.partition("From token ")[2].startswith("2,560")
+    assert f"room for the first {500 // (layers + 2)} tokens" in page.text
+    assert {path.suffix for path in (tmp_path / "page-figures").iterdir()} == {".pdf", ".csv"}

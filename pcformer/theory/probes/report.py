@@ -17,7 +17,7 @@ from pcformer.report.table import Cell, Table
 from pcformer.theory.probes.catalogue import ANCHOR_NOTE, ANCHORS, TASKS
 from pcformer.theory.probes.formal import FormalTask, Word
 from pcformer.theory.probes.plan import Lengths
-from pcformer.theory.probes.results import SHAPE, SOLVED, Row, figure, grouped
+from pcformer.theory.probes.results import SHAPE, SOLVED, Row, grouped, metric
 
 _METHOD = (
     "Every accuracy is a diagnostic: a measurement of these runs, not a bound on what the model can compute. Each "
@@ -28,7 +28,7 @@ _METHOD = (
 _MOST_POINTS = 10
 _Y_RANGE = -0.03, 1.03
 _LONG_BINS = 3
-_SET_FIGURES = [prefix + name for prefix in ("", "token_") for name in ("mean", "best", "chance")]
+_SET_METRICS = [prefix + name for prefix in ("", "token_") for name in ("mean", "best", "chance")]
 
 
 def files(results: Results, with_page: bool) -> dict[str, Any]:
@@ -55,9 +55,9 @@ def summary(results: Results) -> Table:
     }
     if results["seeds"] == 1:
         del wanted["best run"]
-    shown = {name: key for name, key in wanted.items() if any(figure(model, *key) is not None for model in models)}
+    shown = {name: key for name, key in wanted.items() if any(metric(model, *key) is not None for model in models)}
     keys = ["task", "variant", *swept(results), "lr", "runs"]
-    rows = [[*(m[key] for key in keys), *(_percent(figure(m, *key)) for key in shown.values())] for m in models]
+    rows = [[*(m[key] for key in keys), *(_percent(metric(m, *key)) for key in shown.values())] for m in models]
     title = f"Accuracy in %: the mean of the runs, then more on lengths {long} (diagnostic)"
     return Table([*keys, *shown], rows, title)
 
@@ -124,20 +124,20 @@ def known_results(advice: dict[str, dict[str, Any]]) -> list[str]:
 def _every_set(results: Results) -> Table:
     keys = ["label", "task", "variant", *SHAPE, "parameters", "lr", "runs"]
     rows = [
-        [*(model[key] for key in keys), name, *(figures.get(key) for key in _SET_FIGURES)]
+        [*(model[key] for key in keys), name, *(metrics.get(key) for key in _SET_METRICS)]
         for model in results["models"]
-        for name, figures in model["sets"].items()
+        for name, metrics in model["sets"].items()
     ]
-    return Table([*keys, "set", *_SET_FIGURES], rows)
+    return Table([*keys, "set", *_SET_METRICS], rows)
 
 
 def _every_length(results: Results) -> Table:
     keys, curves = ["label", "task", "variant", *SHAPE], ["curve", "low", "high", "token_curve"]
     rows = [
-        [*(model[key] for key in keys), name, at, *(figures[key][index] if key in figures else None for key in curves)]
+        [*(model[key] for key in keys), name, at, *(metrics[key][index] if key in metrics else None for key in curves)]
         for model in results["models"]
-        for name, figures in model["sets"].items()
-        for index, at in enumerate(figures["at"])
+        for name, metrics in model["sets"].items()
+        for index, at in enumerate(metrics["at"])
     ]
     return Table([*keys, "set", "length_or_gap", "mean", "low", "high", "token_mean"], rows)
 
@@ -171,7 +171,7 @@ def _side_by_side(results: Results, heading: str, bins: Sequence[tuple[str, Leng
 
 
 def _mean_within(model: Row, test_set: str, span: Lengths) -> Cell:
-    points = zip(figure(model, test_set, "at") or [], figure(model, test_set, "curve") or [], strict=True)
+    points = zip(metric(model, test_set, "at") or [], metric(model, test_set, "curve") or [], strict=True)
     within = [accuracy for at, accuracy in points if span.low <= at <= span.high]
     return _percent(fmean(within)) if within else None
 
@@ -214,7 +214,7 @@ def _add_background(page: Page, results: Results) -> None:
         page.paragraph(sentence)
     page.table(rules_of_thumb(results["advice"]))
     if (published := anchors(results)).rows:
-        page.heading("Published figures")
+        page.heading("Published results")
         page.paragraph(ANCHOR_NOTE)
         page.table(published)
     page.heading("Tasks and settings")
@@ -240,10 +240,10 @@ def _curves(title: str, models: list[Row], sets: Sequence[str], x_label: str, pr
     series, chance = [], None
     for colour, model in enumerate(models):
         for name in sets:
-            if figure(model, name, f"{prefix}curve") is not None:
-                columns = [figure(model, name, key) for key in ("at", *_keys(prefix))]
+            if metric(model, name, f"{prefix}curve") is not None:
+                columns = [metric(model, name, key) for key in ("at", *_keys(prefix))]
                 at, curve, low, high = columns if name == "gap" else map(_pooled, columns)
-                label, chance = model["variant"] if name == sets[0] else "", figure(model, name, f"{prefix}chance")
+                label, chance = model["variant"] if name == sets[0] else "", metric(model, name, f"{prefix}chance")
                 series.append(Series(label, at, curve, band=(low, high), colour=colour))
     if chance is not None:
         yield _accuracy_figure(series, title, x_label, {"chance": chance})
@@ -266,7 +266,7 @@ def _depth_figures(results: Results) -> Iterator[Figure]:
         for colour, ((variant,), group) in enumerate(grouped(models, "variant").items()):
             group.sort(key=lambda model: model["layers"])
             layers = [model["layers"] for model in group]
-            short, long = ([figure(model, test_set) for model in group] for test_set in ("short", "long"))
+            short, long = ([metric(model, test_set) for model in group] for test_set in ("short", "long"))
             series.append(Series(variant, layers, long, markers=True, colour=colour))
             series.append(Series("", layers, short, dashed=True, colour=colour))
         yield _accuracy_figure(series, name, "layers (dashed: at the training lengths)", {f"{SOLVED:.0%}": SOLVED})

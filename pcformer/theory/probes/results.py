@@ -66,8 +66,8 @@ def grouped(models: Sequence[Row], *keys: str) -> dict[tuple[Any, ...], list[Row
     return groups
 
 
-def figure(model: Row, test_set: str, name: str = "mean") -> Any:
-    """One figure of one test set; None if the task has no such set, or every run diverged."""
+def metric(model: Row, test_set: str, name: str = "mean") -> Any:
+    """One metric of one test set; None if the task has no such set, or every run diverged."""
     return model["sets"].get(test_set, {}).get(name)
 
 
@@ -127,7 +127,7 @@ def _statistics(curves: Sequence[Sequence[float]], chance: float) -> Row:
 
 def _smallest_depths(models: Sequence[Row]) -> list[Row]:
     def smallest(group: list[Row], test_set: str) -> int | None:
-        return min((model["layers"] for model in group if (figure(model, test_set) or 0) >= SOLVED), default=None)
+        return min((model["layers"] for model in group if (metric(model, test_set) or 0) >= SOLVED), default=None)
 
     keys = "task", "variant", "width", "positions"
     return [
