@@ -77,7 +77,7 @@ def _encode_text(text: Text, tokenizer: Tokenizer, counts: Counter[str]) -> Batc
     blocks = chain.from_iterable(map(_blocks, text.documents()))
     with progress("Tokenising", text.bytes) as advance:
         while batch := list(islice(blocks, BATCH_BLOCKS)):
-            yield list(_encode(batch, tokenizer))
+            yield from ([ids] for ids in _encode(batch, tokenizer))
             joined = "".join(block for _, block in batch)
             size = len(joined.encode())
             counts.update(words=len(joined.split()) + joined.count("\n") - _continues_a_word(*batch[0]), bytes=size)

@@ -128,8 +128,8 @@ def test_a_lossy_tokenizer_gets_a_warning(tmp_path, capsys, trained):
 
 @pytest.mark.parametrize("kind", ["sentencepiece", "byte-level", "prefix-space"])
 def test_a_stream_has_the_ids_of_the_whole_file(tmp_path, monkeypatch, trained, kind):
-    monkeypatch.setattr("pcformer.data.corpus.BLOCK_CHARACTERS", 2)
-    monkeypatch.setattr("pcformer.data.corpus.MAX_BLOCK_CHARACTERS", 500)
+    monkeypatch.setattr("pcformer.data.tokens.BLOCK_CHARACTERS", 2)
+    monkeypatch.setattr("pcformer.data.tokens.MAX_BLOCK_CHARACTERS", 500)
     text = CODE + "".join(random.Random(0).choices([part for part in AWKWARD if part != "\r"], k=5000)) + "\n"
     (tmp_path / "a.txt").write_text(text)
     tokenizer = trained if kind == "sentencepiece" else JsonTokenizer(byte_level_definition(kind == "prefix-space"))
@@ -139,7 +139,7 @@ def test_a_stream_has_the_ids_of_the_whole_file(tmp_path, monkeypatch, trained, 
 
 
 def test_text_without_spaces_is_cut_without_loss(tmp_path, monkeypatch, tokenizer):
-    monkeypatch.setattr("pcformer.data.corpus.MAX_BLOCK_CHARACTERS", 7)
+    monkeypatch.setattr("pcformer.data.tokens.MAX_BLOCK_CHARACTERS", 7)
     text = "self" * 600 + "\n"
     (tmp_path / "a.txt").write_text(text)
     stream = TextCorpus(DataConfig(test=str(tmp_path / "a.txt")), tokenizer).tokens("test")
