@@ -31,7 +31,7 @@ def settings_help(prefixes: tuple[str, ...]) -> str:
     lines = ["settings, given as --KEY VALUE and shown with their defaults:"]
     for key, default, choices, description in describe_settings():
         if key.startswith(prefixes):
-            lines.append(f"  --{key} {default}" + (f"  ({', '.join(map(str, choices))})" if choices else ""))
+            lines.append(f"  --{key} {default}" + (f"  ({', '.join(choices)})" if choices else ""))
             lines.append(textwrap.fill(description, 100, initial_indent=" " * 8, subsequent_indent=" " * 8))
     return "\n".join(lines) + "\n"
 
