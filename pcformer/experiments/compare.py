@@ -115,7 +115,7 @@ class Comparison(Experiment):
     def _timing_jobs(self) -> list[Training]:
         """Needed once any run has shared its device. All variants are then timed alike."""
         arms = [arm for arm in self._arms() if arm.runs]
-        shared = any(run.job.shared_marker.exists() for arm in arms for run in arm.runs.values())
+        shared = any(run.job.shared_its_device for arm in arms for run in arm.runs.values())
         return _in_turn(arm.timing_jobs() for arm in arms) if shared else []
 
     def _pairs(self, arms: list[Arm]) -> list[Pair]:
@@ -138,7 +138,7 @@ class Comparison(Experiment):
         for edge in "lowest", "highest":
             if names := ", ".join(arm.name for arm in arms if arm.edge == edge):
                 warnings.append(f"The {edge} rate that was tried did best for {names}. Raise --extend.")
-        if any(run.job.shared_marker.exists() for arm in arms for run in arm.clocked):
+        if any(run.job.shared_its_device for arm in arms for run in arm.clocked):
             warnings.append("Jobs shared a device, so their times are distorted. --equal_time times each alone.")
         if not self.equal_time and results["differences"] and not results["equal_time_differences"]:
             warnings.append(f"The curves hold no {self.metric} early enough to read at equal time. Use --equal_time.")

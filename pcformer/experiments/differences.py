@@ -39,7 +39,7 @@ class Pair:
             return None
         caveats, obstacle, handicapped = self._timing_caveats(), self._timing_obstacle(), None
         # Runs that shared a device got their steps from times that were measured alone, and their own say nothing.
-        if not any(run.job.shared_marker.exists() for side in sides for run in side.values()):
+        if not any(run.job.shared_its_device for side in sides for run in side.values()):
             times = [float(np.median([run.seconds for run in side.values()])) for side in sides]
             if max(times) > min(times) * (1 + SAME_TRAINED_TIME):
                 caveats.append(f"the times came out unequal, at {times[0]:.3g} s and {times[1]:.3g} s")
@@ -123,7 +123,7 @@ class Pair:
 
     def _timing_obstacle(self) -> str | None:
         runs = [run for arm in self.arms for run in arm.clocked]
-        if any(run.job.shared_marker.exists() for run in runs):
+        if any(run.job.shared_its_device for run in runs):
             return "jobs shared a device, so their times are distorted"
         return "they were timed on different devices" if len({run.summary["device"] for run in runs}) > 1 else None
 

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 
 Split = Literal["valid", "test"]
 
-_LAYER_DIGEST = "layer.sha256"
+# Hidden, so that they can be written before `fit`, which takes only an empty folder or a run's.
+_SHARED, _LAYER_DIGEST = ".shared-device", ".layer.sha256"
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,9 @@ class Training(Setup, Job):
         return self.folder.path / "test.json"
 
     @property
-    def shared_marker(self) -> Path:
-        return self.folder.path / "shared-device"
+    def shared_its_device(self) -> bool:
+        """Whether other jobs distorted its times. In the first release, the mark was not hidden."""
+        return any((self.folder.path / name).exists() for name in (_SHARED, "shared-device"))
 
     @property
     def layer_was_edited(self) -> bool:
@@ -111,21 +113,24 @@ class Training(Setup, Job):
     def _train(self) -> None:
         import torch
 
-        digest = _digest_of_source(self.layer)
+        self._note_the_circumstances()
         try:
             pcformer.fit(self.config, layer=self.layer)
         except RunStopped:
             if self.status != "diverged":
                 raise
         finally:
-            if self.shares_device and self.folder.has_work():
-                write_text(
-                    self.shared_marker, "Other jobs ran on the same device, so this run's times are distorted.\n"
-                )
-            if digest and self.folder.config.exists() and not (self.folder.path / _LAYER_DIGEST).exists():
-                write_text(self.folder.path / _LAYER_DIGEST, digest)
             if self.config.train.compile:  # Past a few recompilations, torch would silently stop compiling.
                 torch.compiler.reset()
+
+    def _note_the_circumstances(self) -> None:
+        """Before training, so that a killed job leaves them too."""
+        if not self.folder.has_work():
+            (self.folder.path / _SHARED).unlink(missing_ok=True)
+            if digest := _digest_of_source(self.layer):
+                write_text(self.folder.path / _LAYER_DIGEST, digest)
+        if self.shares_device:
+            write_text(self.folder.path / _SHARED, "Other jobs ran on the same device, and distorted the times.\n")
 
     def _test(self) -> None:
         accelerator = self.config.train.accelerator
