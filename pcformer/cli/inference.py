@@ -39,7 +39,7 @@ def _periods(text: str) -> list[int | None]:
 class Evaluate(Remembers, Measures):
     """Measure a run on validation, test or new data."""
 
-    settings = *OpensRun.settings, "data."
+    settings = *OpensRun.settings, "model.carry", "data."
     either = "data", "split"
 
     run: Path = flag(None, nargs="?", metavar="RUN")

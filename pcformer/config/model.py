@@ -104,6 +104,9 @@ class ModelConfig:
     context: int = 128
     """The longest sequence that the model sees at once. With `model.pretrained`, by default the source's, up to
     1024."""
+    carry: int = 1
+    """A language model's layers keep their moving average of errors through this many consecutive windows, in training
+    and evaluation. No gradient passes between the windows."""
     kv_heads: int | None = None
     """The number of key and value heads, for grouped attention. By default one for each head."""
     head_dim: int | None = None
@@ -160,6 +163,7 @@ class ModelConfig:
             1, self, "model.", "width", "layers", "heads", "kv_heads", "head_dim", "ffn_width", "encoder_layers"
         )
         checks.at_least(2, self, "model.", "context")
+        checks.at_least(1, self, "model.", "carry")
         checks.positive(self, "model.", "ffn_ratio", "encoder_ffn_ratio", "norm_eps", "rotary_base")
         checks.positive(self, "model.", "rotary_share", "rotary_scaling", "rotary_scaling_range")
         checks.share(self, "model.", "rotary_share")

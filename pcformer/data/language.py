@@ -17,13 +17,18 @@ from pcformer.model.vocabulary import IGNORE
 class LanguageData(CorpusData[TextCorpus]):
     corpus_class = TextCorpus
 
+    @property
+    def row_length(self) -> int:
+        """A row holds all the windows through which a layer's memory is carried."""
+        return self.config.model.context * self.config.model.carry
+
     @cached_property
     def training_ids(self) -> np.ndarray:
-        ids, context = self.corpus.tokens("train").ids, self.config.model.context
+        ids, model = self.corpus.tokens("train").ids, self.config.model
+        needed = f"model.context {model.context}" + f" times model.carry {model.carry}" * (model.carry > 1)
         require(
-            len(ids) > context,
-            f"The training text has {len(ids) - 1} tokens, fewer than model.context {context}; "
-            "add text or lower model.context.",
+            len(ids) > self.row_length,
+            f"The training text has {len(ids) - 1} tokens, fewer than {needed}; add text or lower model.context.",
         )
         return ids
 
@@ -33,22 +38,25 @@ class LanguageData(CorpusData[TextCorpus]):
 
     def training_rows(self, step: int) -> np.ndarray:
         """Where each window starts. Every pass shifts the windows, so that the text is cut in new places."""
-        context, seed, last = self.config.model.context, self.config.seed, len(self.training_ids) - 1
+        context, seed, last = self.row_length, self.config.seed, len(self.training_ids) - 1
         rows, windows = max(1, self.config.train.batch_tokens // context), max(1, last // context - 1)
         passes, pass_of_row = np.unique(np.arange(step * rows, (step + 1) * rows) // windows, return_inverse=True)
         shifts = np.array([np.random.default_rng([seed, one]).integers(last - windows * context + 1) for one in passes])
         return shifts[pass_of_row] + context * shuffled(windows, seed, step * rows, rows)
 
     def training_batch(self, rows: np.ndarray, rng: np.random.Generator) -> Batch:
-        ids = self.training_ids[rows[:, None] + np.arange(self.config.model.context + 1)]
+        ids = self.training_ids[rows[:, None] + np.arange(self.row_length + 1)]
         return Batch(*(torch.from_numpy(part.astype(np.int64)) for part in (ids[:, :-1], ids[:, 1:])))
 
     def evaluation_batches(self, split: Split, stride: int | None = None) -> Sequence[Batch]:
         return self.sliding_windows(self.corpus.tokens(split).ids, stride)
 
     def sliding_windows(self, ids: np.ndarray, stride: int | None = None) -> Sequence[Batch]:
-        """Windows that start `stride` tokens apart. Each token after the first is a target in exactly one."""
-        context = self.config.model.context
+        """Windows that start `stride` tokens apart. Each token after the first is a target in exactly one.
+
+        Without a stride they follow each other, and only then is a layer's memory carried.
+        """
+        context = self.row_length if stride is None else self.config.model.context
         step = context if stride is None else stride
         require(1 <= step <= context, f"The stride must be from 1 to model.context {context}, not {stride}.")
         overlap, rows = context - step, max(1, self.evaluation_batch_tokens // context)

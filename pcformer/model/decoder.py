@@ -172,6 +172,12 @@ class DecoderOutput:
         return torch.stack([trace.squared_error() for trace in self.traces])
 
 
+def _joined(windows: tuple[ErrorTrace, ...]) -> ErrorTrace:
+    """One layer's traces, end to end. What has no positions is the same in each."""
+    fields = zip(*windows, strict=True)
+    return ErrorTrace._make(torch.cat(parts, 1) if getattr(parts[0], "ndim", 0) else parts[0] for parts in fields)
+
+
 class Stack(nn.Module):
     def __init__(self, config: ModelConfig, layer: LayerClass, cross_attention: bool) -> None:
         super().__init__()
@@ -235,6 +241,21 @@ class Decoder(Stack):
             state.advance(x.shape[1], lengths)
         self.check_length(x.shape[1] if state is None else state.longest)
         return output
+
+    def in_windows(self, x: Tensor, lengths: Tensor | None = None) -> DecoderOutput:
+        """Run on rows that are longer than the context, a window at a time. Only the layers' memories connect them."""
+        state, outputs, context = None, [], self.config.context
+        for start in range(0, x.shape[1], context):
+            state, window = self.start(len(x), room=context, after=state), x[:, start : start + context]
+            outputs.append(self(window, None if lengths is None else (lengths - start).clamp(0, context), state))
+            state.detach()
+        # A window's first positions were predicted too, at the end of the one before.
+        span, layers = self._span(x, lengths, None, None), zip(*(output.traces for output in outputs), strict=True)
+        traces = [
+            _joined(windows)._replace(scored=span.scored(path.horizon))
+            for windows, path in zip(layers, self.error_paths, strict=True)
+        ]
+        return DecoderOutput(torch.cat([output.hidden for output in outputs], 1), traces)
 
     def start(
         self, rows: int, source: Source | None = None, room: int = 0, after: DecoderState | None = None

@@ -44,7 +44,7 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
         "loss": Metric("loss (nats per token)"),
         "bits_per_byte": Metric("bits per byte", during_training=False),
     }
-    reads = *TEXT_SETTINGS, "data.text_column", "data.rows", "model.tie_embeddings", "curriculum."
+    reads = *TEXT_SETTINGS, "data.text_column", "data.rows", "model.carry", "model.tie_embeddings", "curriculum."
 
     @staticmethod
     def load_codec(folder: Path) -> Tokenizer:
@@ -82,7 +82,10 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
         With a memory, each document has windows of its own. `memory=True` is one that starts afresh with each.
         """
         module, split = self.open_data(data, split)
-        if (opened := self._opened(memory)) is not None:
+        opened = self._opened(memory)
+        if self.config.model.carry > 1 and (stride is not None or opened is not None):
+            warn("model.carry has no effect, since with a stride or a memory each window starts afresh.")
+        if opened is not None:
             return self._evaluate_with(opened, module, split, self.config.model.context if stride is None else stride)
         metrics = self.metrics(module, split, self.measure(module.evaluation_batches(split, stride)))
         return metrics | ({"stride": stride} if stride else {})

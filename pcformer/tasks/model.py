@@ -115,7 +115,9 @@ class TokenModel(TaskModel):
         self.decoder = Decoder(config.model, layer, cross_attention)
 
     def decode(self, batch: Batch) -> DecoderOutput:
-        return self.decoder(self.vocabulary.embedding(batch.inputs), batch.lengths)
+        x, config = self.vocabulary.embedding(batch.inputs), self.decoder.config
+        carried = config.carry > 1 and x.shape[1] > config.context
+        return self.decoder.in_windows(x, batch.lengths) if carried else self.decoder(x, batch.lengths)
 
     def logits(self, batch: Batch) -> Tensor:
         """(B, T, vocabulary), all at once."""
@@ -126,6 +128,9 @@ class TokenModel(TaskModel):
 
     def flops(self, batch: Batch) -> float:
         lengths, output = batch.row_lengths(), weight_flops([self.vocabulary.output_weight])
+        if batch.source_lengths is None:
+            context, windows = self.decoder.config.context, self.decoder.config.carry
+            lengths = torch.cat([(lengths - window * context).clamp(0, context) for window in range(windows)])
         return stack_flops(self.decoder, lengths, batch.source_lengths) + output * float(lengths.sum())
 
     def measured_positions(self, batch: Batch) -> Tensor:

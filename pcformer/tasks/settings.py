@@ -19,7 +19,7 @@ PER_TASK = (
     *("data.text_column", "data.rows", "data.pair_column", "data.label_column", "data.exact_labels"),
     *("data.minus_one_is_class", "data.source", "data.target", "data.max_length_ratio", "data.frames."),
     *("model.encoder_layers", "model.encoder_ffn_ratio", "model.tie_embeddings", "model.predictive.query"),
-    *("model.defence.", "curriculum.anchor_every", "curriculum.passes"),
+    *("model.carry", "model.defence.", "curriculum.anchor_every", "curriculum.passes"),
 )
 """The settings that a task reads only if its `reads` says so. A section's name ends in a dot."""
 
@@ -85,6 +85,8 @@ def unused_in_training(config: Config) -> Unused:
         yield ("objective.beta",), "the first of curriculum.stages has its own beta"
     if not any([config.objective.beta, *(stage.beta for stage in stages)]):
         yield ("objective.gamma", "objective.floor"), "objective.beta is 0"
+    if config.model.carry > 1:
+        yield ("train.activation_checkpointing",), "model.carry keeps every window's activations"
     if train.optimizer == "adamw":
         yield ("train.adamw_lr_ratio",), "train.optimizer is adamw, which takes train.lr"
     if train.decay not in ("linear", "cosine"):
