@@ -11,7 +11,7 @@ from difflib import get_close_matches
 from itertools import pairwise
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, ClassVar, Literal, NoReturn, Self, Union, get_args, get_origin
+from typing import Any, ClassVar, Literal, NoReturn, Self, Union, cast, get_args, get_origin
 
 import pcformer
 from pcformer.config import Config, dump_config, expand_home, flatten, load_config
@@ -218,8 +218,8 @@ class _Parser(argparse.ArgumentParser):
 def _documented_fields(owner: Any) -> dict[str, tuple[Field, str]]:
     """The fields that are arguments, each with the string below it. A class's own come before those it inherits."""
     texts: dict[str, str] = {}
-    for base in [base for base in owner.__mro__ if is_dataclass(base)]:
-        definition: Any = ast.parse(inspect.getsource(base)).body[0]
+    for base in filter(is_dataclass, owner.__mro__):
+        definition: Any = ast.parse(inspect.getsource(cast(type, base))).body[0]
         for statement, following in pairwise([*definition.body, None]):
             if isinstance(statement, ast.AnnAssign):
                 text = ast.literal_eval(following.value) if isinstance(following, ast.Expr) else ""

@@ -251,7 +251,7 @@ class Surprise(Remembers, Measures):
         require(self.input or self.text is not None, "One of the arguments --input --text is required.")
         if self.layer and self.layer.removeprefix("-").isdecimal():
             require(self.depth is None, "Give --depth or --layer N, not both.")
-            self.layer, self.depth = None, int(self.layer)
+            self.depth, self.layer = int(self.layer), None
         if self.out:
             check_plot_path(self.out)
         require(self.depth is None or not self.remembers, "--memory shows no layer's error; leave out --depth.")

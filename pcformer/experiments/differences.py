@@ -30,7 +30,7 @@ class Pair:
 
     def at_equal_steps(self, split: Split) -> Difference | None:
         caveats = [] if self._alike(lambda arm: arm.summary.get("step")) else ["they trained for unequal steps"]
-        return self._difference([self._figures(arm.runs, split) for arm in self.arms], caveats)
+        return self._difference([self._values(arm.runs, split) for arm in self.arms], caveats)
 
     def trained_for_equal_time(self, runs: Mapping[str, Mapping[int, Run]]) -> Difference | None:
         """`runs` holds each variant's runs of the same duration."""
@@ -44,7 +44,7 @@ class Pair:
             if max(times) > min(times) * (1 + SAME_TRAINED_TIME):
                 caveats.append(f"the times came out unequal, at {times[0]:.3g} s and {times[1]:.3g} s")
                 handicapped = self.arms[times.index(min(times))], "which had less time"
-        return self._difference([self._figures(side, "valid") for side in sides], caveats, obstacle, handicapped)
+        return self._difference([self._values(side, "valid") for side in sides], caveats, obstacle, handicapped)
 
     def read_at_equal_time(self) -> Difference | None:
         """Stop the slower variant's curve when the faster has finished. Its rate has not yet decayed there."""
@@ -53,9 +53,9 @@ class Pair:
             return None
         caveats, obstacle = self._timing_caveats(), self._timing_obstacle()
         if min(times) >= max(times) * (1 - SAME_TIME):
-            return self._difference([self._figures(arm.runs, "valid") for arm in self.arms], caveats, obstacle)
+            return self._difference([self._values(arm.runs, "valid") for arm in self.arms], caveats, obstacle)
         sides = [
-            {seed: run.figure_after(min(times) / time, self.metric) for seed, run in arm.runs.items()}
+            {seed: run.metric_after(min(times) / time, self.metric) for seed, run in arm.runs.items()}
             for arm, time in zip(self.arms, times, strict=True)
         ]
         slower = self.arms[times.index(max(times))]
@@ -64,8 +64,10 @@ class Pair:
     def lead_after(self, share: float) -> float | None:
         """By how much the variant was ahead after this share of training, as a mean over seeds."""
         seeds = self.variant.runs.keys() & self.baseline.runs.keys()
-        ours, theirs = ([arm.runs[seed].figure_after(share, self.metric) for seed in seeds] for arm in self.arms)
-        return self.sign * float(np.mean(ours) - np.mean(theirs)) if seeds and None not in ours + theirs else None  # type: ignore[arg-type]
+        values = np.array(
+            [[arm.runs[seed].metric_after(share, self.metric) for seed in seeds] for arm in self.arms], float
+        )
+        return self.sign * float(np.mean(values[0] - values[1])) if seeds and not np.isnan(values).any() else None
 
     @property
     def sign(self) -> int:
@@ -78,7 +80,7 @@ class Pair:
     def _alike(self, read: Callable[[Arm], object]) -> bool:
         return read(self.variant) == read(self.baseline)
 
-    def _figures(self, runs: Mapping[int, Run], split: Split) -> BySeed:
+    def _values(self, runs: Mapping[int, Run], split: Split) -> BySeed:
         return {seed: run.metric(self.metric, split) for seed, run in runs.items()}
 
     def _difference(

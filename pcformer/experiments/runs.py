@@ -1,13 +1,14 @@
 """One run of an experiment: the job that trains it, and what its folder has recorded."""
 
 import hashlib
-import inspect
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 from statistics import fmean, median
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -140,12 +141,16 @@ class Training(Setup, Job):
         write_json(self.test_file, task.evaluate(split="test") | {"data_hash": self.test_hash})
 
 
-@cache  # The code that a process has imported stays the same, whatever happens to the file.
 def _digest_of_source(layer: type) -> str | None:
     """None for our own layer, and for one that has no file, as in a notebook."""
-    file = getattr(inspect.getmodule(layer), "__file__", None)
-    ours = layer.__module__.startswith("pcformer.")
-    return None if ours or not file or not Path(file).is_file() else hashlib.sha256(Path(file).read_bytes()).hexdigest()
+    module = sys.modules.get(layer.__module__)
+    return None if module is None or layer.__module__.startswith("pcformer.") else _digest_of_module(module)
+
+
+@cache  # The code that a process has imported stays the same, whatever happens to the file.
+def _digest_of_module(module: ModuleType) -> str | None:
+    file = Path(getattr(module, "__file__", ""))
+    return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else None
 
 
 class Run:
@@ -168,7 +173,7 @@ class Run:
         """A validation metric by step."""
         return {row["step"]: value for row in self.rows if (value := row.get(f"valid/{name}")) is not None}
 
-    def figure_after(self, share: float, name: str) -> float | None:
+    def metric_after(self, share: float, name: str) -> float | None:
         """The validation metric after this share of the steps, interpolated. None before the first validation."""
         curve = self.curve(name)
         if not curve:
