@@ -98,5 +98,5 @@ def names_of_tasks(tree):
 def test_no_code_outside_tasks_knows_a_task_by_name():
     faulty = 'a == "frames"\na in ("x", "language")\n{"language": 1, "frames": 2}[a]\nisinstance(a, FramesTask)\n'
     assert set(names_of_tasks(ast.parse(faulty + '{"frames": 3}'))) == {1, 2, 3, 4}
-    files = [path for path in ROOT.rglob("*.py") if path.parent.name not in ("tasks", "robustness")]
+    files = [path for path in ROOT.rglob("*.py") if path.parent != ROOT / "tasks"]
     assert [f"{path}:{line}" for path in files for line in names_of_tasks(ast.parse(path.read_bytes()))] == []
