@@ -249,7 +249,7 @@ def _comparison_figures(results: Results, arms: Sequence[Arm]) -> Iterator[Figur
     yield gain.figure(gains, "Gain by tokens seen", "million tokens")
     if rows := _against_baseline(results, "differences"):
         variants, means, low, high = ([row[key] for row in rows] for key in ("variant", "mean", "low", "high"))
-        title, value = f"Final difference from {baseline}", f"validation {metric}, with 95% interval"
+        title, value = f"Final difference from {baseline}", f"validation {metric} minus {baseline}'s (95% interval)"
         yield bars(variants, {"": means}, title=title, value_label=value, intervals={"": (low, high)})
     if len(results["rates"]) > 1:
         tuning = [_tuning(arm) for arm in arms]
@@ -322,7 +322,7 @@ def _error_against_loss(results: Results, groups: Sequence[str]) -> Iterator[Fig
         if rows:
             series.append(Series(group, [r["prediction_error"] for r in rows], [r["loss"] for r in rows], colour=place))
     if series:
-        yield scatter(series, title="Each run's final metrics", x_label="prediction error", y_label="validation loss")
+        yield scatter(series, title="Final metrics of each run", x_label="prediction error", y_label="validation loss")
 
 
 def _changes(arms: Sequence[Arm], config: Config) -> Table:

@@ -37,7 +37,7 @@ WIDTH, HEIGHT, LINE_HEIGHT = 3.25, 2.1, 0.15  # In inches: one column of a two-c
 PAGE_WIDTH = 6.75
 LEGEND_CHARACTERS = 58
 MOST_RANKED_LABELS = 6
-MOST_MARKERS = 25
+MOST_MARKERS, FEW_POINTS = 25, 8
 MOST_VECTOR_POINTS = 2000
 BUCKETS = 400
 
@@ -352,7 +352,10 @@ def _cells(values: Values) -> list[Cell]:
 
 
 def _wrapped(label: str, width: int = 30) -> str:
-    return textwrap.fill(_label(label, 3 * width), width)
+    """A unit in brackets stays in one piece if it can."""
+    name, bracket, unit = (label := _label(label, 3 * width)).partition(" (")
+    parts = [name, f"({unit}"] if bracket and len(label) > width else [label]
+    return "\n".join(textwrap.fill(part, width) for part in parts)
 
 
 def _label(value: Cell, most: int) -> str:
@@ -381,7 +384,8 @@ def _draw_line(
     if series.dashed:
         look = look | {"linestyle": "--", "linewidth": 0.8, "markerfacecolor": "white", "markeredgewidth": 0.6}
     known = np.count_nonzero(~np.isnan(y))
-    if not (known == 1 or (series.markers and known <= MOST_MARKERS)):  # Without a marker, a lone point is invisible.
+    # Without a marker, a lone point is invisible.
+    if known > (MOST_MARKERS if series.markers else FEW_POINTS if marker_spacing else 1):
         look = look | ({"markevery": marker_spacing} if marker_spacing and known else {"marker": ""})
     return axes.plot(x[kept], smoothed(y, kept) if series.smooth else y[kept], **look)[0]
 

@@ -83,7 +83,8 @@ class Curves:
             series = self._of_one(group, {key: f"layer {layer}" for layer, key in enumerate(keys)})
             if not _has_precision(group):
                 series += [
-                    self._series(group, key, label, 2 + n) for n, (key, label) in enumerate(_BASELINE_CURVES.items())
+                    self._series(group, key, f"{label}, all layers", 2 + n)
+                    for n, (key, label) in enumerate(_BASELINE_CURVES.items())
                 ]
             suffix, whose = ("", "") if len(self.groups) == 1 else (f"_{number}", f": {group.name}")
             title, label = f"Free energy by layer{whose}", "training free energy"

@@ -163,7 +163,9 @@ def test_each_layer_stands_beside_its_own_baselines_and_the_rank_is_drawn(made_u
         [name, n, value] for name, own in zip(names, values.values(), strict=True) for n, value in enumerate(own)
     ]
     assert figures["free_energy_by_depth"].data().rows == expected
-    assert {row[0] for row in figures["free_energy_by_layer"].data().rows} > set(names[1:])
+    assert {row[0] for row in figures["free_energy_by_layer"].data().rows} > {
+        f"{name}, all layers" for name in names[1:]
+    }
     assert figures["effective_rank"].data().rows[0][1:] == [300, 31.5]
 
 
