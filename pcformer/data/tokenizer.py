@@ -224,7 +224,7 @@ class JsonTokenizer(Tokenizer):
         return self._tokenizer.decode([int(id_) for id_ in ids if id_ != self.boundary_id], skip_special_tokens=True)
 
     def token_name(self, id_: int) -> str:
-        return self._tokenizer.id_to_token(id_)
+        return self._tokenizer.id_to_token(id_) or ""
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:

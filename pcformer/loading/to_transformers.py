@@ -92,8 +92,9 @@ def write_wrapper(run: SavedRun, layer: LayerClass, target: RunFolder) -> None:
     )
     tokenizer = _tokenizer(run.codec, ours, translates)
     tokenizer.model_max_length = public.model.context
-    ids = _special_ids(ours, tokenizer) | ({"decoder_start_token_id": ours.boundary_id} if translates else {})
-    labels = {"id2label": dict(enumerate(run.codec.labels))} if isinstance(run.codec, LabelledCodec) else {}
+    ids = _special_ids(ours, tokenizer)
+    if translates:
+        ids["decoder_start_token_id"] = ours.boundary_id
     config = PcformerConfig(
         settings={key: value for key, value in flatten(public).items() if key.startswith(("task", "model."))},
         vocab_size=ours.vocab_size,
@@ -101,9 +102,11 @@ def write_wrapper(run: SavedRun, layer: LayerClass, target: RunFolder) -> None:
         max_position_embeddings=public.model.context,
         is_encoder_decoder=translates,
         architectures=[wrapper.__name__],
-        auto_map={"AutoConfig": f"{_MODULE}.PcformerConfig", wrapper.auto_class: f"{_MODULE}.{wrapper.__name__}"},
-        **ids | labels,
+        id2label=dict(enumerate(run.codec.labels)) if isinstance(run.codec, LabelledCodec) else None,
+        **ids,
     )
+    classes = {"AutoConfig": PcformerConfig, wrapper.auto_class: wrapper}
+    config.update({"auto_map": {auto: f"{_MODULE}.{one.__name__}" for auto, one in classes.items()}})
     (target.path / OWN_CODEC).mkdir()
     for path in list(target.path.glob("tokenizer.*")):
         path.rename(target.path / OWN_CODEC / path.name)

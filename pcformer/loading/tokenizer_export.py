@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 from tokenizers import Regex, decoders, models, normalizers, processors
 from tokenizers import Tokenizer as Backend
 from transformers import PreTrainedTokenizerFast
@@ -24,7 +24,6 @@ def for_running_text(ours: Tokenizer) -> Any:
     else:
         raise UserError(f"A {type(ours).__name__} has no form in transformers; export without --format.")
     theirs.pad_token = theirs.pad_token or theirs.convert_ids_to_tokens(ours.boundary_id)
-    theirs.model_input_names = ["input_ids", "attention_mask"]
     return theirs
 
 
@@ -34,7 +33,8 @@ def for_sentences(ours: Tokenizer, template: str) -> Any:
     backend = theirs.backend_tokenizer
     spacing = [normalizers.Replace(Regex(r"[\s\x1c-\x1f]+"), " "), normalizers.Strip(), normalizers.Prepend(" ")]
     backend.normalizer = normalizers.Sequence([*spacing, *filter(None, [backend.normalizer])])
-    backend.decoder = decoders.Sequence([backend.decoder, decoders.Fuse(), decoders.Replace(Regex(r"\A +"), "")])
+    unspacing = [decoders.Fuse(), decoders.Replace(Regex(r"\A +"), "")]
+    backend.decoder = decoders.Sequence([*filter(None, [backend.decoder]), *unspacing])
     backend.post_processor = _template(backend, ours.boundary_id, template)
     return theirs
 
@@ -48,7 +48,7 @@ def _from_sentencepiece(ours: SentencePieceTokenizer) -> Any:
     """Its pieces are spelt with real spaces, so that a U+2581 in a text stays what it is."""
     proto = ModelProto.FromString(ours.model)
     backend, spec = Backend(_subword_model(proto)), proto.normalizer_spec
-    steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
+    steps: list[Any] = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
     steps += [normalizers.Strip(), normalizers.Replace(Regex(" +"), " ")] * spec.remove_extra_whitespaces
     backend.normalizer = normalizers.Sequence([*steps, *[normalizers.Prepend(" ")] * spec.add_dummy_prefix])
     backend.decoder = decoders.Sequence(
@@ -72,7 +72,7 @@ def _from_sentencepiece(ours: SentencePieceTokenizer) -> Any:
 def _subword_model(proto: Any) -> models.Model:
     spec, texts = proto.trainer_spec, [piece.piece.replace(SPACE_MARK, " ") for piece in proto.pieces]
     scores = {text: piece.score for text, piece in zip(texts, proto.pieces, strict=True) if piece.type == piece.NORMAL}
-    if spec.model_type == TrainerSpec.UNIGRAM:
+    if spec.model_type == spec.UNIGRAM:
         return models.Unigram([(text, scores.get(text, _NEVER)) for text in texts], spec.unk_id, spec.byte_fallback)
     # sentencepiece merges whichever neighbours make the piece of the highest score.
     ids, ranked = {text: id_ for id_, text in enumerate(texts)}, sorted(scores, key=lambda text: -scores[text])

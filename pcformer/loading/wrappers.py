@@ -35,6 +35,8 @@ class PcformerConfig(PreTrainedConfig):
     """The run's `task` and `model`, as in its config.yaml."""
     format_version: int = FORMAT_VERSION
     vocab_size: int = 0
+    hidden_size: int = 0
+    max_position_embeddings: int = 0
 
     def ours(self) -> Config:
         require(self.format_version <= FORMAT_VERSION, "A newer pcformer exported this model; upgrade pcformer.")
@@ -150,7 +152,7 @@ class PcformerForSequenceClassification(Wrapper):
     task_class, auto_class = ClassificationTask, "AutoModelForSequenceClassification"
 
     def build(self, ours: Config) -> Classifier:
-        return Classifier(ours, self.config.vocab_size, self.config.num_labels, self.layer)
+        return Classifier(ours, self.config.vocab_size, len(self.config.id2label or ()), self.layer)
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **others: Any

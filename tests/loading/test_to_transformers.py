@@ -161,6 +161,16 @@ def test_a_classifier_gives_our_probabilities_in_a_pipeline(tmp_path):
         assert answer == {"label": ours.codec.labels[shares.argmax()], "score": pytest.approx(shares.max().item())}
 
 
+def test_a_classifier_of_pairs_from_a_published_model_gives_our_logits(gpt2, tmp_path):
+    rows = "".join(f"{one}\t{other}\t{len(one) % 2}\n" for one in PROMPTS for other in PROMPTS)
+    (path := tmp_path / "pairs.tsv").write_text(f"question\tsentence\tlabel\n{rows}")
+    settings = {"task": "classification", "data.train": str(path), "data.valid": str(path)}
+    run = with_random_weights(config_from(gpt2, tmp_path, settings))
+    ours, theirs, tokenizer = exported(run, tmp_path / "out", AutoModelForSequenceClassification)
+    batch = tokenizer(["the fox", "a"], ["a  heron", "my aunt"], padding=True, return_tensors="pt")
+    assert_same_logits(theirs(**batch).logits, ours([("the fox", "a  heron"), ("a", "my aunt")]))
+
+
 def test_a_translator_gives_our_loss_and_our_translations(tmp_path):
     ours, theirs, tokenizer = exported(RELEASED / "fluent/run", tmp_path / "out", AutoModelForSeq2SeqLM)
     batch = tokenizer(PROMPTS, padding=True, return_tensors="pt")
