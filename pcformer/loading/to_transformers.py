@@ -105,8 +105,8 @@ def write_wrapper(run: SavedRun, layer: LayerClass, target: RunFolder) -> None:
         id2label=dict(enumerate(run.codec.labels)) if isinstance(run.codec, LabelledCodec) else None,
         **ids,
     )
-    classes = {"AutoConfig": PcformerConfig, wrapper.auto_class: wrapper}
-    config.update({"auto_map": {auto: f"{_MODULE}.{one.__name__}" for auto, one in classes.items()}})
+    classes = {"AutoConfig": "PcformerConfig", wrapper.auto_class: wrapper.__name__}
+    config.update({"auto_map": {auto: f"{_MODULE}.{name}" for auto, name in classes.items()}})
     (target.path / OWN_CODEC).mkdir()
     for path in list(target.path.glob("tokenizer.*")):
         path.rename(target.path / OWN_CODEC / path.name)

@@ -30,15 +30,15 @@ def classification(folder, labels):
 @pytest.mark.parametrize("name", ["predictive", "plain", "widened", "standardised"])
 def test_a_run_is_fine_tuned_as_what_it_is(runs, tmp_path, name):
     source, module = pcformer.load(runs[name], "cpu"), started(runs[name], tmp_path, {"seed": 1})
-    assert not module.new_parts
+    assert not module.state.new_parts
     assert module.task.codec.digest == source.codec.digest
     assert_same_logits(logits_of(module.model, some_ids()), logits_of(source.model, some_ids()))
 
 
 def test_a_plain_run_gains_error_paths_that_change_nothing_yet(runs, tmp_path):
     module = started(runs["plain"], tmp_path, {"model.kind": "predictive", "model.context": 8})
-    assert module.new_parts
-    assert all("error" in name for name in module.new_parts)
+    assert module.state.new_parts
+    assert all("error" in name for name in module.state.new_parts)
     source = pcformer.load(runs["plain"], "cpu")
     assert_same_logits(logits_of(module.model, some_ids(8)), logits_of(source.model, some_ids(8)))
 
@@ -57,7 +57,7 @@ def test_a_translator_starts_as_the_language_model(runs, tmp_path, name):
         (tmp_path / f"pairs.{language}").write_text(made_up_text(40, seed=language), encoding="utf-8")
     pairs = {"task": "translation", "data.train": str(tmp_path / "pairs"), "data.valid": str(tmp_path / "pairs")}
     module, data = pcformer.lightning_parts(config_from(runs[name], tmp_path, pairs | {"model.context": 16}))
-    assert all(part.startswith("encoder.") or ".cross_" in part for part in module.new_parts)
+    assert all(part.startswith("encoder.") or ".cross_" in part for part in module.state.new_parts)
     batch = data.step_batch(0).micro_batches[0]
     source = pcformer.load(runs[name], "cpu")
     assert_same_logits(module.model.eval().logits(batch), source.model.logits(batch))
@@ -65,13 +65,13 @@ def test_a_translator_starts_as_the_language_model(runs, tmp_path, name):
 
 def test_a_classifier_keeps_its_head_only_for_the_same_classes(runs, tmp_path):
     moods, head = classification(tmp_path, ["good", "bad"]), ["head.weight", "head.bias"]
-    assert started(runs["predictive"], tmp_path, moods).new_parts == head
+    assert started(runs["predictive"], tmp_path, moods).state.new_parts == head
     pcformer.fit(config_from(runs["predictive"], tmp_path, moods | {"train.steps": 2}))
     classifier = tmp_path / "run"
     again = started(classifier, tmp_path, moods | {"seed": 1}).model
     assert torch.equal(again.head.weight, pcformer.load(classifier, "cpu").model.head.weight)
-    assert started(classifier, tmp_path, classification(tmp_path, ["long", "short"])).new_parts == head
-    assert not started(classifier, tmp_path).new_parts
+    assert started(classifier, tmp_path, classification(tmp_path, ["long", "short"])).state.new_parts == head
+    assert not started(classifier, tmp_path).state.new_parts
 
 
 def test_a_published_model_becomes_a_classifier(gpt2, tmp_path):
@@ -93,5 +93,5 @@ def test_a_model_of_frames_keeps_the_scale_that_it_was_trained_on(runs, tmp_path
 
     pcformer.fit(config_from(runs["predictive"], tmp_path, recordings(1) | {"train.steps": 2}))
     source, module = pcformer.load(tmp_path / "run", "cpu"), started(tmp_path / "run", tmp_path, recordings(9))
-    assert not module.new_parts
+    assert not module.state.new_parts
     assert module.task.evaluate()["loss"] == pytest.approx(source.evaluate(tmp_path / "9.npy")["loss"])

@@ -94,7 +94,7 @@ def test_surprises_are_announced(gpt2, tmp_path, capsys):
 @pytest.mark.parametrize("kind", KINDS[1:])
 def test_a_twin_gets_as_many_new_parameters_as_the_predictive_model(gpt2, tmp_path, kind):
     def new_parameters(module):
-        return sum(module.model.get_parameter(name).numel() for name in module.new_parts)
+        return sum(module.model.get_parameter(name).numel() for name in module.state.new_parts)
 
     predictive, twin = started(gpt2, tmp_path), started(gpt2, tmp_path, {"model.kind": kind})
     published = count_parameters(AutoModelForCausalLM.from_pretrained(gpt2))
@@ -109,7 +109,7 @@ def test_new_parts_only_moves_every_new_part_and_nothing_else(llama, tmp_path, k
     pcformer.fit(config_from(llama, tmp_path, overrides))
     after = load_file(tmp_path / "run" / "model.safetensors")
     moved = {name for name, tensor in before.model.state_dict().items() if not tensor.equal(after[name])}
-    assert {name for name in moved if "drift" not in name} == set(before.new_parts)
+    assert {name for name in moved if "drift" not in name} == set(before.state.new_parts)
 
 
 def test_new_parts_only_is_refused_when_there_are_none(gpt2, tmp_path):
