@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from pcformer.config import DriftConfig, ModelConfig, PredictiveConfig, load_config
 
-KINDS = ["predictive", "plain", "shift", "observe"]
+KINDS = ["predictive", "plain", "shift", "observe", "strong"]
 CURRICULUM = {"curriculum.stages": [{"share": 0.5, "teacher_forcing": 0.9}, {"share": 0.5, "teacher_forcing": 0.7}]}
 
 
@@ -27,6 +27,7 @@ def randomise(module, seed=0):
 
 predictive_configs = st.builds(
     PredictiveConfig,
+    backbone=st.sampled_from(["plain", "strong"]),
     observation=st.sampled_from(["input", "embedding"]),
     error_width=st.sampled_from([None, 8]),
     entry=st.sampled_from(["ffn", "attention"]),

@@ -30,13 +30,15 @@ class DefenceConfig:
         checks.at_least(0, self, "model.defence.", "language")
 
 
-Kind = Literal["predictive", "plain", "shift", "observe"]
+Kind = Literal["predictive", "plain", "strong", "shift", "observe"]
 
 
 @dataclass(kw_only=True)
 class PredictiveConfig:
-    """The error path of each decoder layer. A plain model ignores these."""
+    """The error path of each decoder layer. A plain or strong model has none."""
 
+    backbone: Literal["plain", "strong"] = "plain"
+    """The Transformer to which the error path is added: that of the plain twin, or of the strong one."""
     observation: Literal["input", "embedding"] = "input"
     """What a layer predicts: its own input, or the embedding that entered the stack."""
     error_width: int | None = None
@@ -93,8 +95,9 @@ class ModelConfig:
     """The network."""
 
     kind: Kind = "predictive"
-    """The predictive model, or a twin with as many parameters: plain is an ordinary Transformer, shift takes the
-    previous observation as its prediction, and observe predicts zero."""
+    """The predictive model, or a twin with as many parameters: plain is an ordinary Transformer, strong is
+    one with KV shifting, a value residual and short convolutions, shift takes the previous observation as its
+    prediction, and observe predicts zero."""
     width: int = 96
     """The width of the residual stream."""
     layers: int = 3
@@ -201,6 +204,14 @@ class ModelConfig:
             self.predictive.horizon + self.predictive.window <= self.context,
             f"model.predictive.horizon and window reach past model.context {self.context}; lower them.",
         )
+
+    @property
+    def has_error_path(self) -> bool:
+        return self.kind not in ("plain", "strong")
+
+    @property
+    def is_strong(self) -> bool:
+        return (self.predictive.backbone if self.has_error_path else self.kind) == "strong"
 
     @property
     def head_width(self) -> int:

@@ -12,6 +12,7 @@ from pcformer.tasks import task_class
 _KINDS = {
     "predictive": "A predictive-coding Transformer",
     "plain": "An ordinary Transformer",
+    "strong": "A Transformer with KV shifting, a value residual and short convolutions",
     "shift": "A Transformer whose layers also see the change since the previous position",
     "observe": "A Transformer whose layers see their input a second time",
 }
@@ -64,7 +65,7 @@ def _last_name(hub_name_or_path: str | None) -> str | None:
 
 
 def _settings(config: Config, title: str, *prefixes: str) -> Table:
-    unused = ("model.predictive.", "model.drift.") if config.model.kind == "plain" else ()
+    unused = () if config.model.has_error_path else ("model.predictive.", "model.drift.")
     rows = [
         [key, setting_text(value)]
         for key, value in flatten(config).items()

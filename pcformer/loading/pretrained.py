@@ -95,7 +95,7 @@ def notices(source: Source, asked: Config, task: Task, new_parts: list[str]) -> 
 
 
 def _changes_error_path(before: ModelConfig, now: ModelConfig) -> bool:
-    return before.kind != "plain" and (before.kind, before.predictive) != (now.kind, now.predictive)
+    return before.has_error_path and (before.kind, before.predictive) != (now.kind, now.predictive)
 
 
 def _fitting_weights(source: Source, task: Task) -> Weights:

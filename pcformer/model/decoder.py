@@ -13,6 +13,7 @@ from pcformer.config import DriftConfig, ModelConfig
 from pcformer.config.reading import typed_layer_settings
 from pcformer.model.error_path import ErrorPath, ErrorTrace, FreeEnergy
 from pcformer.model.state import DecoderState, ForwardContext, LayerState, Source, real_positions
+from pcformer.model.strong import ShortConvolution, StrongAttention
 from pcformer.model.transformer import CrossAttention, FeedForward, Positions, SelfAttention, build_norm, full_precision
 
 
@@ -41,11 +42,12 @@ class PredictiveDecoderLayer(nn.Module):
         self.config = config = replace(config, layer=asdict(self.settings)) if asdict(self.settings) else config
         self.query = config.predictive.query if config.kind == "predictive" else "state"
         self.attention_norm = build_norm(config)
-        self.attention = SelfAttention(config)
-        self.error_path = None if config.kind == "plain" else self.error_path_class(config, index)
+        self.attention = StrongAttention(config, index) if config.is_strong else SelfAttention(config)
+        self.error_path = self.error_path_class(config, index) if config.has_error_path else None
         self.cross_norm = build_norm(config) if cross_attention and self.query != "prediction" else None
         self.cross_attention = CrossAttention(config) if cross_attention else None
         self.ffn_norm = build_norm(config)
+        self.ffn_convolution = ShortConvolution("FFN input", config.width) if config.is_strong else None
         self.ffn = FeedForward(config)
 
     def forward(
@@ -53,10 +55,18 @@ class PredictiveDecoderLayer(nn.Module):
     ) -> tuple[Tensor, ErrorTrace | None]:
         """(B, T, D) -> (B, T, D), and the errors. Without a span, x has no padding."""
         span = span or self._unpadded(x, state)
-        h, trace = self._attend_and_predict(x, span, state)
+        path, normed, trace = self.error_path, self.attention_norm(x), None
+        if path is not None and path.attention_gate is not None:  # With `entry: attention`, the error comes first.
+            trace = path(x, x, span, state)
+            normed = normed + path.widen(path.attention_gate * trace.signal)
+        h = x + self._dropout(self.attention(normed, span, state))
+        if path is not None and trace is None:
+            trace = path(x, h, span, state)
         if self.cross_attention is not None:
             h = h + self._dropout(self.cross_attention(self._source_query(h, trace), span, state))
         normed = self.ffn_norm(x if self.config.parallel_ffn else h)
+        if self.ffn_convolution is not None:
+            normed = self.ffn_convolution(normed, span, state)
         y = h + self._dropout(self.ffn(normed, None if trace is None else trace.signal))
         return (y if trace is None or trace.correction is None else y + trace.correction), trace
 
@@ -71,17 +81,6 @@ class PredictiveDecoderLayer(nn.Module):
         memories = {} if self.error_path is None else self.error_path.memories
         state.carried |= earlier.carried
         state.memories |= {name: kept for name, kept in earlier.memories.items() if memories[name].outlives_window}
-
-    def _attend_and_predict(
-        self, x: Tensor, span: ForwardContext, state: LayerState | None
-    ) -> tuple[Tensor, ErrorTrace | None]:
-        path, normed = self.error_path, self.attention_norm(x)
-        if path is not None and path.attention_gate is not None:
-            trace = path(x, x, span, state)
-            normed = normed + path.widen(path.attention_gate * trace.signal)
-            return x + self._dropout(self.attention(normed, span, state)), trace
-        h = x + self._dropout(self.attention(normed, span, state))
-        return h, None if path is None else path(x, h, span, state)
 
     def _source_query(self, h: Tensor, trace: ErrorTrace | None) -> Tensor:
         parts = [] if self.cross_norm is None else [self.cross_norm(h)]

@@ -36,6 +36,12 @@ class Rotation(NamedTuple):
     signed_sin: Tensor
 
 
+class FirstLayer:
+    """What the first layer leaves for the later ones. FSDP would copy a dict or a dataclass, but passes this on."""
+
+    values: Tensor | None = None
+
+
 @dataclass(frozen=True)
 class ForwardContext:
     """What the stack tells each layer about one pass. A layer receives it as `span`."""
@@ -56,6 +62,7 @@ class ForwardContext:
     """Which source each row reads; None if row i reads source i."""
     room: int = 0
     """The positions for which a new cache makes room."""
+    first_layer: FirstLayer = field(default_factory=FirstLayer)
 
     def scored(self, horizon: int) -> Tensor:
         """(B, T): the real positions for which a prediction was made `horizon` positions earlier."""

@@ -130,19 +130,25 @@ class SelfAttention(Attention):
             config.width, self.query_width + 2 * self.kv_width, config.bias or config.qkv_bias
         )
 
-    def project(self, x: Tensor, span: ForwardContext) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, x: Tensor, span: ForwardContext, state: LayerState | None) -> Tensor:
+        queries, keys, values = self.project(x, span, state)
+        if state is not None:
+            keys, values = state.caches["attention"].extend(keys, values, span)
+        return self.merge_heads(attend(queries, keys, values, span.attention_mask), x)
+
+    def project(self, x: Tensor, span: ForwardContext, state: LayerState | None = None) -> tuple[Tensor, ...]:
         queries, keys, values = self.query_key_value(x).split([self.query_width, self.kv_width, self.kv_width], -1)
+        return self.split_heads(queries, keys, values, span)
+
+    def split_heads(self, queries: Tensor, keys: Tensor, values: Tensor, span: ForwardContext) -> tuple[Tensor, ...]:
         return (
             self.heads(queries, self.query_norm, span.rotation),
             self.heads(keys, self.key_norm, span.rotation),
             self.heads(values),
         )
 
-    def forward(self, x: Tensor, span: ForwardContext, state: LayerState | None) -> Tensor:
-        queries, keys, values = self.project(x, span)
-        if state is not None:
-            keys, values = state.caches["attention"].extend(keys, values, span)
-        return self.output(attend(queries, keys, values, span.attention_mask).flatten(2))
+    def merge_heads(self, mixed: Tensor, x: Tensor) -> Tensor:
+        return self.output(mixed.flatten(2))
 
 
 class CrossAttention(Attention):
@@ -185,7 +191,7 @@ class FeedForward(nn.Module):
         hidden = added_units or min(inherited, config.own_ffn_width)
         pre_activations = 2 * hidden if self.activation == "swiglu" else hidden
         self.up = Linear(config.width, pre_activations, config.bias)
-        self.up_error = None if config.kind == "plain" else Linear(config.error_width, pre_activations, bias=False)
+        self.up_error = Linear(config.error_width, pre_activations, bias=False) if config.has_error_path else None
         self.down = Linear(hidden, config.width, config.bias and not added_units)
         missing = 0 if added_units else config.own_ffn_width - hidden
         self.added = FeedForward(config, missing) if missing else None

@@ -37,12 +37,12 @@ def unused_by_task(config: Config, reads: tuple[str, ...]) -> Unused:
 
 def unused_by_model(config: Config, keeps_standardiser: bool) -> Unused:
     model, predictive, drift = config.model, config.model.predictive, config.model.drift
-    if model.kind == "plain":
+    if not model.has_error_path:
         # A twin is still sized against the predictive layer that these describe.
-        sizing = "error_width", "entry", "query", "window", "memory", "precision", "working_memory"
+        sizing = "backbone", "error_width", "entry", "query", "window", "memory", "precision", "working_memory"
         kept = (*sizing * (model.ffn_width is None), *["standardise"] * keeps_standardiser)
         idle = (f"model.predictive.{name}" for name in vars(predictive) if name not in kept)
-        yield (*idle, "model.drift.", *_FREE_ENERGY), "a plain model has no prediction error"
+        yield (*idle, "model.drift.", *_FREE_ENERGY), f"a {model.kind} model has no prediction error"
     elif model.kind != "predictive":
         yield (*_FREE_ENERGY, *_OF_THE_PREDICTOR * bool(model.ffn_width)), f"a {model.kind} twin has no predictor"
     if predictive.memory != "average":

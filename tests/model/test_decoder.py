@@ -158,7 +158,7 @@ def test_the_encoder_ignores_padding_and_looks_both_ways(config):
     assert not together[0, 0].allclose(encoder(x[:1, :4], torch.tensor([4])).states[0, 0])
 
 
-@pytest.mark.parametrize("kind", ["plain", "shift", "observe"])
+@pytest.mark.parametrize("kind", ["plain", "shift", "observe", "strong"])
 @pytest.mark.parametrize("cross", [False, True])
 @pytest.mark.parametrize("activation", ["gelu", "swiglu"])
 def test_twins_match_the_predictive_parameter_count(kind, cross, activation):

@@ -141,7 +141,7 @@ def _horizon(outcome: Outcome, model: Row) -> Row:
     """The horizon is the last gap before accuracy first falls below SOLVED. Memory fades over 1 / (1 - alpha)."""
     config, gaps = outcome.candidate.config.model, model["sets"]["gap"]
     held = takewhile(lambda point: point[1] >= SOLVED, zip(gaps["at"], gaps["curve"], strict=True))
-    has_memory = config.kind != "plain" and config.predictive.memory == "average"
+    has_memory = config.has_error_path and config.predictive.memory == "average"
     return {
         "label": "diagnostic",
         **{key: model[key] for key in ("task", "variant", *SHAPE)},
