@@ -82,9 +82,11 @@ class Sampling:
         if self.top_k is not None and self.top_k < logits.shape[-1]:
             logits = logits.masked_fill(logits < logits.topk(self.top_k).values[:, -1:], -math.inf)
         if self.top_p < 1:
-            ranked, order = logits.softmax(-1).sort(descending=True)
+            # Tokens below this floor hold less than 1 - top_p between them, and sorting them would take milliseconds.
+            shares, floor = logits.softmax(-1), (1 - self.top_p) / (2 * logits.shape[-1])
+            ranked, order = shares.topk(int((shares >= floor).sum(-1).max()))
             beyond = ranked.cumsum(-1) - ranked >= max(self.top_p, torch.finfo(ranked.dtype).tiny)
-            logits = logits.masked_fill(beyond.scatter(-1, order, beyond), -math.inf)
+            logits = logits.masked_fill(torch.ones_like(shares, dtype=torch.bool).scatter(-1, order, beyond), -math.inf)
         return draw(logits, generator)
 
 
