@@ -16,7 +16,7 @@ from pcformer.config.data import DataConfig
 from pcformer.console import say
 from pcformer.data.batches import Batch, LazyBatches, pad_rows, shuffled, sorted_batches
 from pcformer.data.cache import digest_of
-from pcformer.data.classes import class_names, class_numbers, find_classes, is_unlabelled, label_key, with_classes  # noqa: F401
+from pcformer.data.classes import class_numbers, find_classes, is_unlabelled, with_classes
 from pcformer.data.holdout import held_out
 from pcformer.data.labelled import Example, join_pair, read_examples, text_columns
 from pcformer.data.module import Split, TaskData

@@ -168,6 +168,7 @@ def test_the_corpus_encoding_applies_neither_to_standard_input_nor_to_hypotheses
     (tmp_path / "t.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in [("en", "de"), *pairs]), encoding="cp1252")
     (tmp_path / "out.txt").write_text("".join(f"{target}\n" for _, target in pairs), encoding="utf-8")
     monkeypatch.setattr(task, "config", override(task.config, {"data.encoding": "cp1252"}))
+    monkeypatch.setattr(task, "input_encoding", "cp1252")
     assert task.evaluate(tmp_path / "t.tsv", hypotheses=tmp_path / "out.txt")["bleu"] == pytest.approx(100)
 
     monkeypatch.setattr("pcformer.cli.command.OpensRun.load_run", lambda *_: task)
