@@ -13,6 +13,7 @@ import torch
 
 from pcformer.config import Config, expand_home, load_config
 from pcformer.config.paths import WITHHELD
+from pcformer.data.cache import digest_of_files
 from pcformer.data.tokenizer import JSON_FILE, MODEL_FILE, JsonTokenizer, warn_if_lossy
 from pcformer.errors import UserError, in_one_line, require
 from pcformer.loading.families import FAMILIES
@@ -40,6 +41,11 @@ class Checkpoint:
             self.folder = _cached_snapshot(name) or _snapshot(name, None, [CONFIG_FILE])
         self.revision = None if self.is_local else self.folder.name
         self.their_config = self._read_config()
+
+    @property
+    def digest(self) -> str:
+        """The hub's commit, or a hash of the folder's files."""
+        return self.revision or digest_of_files(path for path in sorted(self.folder.iterdir()) if path.is_file())
 
     def their_tokenizer(self) -> Any:
         from transformers import AutoTokenizer

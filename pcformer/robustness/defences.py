@@ -12,7 +12,7 @@ from pcformer.data.cache import digest_of
 from pcformer.data.typos import Speller
 from pcformer.errors import require
 from pcformer.robustness.options import Options
-from pcformer.robustness.reading import PredictiveReader, Prior
+from pcformer.robustness.reading import Lexicon, PredictiveReader, Prior
 from pcformer.robustness.resources import neighbours_of
 from pcformer.robustness.words import WORD, Edit, Words
 from pcformer.tasks.victim import Case, Memo, Outcome, VictimModel, WhiteBoxVictim
@@ -161,9 +161,10 @@ class Defences:
         return Reading(model, self.readers[name]) if name else model
 
     def _reader(self, name: str) -> PredictiveReader:
-        prior = Prior(self.options.prior, self.device, self.layers) if name == "reading" else None
-        return PredictiveReader(self.texts, prior, self.options.precision, self._neighbours)
+        prior = Prior(self.options.prior, self._lexicon, self.device, self.layers) if name == "reading" else None
+        return PredictiveReader(self._lexicon, prior, self.options.precision)
 
     @cached_property
-    def _neighbours(self) -> Any:
-        return neighbours_of(self.options) if self.options.vectors or self.options.neighbours else None
+    def _lexicon(self) -> Lexicon:
+        options = self.options
+        return Lexicon(self.texts, neighbours_of(options) if options.vectors or options.neighbours else None)

@@ -61,7 +61,7 @@ def _text_signals(victim: VictimModel, outcomes: Sequence[Outcome], readers: Map
         if not isinstance(reader, PredictiveReader):
             continue
         read, signals[f"error of {name}"] = zip(*reader.read(texts), strict=True)
-        signals["word frequency"] = list(map(reader.rarity, texts))
+        signals["word frequency"] = list(map(reader.lexicon.rarity, texts))
         if reader.prior:
             signals["perplexity"] = reader.prior.surprisals(texts)
         if isinstance(victim, ClassifierVictim):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pcformer.console import say
 from pcformer.data.batches import Batch
-from pcformer.data.cache import digest_of, digest_of_files
+from pcformer.data.cache import digest_of
 from pcformer.data.classes import label_key
 from pcformer.data.tokenizer import JsonTokenizer
 from pcformer.errors import require
@@ -68,8 +68,7 @@ class PublishedClassifier(WhiteBoxClassifier):
         self.parameters = model.num_parameters(exclude_embeddings=True)
         self.tokenizer = JsonTokenizer(theirs.backend_tokenizer.to_str(), theirs.all_special_ids[0])
         self.special = torch.tensor([id_ for id_ in theirs.all_special_ids if id_ != theirs.unk_token_id])
-        files = [path for path in sorted(self.hub.checkpoint.folder.iterdir()) if path.suffix in _MODEL_FILES]
-        self.digest = self.hub.checkpoint.revision or digest_of_files(files)
+        self.digest = self.hub.checkpoint.digest
 
     @property
     def white_box(self) -> WhiteBoxVictim | None:
@@ -106,9 +105,6 @@ class PublishedClassifier(WhiteBoxClassifier):
         tokens = zip(encoding.ids, encoding.offsets, encoding.sequence_ids, strict=True)
         ends = [end + second * (side or 0) for id_, (_, end), side in tokens if id_ not in self.special]
         return [text[start:end] for start, end in pairwise([0, *ends])]
-
-
-_MODEL_FILES = ".safetensors", ".bin", ".json", ".txt", ".model"
 
 
 def _inputs(texts: Sequence[str], paired: bool) -> list[Any]:

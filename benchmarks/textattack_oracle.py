@@ -1,0 +1,157 @@
+"""Our five recipes against TextAttack's, on the same victim, sentences and resources. See docs/robustness.md.
+
+TextAttack is no dependency. In an environment of its own, with `pip install textattack -e ".[attacks]"`:
+
+    python -m benchmarks.textattack_oracle VICTIM RESULTS [RECIPE ...] --limit 200 --similarity 0
+
+Both sides may change 30% of the words, take 8 candidates from the same lists and models, and spare the same function
+words. Times are of the processor, without loading. A recipe that RESULTS already has is not run again.
+"""
+
+import argparse
+import json
+import random
+import time
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import textattack
+import torch
+from textattack import transformations as swaps
+from textattack.constraints import grammaticality, overlap, pre_transformation
+from textattack.constraints.semantics.sentence_encoders import SentenceEncoder
+from textattack.search_methods import GreedyWordSwapWIR
+
+from benchmarks.defences import DATA, NEIGHBOURS
+from benchmarks.robustness import rows
+from pcformer.experiments.statistics import paired_t
+from pcformer.report.table import Table
+from pcformer.robustness import Options
+from pcformer.robustness.lineup import find_victims
+from pcformer.robustness.options import ENCODER, MASKED_MODEL, RECIPES
+from pcformer.robustness.protocol import ATTACKS
+from pcformer.robustness.resources import SentenceEncoder as OurEncoder
+from pcformer.robustness.words import FUNCTION_WORDS
+from pcformer.runs.files import read_json, write_json
+from pcformer.tasks.victim import Case
+
+CANDIDATES, SHARE = 8, 0.3
+LONGEST_SENTENCE = 64
+"""In tokens. TextAttack pads the masked model's input to 512 by default, which would flatter our speed."""
+
+
+class Wrapper(textattack.models.wrappers.ModelWrapper):
+    """The victim as we run it, but without our cache: TextAttack has its own."""
+
+    def __init__(self, victim: Any) -> None:
+        self.model = victim
+
+    def __call__(self, texts: list[str]) -> np.ndarray:
+        return torch.from_numpy(self.model.compute_logits(list(texts))).softmax(-1).numpy()
+
+
+class Neighbours(textattack.shared.AbstractWordEmbedding):
+    """The list in the place of the vectors. A word is its own index."""
+
+    def __init__(self) -> None:
+        self.listed = json.loads(NEIGHBOURS.read_text())
+
+    def nearest_neighbours(self, index: str, topn: int) -> list[str]:
+        return self.listed[index][:topn]
+
+    def word2index(self, word: str) -> str:
+        return word
+
+    index2word = word2index
+    __getitem__ = get_mse_dist = get_cos_sim = None
+
+
+class MiniLM(SentenceEncoder):
+    def __init__(self, threshold: float) -> None:
+        super().__init__(threshold=threshold, metric="cosine")
+        self.encoder = OurEncoder(ENCODER, "")
+
+    def encode(self, sentences: list[str]) -> torch.Tensor:
+        distinct = list(dict.fromkeys(sentences))
+        meanings = dict(zip(distinct, self.encoder.map(lambda states: states.mean(0), distinct), strict=True))
+        return torch.stack([meanings[sentence] for sentence in sentences])
+
+
+def their_attack(name: str, victim: Any, similarity: float) -> textattack.Attack:
+    """TextAttack's recipe, with our stand-ins for the resources that it would download."""
+    wrapper, inner = Wrapper(victim), {"skip_first_char": True, "skip_last_char": True}
+    constraints = [pre_transformation.RepeatModification(), pre_transformation.StopwordModification(FUNCTION_WORDS)]
+    constraints.append(overlap.MaxWordsPerturbed(max_percent=SHARE))
+    if name == "textfooler":
+        swap, order = swaps.WordSwapEmbedding(CANDIDATES, Neighbours()), "delete"
+        constraints.append(grammaticality.PartOfSpeech(allow_verb_noun_swap=True))
+    elif name == "pwws":
+        swap, order = swaps.WordSwapWordNet(), "weighted-saliency"
+    elif name == "bertattack":
+        model = {"masked_language_model": MASKED_MODEL, "max_length": LONGEST_SENTENCE}
+        swap, order = swaps.WordSwapMaskedLM("bert-attack", max_candidates=CANDIDATES, **model), "unk"
+    elif name == "textbugger":
+        bugs = [
+            swaps.WordSwapRandomCharacterInsertion(letters_to_insert=" ", **inner),
+            swaps.WordSwapRandomCharacterDeletion(**inner),
+            swaps.WordSwapNeighboringCharacterSwap(**inner),
+            swaps.WordSwapHomoglyphSwap(),
+            swaps.WordSwapEmbedding(5, Neighbours()),
+        ]
+        swap, order = swaps.CompositeTransformation(bugs), "delete"
+    else:
+        swap, order = textattack.attack_recipes.DeepWordBugGao2018.build(wrapper).transformation, "unk"
+    constraints += [MiniLM(similarity)] if similarity else []
+    goal = textattack.goal_functions.UntargetedClassification(wrapper)
+    return textattack.Attack(goal, constraints, swap, GreedyWordSwapWIR(order))
+
+
+def compare(name: str, source: str, limit: int, similarity: float) -> dict[str, Any]:
+    [spec] = find_victims([source])
+    victim = spec.load("cpu", [], {})
+    victim.labels = ["0", "1"]
+    cases = [Case(*row) for row in random.Random(0).sample(rows(DATA / "sst2/dev.tsv"), limit)]
+    cases = [case for case, score in zip(cases, victim.scores(cases), strict=True) if score > 0]
+    candidates = CANDIDATES if name in ("textfooler", "bertattack") else 50
+    options = Options(protocol="textdefender", neighbours=NEIGHBOURS, candidates=candidates, similarity=similarity)
+    ours, theirs = ATTACKS[name](options), their_attack(name, victim, similarity)
+    # What either side loads on first use is no part of its speed.
+    warm_up = Case("a fine and warm story", "1")
+    ours.run(victim, [warm_up], [SHARE]), theirs.attack(warm_up.text, 1)
+    textattack.shared.utils.set_seed(0)
+
+    start = time.process_time()
+    [outcomes] = ours.run(victim, cases, [SHARE])
+    middle = time.process_time()
+    results = [theirs.attack(case.text, int(case.answer)) for case in cases]
+    end = time.process_time()
+
+    our_hits = [1 - outcome.quality for outcome in outcomes]
+    their_hits = [float(isinstance(one, textattack.attack_results.SuccessfulAttackResult)) for one in results]
+    gap = paired_t(our_hits, their_hits)
+    return {
+        "recipe": name,
+        "similarity": similarity,
+        "attacked": len(cases),
+        "success": {"ours": fmean(our_hits), "theirs": fmean(their_hits), "low": gap.low, "high": gap.high},
+        "queries": {"ours": fmean(one.queries for one in outcomes), "theirs": fmean(one.num_queries for one in results)},
+        "seconds": {"ours": middle - start, "theirs": end - middle, "ratio": (end - middle) / (middle - start)},
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("victim", help="a run folder or a published classifier, for SST-2")
+    parser.add_argument("results", type=Path)
+    parser.add_argument("recipes", nargs="*", default=RECIPES)
+    parser.add_argument("--limit", type=int, default=200, help="the number of sentences")
+    parser.add_argument("--similarity", type=float, default=0.0)
+    args = parser.parse_args()
+    for recipe in args.recipes:
+        path = args.results / f"{Path(args.victim).name}-{recipe}-{args.limit}-{args.similarity:g}.json"
+        if not path.exists():
+            write_json(path, compare(recipe, args.victim, args.limit, args.similarity))
+    found = [{"file": path.stem} | read_json(path) for path in sorted(args.results.glob("*.json"))]
+    Table.of_records(found, title="success.low and success.high bound ours less theirs").show()
