@@ -136,7 +136,10 @@ def compare(name: str, source: str, limit: int, similarity: float) -> dict[str, 
         "similarity": similarity,
         "attacked": len(cases),
         "success": {"ours": fmean(our_hits), "theirs": fmean(their_hits), "low": gap.low, "high": gap.high},
-        "queries": {"ours": fmean(one.queries for one in outcomes), "theirs": fmean(one.num_queries for one in results)},
+        "queries": {
+            "ours": fmean(one.queries for one in outcomes),
+            "theirs": fmean(one.num_queries for one in results),
+        },
         "seconds": {"ours": middle - start, "theirs": end - middle, "ratio": (end - middle) / (middle - start)},
     }
 
