@@ -30,7 +30,7 @@ from pcformer.errors import require
 from pcformer.model.vocabulary import IGNORE
 
 FEWEST_DOCUMENTS = 16
-PASS_ROWS = 32
+PASS_ROWS, PASS_TOKENS = 32, 4096
 UNITS_PER_ENCODING = 4096
 
 _REST_OF_WORD = re.compile(r"\S{0,40}")
@@ -50,6 +50,7 @@ class Rows:
     sizes: np.ndarray
     """Anything that orders the rows by length."""
     batch: Callable[[np.ndarray], Batch]
+    at_once: int = PASS_ROWS
 
     def sample(self, count: int, rng: np.random.Generator, batches: int) -> Iterator[Batch]:
         """Independent batches. The expected mean loss of each is the mean loss over units."""
@@ -57,7 +58,7 @@ class Rows:
 
     def each_once(self) -> Iterator[tuple[Batch, Tensor]]:
         order = np.argsort(self.sizes, kind="stable")
-        for rows in np.split(order, range(PASS_ROWS, len(order), PASS_ROWS)):
+        for rows in np.split(order, range(self.at_once, len(order), self.at_once)):
             yield self.batch(rows), torch.from_numpy(self.weights[rows])
 
 
@@ -224,7 +225,10 @@ class Passages(Units):
             targets, _ = pad_rows((windows[row][1:] for row in rows), IGNORE)
             return Batch(inputs, targets, lengths).to(task.device)
 
-        return Rows(np.array(shares) / len(units), np.array([len(window) for window in windows]), batch)
+        sizes = np.array([len(window) for window in windows])
+        # A pass holds every logit and attention weight of its rows.
+        at_once = min(PASS_ROWS, max(1, PASS_TOKENS // sizes.max()))
+        return Rows(np.array(shares) / len(units), sizes, batch, at_once)
 
     def _read(self, split: Split, kind: str, block_size: int, classes: Sequence[str]) -> list[Unit]:
         files, data = TextCorpus(self.data).files(split), reading_config(self.data, split)
