@@ -161,6 +161,12 @@ class OpensRun(TakesLayer, OnDevice):
         return pcformer.load(self.run, self.device, self.layer, self.overrides)
 
 
+@dataclass(kw_only=True)
+class Decodes(OpensRun):
+    int8: bool = False
+    """round the weights to int8, which decodes a few rows faster on a processor"""
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, command: type[Command]) -> None:
         super().__init__(

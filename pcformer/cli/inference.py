@@ -10,7 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
 
-from pcformer.cli.command import Measures, OpensRun, flag
+from pcformer.cli.command import Decodes, Measures, OpensRun, flag
 from pcformer.cli.memory import Remembers
 from pcformer.config import expand_home, load_config
 from pcformer.config.paths import WITHHELD
@@ -36,7 +36,7 @@ def _periods(text: str) -> list[int | None]:
 
 
 @dataclass
-class Evaluate(Remembers, Measures):
+class Evaluate(Remembers, Decodes, Measures):
     """Measure a run on validation, test or new data."""
 
     settings = *OpensRun.settings, "model.carry", "data."
@@ -73,12 +73,13 @@ class Evaluate(Remembers, Measures):
         self._check_memory_options()
         options = {name: value for name in _OPTIONS_OF_SOME_TASKS if (value := getattr(self, name)) is not None}
         if self.hypotheses is not None:
+            require(not self.int8, "--int8 does not apply to ready translations; leave it out.")
             for name in options:
                 require(name == "hypotheses", f"--{name} does not apply to ready translations; leave it out.")
         if self.run is None:
             self._score_without_model()
             return
-        task = self.load_run()
+        task = self.load_run().pack(int8=True) if self.int8 else self.load_run()
         for name in options:
             taken = name in signature(task.evaluate).parameters or (name == "rollout" and hasattr(task, name))
             require(taken, f"--{name} does not apply to a {task.config.task} run.")
@@ -129,7 +130,7 @@ class Evaluate(Remembers, Measures):
 
 
 @dataclass(kw_only=True)
-class Generate(Remembers):
+class Generate(Remembers, Decodes):
     """Continue a prompt."""
 
     prompt: str = ""
@@ -149,7 +150,7 @@ class Generate(Remembers):
         from pcformer.decoding.sampling import Sampling
 
         sampling = Sampling(self.temperature, self.top_k, self.top_p, self.seed)
-        task = self.load_run("generate")
+        task = self.load_run("generate").pack(self.int8)
         with self.opened_memory(task) as memory:
             pieces = task.generate_stream(self.prompt, self.max_tokens, sampling, **memory)
             for piece in chain([self.prompt], pieces, ["\n"]):
@@ -176,7 +177,7 @@ class _AnswersLines(OpensRun):
 
 
 @dataclass(kw_only=True)
-class Translate(_AnswersLines):
+class Translate(_AnswersLines, Decodes):
     """Translate a file, line by line."""
 
     beam: int = 4
@@ -191,7 +192,7 @@ class Translate(_AnswersLines):
     def execute(self) -> None:
         from pcformer.decoding.beam import Search
 
-        search, task = Search(self.beam, self.length_penalty), self.load_run("translate")
+        search, task = Search(self.beam, self.length_penalty), self.load_run("translate").pack(self.int8)
         read = partial(read_sources, config=task.config.data, encoding=task.input_encoding)
         for chunk in self.chunks(read, _CHUNK_SENTENCES, "sentence"):
             lines = task.translate(chunk, search.beam, search.length_penalty, self.max_tokens, self.whole_lines)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pcformer.cli.command import OpensRun, flag
+from pcformer.cli.command import Decodes, OpensRun, flag
 from pcformer.console import console, printable, say, warn
 from pcformer.data.readers.lines import decode_lines
 from pcformer.errors import require
@@ -44,7 +44,7 @@ class Remembers(OpensRun):
 
 
 @dataclass(kw_only=True)
-class Chat(Remembers):
+class Chat(Remembers, Decodes):
     """Talk with a model that has a chat template."""
 
     system: str | None = None
@@ -61,7 +61,7 @@ class Chat(Remembers):
     """the same seed gives the same replies"""
 
     def execute(self) -> None:
-        task = self.load_run("chat")
+        task = self.load_run("chat").pack(self.int8)
         with self.opened_memory(task) as memory:
             chat = task.chat(
                 self.system, self.max_tokens, self.temperature, self.top_k, self.top_p, self.seed, **memory

@@ -42,6 +42,14 @@ def test_evaluate_gives_the_figures_of_the_summary(run, output):
     assert json.loads(output("evaluate", run.path, "--json")) == run.read_summary()["valid"]
 
 
+def test_int8_changes_the_loss_a_little(run, output, monkeypatch):
+    monkeypatch.setattr("pcformer.model.packing.LEAST_INT8_WEIGHTS", 1)
+    change = json.loads(output("evaluate", run.path, "--json", "--int8"))["loss"] - run.read_summary()["valid"]["loss"]
+    assert 0 < abs(change) < 0.01
+    greedy = "generate", run.path, "--temperature", 0, "--max_tokens", 3
+    assert output(*greedy, "--int8") == output(*greedy)
+
+
 def test_drift_control_uses_the_validation_level_stored_with_the_weights(run, output):
     valid, paths = run.read_summary()["valid"], pcformer.load(run.path).model.decoder.error_paths
     assert [path.drift.reference.item() for path in paths] == pytest.approx(
