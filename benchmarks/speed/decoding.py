@@ -1,83 +1,149 @@
-"""Decoding speed, with random weights and a fixed number of new tokens, so that all sides do the same work."""
+"""Decoding speed, for a fixed number of new tokens, so that all sides do the same work. We never compile."""
 
+from collections.abc import Iterator
 from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
 
 import torch
 
+import pcformer
+from benchmarks.speed.engines import ctranslate2_generation, llama_cpp_generation
 from benchmarks.speed.harness import Contender, Turns
-from benchmarks.speed.shapes import DEVICE, OURS, PEERS, Shape, peer_model
+from benchmarks.speed.shapes import DEVICE, MODES, OURS, PEERS, PRECISIONS, Shape, peer_model
 from pcformer import PredictiveDecoderLayer
+from pcformer.config import override
 from pcformer.decoding.beam import Search, beam_search
 from pcformer.decoding.sampling import Sampling, generate_ids
 from pcformer.model import Encoder
+from pcformer.model.decoder import start_at_zero
+from pcformer.model.packing import pack_for_decoding
 from pcformer.tasks.model import TokenModel
 
+PUBLISHED = "distilbert/distilgpt2"
 PROMPT_TOKENS = 16
-NEW_TOKENS = 128
+NEW_TOKENS = 64
 SENTENCES = 32
 SENTENCE_TOKENS = 32
 BEAM = 4
 DECODERS = "as gpt2", "predictive"
+_DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
+
+Entries = Iterator[tuple[str, Contender]]
 
 
-def generation_contenders(shape: Shape, rows: int, compiled: bool) -> dict[str, Contender]:
-    peers: dict[str, Contender] = {peer: partial(_peer_generation, peer, shape, rows, compiled) for peer in PEERS}
-    return peers | {f"pcformer {name}": partial(_our_generation, name, shape, rows, compiled) for name in DECODERS}
+def published_generation() -> Entries:
+    """At batch 1, with weights that do not fit in the cache."""
+    for mode, precision in product(MODES, PRECISIONS):
+        yield f"transformers, {mode}, {precision}", partial(_published_peer, mode == "compiled", precision)
+    yield "pcformer plain, float32", partial(_our_published, "plain", False)
+    yield "pcformer predictive, float32", partial(_our_published, "predictive", False)
 
 
-def beam_contenders(shape: Shape, compiled: bool) -> dict[str, Contender]:
-    peers: dict[str, Contender] = {"transformers marian": partial(_peer_beam_search, shape, compiled)}
-    return peers | {f"pcformer {name}": partial(_our_beam_search, name, shape, compiled) for name in DECODERS}
+def against_engines(precision: str, scratch: Path) -> Entries:
+    task = PUBLISHED, precision, _prompts(1, 2**15)[0].tolist(), NEW_TOKENS, scratch
+    yield f"CTranslate2, {precision}", partial(ctranslate2_generation, *task)
+    yield f"llama.cpp, {precision}", partial(llama_cpp_generation, *task)
+    yield f"pcformer plain, {precision}", partial(_our_published, "plain", precision == "int8")
 
 
-def _random_ids(shape: Shape, rows: int, length: int) -> torch.Tensor:
-    return torch.randint(3, shape.vocab_size, (rows, length), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+def small_generation(shape: Shape, rows: int) -> Entries:
+    """With random weights."""
+    for peer, mode, precision in product(PEERS, MODES, PRECISIONS):
+        yield f"{peer}, {mode}, {precision}", partial(_small_peer, peer, shape, rows, mode == "compiled", precision)
+    for name in DECODERS:
+        yield f"pcformer {name}", partial(_our_small, name, shape, rows)
 
 
-def _our_generation(name: str, shape: Shape, rows: int, compiled: bool, turns: Turns) -> None:
+def beam_contenders(shape: Shape) -> Entries:
+    for mode, precision in product(MODES, PRECISIONS):
+        yield f"transformers, {mode}, {precision}", partial(_peer_beam_search, shape, mode == "compiled", precision)
+    for name in DECODERS:
+        yield f"pcformer {name}", partial(_our_beam_search, name, shape)
+
+
+def _prompts(rows: int, vocab_size: int, length: int = PROMPT_TOKENS) -> torch.Tensor:
+    return torch.randint(3, vocab_size, (rows, length), generator=torch.Generator().manual_seed(0))
+
+
+def _our_published(kind: str, int8: bool, turns: Turns) -> None:
+    task = pcformer.load(PUBLISHED)
+    model = task.model
+    if kind == "predictive":  # As at the start of fine-tuning: the new parts cost what they will, and change nothing.
+        config = override(task.config, {"model.kind": kind})
+        model = TokenModel(config, task.codec.vocab_size, PredictiveDecoderLayer).to(DEVICE).eval()
+        start_at_zero(model, model.load_state_dict(task.model.state_dict(), strict=False).missing_keys)
+    del task
+    _our_generation(model, _prompts(1, 2**15), int8, turns)
+
+
+def _our_small(name: str, shape: Shape, rows: int, turns: Turns) -> None:
     model = TokenModel(shape.config(OURS[name]), shape.vocab_size, PredictiveDecoderLayer).to(DEVICE).eval()
-    prompts = _random_ids(shape, rows, PROMPT_TOKENS).tolist()
-    if compiled:
-        model.decoder.compile()
+    _our_generation(model, _prompts(rows, shape.vocab_size), False, turns)
+
+
+def _our_generation(model: TokenModel, prompts: torch.Tensor, int8: bool, turns: Turns) -> None:
+    pack_for_decoding(model, int8)  # As the commands do.
     for _ in turns:
-        generate_ids(model.decoder, model.vocabulary, prompts, NEW_TOKENS, Sampling(temperature=0))
+        generate_ids(model.decoder, model.vocabulary, prompts.tolist(), NEW_TOKENS, Sampling(temperature=0))
+
+
+def _published_peer(compiled: bool, precision: str, turns: Turns) -> None:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForCausalLM.from_pretrained(PUBLISHED)
+    model.generation_config.eos_token_id = None
+    _generate(_ready(model, compiled, precision), _prompts(1, 2**15), NEW_TOKENS, compiled, turns)
 
 
 @torch.no_grad()
-def _peer_generation(peer: str, shape: Shape, rows: int, compiled: bool, turns: Turns) -> None:
-    model, prompts = peer_model(peer, shape).eval(), _random_ids(shape, rows, PROMPT_TOKENS)
+def _small_peer(peer: str, shape: Shape, rows: int, compiled: bool, precision: str, turns: Turns) -> None:
+    model, prompts = _ready(peer_model(peer, shape), compiled, precision), _prompts(rows, shape.vocab_size)
+    if peer != "litgpt":
+        return _generate(model, prompts, NEW_TOKENS, compiled, turns)
+    from litgpt.generate.base import batched_generate_fn
+
+    model.set_kv_cache(rows, device=DEVICE, dtype=_DTYPES[precision])
+    options = {"sample_args": {"temperature": 0.0, "top_p": 0.0}, "include_prompt": False, "include_eos": False}
+    for _ in turns:
+        list(batched_generate_fn(model, prompts.to(DEVICE), PROMPT_TOKENS + NEW_TOKENS, **options))
+    return None
+
+
+def _ready(model: Any, compiled: bool, precision: str) -> Any:
+    model = model.to(DEVICE, _DTYPES[precision]).eval()
     if compiled:
         model.compile()
-    if peer == "litgpt":
-        from litgpt.generate.base import batched_generate_fn
-
-        model.set_kv_cache(rows, device=DEVICE)
-        options = {"sample_args": {"temperature": 0.0, "top_p": 0.0}, "include_prompt": False, "include_eos": False}
-        for _ in turns:
-            list(batched_generate_fn(model, prompts, PROMPT_TOKENS + NEW_TOKENS, **options))
-    for _ in turns:
-        cache = "static" if compiled else None
-        model.generate(prompts, max_new_tokens=NEW_TOKENS, do_sample=False, cache_implementation=cache)
+    return model
 
 
 @torch.inference_mode()
-def _our_beam_search(name: str, shape: Shape, compiled: bool, turns: Turns) -> None:
+def _generate(model: Any, ids: torch.Tensor, tokens: int, compiled: bool, turns: Turns, beams: int = 1) -> None:
+    options = {"num_beams": beams, "do_sample": False, "cache_implementation": "static" if compiled else None}
+    for _ in turns:
+        model.generate(ids.to(DEVICE), max_new_tokens=tokens, **options)
+
+
+def _our_beam_search(name: str, shape: Shape, turns: Turns) -> None:
     # Untrained and tied, a model would repeat its first input, the boundary, and so end at once.
     config = shape.config(OURS[name] | {"model.tie_embeddings": False})
     model = TokenModel(config, shape.vocab_size, PredictiveDecoderLayer, cross_attention=True).to(DEVICE).eval()
-    model.vocabulary.output_weight[0] = 0  # An average logit keeps the boundary out of the beam.
-    encoder, sources = Encoder(config.model).to(DEVICE).eval(), _random_ids(shape, SENTENCES, SENTENCE_TOKENS)
+    model.vocabulary.output_weight.data[0] = 0  # An average logit keeps the boundary out of the beam.
+    pack_for_decoding(model)
+    encoder = Encoder(config.model).to(DEVICE).eval()
+    sources = _prompts(SENTENCES, shape.vocab_size, SENTENCE_TOKENS).to(DEVICE)
     lengths = torch.full_like(sources[:, 0], SENTENCE_TOKENS)
-    if compiled:
-        model.decoder.compile()
     for _ in turns:
-        source = encoder(model.vocabulary.embedding(sources), lengths)
+        with torch.inference_mode():
+            source = encoder(model.vocabulary.embedding(sources), lengths)
         outputs = beam_search(model.decoder, model.vocabulary, source, lengths, 0, Search(BEAM))
         assert min(map(len, outputs)) == SENTENCE_TOKENS, "A sentence ended early, which would flatter us."
 
 
-@torch.inference_mode()
-def _peer_beam_search(shape: Shape, compiled: bool, turns: Turns) -> None:
+def _peer_beam_search(shape: Shape, compiled: bool, precision: str, turns: Turns) -> None:
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -85,12 +151,5 @@ def _peer_beam_search(shape: Shape, compiled: bool, turns: Turns) -> None:
     stacks = {f"{side}_{name}": value for side in ("encoder", "decoder") for name, value in stack.items()}
     ids = {"pad_token_id": 1, "decoder_start_token_id": 2, "forced_eos_token_id": None}
     config = transformers.MarianConfig(vocab_size=shape.vocab_size, d_model=shape.width, **stacks, **ids)
-    model, sources = (
-        transformers.MarianMTModel(config).to(DEVICE).eval(),
-        _random_ids(shape, SENTENCES, SENTENCE_TOKENS),
-    )
-    if compiled:
-        model.compile()
-    for _ in turns:
-        cache = "static" if compiled else None
-        model.generate(sources, num_beams=BEAM, max_new_tokens=SENTENCE_TOKENS, cache_implementation=cache)
+    model = _ready(transformers.MarianMTModel(config), compiled, precision)
+    _generate(model, _prompts(SENTENCES, shape.vocab_size, SENTENCE_TOKENS), SENTENCE_TOKENS, compiled, turns, BEAM)

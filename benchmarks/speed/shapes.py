@@ -1,15 +1,25 @@
 """The shapes under test, as our settings and as the peers' models."""
 
+import timeit
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pcformer import Config, load_config
+from pcformer import Config, PredictiveDecoderLayer, load_config
+from pcformer.data.batches import Batch
+from pcformer.model.linear import product
+from pcformer.tasks.model import TokenModel
+from pcformer.training.hardware import peak_flops
+from pcformer.training.precision import has_bf16
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+PRECISIONS = ["bf16", "float32"] if has_bf16(DEVICE) else ["float32"]
+"""Those that the device has, the fastest first."""
+MODES = "eager", "compiled"
 
 OURS: dict[str, dict[str, Any]] = {
     "as gpt2": {"model.kind": "plain", "model.positions": "learned", "model.qk_norm": False},
@@ -35,7 +45,7 @@ class Shape:
     def batch_tokens(self) -> int:
         return self.rows * self.accumulation * self.context
 
-    def config(self, overrides: dict[str, Any] | None = None) -> Config:
+    def settings(self, overrides: dict[str, Any]) -> dict[str, Any]:
         """By default as the peers have it: a feed-forward network of four times the width."""
         model = {"layers": self.layers, "width": self.width, "heads": self.heads, "context": self.context}
         settings = {
@@ -44,11 +54,21 @@ class Shape:
             "train": {"batch_tokens": self.batch_tokens, "accumulation": self.accumulation},
             "log": {"progress": False, "report": False},
         }
-        return load_config(overrides=settings | (overrides or {}))
+        return settings | overrides
+
+    def config(self, overrides: dict[str, Any]) -> Config:
+        return load_config(overrides=self.settings(overrides))
+
+    def flops_per_token(self, name: str) -> float:
+        row = torch.zeros(1, self.context, dtype=torch.long)
+        model = TokenModel(self.config(OURS[name]), self.vocab_size, PredictiveDecoderLayer)
+        return model.flops(Batch(row, row)) / self.context
 
 
 SHAPES = {
     "tiny": Shape(layers=1, width=32, heads=2, context=160, vocab_size=2048, rows=2),
+    "demo": Shape(layers=3, width=96, heads=3, context=128, vocab_size=2048, rows=16),
+    "narrow": Shape(layers=4, width=128, heads=4, context=128, vocab_size=2048, rows=8),
     "small": Shape(layers=4, width=256, heads=4, context=256, vocab_size=8192, rows=16),
     "small-batch": Shape(layers=4, width=256, heads=4, context=256, vocab_size=8192, rows=4),
     "small-32k": Shape(layers=4, width=256, heads=4, context=256, vocab_size=32768, rows=16),
@@ -57,8 +77,15 @@ SHAPES = {
 }
 
 
-def autocast() -> torch.autocast:
-    return torch.autocast(DEVICE.type, torch.bfloat16, enabled=DEVICE.type == "cuda")
+def autocast(precision: str) -> torch.autocast:
+    return torch.autocast(DEVICE.type, torch.bfloat16, enabled=precision == "bf16")
+
+
+def peak_rate(size: int = 2048) -> float:
+    """FLOP/s: a known GPU's from its data sheet, and otherwise the best of a large product at the fastest precision."""
+    matrix = torch.randn(size, size, dtype=torch.bfloat16 if "bf16" in PRECISIONS else torch.float32, device=DEVICE)
+    multiply = partial(product, matrix, matrix.T)
+    return peak_flops(DEVICE) or 2 * size**3 / min(timeit.repeat(lambda: multiply()[0, 0].item(), number=1, repeat=10))
 
 
 def peer_model(peer: str, shape: Shape) -> Any:
@@ -105,3 +132,7 @@ class PeerLoss(nn.Module):
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
         logits = self.model(inputs) if self.peer == "litgpt" else self.model(inputs, use_cache=False).logits
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+    def of_batch(self, batch: Batch, precision: str) -> Tensor:
+        with autocast(precision):
+            return self(batch.inputs, batch.targets)
