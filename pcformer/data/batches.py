@@ -97,7 +97,7 @@ def _permutation(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(count)
 
 
-MAX_SHAPES = 120  # With and without the curriculum's extra pass, that is under 256 graphs.
+MAX_SHAPES = 120
 ENOUGH_PADDING = 0.08
 MIN_FILL = 0.25
 """No cut leaves a box with less than this share of one batch."""

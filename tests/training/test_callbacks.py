@@ -128,7 +128,7 @@ def test_other_classes_than_the_runs_own_are_refused(tmp_path, finished):
     config.train.steps += not finished
     before = run.contents()
     for parts, message in [
-        ({"layer": MyLayer}, "PredictiveDecoderLayer"),
+        ({"layer": MyLayer}, "built-in layer, not MyLayer"),
         ({"task": MyTask}, "task class was the usual one and is now MyTask"),
         ({"data": MyData(config)}, "data class was the usual one and is now MyData"),
     ]:
