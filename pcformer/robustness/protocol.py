@@ -104,12 +104,11 @@ class _Evaluation:
         for user in filter(None, [*self.attacks, self.validity]):
             for helper in user.models:
                 helper.model.to(first.device)
-        self.obstacles = {
-            (spec, attack.name): reason
-            for spec in lineup.facts
-            for attack in self.attacks
-            if (reason := attack.obstacle(lineup.victim(spec)))
-        }
+        self.obstacles: dict[tuple[VictimSpec, str], str] = {}
+        for spec in lineup.facts:
+            victim = lineup.victim(spec)
+            victim.scores(self.cases[:1])  # Refuses now a function that gives no probabilities.
+            self.obstacles |= {(spec, one.name): why for one in self.attacks if (why := one.obstacle(victim))}
 
     def run(self, overrides: Mapping[str, Any]) -> Results:
         more = "; --limit sets how many" if len(self.cases) < self.available else ""

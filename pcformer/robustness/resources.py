@@ -43,6 +43,8 @@ class WordList:
         require(
             any(self.listed.values()), f"{path} lists nothing; write a word and then its replacements on each line."
         )
+        has_words = any(one.lstrip("-.")[:1].isalpha() for others in self.listed.values() for one in others)
+        require(has_words, f"{path} lists numbers, not words; if it holds word vectors, give it as --vectors.")
         self.name = f"{Path(path).name}@{digest_of(self.listed)[:8]}"
 
     def _rows(self, path: str | Path) -> list[list[str]]:
@@ -265,9 +267,10 @@ class Validity:
             f"{name} has no class `entailment`, only {', '.join(names):.100}; check --entailment.",
         )
         self.name = f"{name} and the antonyms of {wordnet.name}" if wordnet else name
-        self._entails: Memo[tuple[str, str], bool] = Memo(
-            lambda pairs: (self.judge.logits(pairs).argmax(1) == names.index("entailment")).tolist()
-        )
+        self._entailment, self._entails = names.index("entailment"), Memo(self.entails)
+
+    def entails(self, pairs: list[tuple[str, str]]) -> list[bool]:
+        return (self.judge.logits(pairs).argmax(1) == self._entailment).tolist()
 
     def __call__(self, originals: Sequence[str], texts: Sequence[str]) -> list[bool]:
         """In a pair of texts, each that was changed is judged on its own."""

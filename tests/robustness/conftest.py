@@ -1,7 +1,8 @@
 import pytest
+import torch
 
 import pcformer
-from tests.robustness.reviews import review_settings, reviews
+from tests.robustness.reviews import WORDS, review_settings, reviews
 from tests.support import TINY, tiny_config
 
 
@@ -33,3 +34,27 @@ def runs(tmp_path_factory):
 def victims(runs):
     tasks = {name: pcformer.load(run, "cpu") for name, run in runs.items()}
     return {name: task.victim_class(task) for name, task in tasks.items()}
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    """Saves a tiny random BERT with this head, and gives its folder."""
+    transformers = pytest.importorskip("transformers")
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "##s", ".", *WORDS]
+    shape = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+
+    def saved(head, labels=("LABEL_0", "LABEL_1")):
+        folder = tmp_path_factory.mktemp("bert")
+        transformers.BertTokenizer({token: number for number, token in enumerate(tokens)}).save_pretrained(folder)
+        torch.manual_seed(0)
+        names = dict(enumerate(labels))
+        config = transformers.BertConfig(vocab_size=len(tokens), id2label=names, initializer_range=0.5, **shape)
+        getattr(transformers, f"BertFor{head}")(config).save_pretrained(folder)
+        return str(folder)
+
+    return saved
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr("pcformer.robustness.report._curves", lambda results: [])

@@ -1,4 +1,5 @@
 import math
+from copy import copy
 from itertools import combinations, product
 from random import Random
 
@@ -7,12 +8,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pcformer.data.tokenizer import JsonTokenizer
 from pcformer.data.typos import NEIGHBOURS, typo
-from pcformer.robustness import Options
+from pcformer.robustness import FunctionVictim, Options
 from pcformer.robustness.attacks import Typos, WordOrder
 from pcformer.robustness.gradients import PGD, HotFlip
 from pcformer.robustness.recipes import Bugs, Synonyms
-from pcformer.robustness.words import Words
+from pcformer.robustness.words import Edit, Words
 from pcformer.tasks.victim import Case
 from pcformer.tasks.victims import RunClassifier
 from tests.robustness.reviews import WORDS, linear_victim, random_classifier
@@ -198,29 +200,34 @@ def test_a_translator_is_attacked_as_it_is_deployed(victims):
     assert [outcome.output for outcome in outcomes] == victim.task.translate(sources)
 
 
-@pytest.fixture(scope="module")
-def tiny_bert(tmp_path_factory):
-    transformers, folder = pytest.importorskip("transformers"), tmp_path_factory.mktemp("bert")
-    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "##s", ".", *WORDS]
-    transformers.BertTokenizer({token: number for number, token in enumerate(tokens)}).save_pretrained(folder)
-    shape = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
-    torch.manual_seed(0)
-    transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=len(tokens), **shape)).save_pretrained(folder)
-    return str(folder)
+def test_a_continuation_gets_no_second_space(victims):
+    """Llama 2's tokenizer puts a space before every text that it is given."""
+    tokenizers = pytest.importorskip("tokenizers")
+    pieces = ["<s>", "\u2581", "\n", "a", "b", "\u2581a", "\u2581b"]
+    merges = [("\u2581", "a"), ("\u2581", "b")]
+    llama = tokenizers.Tokenizer(tokenizers.models.BPE({piece: at for at, piece in enumerate(pieces)}, merges))
+    steps = tokenizers.normalizers.Prepend("\u2581"), tokenizers.normalizers.Replace(" ", "\u2581")
+    llama.normalizer = tokenizers.normalizers.Sequence(list(steps))
+    victim = copy(victims["language"])
+    victim.tokenizer = JsonTokenizer(llama.to_str(), 0)
+    for case in Case("a b", " a b"), Case(" a b", " a b"), Case("a", "b"):
+        [(text, answer)] = victim.encode([case])
+        assert text + answer == victim.tokenizer.encode((case.text + case.answer).lstrip())
 
 
-def test_a_masked_model_offers_whole_words_above_the_floor(tiny_bert):
-    attack = Synonyms(Options(synonyms=tiny_bert, encoder=tiny_bert, similarity=0))
-    [[the, films, short, fine]] = attack.candidates([Words("The films is fine.")])
-    assert films == short == []
-    assert {word.lower() for word in the} == set(WORDS) - {"the"}
-    assert all(word.istitle() for word in the)
-    assert {word[-1] for word in fine} == {"."}
+@given(st.lists(st.sampled_from(["ab", "世", " ", "  ", "\t"]), max_size=9).map("".join), st.data())
+def test_dropping_words_keeps_the_others_and_a_pair_its_tab(text, data):
+    words = Words(text)
+    dropped = data.draw(st.sets(st.sampled_from(range(len(words))))) if len(words) else set()
+    changed = words.edited(Edit(place, "") for place in dropped)
+    assert Words(changed).words == [word for place, word in enumerate(words.words) if place not in dropped]
+    assert changed.count("\t") == text.count("\t")
 
-    victim, case = linear_victim(), Case("the film is fine and the plot is warm", "0")
-    [[free]] = attack.texts(victim, [case], [1.0])
-    floor = (1 + attack.encoder.similarity([case.text], [free]).item()) / 2
-    attack.options = Options(similarity=floor)
-    [[bound]] = attack.texts(victim, [case], [1.0])
-    assert bound not in (free, case.text)
-    assert attack.encoder.similarity([case.text], [bound]).item() >= floor - 1e-6
+
+@pytest.mark.parametrize("text", ["这部电影非常好看我很喜欢", "หนังเรื่องนี้สนุกมาก", "この映画はとても面白い"])
+@pytest.mark.parametrize("kind", [Typos, WordOrder, Bugs])
+def test_text_without_spaces_is_attacked_by_characters(kind, text):
+    victim = FunctionVictim(lambda texts: [[0.9, 0.1] if one == text else [0.1, 0.9] for one in texts], "01")
+    [[changed]] = kind(Options()).texts(victim, [Case(text, "0")], [0.2])
+    assert " " not in changed
+    assert 1 <= edit_distance(Words(text).words, Words(changed).words) <= 0.2 * len(Words(text))

@@ -27,11 +27,6 @@ def lines_of(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-@pytest.fixture
-def no_figures(monkeypatch):
-    monkeypatch.setattr("pcformer.robustness.report._curves", lambda results: [])
-
-
 def test_two_classifiers_are_compared(runs, tmp_path, capsys):
     weights = Path(runs["predictive"], "model.safetensors").read_bytes()
     data = write_table(tmp_path / "new.tsv", [(f"<b> {text}", label) for text, label in reviews(24, 1)])
@@ -200,6 +195,10 @@ def test_seeds_and_a_compare_folder_are_grouped(comparison):
         (["--synonyms", "absent.txt"], "Cannot read absent.txt"),
         (["--split", "test"], "no test split"),
         (["language"], "different tasks"),
+        (["--defences", "read"], "Did you mean reading?"),
+        (["--defences", "reading", "--prior", "plain"], "predicts no words"),
+        (["--attacks", "textfooler"], "give it as --vectors"),
+        (["--labels", "a,b"], "not for runs"),
     ],
 )
 def test_mistakes_are_refused_before_any_work(runs, tmp_path, capsys, arguments, message):

@@ -1,0 +1,202 @@
+import json
+from random import Random
+
+import numpy as np
+import pytest
+from scipy.special import expit, softmax
+
+from pcformer.errors import UserError
+from pcformer.robustness import FunctionVictim, Options, attack
+from pcformer.robustness.recipes import PWWS, BertAttack, DeepWordBug, Synonyms, TextBugger, TextFooler
+from pcformer.robustness.resources import MissingResource, Validity, WordList, WordNet, WordVectors
+from pcformer.robustness.words import Words
+from pcformer.tasks.victim import Case
+from tests.robustness.reviews import WORDS, linear_victim, reviews, write_table
+
+NEAR = {"fine": ["warm", "sharp", "limp"], "warm": ["fine", "flat"], "dull": ["flat", "fine"], "film": ["plot", "is"]}
+WEIGHTS = {"fine": 3, "warm": 2, "sharp": 1.2, "dull": -3, "flat": -2.2, "limp": -1.1, "film": 0.3, "plot": -0.4}
+
+
+def margin(text):
+    return 0.05 + sum(WEIGHTS.get(word, 0) for word in text.split())
+
+
+def bag_of_words(texts):
+    return [[expit(-margin(text)), expit(margin(text))] for text in texts]
+
+
+class SmallWordNet:
+    name = "a small WordNet"
+
+    def __init__(self, folder=None):
+        pass
+
+    def synonyms(self, word):
+        return NEAR.get(word, [])
+
+    def share_part_of_speech(self, word, other):
+        return other != "is"
+
+    def are_antonyms(self, word, other):
+        return {word, other} == {"fine", "dull"}
+
+
+@pytest.fixture
+def resources(tmp_path, monkeypatch):
+    monkeypatch.setattr("pcformer.robustness.recipes.WordNet", SmallWordNet)
+    monkeypatch.setattr("pcformer.robustness.protocol.WordNet", SmallWordNet)
+    (tmp_path / "near.json").write_text(json.dumps(NEAR))
+    return {"protocol": "textdefender", "similarity": 0, "neighbours": tmp_path / "near.json"}
+
+
+def plain_greedy_attack(text, saliency):
+    """One sentence at a time, as the papers give it. Returns the text, and the distinct texts that were scored."""
+    words, asked = text.split(), set()
+
+    def score(place, word):
+        asked.add(changed := " ".join(filter(None, [*words[:place], word, *words[place + 1 :]])))
+        return margin(changed)
+
+    offers = {
+        at: [one for one in NEAR[word] if saliency or one != "is"] for at, word in enumerate(words) if word in NEAR
+    }
+    clean, left = score(0, words[0]), -(-3 * len(words) // 10)
+    falls = {at: clean - score(at, "[UNK]" if saliency else "") for at in offers}
+    if saliency and offers:
+        weights = softmax([expit(clean) - expit(clean - fall) for fall in falls.values()])
+        best = [expit(clean) - expit(min(score(at, one) for one in offers[at])) for at in offers]
+        falls = dict(zip(offers, weights * best, strict=True))
+    for at in sorted(offers, key=lambda at: -round(falls[at], 9)):
+        if left and (now := margin(" ".join(words))) > 0:
+            lowest, word = min((score(at, one), one) for one in offers[at])
+            if lowest < now:
+                words[at], left = word, left - 1
+    return " ".join(words), len(asked)
+
+
+@pytest.mark.parametrize("recipe", [TextFooler, PWWS])
+def test_a_batched_recipe_finds_what_a_plain_loop_finds(recipe, resources):
+    texts = [" ".join(Random(seed).sample(WORDS, 7)) for seed in range(60)]
+    cases, calls = [Case(text, "Good") for text in texts if margin(text) > 0], []
+    victim = FunctionVictim(lambda texts: bag_of_words(calls.append(texts) or texts), ["Bad", "Good"])
+    [outcomes] = recipe(Options(**resources)).run(victim, cases, [0.3])
+    expected = [plain_greedy_attack(case.text, recipe is PWWS) for case in cases]
+    assert [(outcome.text, outcome.queries) for outcome in outcomes] == expected
+    assert 0 < np.mean([outcome.quality for outcome in outcomes]) < 1
+    scored = [text for call in calls for text in call]
+    assert len(scored) == len(set(scored))
+    assert len(calls) < 10 < len(cases)
+
+
+def test_the_character_recipes_make_their_papers_slips(resources):
+    [[the, word, mark]] = DeepWordBug(Options()).candidates([Words("the (story), !")])
+    assert the == mark == []
+    assert [len(one) - len("(story),") for one in word] == [0, 0, -1, 1]
+    assert all(one.startswith("(") and one.endswith("),") for one in word)
+    [[bugs]] = TextBugger(Options(**resources)).candidates([Words("warm")])
+    assert {"wa rm", "w arm", "war m"} & set(bugs)
+    assert {"wram", "w\u0430rm", "fine", "flat"} <= set(bugs)
+
+
+def test_a_recipe_asks_about_no_text_that_is_too_far_away(bert, resources):
+    options, asked = resources | {"encoder": bert("MaskedLM"), "similarity": 0.97}, []
+    victim = FunctionVictim(lambda texts: bag_of_words(asked.extend(texts) or texts), ["Bad", "Good"])
+    recipe, case = TextFooler(Options(**options)), Case("the film is fine and the cast is warm", "Good")
+    offers = [case.text.replace(word, other) for word in ("fine", "warm") for other in NEAR[word]]
+    cosines = recipe.encoder.similarity([case.text] * len(offers), offers)
+    recipe.options = Options(**options | {"similarity": (floor := cosines.median().item() - 1e-4)})
+    recipe.run(victim, [case], [0.3])
+    swapped = [text for text in asked if len(text.split()) == 9]
+    assert len(swapped) > 1
+    assert cosines.min() < floor <= recipe.encoder.similarity([case.text] * len(swapped), swapped).min()
+
+
+def test_bertattack_replaces_a_word_of_two_tokens_by_two(bert):
+    recipe = BertAttack(Options(masked_model=bert("MaskedLM"), similarity=0, candidates=3))
+    [[the, films, fine]] = recipe.candidates([Words("The films fine.")])
+    assert the == []
+    assert len(films) == len(fine) == 3
+    assert {word.removesuffix("s") for word in films} <= set(WORDS) - {"film"}
+
+
+def test_a_masked_model_offers_whole_words_above_the_floor(bert):
+    tiny_bert = bert("MaskedLM")
+    attack = Synonyms(Options(synonyms=tiny_bert, encoder=tiny_bert, similarity=0))
+    [[the, films, short, fine]] = attack.candidates([Words("The films is fine.")])
+    assert films == short == []
+    assert {word.lower() for word in the} == set(WORDS) - {"the"}
+    assert all(word.istitle() for word in the)
+    assert {word[-1] for word in fine} == {"."}
+
+    victim, case = linear_victim(), Case("the film is fine and the plot is warm", "0")
+    [[free]] = attack.texts(victim, [case], [1.0])
+    floor = (1 + attack.encoder.similarity([case.text], [free]).item()) / 2
+    attack.options = Options(similarity=floor)
+    [[bound]] = attack.texts(victim, [case], [1.0])
+    assert bound not in (free, case.text)
+    assert attack.encoder.similarity([case.text], [bound]).item() >= floor - 1e-6
+
+
+def test_the_protocol_reports_what_papers_do(bert, resources, tmp_path, monkeypatch):
+    judge = bert("SequenceClassification", ["contradiction", "entailment"])
+    monkeypatch.setattr(Validity, "entails", lambda self, pairs: ["limp" not in a + b for a, b in pairs])
+    data = write_table(tmp_path / "dev.tsv", rows := reviews(40))
+    options = Options(**resources, data=data, entailment=judge, attacks=["textfooler", "deepwordbug"])
+    [run] = attack([bag_of_words], options, tmp_path / "out").summary["runs"]
+    found = [json.loads(line) for line in (tmp_path / "out/adversarial.jsonl").read_text().splitlines()]
+    fooled = [row for row in found if row["attack"] == "textfooler" and row["harmed"]]
+    edits = [list(zip(row["original"].split(), row["text"].split(), strict=True)) for row in fooled]
+    valid = [not any("limp" in pair or pair == ("dull", "fine") for pair in pairs) for pairs in edits]
+    row = run["attacks"][0]
+    assert run["clean_accuracy"] == 1
+    assert 0 < row["valid_success_rate"] == sum(valid) / len(rows) < row["success_rate"] == len(fooled) / len(rows)
+    assert row["accuracy"] == pytest.approx(1 - row["success_rate"])
+    assert row["words_changed"] == pytest.approx(np.mean([np.mean([a != b for a, b in pairs]) for pairs in edits]))
+    for name in "accuracy", "success_rate", "valid_success_rate", "mean_queries", "words_changed":
+        assert row[f"{name}_low"] < row[name] < row[f"{name}_high"]
+    assert row["signature"].startswith("textfooler|protocol:textdefender|queries:50/word|candidates:50|neighbours:near")
+    assert run["worst_case"][0]["valid_success_rate"] >= row["valid_success_rate"]
+    page = (tmp_path / "out/robustness.html").read_text()
+    assert page.count("<ins>") >= len(found)
+    assert "(valid)" in page
+    assert "not valid" in page
+
+
+def test_entailment_has_to_hold_both_ways_and_on_each_side_of_a_pair(bert, monkeypatch):
+    monkeypatch.setattr(Validity, "entails", lambda self, pairs: [len(a) >= len(b) for a, b in pairs])
+    validity = Validity(bert("SequenceClassification", ["ENTAILMENT", "other"]), None)
+    assert validity(["a b", "a b", "a\tb", "a\tbb"], ["a c", "a", "a\tc", "aa\tb"]) == [True, False, True, False]
+    with pytest.raises(UserError, match="no class `entailment`"):
+        Validity(bert("SequenceClassification"), None)
+
+
+def test_a_recipe_without_its_resource_is_left_out_by_name(bert, tmp_path, monkeypatch):
+    monkeypatch.setattr("pcformer.robustness.resources.find_spec", lambda name: None)
+    models = {"masked_model": bert("MaskedLM"), "entailment": bert("SequenceClassification", ["no", "entailment"])}
+    options = Options(protocol="textdefender", similarity=0, data=write_table(tmp_path / "a.tsv", reviews(4)), **models)
+    summary = attack([bag_of_words], options, tmp_path / "out").summary
+    assert [row["name"] for row in summary["runs"][0]["attacks"]] == ["bertattack", "deepwordbug"]
+    assert [warning.split()[0] for warning in summary["warnings"]] == ["textfooler", "pwws", "textbugger", "Validity"]
+    assert "pip install" in summary["warnings"][1]
+
+
+def test_vectors_give_the_neighbours_above_the_floor(tmp_path):
+    (tmp_path / "vectors.txt").write_text("4 2\nfilm 1 0\nstory 3 2\nmovie 9 1\ndull -1 4\n")
+    assert WordVectors(tmp_path / "vectors.txt").replacements("Film,") == ["Movie,", "Story,"]
+    with pytest.raises(UserError, match="give it as --vectors"):
+        WordList(tmp_path / "vectors.txt")
+    (tmp_path / "list.txt").write_text("film movie story\n")
+    with pytest.raises(UserError, match="a list is --neighbours"):
+        WordVectors(tmp_path / "list.txt")
+
+
+def test_wordnet():
+    try:
+        wordnet = WordNet()
+    except MissingResource as missing:
+        pytest.skip(str(missing))
+    assert wordnet.synonyms("Films")[:2] == ["movie", "film"]
+    assert wordnet.are_antonyms("happier", "unhappy")
+    assert not wordnet.are_antonyms("happy", "glad")
+    assert wordnet.share_part_of_speech("movie", "watch")
+    assert not wordnet.share_part_of_speech("movie", "quickly")
