@@ -23,7 +23,7 @@ from pcformer.data.module import Split, TaskData
 from pcformer.data.readers.sources import own_path, reading_config
 from pcformer.data.splits import Splits
 from pcformer.data.tokenizer import Tokenizer, given_tokenizer, load_tokenizer, spaced, train_tokenizer
-from pcformer.data.typos import Speller, cut_words, with_typos
+from pcformer.data.typos import Speller, cut_words, with_deletions, with_typos
 from pcformer.errors import UserError, require
 from pcformer.model.vocabulary import IGNORE
 from pcformer.runs.files import read_json, write_json
@@ -199,6 +199,7 @@ class ClassificationData(TaskData[LabelledCodec]):
         texts, labels = zip(*(self.examples("train")[row] for row in rows), strict=True)
         defence, noise = self.config.model.defence, Random(rng.bytes(8))
         noisy = [with_typos(text, defence.typos, noise) for text in texts] if defence.typos else texts
+        noisy = [with_deletions(text, defence.deletions, noise) for text in noisy] if defence.deletions else noisy
         cut = partial(cut_words, share=defence.splits, rng=noise) if defence.splits else None
         ids = self.codec.encode(noisy, self.config.model.context, cut)
         inputs, lengths = pad_rows(ids, size=int(self._padded(max(map(len, ids)))))

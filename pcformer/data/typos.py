@@ -37,6 +37,12 @@ def with_typos(text: str, share: float, rng: Random) -> str:
     return WORD.sub(lambda word: typo(word[0], rng) if rng.random() < share else word[0], text)
 
 
+def with_deletions(text: str, share: float, rng: Random) -> str:
+    """Each word is dropped with probability `share`, unless that leaves none."""
+    kept = WORD.sub(lambda word: "" if rng.random() < share else word[0], text)
+    return kept if kept.strip() else text
+
+
 def cut_words(text: str, share: float, rng: Random) -> list[str]:
     """The text in parts. Each word of several characters is cut somewhere with probability `share`."""
     words = (word for word in WORD.finditer(text) if len(word[0]) > 1)

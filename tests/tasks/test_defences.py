@@ -25,6 +25,11 @@ def test_typos_change_their_share_of_words(tmp_path):
     assert np.mean([a != b for a, b in zip(clean, noisy, strict=True)]) == pytest.approx(0.3, abs=0.05)
 
 
+def test_deletions_drop_their_share_of_words(tmp_path):
+    (_, clean), (_, fewer) = (training_rows(tmp_path, {"model.defence.deletions": share}) for share in (0, 0.3))
+    assert len(fewer) / len(clean) == pytest.approx(0.7, abs=0.05)
+
+
 def test_splits_change_the_tokens_and_keep_the_text(tmp_path):
     (whole, clean), (cut, words) = (training_rows(tmp_path, {"model.defence.splits": share}) for share in (0, 1))
     assert words == clean
