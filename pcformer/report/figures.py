@@ -24,7 +24,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.patheffects import withStroke
-from matplotlib.ticker import AutoLocator, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from numpy.typing import NDArray
 
 from pcformer.errors import UserError
@@ -209,8 +209,8 @@ def lines(
             look |= {"color": colormaps["viridis"](0.85 * index / max(ranks - 1, 1)), "linestyle": "-"}
         # Sparse markers tell lines apart without colour. Each line's are offset, so that they do not pile up.
         named = not ranked or index in labelled
-        every = (0.03 + 0.04 * (index % 5), 0.2) if named and len(series) > 1 else None
-        drawn = _draw_line(axes, line, look, log_x, every)
+        offset = (index % 4 + 1) / 5 if named and len(series) > 1 else None
+        drawn = _draw_line(axes, line, look, log_x, offset)
         legend.append((line.label * named, drawn))
     for index, (label, level) in enumerate((references or {}).items()):
         legend.append((label, axes.axhline(level, color=MUTED, linewidth=0.8, dashes=(1 + 3 * index, 2))))
@@ -323,7 +323,7 @@ def heat_map(
 def _canvas(title: str, x_label: str, y_label: str, width: float = WIDTH, height: float = HEIGHT) -> tuple[Chart, Axes]:
     figure = Chart(figsize=(width, height))
     figure.set_label(one_line(title))
-    figure.name = "_".join(re.findall(r"[^\W_]+", title.lower()))[:60] or "figure"
+    figure.name = "_".join(re.findall(r"[^\W_]+", title.lower().partition(". ")[0]))[:60] or "figure"
     return figure, figure.add_subplot(xlabel=_wrapped(x_label, 44), ylabel=_wrapped(y_label))
 
 
@@ -370,9 +370,7 @@ def _look(place: int) -> dict[str, Any]:
     return {"color": PALETTE[colour], "linestyle": _DASHES[lap % len(_DASHES)], "marker": shape}
 
 
-def _draw_line(
-    axes: Axes, series: Series, look: dict[str, Any], log_x: bool, marker_spacing: tuple[float, float] | None
-) -> Artist:
+def _draw_line(axes: Axes, series: Series, look: dict[str, Any], log_x: bool, marker_offset: float | None) -> Artist:
     x, y = numbers(series.x), numbers(series.y)
     if series.band is not None:
         low, high = numbers(series.band)
@@ -385,8 +383,9 @@ def _draw_line(
         look = look | {"linestyle": "--", "linewidth": 0.8, "markerfacecolor": "white", "markeredgewidth": 0.6}
     known = np.count_nonzero(~np.isnan(y))
     # Without a marker, a lone point is invisible.
-    if known > (MOST_MARKERS if series.markers else FEW_POINTS if marker_spacing else 1):
-        look = look | ({"markevery": marker_spacing} if marker_spacing and known else {"marker": ""})
+    if known > (MOST_MARKERS if series.markers else FEW_POINTS if marker_offset else 1):
+        every = math.ceil(len(kept) / 5)
+        look = look | ({"markevery": (int(marker_offset * every), every)} if marker_offset else {"marker": ""})
     return axes.plot(x[kept], smoothed(y, kept) if series.smooth else y[kept], **look)[0]
 
 
@@ -410,9 +409,9 @@ def _scale(axis: Axis, log: bool, whole: bool = False) -> None:
     if log and high > 8 * low:
         axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
     elif log:
-        axis.set_major_locator(AutoLocator())
+        axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
     else:
-        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1 if whole else 3))
+        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1 if whole else 3))
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(lambda value, _: _tick(value, abbreviate=1e4 <= high < 1e13))
 
@@ -429,7 +428,9 @@ def _add_legend(figure: Figure, entries: Sequence[tuple[str, Any]]) -> None:
     labels = [_label(label, LEGEND_CHARACTERS - 8) for label, _ in entries if label]
     if not labels:
         return
-    fits_one_row = sum(len(label) + 8 for label in labels) <= LEGEND_CHARACTERS
-    columns = len(labels) if fits_one_row else LEGEND_CHARACTERS // (max(map(len, labels)) + 8)
+    sizes = np.array([len(label) + 7 for label in labels])
+    widths = {n: sum(column.max() for column in np.array_split(sizes, n)) for n in range(1, len(labels) + 1)}
+    fitting = [n for n, width in widths.items() if width <= LEGEND_CHARACTERS]
+    columns = min(fitting, key=lambda n: math.ceil(len(labels) / n))
     figure.set_figheight(figure.get_figheight() + LINE_HEIGHT * math.ceil(len(labels) / columns))
     figure.legend([drawn for label, drawn in entries if label], labels, loc="outside lower center", ncols=columns)

@@ -4,9 +4,12 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 from pcformer.config import Config, flatten, setting_text
 from pcformer.errors import require
@@ -32,6 +35,8 @@ class History:
     """Empty until the run has finished."""
     divergence: str
     """What became NaN or infinite, and when. Empty if nothing did."""
+    layer: str = ""
+    """The class of its layers, which is no setting."""
 
     @property
     def step(self) -> int:
@@ -90,9 +95,9 @@ def seed_groups(runs: Sequence[History], labels: Sequence[str] | None = None) ->
 
 
 def _setting(run: History) -> dict[str, Any]:
-    return {key: value for key, value in essential_settings(run.config).items() if key != "seed"} | {
-        "data": (run.config.data.train, run.config.data.valid, run.config.data.hub)
-    }
+    data, settings = run.config.data, essential_settings(run.config)
+    del settings["seed"]
+    return settings | {"data": [data.train, data.valid, data.hub], "layer": run.layer}
 
 
 def _group_names(groups: list[list[History]]) -> list[str]:
@@ -129,4 +134,10 @@ def _read(run: RunFolder, name: str) -> History:
     # A finished run that is being continued still has the summary of its earlier end.
     outdated = summary.get("step", 0) < max(curves["step"], default=0)
     divergence = run.diverged.read_text(encoding="utf-8").strip() if run.diverged.exists() else ""
-    return History(name, run.read_config(), dict(curves), {} if outdated else summary, divergence)
+    return History(name, run.read_config(), dict(curves), {} if outdated else summary, divergence, _layer(run))
+
+
+def _layer(run: RunFolder) -> str:
+    with suppress(OSError, SafetensorError), safe_open(run.weights, "numpy") as file:
+        return (file.metadata() or {}).get("layer", "").rpartition(":")[2]
+    return ""

@@ -70,7 +70,7 @@ class Corrections:
     def _write(self, out: Path) -> None:
         gains, page = self.gains(), Page("The memory's corrections", "Hover over a token to see where it was learnt.")
         total = Series("", range(len(gains)), list(accumulate(gains)))
-        chart = lines([total], title="What the memory has saved so far", x_label="token", y_label="nats")
+        chart = lines([total], title="What the memory has saved so far", x_label="token", y_label="nats saved so far")
         page.headline(self._headline())
         page.figures([chart])
         page.table(self._largest())

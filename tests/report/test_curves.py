@@ -1,6 +1,7 @@
 from statistics import fmean, stdev
 
 import pytest
+from safetensors.numpy import save_file
 
 from pcformer.errors import UserError
 from pcformer.report.curves import write_report
@@ -179,3 +180,10 @@ def test_the_warning_gives_the_margin_in_the_tables_numbers(made_up_run, read_pa
     text = read_page(run.report).text
     assert "no better" not in text
     assert warning in text if warning else "barely better" not in text
+
+
+def test_runs_of_different_layers_are_no_seeds_of_one_setting(made_up_run):
+    runs = [made_up_run(f"seed{seed}", steps=0, settings={"seed": seed}) for seed in range(3)]
+    for run, layer in zip(runs, ["mine:A", "mine:B", "A"], strict=True):
+        save_file({}, run.weights, {"layer": layer})
+    assert [len(group.runs) for group in seed_groups(read_histories(runs))] == [2, 1]
