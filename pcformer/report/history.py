@@ -4,12 +4,9 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from safetensors import SafetensorError, safe_open
 
 from pcformer.config import Config, flatten, setting_text
 from pcformer.errors import require
@@ -134,10 +131,11 @@ def _read(run: RunFolder, name: str) -> History:
     # A finished run that is being continued still has the summary of its earlier end.
     outdated = summary.get("step", 0) < max(curves["step"], default=0)
     divergence = run.diverged.read_text(encoding="utf-8").strip() if run.diverged.exists() else ""
-    return History(name, run.read_config(), dict(curves), {} if outdated else summary, divergence, _layer(run))
-
-
-def _layer(run: RunFolder) -> str:
-    with suppress(OSError, SafetensorError), safe_open(run.weights, "numpy") as file:
-        return (file.metadata() or {}).get("layer", "").rpartition(":")[2]
-    return ""
+    return History(
+        name,
+        run.read_config(),
+        dict(curves),
+        {} if outdated else summary,
+        divergence,
+        run.layer_name().rpartition(":")[2],
+    )

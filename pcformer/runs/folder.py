@@ -5,12 +5,13 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from filelock import Timeout
+from safetensors import SafetensorError, safe_open
 
 from pcformer.config import Config, dump_config, expand_home, load_config
 from pcformer.config.reading import FORMAT_VERSION
@@ -98,6 +99,12 @@ class RunFolder:
         """A run keeps the version under which it began, since that says how its command is read."""
         begun = self.config.is_file() and self.has_work()
         return read_yaml_mapping(self.config).get("format_version", FORMAT_VERSION) if begun else FORMAT_VERSION
+
+    def layer_name(self) -> str:
+        """Of the layer that the weights were trained with. Empty if the folder has no weights that open."""
+        with suppress(OSError, SafetensorError), safe_open(self.weights, "numpy") as file:
+            return (file.metadata() or {}).get("layer", "")
+        return ""
 
     def read_summary(self) -> dict[str, Any]:
         """The final metrics; empty until the run has finished."""

@@ -4,7 +4,7 @@ import logging
 import platform
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -14,7 +14,6 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.utilities import rank_zero_only
-from safetensors import SafetensorError, safe_open
 
 import pcformer
 from pcformer.config import Config, load_config
@@ -229,7 +228,7 @@ class _Job:
 
 def start_run(config: Config, folder: RunFolder, parts: Parts) -> Start | None:
     """Check everything that can be refused, and write nothing. Returns None if the run has already finished."""
-    check_layer(_layer_of_weights(folder) or parts.layer.__name__, parts.layer, folder)
+    check_layer(folder.layer_name() or parts.layer.__name__, parts.layer, folder)
     config = with_layer_settings(config, parts.layer)
     if not folder.has_work():
         return _afresh(config, parts)
@@ -291,13 +290,6 @@ def _reopened_data(config: Config, folder: RunFolder, parts: Parts) -> TaskData:
     data = parts.data or parts.task.data_class(config, parts.task.load_codec(folder.path))
     data.config = replace(data.config, model=config.model)
     return data
-
-
-def _layer_of_weights(folder: RunFolder) -> str | None:
-    """None if the folder has no weights that open."""
-    with suppress(OSError, SafetensorError), safe_open(folder.weights, "pt") as file:
-        return (file.metadata() or {}).get("layer")
-    return None
 
 
 def _check_same_classes(folder: RunFolder, config: Config, parts: Parts, stored: dict[str, str] | None) -> None:
