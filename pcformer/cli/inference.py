@@ -180,6 +180,8 @@ class _AnswersLines(OpensRun):
 class Translate(_AnswersLines, Decodes):
     """Translate a file, line by line."""
 
+    settings = *OpensRun.settings, "data.source", "data.target", "data.prefix"
+
     beam: int = 4
     """the beam width; 1 is greedy"""
     length_penalty: float = 0.6

@@ -80,6 +80,9 @@ class DataConfig:
     """The language to translate from: a file extension or a column name."""
     target: str = "de"
     """The language to translate into."""
+    prefix: str = ""
+    """An instruction that the encoder reads before each source. {source} and {target} become the languages' English
+    names. T5 brings its own."""
     max_length_ratio: float = 3.0
     """Drop training pairs in which one side is more than this many times as long as the other."""
     encoding: str = "utf-8"

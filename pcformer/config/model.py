@@ -124,8 +124,8 @@ class ModelConfig:
     """The number of encoder layers, in translation. By default as many as the decoder has."""
     encoder_ffn_ratio: float = 4.0
     """The encoder's feed-forward width as a multiple of the width."""
-    activation: Literal["gelu", "gelu_tanh", "swiglu"] = "gelu"
-    """The feed-forward activation. swiglu is gated."""
+    activation: Literal["gelu", "gelu_tanh", "relu", "swiglu", "geglu"] = "gelu"
+    """The feed-forward activation. swiglu and geglu are gated."""
     norm: Literal["layer", "rms"] = "layer"
     """The kind of normalisation."""
     norm_eps: float = 1e-5
@@ -136,8 +136,12 @@ class ModelConfig:
     """Give queries, keys and values a bias even without `model.bias`, as Qwen2 does."""
     parallel_ffn: bool = False
     """The feed-forward network reads the layer's input, not attention's output, as in GPT-NeoX."""
-    positions: Literal["rotary", "sinusoidal", "learned", "none"] = "rotary"
-    """The position encoding."""
+    positions: Literal["rotary", "sinusoidal", "learned", "relative", "none"] = "rotary"
+    """The position encoding. relative is T5's: each head has a learned bias for each bucket of distances."""
+    relative_buckets: int = 32
+    """The number of those buckets."""
+    relative_distance: int = 128
+    """The distance from which all share the last bucket."""
     rotary_base: float = 10000.0
     """The base of the rotary frequencies."""
     rotary_share: float = 1.0
@@ -152,6 +156,10 @@ class ModelConfig:
     """Use the token embedding as the output layer."""
     scale_embeddings: bool = True
     """Multiply the input embedding by the square root of the width."""
+    scale_attention: bool = True
+    """Divide attention's scores by the square root of a head's width. T5 does not."""
+    scale_output: bool = False
+    """Divide the decoder's output by the square root of the width, as T5 does."""
     dropout: float = 0.0
     """Dropout on the embedding and on each branch that joins the residual stream."""
     pretrained: str | None = None
@@ -172,6 +180,11 @@ class ModelConfig:
         checks.positive(self, "model.", "ffn_ratio", "encoder_ffn_ratio", "norm_eps", "rotary_base")
         checks.positive(self, "model.", "rotary_share", "rotary_scaling", "rotary_scaling_range")
         checks.share(self, "model.", "rotary_share")
+        checks.at_least(4, self, "model.", "relative_buckets")
+        require(
+            self.relative_distance > self.relative_buckets // 2,
+            "model.relative_distance must be more than half of model.relative_buckets.",
+        )
         ends = self.rotary_scaling_range
         require(len(ends) == 2 and ends[0] < ends[1], "model.rotary_scaling_range takes two rising wavelengths.")
         checks.share_below_one(self, "model.", "dropout")
@@ -214,6 +227,10 @@ class ModelConfig:
     @property
     def is_strong(self) -> bool:
         return (self.predictive.backbone if self.has_error_path else self.kind) == "strong"
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation in ("swiglu", "geglu")
 
     @property
     def head_width(self) -> int:

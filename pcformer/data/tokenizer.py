@@ -36,6 +36,8 @@ SPECIAL_FILE = "tokenizer.special.json"
 USUAL_BOUNDARIES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 SPACE_MARK = "\u2581"
 REPLACEMENT = "\ufffd"
+UNKNOWN = "\u2047"
+"""What a translation shows for the unknown token, as sentencepiece does."""
 LONGEST_WAIT_FOR_A_CHARACTER = 8
 
 _SURROGATE = re.compile("[\ud800-\udfff]")  # How Python passes on undecodable bytes of a command line.
@@ -58,6 +60,8 @@ class SpecialTokens:
     end_ids: list[int] = field(default_factory=list)
     """The tokens with which it ends a text or a turn."""
     chat_template: str | None = None
+    start_id: int | None = None
+    """The token with which it starts a translation, if that is not the boundary."""
 
 
 class Tokenizer(ABC):
@@ -67,6 +71,8 @@ class Tokenizer(ABC):
     digest: str
     """A hash that differs between tokenizers that differ."""
     special = SpecialTokens()
+    unknown_id: int | None = None
+    """The token for characters that the vocabulary lacks, if there is one."""
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]: ...
@@ -82,6 +88,17 @@ class Tokenizer(ABC):
     def stop_ids(self) -> frozenset[int]:
         """Generation stops at these: the boundary, the model's end tokens, and any other token that is no text."""
         return frozenset([self.boundary_id])
+
+    @property
+    def start_id(self) -> int:
+        """What a translator's decoder reads first."""
+        return self.boundary_id if self.special.start_id is None else self.special.start_id
+
+    def unknown_characters(self, texts: Iterable[str]) -> list[str]:
+        """Those that the vocabulary lacks. Our own tokenizers lack none."""
+        characters = sorted(character for character in set().union(*texts) if not character.isspace())
+        encoded = zip(characters, self.encode_batch(characters), strict=True)
+        return [character for character, ids in encoded if self.unknown_id in ids]
 
     def encode(self, text: str) -> list[int]:
         _require_unicode(text)
@@ -164,7 +181,7 @@ class SentencePieceTokenizer(Tokenizer):
         processor.load_from_serialized_proto(model)
         self.vocab_size = processor.vocab_size()
         self.boundary_id = processor.eos_id() if processor.eos_id() >= 0 else processor.bos_id()
-        self.digest = hashlib.sha256(model).hexdigest()
+        self.unknown_id, self.digest = processor.unk_id(), hashlib.sha256(model).hexdigest()
         require(self.boundary_id >= 0, "The sentencepiece model has neither </s> nor <s>; train it with one of them.")
         # sentencepiece writes a space as U+2581, so a real U+2581 survives only if it is spelt in bytes.
         spelt = [processor.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
@@ -210,6 +227,7 @@ class JsonTokenizer(Tokenizer):
         self._tokenizer.encode_special_tokens = True  # "<|endoftext|>" in a user's text is text.
         self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
         self.boundary_id = self._usual_boundary() if boundary_id is None else boundary_id
+        self.unknown_id = self._tokenizer.token_to_id(self.special.roles.get("unk_token", "<unk>"))
         self.digest = hashlib.sha256(f"{self.boundary_id}\n{definition}".encode()).hexdigest()
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
@@ -338,7 +356,17 @@ def encode_sentences(
 
 def decode_sentence(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     """Always one line, whatever the tokens."""
+    if tokenizer.unknown_id in ids:
+        parts = (UNKNOWN.encode() if id_ == tokenizer.unknown_id else tokenizer.token_bytes(id_) for id_ in ids)
+        return typeset(b"".join(parts).decode(errors="ignore"))[1:]
     return typeset(tokenizer.whole_characters(ids))[1:]
+
+
+def with_unknown_copied(translation: str, source: str, unknown: Sequence[str]) -> str:
+    """If the model wrote the unknown token as often as it read it, each stands for the source's characters."""
+    runs = re.findall(f"[{re.escape(''.join(unknown))}]+", source) if unknown else []
+    first, *rest = translation.split(UNKNOWN)
+    return first + "".join(map(str.__add__, runs, rest)) if len(runs) == len(rest) else translation
 
 
 def split_sentences(line: str, language: str) -> list[str]:

@@ -6,17 +6,42 @@ from typing import Any
 
 import numpy as np
 
-from pcformer.config import Config
+from pcformer.config import Config, DataConfig
 from pcformer.console import say
 from pcformer.data.batches import NO_PAIR, Batch, Buckets, LazyBatches, pad_rows, sorted_batches
 from pcformer.data.corpus import ParallelCorpus
 from pcformer.data.module import CorpusData, Split
-from pcformer.data.readers.parallel import Pair
+from pcformer.data.readers.parallel import Pair, language_code
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.errors import require
 from pcformer.model.vocabulary import IGNORE
 
 Ids = Sequence[int] | np.ndarray
+
+LANGUAGES = {
+    "en": "English",
+    "de": "German",
+    "fr": "French",
+    "ro": "Romanian",
+    "es": "Spanish",
+    "it": "Italian",
+    "pt": "Portuguese",
+    "nl": "Dutch",
+}
+
+
+def source_prefix(config: DataConfig) -> str:
+    """`data.prefix` with the languages' names filled in."""
+    prefix = config.prefix
+    for side, language in ("source", config.source), ("target", config.target):
+        name = language.title() if language.title() in LANGUAGES.values() else LANGUAGES.get(language_code(language))
+        require(
+            name or f"{{{side}}}" not in prefix,
+            f"data.prefix needs the name of the language {language}, and pcformer knows only {', '.join(LANGUAGES)}; "
+            "write it out, as in --data.prefix 'translate English to Polish:'.",
+        )
+        prefix = prefix.replace(f"{{{side}}}", name or "")
+    return prefix
 
 
 class TranslationData(CorpusData[ParallelCorpus]):
@@ -76,7 +101,7 @@ class TranslationData(CorpusData[ParallelCorpus]):
     def training_batch(self, rows: np.ndarray, rng: np.random.Generator) -> Batch:
         tokens = self.corpus.tokens("train")
         pairs = (((), ()) if pair == NO_PAIR else tokens[pair] for pair in rows[:, 0])
-        return pair_batch(pairs, self.codec.boundary_id, self.config.model.context, *rows[0, 1:])
+        return pair_batch(pairs, self.codec.start_id, self.config.model.context, *rows[0, 1:])
 
     def evaluation_batches(self, split: Split) -> Sequence[Batch]:
         tokens, context = self.corpus.tokens(split), self.config.model.context
@@ -84,18 +109,18 @@ class TranslationData(CorpusData[ParallelCorpus]):
             say(f"{cut:,} of {len(tokens.lengths):,} pairs exceed model.context {context}; their loss ends there.")
         self._evaluated.add(split)
         return LazyBatches(
-            lambda pairs: pair_batch((tokens[pair] for pair in pairs), self.codec.boundary_id, context),
+            lambda pairs: pair_batch((tokens[pair] for pair in pairs), self.codec.start_id, context),
             sorted_batches(tokens.lengths.max(1).clip(max=context), self.evaluation_batch_tokens),
         )
 
 
 def pair_batch(
-    pairs: Iterable[tuple[Ids, Ids]], boundary_id: int, context: int, source_size: int = 1, target_size: int = 1
+    pairs: Iterable[tuple[Ids, Ids]], start_id: int, context: int, source_size: int = 1, target_size: int = 1
 ) -> Batch:
-    """The decoder reads the boundary and then the target. A side that is longer than the context is cut there."""
+    """The decoder reads the start token and then the target. A side that is longer than the context is cut there."""
     sources, wanted = zip(*((source[:context], target[:context]) for source, target in pairs), strict=True)
     source, source_lengths = pad_rows(sources, size=source_size)
     targets, lengths = pad_rows(wanted, IGNORE, target_size)
     inputs = targets.roll(1, dims=1).clamp(min=0)
-    inputs[:, 0] = boundary_id
+    inputs[:, 0] = start_id
     return Batch(inputs, targets, lengths, source, source_lengths)

@@ -45,7 +45,13 @@ class Search:
 
 @torch.inference_mode()
 def beam_search(
-    decoder: Decoder, vocabulary: Vocabulary, source: Source, limits: Tensor, boundary_id: int, search: Search
+    decoder: Decoder,
+    vocabulary: Vocabulary,
+    source: Source,
+    limits: Tensor,
+    boundary_id: int,
+    search: Search,
+    start_id: int | None = None,
 ) -> list[list[int]]:
     """The best output for each source. One ends at the boundary, which is left out, or at its limit of tokens.
 
@@ -55,7 +61,8 @@ def beam_search(
     state, best = decoder.start(len(limits), source, room=int(limits.max())), _Best(limits, boundary_id)
     # One row for each live hypothesis: its sentence, its place in that sentence's beam, its log P and its tokens.
     sentences, places = torch.arange(len(limits), device=limits.device), torch.zeros_like(limits)
-    totals, ids = torch.zeros(len(limits), device=limits.device), torch.full_like(limits, boundary_id)[:, None]
+    totals = torch.zeros(len(limits), device=limits.device)
+    ids = torch.full_like(limits, boundary_id if start_id is None else start_id)[:, None]
     while len(ids):
         logits = vocabulary.logits(decoder(vocabulary.embedding(ids[:, -1:]), state=state).hidden[:, 0])
         totals, parents, tokens = _continuations(logits, totals, sentences, places, len(limits), search.beam)

@@ -188,7 +188,7 @@ class PublishedModel(Checkpoint):
         unread = [key for key in loading["unexpected_keys"] if not key.endswith((".masked_bias", ".inv_freq"))]
         require_placed(unread, f"the model that the {CONFIG_FILE} of {self.name} describes")
         require(
-            not model.config.tie_word_embeddings
+            not self.config.model.tie_embeddings
             or model.get_output_embeddings().weight is model.get_input_embeddings().weight,
             f"{self.name} has tie_word_embeddings, but its output layer differs from its embedding; set it to false.",
         )

@@ -62,6 +62,8 @@ class SavedRun:
         ffn_width = self.merged_weights()["decoder.layers.0.ffn.down.weight"].shape[1]
         inherited = ("model.kind", "model.context", "model.predictive.")
         defaults = {key: value for key, value in values.items() if key.startswith(inherited)}
+        if self.config.data.prefix:
+            defaults["data.prefix"] = self.config.data.prefix
         if model.kind != "predictive":  # A twin has been widened already.
             defaults["model.ffn_width"] = ffn_width
         return Origin(
@@ -78,7 +80,7 @@ class SavedRun:
 
     def merged_weights(self) -> Weights:
         """With the feed-forward units that the run added to its own source joined to the others."""
-        weights, gated = self.weights(), self.config.model.activation == "swiglu"
+        weights, gated = self.weights(), self.config.model.is_gated
         for added in [name for name in weights if ".ffn.added." in name]:
             name = added.replace(".added.", ".")
             parts = [weights[name], weights.pop(added)]
@@ -163,6 +165,8 @@ def load(
     codec, weights = source.codec, within_context(source.weights(), config.model.context)
     if isinstance(source, SavedRun):
         source.check_layer(layer)
+    else:
+        source.family.warn_of_use(config)
     loaded = kind(config, codec, layer)
     loaded.input_encoding = given.get("data.encoding", "utf-8")
     try:

@@ -63,7 +63,7 @@ def write_as_family(run: SavedRun, family: Family, folder: Path) -> None:
     origin, model = Origin.load(run.folder), _merged(run)
     longest = origin.longest if origin and origin.longest and model.positions != "learned" else model.context
     tokenizer = family.write_tokenizer(run.tokenizer)
-    ids = _special_ids(run.tokenizer, tokenizer)
+    ids = _special_ids(run.tokenizer, tokenizer, family.auto_class == PcformerForSeq2SeqLM.auto_class)
     config = family.their_config(model, vocab_size=run.tokenizer.vocab_size, max_position_embeddings=longest, **ids)
     with quiet_transformers(), torch.random.fork_rng(devices=[]):
         theirs = getattr(transformers, family.auto_class).from_config(config)
@@ -92,9 +92,7 @@ def write_wrapper(run: SavedRun, layer: LayerClass, target: RunFolder) -> None:
     )
     tokenizer = _tokenizer(run.codec, ours, translates)
     tokenizer.model_max_length = public.model.context
-    ids = _special_ids(ours, tokenizer)
-    if translates:
-        ids["decoder_start_token_id"] = ours.boundary_id
+    ids = _special_ids(ours, tokenizer, translates)
     config = PcformerConfig(
         settings={key: value for key, value in flatten(public).items() if key.startswith(("task", "model."))},
         vocab_size=ours.vocab_size,
@@ -135,10 +133,11 @@ def _tokenizer(codec: object, ours: Tokenizer, translates: bool) -> Any:
     return for_sentences(ours, "$A BOUNDARY") if translates else for_running_text(ours)
 
 
-def _special_ids(ours: Tokenizer, theirs: Any) -> dict[str, Any]:
+def _special_ids(ours: Tokenizer, theirs: Any, translates: bool) -> dict[str, Any]:
     ends = ours.special.end_ids or [ours.boundary_id]
     end = ends if len(ends) > 1 else ends[0]
-    return {"bos_token_id": ours.boundary_id, "eos_token_id": end, "pad_token_id": theirs.pad_token_id}
+    ids = {"bos_token_id": ours.boundary_id, "eos_token_id": end, "pad_token_id": theirs.pad_token_id}
+    return ids | {"decoder_start_token_id": ours.start_id} if translates else ids
 
 
 def _merged(run: SavedRun) -> ModelConfig:

@@ -178,10 +178,12 @@ def _joined(windows: tuple[ErrorTrace, ...]) -> ErrorTrace:
 
 
 class Stack(nn.Module):
+    causal = True
+
     def __init__(self, config: ModelConfig, layer: LayerClass, cross_attention: bool) -> None:
         super().__init__()
         self.config = config
-        self.positions = Positions(config)
+        self.positions = Positions(config, self.causal)
         self.dropout = nn.Dropout(config.dropout)
         self.layers = nn.ModuleList(layer(config, index, cross_attention) for index in range(config.layers))
         self.norm = build_norm(config)
@@ -196,7 +198,8 @@ class Stack(nn.Module):
                 x, trace = layer(x, span, None if state is None else state.layers[index])
             if trace is not None:
                 traces.append(trace)
-        return DecoderOutput(self.norm(x), traces)
+        hidden = self.norm(x)
+        return DecoderOutput(hidden * self.config.width**-0.5 if self.config.scale_output else hidden, traces)
 
     def check_length(self, length: int) -> None:
         if self.config.positions == "learned" and length > self.config.context:
@@ -206,10 +209,12 @@ class Stack(nn.Module):
 class Encoder(Stack):
     """A standard bidirectional encoder. It is the same for the predictive model and its twins."""
 
+    causal = False
+
     def __init__(self, config: ModelConfig) -> None:
         layers, ffn_ratio = config.encoder_layers or config.layers, config.encoder_ffn_ratio
         plain = replace(config, kind="plain", layers=layers, ffn_ratio=ffn_ratio, ffn_width=None, layer={})
-        super().__init__(plain, PredictiveDecoderLayer, cross_attention=False)
+        super().__init__(replace(plain, scale_output=False), PredictiveDecoderLayer, cross_attention=False)
 
     def forward(self, x: Tensor, lengths: Tensor) -> Source:
         self.check_length(x.shape[1])
@@ -217,6 +222,8 @@ class Encoder(Stack):
         # An empty row keeps one key: some kernels give NaN for a query that sees none.
         mask = real_positions(lengths.clamp(min=1), x.shape[1])[:, None, None]
         span = ForwardContext(x, positions, lengths, self.positions.rotation(positions), mask)
+        if self.positions.relative is not None:
+            span = replace(span, position_bias=self.positions.relative.between(positions, mask))
         return Source(self.run(span).hidden, mask)
 
 
@@ -297,4 +304,8 @@ class Decoder(Stack):
             if state.ragged or (state.longest and size > 1):
                 mask = causal_mask(positions, state.longest + size)
         rotation, drift = self.positions.rotation(positions), None if self.training else self.drift
-        return ForwardContext(x, positions, lengths, rotation, mask, source_states, source_mask, drift, seats, room)
+        span = ForwardContext(x, positions, lengths, rotation, mask, source_states, source_mask, drift, seats, room)
+        if self.positions.relative is None:
+            return span
+        seen = causal_mask(positions, size + (state.longest if state else 0))
+        return replace(span, position_bias=self.positions.relative.between(positions, seen))

@@ -63,6 +63,8 @@ class ForwardContext:
     room: int = 0
     """The positions for which a new cache makes room."""
     first_layer: FirstLayer = field(default_factory=FirstLayer)
+    position_bias: Tensor | None = None
+    """(B or 1, H, T, keys): with relative positions, what self-attention adds to its scores; -inf at unseen keys."""
 
     def scored(self, horizon: int) -> Tensor:
         """(B, T): the real positions for which a prediction was made `horizon` positions earlier."""

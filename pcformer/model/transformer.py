@@ -1,6 +1,7 @@
 """The parts of an ordinary Transformer: norms, position encodings, attention and the feed-forward network."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -38,12 +39,35 @@ def full_precision(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
+class RelativeBias(nn.Embedding):
+    """T5's positions (Raffel et al. 2020). Near keys have a bucket each, and far ones share ever wider buckets."""
+
+    buckets: Tensor
+
+    def __init__(self, config: ModelConfig, causal: bool) -> None:
+        super().__init__(config.relative_buckets, config.heads)
+        nn.init.normal_(self.weight, std=0.02)
+        self.reach = reach = config.relative_distance
+        ahead, each_way = torch.arange(-reach, reach + 1), config.relative_buckets // (1 if causal else 2)
+        distance, exact = ahead.abs(), each_way // 2
+        wide = exact + ((distance / exact).clamp(min=1).log() / math.log(reach / exact) * (each_way - exact)).long()
+        buckets = distance.where(distance < exact, wide.clamp(max=each_way - 1))
+        self.register_buffer("buckets", buckets if causal else buckets + each_way * (ahead > 0), persistent=False)
+
+    def between(self, positions: Tensor, seen: Tensor) -> Tensor:
+        """(B, H, T, keys), for (B, T) positions and a (B, 1, T, keys) mask of the keys that each sees."""
+        ahead = torch.arange(seen.shape[-1], device=positions.device) - positions[..., None]
+        bias = self(self.buckets[ahead.clamp(-self.reach, self.reach) + self.reach])
+        return bias.movedim(-1, 1).contiguous().where(seen, -math.inf)
+
+
 class Positions(nn.Module):
     frequencies: Tensor
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, causal: bool = True) -> None:
         super().__init__()
         self.kind = config.positions
+        self.relative = RelativeBias(config, causal) if self.kind == "relative" else None
         width = config.rotary_width if self.kind == "rotary" else config.width
         frequencies = config.rotary_base ** -(torch.arange(0, width, 2) / width)
         self.register_buffer("frequencies", _stretched(frequencies, config), persistent=False)
@@ -93,9 +117,10 @@ def _materialised(table: Tensor) -> Tensor:
 _materialised.register_fake(torch.empty_like)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-    """(B, H, T, E) queries -> (B, T, H, E)"""
-    mix = partial(F.scaled_dot_product_attention, queries, keys, values, enable_gqa=keys.shape[1] != queries.shape[1])
+def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None = None) -> Tensor:
+    """(B, H, T, E) queries -> (B, T, H, E). The scale is by default 1 / sqrt(E)."""
+    grouped = keys.shape[1] != queries.shape[1]
+    mix = partial(F.scaled_dot_product_attention, queries, keys, values, scale=scale, enable_gqa=grouped)
     # With no mask, either queries and keys are the same positions, or one query follows all the keys.
     mixed = mix(is_causal=True) if mask is None and queries.shape[2] > 1 else mix(mask)
     return mixed.transpose(1, 2)
@@ -106,7 +131,7 @@ class Attention(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.head_width = config.head_width
+        self.head_width, self.scale = config.head_width, None if config.scale_attention else 1.0
         self.query_width = config.heads * config.head_width
         self.kv_width = (config.kv_heads or config.heads) * config.head_width
         self.query_norm = build_norm(config, config.head_width) if config.qk_norm else None
@@ -134,7 +159,8 @@ class SelfAttention(Attention):
         queries, keys, values = self.project(x, span, state)
         if state is not None:
             keys, values = state.caches["attention"].extend(keys, values, span)
-        return self.merge_heads(attend(queries, keys, values, span.attention_mask), x)
+        mask = span.attention_mask if span.position_bias is None else span.position_bias
+        return self.merge_heads(attend(queries, keys, values, mask, self.scale), x)
 
     def project(self, x: Tensor, span: ForwardContext, state: LayerState | None = None) -> tuple[Tensor, ...]:
         queries, keys, values = self.query_key_value(x).split([self.query_width, self.kv_width, self.kv_width], -1)
@@ -169,13 +195,23 @@ class CrossAttention(Attention):
         keys, values = state.source if state and state.source else self.project_source(span.source_states)
         queries = self.heads(self.query(x), self.query_norm)
         if span.seats is None:
-            return self.output(attend(queries, keys, values, span.source_mask).flatten(2))
+            return self.output(attend(queries, keys, values, span.source_mask, self.scale).flatten(2))
         # The rows of one source ask together, as one longer row, so that its keys and values are read once.
         sources, places, per_source = span.seats
         table = queries.new_zeros(len(keys), queries.shape[1], per_source, *queries.shape[2:])
         table[sources, :, places] = queries
-        mixed = attend(table.flatten(2, 3), keys, values, span.source_mask)
+        mixed = attend(table.flatten(2, 3), keys, values, span.source_mask, self.scale)
         return self.output(mixed.unflatten(1, (per_source, -1))[sources, places].flatten(2))
+
+
+_GELU_TANH = partial(F.gelu, approximate="tanh")
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": _GELU_TANH,
+    "relu": F.relu,
+    "swiglu": F.silu,
+    "geglu": _GELU_TANH,
+}
 
 
 class FeedForward(nn.Module):
@@ -185,11 +221,11 @@ class FeedForward(nn.Module):
 
     def __init__(self, config: ModelConfig, added_units: int = 0) -> None:
         super().__init__()
-        self.activation = config.activation
+        self.activation, self.gated = _ACTIVATIONS[config.activation], config.is_gated
         # Units beyond a pretrained model's are a network of their own, so that they too can train alone.
         inherited = round(config.ffn_ratio * config.width) if config.pretrained else config.own_ffn_width
         hidden = added_units or min(inherited, config.own_ffn_width)
-        pre_activations = 2 * hidden if self.activation == "swiglu" else hidden
+        pre_activations = 2 * hidden if self.gated else hidden
         self.up = Linear(config.width, pre_activations, config.bias)
         self.up_error = Linear(config.error_width, pre_activations, bias=False) if config.has_error_path else None
         self.down = Linear(hidden, config.width, config.bias and not added_units)
@@ -204,7 +240,7 @@ class FeedForward(nn.Module):
         return output if self.added is None else output + self.added(x, error)
 
     def _activate(self, hidden: Tensor) -> Tensor:
-        if self.activation == "swiglu":
-            gate, value = hidden.chunk(2, -1)
-            return F.silu(gate) * value
-        return F.gelu(hidden, approximate="tanh" if self.activation == "gelu_tanh" else "none")
+        if not self.gated:
+            return self.activation(hidden)
+        gate, value = hidden.chunk(2, -1)
+        return self.activation(gate) * value

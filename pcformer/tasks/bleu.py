@@ -1,6 +1,5 @@
 """sacreBLEU's scores of translations, each with the signature that reproduces it."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from sacrebleu.metrics import BLEU, CHRF
 from pcformer.config import Config
 from pcformer.console import warn
 from pcformer.data.readers.lines import read_lines
+from pcformer.data.readers.parallel import language_code
 from pcformer.data.readers.sources import Split
 from pcformer.data.tokenizer import UNSPACED
 from pcformer.data.translation import TranslationData
@@ -22,8 +22,7 @@ _UNSPACED_SHARE = 0.2
 
 def bleu_tokeniser(references: Sequence[str], language: str) -> str:
     """By the language's code, or else by the script of the references, since a column may have any name."""
-    code = re.split("[-_]", language.lower())[0]  # Without a region or script, as in zh-CN or jpn_Jpan.
-    text = "".join(references)
+    code, text = language_code(language), "".join(references)
     return _TOKENISERS.get(code) or ("char" if len(UNSPACED.findall(text)) > _UNSPACED_SHARE * len(text) else "13a")
 
 

@@ -17,7 +17,7 @@ TEXT_SETTINGS = (
 PER_TASK = (
     *TEXT_SETTINGS,
     *("data.text_column", "data.rows", "data.pair_column", "data.label_column", "data.exact_labels"),
-    *("data.minus_one_is_class", "data.source", "data.target", "data.max_length_ratio", "data.frames."),
+    *("data.minus_one_is_class", "data.source", "data.target", "data.prefix", "data.max_length_ratio", "data.frames."),
     *("model.encoder_layers", "model.encoder_ffn_ratio", "model.tie_embeddings", "model.predictive.query"),
     *("model.carry", "model.defence.", "curriculum.anchor_every", "curriculum.passes"),
 )
@@ -55,9 +55,11 @@ def unused_by_model(config: Config, keeps_standardiser: bool) -> Unused:
     if model.positions != "rotary":
         rotary = "model.rotary_share", "model.rotary_scaling", "model.rotary_scaling_range"
         yield rotary, f"model.positions is {model.positions}"
+    if model.positions != "relative":
+        yield ("model.relative_buckets", "model.relative_distance"), f"model.positions is {model.positions}"
     if model.rotary_scaling == 1:
         yield ("model.rotary_scaling_range",), "model.rotary_scaling is 1"
-    if model.layers == 1 and model.positions in ("rotary", "none"):
+    if model.layers == 1 and model.positions in ("rotary", "relative", "none"):
         yield ("model.predictive.observation",), "the input of the only layer is the embedding"
     if model.bias:
         yield ("model.qkv_bias",), "model.bias gives every projection a bias"

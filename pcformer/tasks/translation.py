@@ -15,6 +15,7 @@ from pcformer.data.batches import Batch, pad_rows, sorted_batches
 from pcformer.data.module import Split
 from pcformer.data.readers.parallel import Pair
 from pcformer.data.tokenizer import (
+    UNKNOWN,
     Tokenizer,
     decode_sentence,
     encode_sentences,
@@ -23,8 +24,9 @@ from pcformer.data.tokenizer import (
     load_tokenizer,
     split_sentences,
     target_spacing,
+    with_unknown_copied,
 )
-from pcformer.data.translation import TranslationData, pair_batch
+from pcformer.data.translation import TranslationData, pair_batch, source_prefix
 from pcformer.decoding.beam import Search, beam_search
 from pcformer.errors import require
 from pcformer.model import DecoderOutput, Encoder, Source
@@ -52,8 +54,15 @@ class Translated(NamedTuple):
     """The sentences that did not fit the context, and were translated in parts."""
     unfinished: list[str]
     """The sentences whose translation stopped at the limit of tokens."""
+    unknown: list[str]
+    """The characters of the sources that the vocabulary lacks."""
 
     def warn(self, context: int) -> None:
+        if self.unknown:
+            warn(
+                f"the model's vocabulary lacks {' '.join(self.unknown):.200}. Where it passes them on, they are copied "
+                f"from the source; where that is unclear, the translation has {UNKNOWN} or leaves them out."
+            )
         if self.halved:
             warn(f"{_some(self.halved)} went beyond model.context {context}, and had to be translated in parts.")
         if self.unfinished:
@@ -70,12 +79,24 @@ def _some(sentences: list[str]) -> str:
 class TranslationModel(TokenModel):
     """Both languages share one embedding."""
 
-    def __init__(self, config: Config, vocab_size: int, layer: LayerClass) -> None:
+    prefix: Tensor
+    """The tokens that the encoder reads before each source. They do not count against the context."""
+
+    def __init__(self, config: Config, vocab_size: int, layer: LayerClass, prefix: Sequence[int] = ()) -> None:
         super().__init__(config, vocab_size, layer, cross_attention=True)
         self.encoder = Encoder(config.model)
+        self.register_buffer("prefix", torch.tensor(prefix, dtype=torch.long), persistent=False)
+        require(
+            not prefix or config.model.positions != "learned", "data.prefix needs other model.positions than learned."
+        )
 
     def encode(self, ids: Tensor, lengths: Tensor) -> Source:
-        return self.encoder(self.vocabulary.embedding(ids), lengths)
+        return self.encode_vectors(self.vocabulary.embedding(ids), lengths)
+
+    def encode_vectors(self, x: Tensor, lengths: Tensor) -> Source:
+        if len(self.prefix):
+            x = torch.cat([self.vocabulary.embedding(self.prefix).expand(len(x), -1, -1), x], 1)
+        return self.encoder(x, lengths + len(self.prefix))
 
     def decode(self, batch: Batch) -> DecoderOutput:
         assert batch.source is not None and batch.source_lengths is not None  # noqa: PT018
@@ -84,7 +105,8 @@ class TranslationModel(TokenModel):
 
     def flops(self, batch: Batch) -> float:
         assert batch.source_lengths is not None
-        return super().flops(batch) + stack_flops(self.encoder, batch.source_lengths, causal=False)
+        lengths = batch.source_lengths + len(self.prefix)
+        return super().flops(batch._replace(source_lengths=lengths)) + stack_flops(self.encoder, lengths, causal=False)
 
 
 class TranslationTask(Task[Tokenizer, TranslationData, TranslationModel]):
@@ -99,20 +121,22 @@ class TranslationTask(Task[Tokenizer, TranslationData, TranslationModel]):
     }
     reads = (
         *TEXT_SETTINGS,
-        *("data.source", "data.target", "data.max_length_ratio", "curriculum."),
+        *("data.source", "data.target", "data.prefix", "data.max_length_ratio", "curriculum."),
         *("model.encoder_layers", "model.encoder_ffn_ratio", "model.tie_embeddings", "model.predictive.query"),
     )
 
     @classmethod
     def facts(cls, config: Config) -> dict[str, str]:
-        return {"languages": f"{config.data.source} to {config.data.target}"}
+        prefix = {"prefix of each source": source_prefix(config.data)} if config.data.prefix else {}
+        return {"languages": f"{config.data.source} to {config.data.target}"} | prefix
 
     @staticmethod
     def load_codec(folder: Path) -> Tokenizer:
         return load_tokenizer(folder)
 
     def build_model(self, layer: LayerClass) -> TranslationModel:
-        return TranslationModel(self.config, self.codec.vocab_size, layer)
+        [prefix] = encode_sentences(self.codec, [source_prefix(self.config.data)])
+        return TranslationModel(self.config, self.codec.vocab_size, layer, prefix[:-1])
 
     def translate(
         self,
@@ -152,7 +176,7 @@ class TranslationTask(Task[Tokenizer, TranslationData, TranslationModel]):
         """These pairs as the model is trained on them, on the CPU."""
         wanted = encode_sentences(self.codec, targets, target_spacing(self.config.data))
         pairs = zip(encode_sentences(self.codec, sources), wanted, strict=True)
-        return pair_batch(pairs, self.codec.boundary_id, self.config.model.context)
+        return pair_batch(pairs, self.codec.start_id, self.config.model.context)
 
     def final_metrics(self, data: TranslationData, split: Split, measurement: Measurement) -> Metrics:
         return self._scores(data, split, Search())
@@ -174,6 +198,7 @@ class TranslationTask(Task[Tokenizer, TranslationData, TranslationModel]):
         return translation_metrics(translated.lines, references, self.config.data.target) | {
             "overlong_pairs": int((data.corpus.tokens(split).lengths.max(1) > self.config.model.context).sum()),
             "stopped_at_limit": len(translated.unfinished),
+            **({"unknown_characters": "".join(translated.unknown)} if translated.unknown else {}),
             "beam": search.beam,
             "length_penalty": search.length_penalty,
         }
@@ -190,12 +215,13 @@ class TranslationTask(Task[Tokenizer, TranslationData, TranslationModel]):
         parts = fitting_parts(self.codec, sentences, self.config.model.context)
         found = iter(self._search([part for sentence in parts for part in sentence], search, advance))
         outputs = [list(islice(found, len(sentence))) for sentence in parts]
-        texts = (join_sentences(text for text, _ in output) for output in outputs)
-        pairs = list(zip(sentences, outputs, strict=True))
+        pairs, unknown = list(zip(sentences, outputs, strict=True)), self.codec.unknown_characters(lines)
+        texts = (with_unknown_copied(join_sentences(text for text, _ in output), one, unknown) for one, output in pairs)
         return Translated(
             lines=[join_sentences(islice(texts, len(line))) for line in by_line],
             halved=[sentence for sentence, output in pairs if len(output) > 1],
             unfinished=[sentence for sentence, output in pairs if not all(ended for _, ended in output)],
+            unknown=unknown,
         )
 
     @torch.inference_mode()
@@ -206,11 +232,11 @@ class TranslationTask(Task[Tokenizer, TranslationData, TranslationModel]):
         model, device = self.model.eval(), self.device
         limits = np.array([search.limit(len(source), self.config.model.context) for source in sources], dtype=np.int64)
         budget = _SEARCH_TOKENS.get(device.type, _ACCELERATOR_SEARCH_TOKENS) // search.beam
-        outputs = {}
+        outputs, end, start = {}, self.codec.boundary_id, self.codec.start_id
         for rows in sorted_batches(np.maximum(limits, [len(source) for source in sources]), budget):
             source = model.encode(*(tensor.to(device) for tensor in pad_rows([sources[row] for row in rows])))
             most = torch.from_numpy(limits[rows]).to(device)
-            found = beam_search(model.decoder, model.vocabulary, source, most, self.codec.boundary_id, search)
+            found = beam_search(model.decoder, model.vocabulary, source, most, end, search, start)
             for row, ids in zip(rows, found, strict=True):
                 outputs[row] = decode_sentence(self.codec, ids), len(ids) < limits[row]
             advance(len(rows) / len(sources))

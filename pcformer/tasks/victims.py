@@ -262,22 +262,23 @@ class TranslatorVictim(TokenVictim):
         return list(zip(sources, references, strict=True))
 
     def collate(self, rows: Sequence[Row]) -> Batch:
-        return pair_batch(rows, self.tokenizer.boundary_id, self.context)
+        return pair_batch(rows, self.tokenizer.start_id, self.context)
 
     def exposed(self, batch: Batch) -> tuple[Tensor, Tensor]:
         assert batch.source is not None and batch.source_lengths is not None  # noqa: PT018
         return batch.source, _text_positions(batch.source, batch.source_lengths, self.tokenizer.boundary_id)
 
     def score(self, batch: Batch, vectors: Tensor) -> Tensor:
-        source, inputs = self.model.encoder(vectors, batch.source_lengths), self.embedding(batch.inputs)
+        source, inputs = self.model.encode_vectors(vectors, batch.source_lengths), self.embedding(batch.inputs)
         return self.mean_log_probability(self.model.decoder(inputs, batch.lengths, source=source), batch.targets)
 
     def outcomes(self, cases: Sequence[Case], batch: Batch, vectors: Tensor) -> list[Outcome]:
         model, lengths, chrf = self.model, batch.source_lengths, CHRF()
         assert lengths is not None
-        source, search = model.encoder(vectors, lengths), Search()
+        source, search = model.encode_vectors(vectors, lengths), Search()
         limits = lengths.new_tensor([search.limit(length, self.context) for length in lengths.tolist()])
-        found = beam_search(model.decoder, model.vocabulary, source, limits, self.tokenizer.boundary_id, search)
+        end, start = self.tokenizer.boundary_id, self.tokenizer.start_id
+        found = beam_search(model.decoder, model.vocabulary, source, limits, end, search, start)
         outputs = [decode_sentence(self.tokenizer, ids) for ids in found]
         return [
             Outcome(case.text, output, score, chrf.sentence_score(output, [case.answer]).score)

@@ -1,5 +1,7 @@
 """Tiny random checkpoints made with `transformers`, and runs that start from them."""
 
+import string
+
 import torch
 import transformers
 from tokenizers import ByteLevelBPETokenizer
@@ -54,6 +56,21 @@ def save_checkpoint(folder, family, **settings):
     fast = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), eos_token=END)
     fast.save_pretrained(folder)
     return model
+
+
+def save_t5_checkpoint(folder, **settings):
+    """Its buckets widen within a short sentence, and its heads are not width / heads wide."""
+    words = sorted({*made_up_text(50).replace("Zoë", "").split(), "translate", "English", "to", "German", "French"})
+    pieces = [*(f"\u2581{word}" for word in words), "\u2581", *string.ascii_letters, *".,:/>12"]
+    vocab = [(name, 0.0) for name in ("<pad>", "</s>", "<unk>")] + [(piece, -5.0) for piece in pieces]
+    transformers.T5Tokenizer(vocab=vocab, extra_ids=0).save_pretrained(folder)
+    sizes = {"d_model": 24, "d_kv": 8, "d_ff": 40, "num_heads": 2, "num_layers": 3, "num_decoder_layers": 2}
+    buckets = {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 10}
+    config = transformers.T5Config(vocab_size=len(vocab) + 2, decoder_start_token_id=0, **sizes | buckets | settings)
+    model = transformers.T5ForConditionalGeneration(config)
+    if not config.scale_decoder_outputs:
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    randomise(model).save_pretrained(folder)
 
 
 def save_chat_checkpoint(folder):

@@ -44,6 +44,9 @@ SAMPLING = {"curriculum.stages": [{"teacher_forcing": 0.0}]}
 VALUES = SAMPLING | {
     **{f"data.{name}": "other" for name in ("text_column", "pair_column", "label_column", "subset", "revision")},
     "data.source": "fr",
+    "data.prefix": "to {target}:",
+    "model.relative_buckets": 4,
+    "model.relative_distance": 17,
     "data.target": "fr",
     "data.encoding": "utf-16",
     "data.max_length_ratio": 1.0,
@@ -73,6 +76,8 @@ VALUES = SAMPLING | {
 NEEDS = {
     P + "observation": {"model.layers": 2},
     "model.rotary_scaling_range": {"model.rotary_scaling": 4.0},
+    "model.relative_buckets": {"model.positions": "relative"},
+    "model.relative_distance": {"model.positions": "relative", "model.relative_buckets": 4},
     "model.defence.freelb_steps": {"model.defence.freelb": 0.1},
     "curriculum.anchor_every": SAMPLING,
     "curriculum.passes": SAMPLING,

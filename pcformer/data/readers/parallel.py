@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import re
 import zlib
 from array import array
 from collections.abc import Iterator
@@ -63,6 +64,11 @@ class _Side(NamedTuple):
         name = unpacked_name(path)
         prefix, _, language = (name[:-4] if name.lower().endswith(".txt") else name).rpartition(".")
         return cls(path.parent, prefix, language.lower())
+
+
+def language_code(language: str) -> str:
+    """Without a region or script, as in zh-CN or jpn_Jpan."""
+    return re.split("[-_]", language.lower())[0]
 
 
 def split_parts(config: DataConfig, split: Split) -> list[Part]:

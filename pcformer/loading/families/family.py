@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from pcformer.config import ModelConfig
+from pcformer.config import Config, ModelConfig
 from pcformer.data.tokenizer import JsonTokenizer, SpecialTokens, Tokenizer
 from pcformer.errors import require
 
@@ -21,6 +21,7 @@ SHAPE = (
     *("width", "layers", "heads", "kv_heads", "head_dim", "activation", "norm", "norm_eps", "bias", "qkv_bias"),
     *("positions", "rotary_base", "rotary_share", "rotary_scaling", "rotary_scaling_range"),
     *("parallel_ffn", "qk_norm", "tie_embeddings", "scale_embeddings"),
+    *("relative_buckets", "relative_distance", "scale_attention", "scale_output"),
 )
 """The settings under `model` that trained weights dictate, besides the feed-forward width."""
 ENCODER_SHAPE = "encoder_layers", "encoder_ffn_ratio"
@@ -108,6 +109,9 @@ class Family(ABC):
     def defaults(self, config: Any) -> Settings:
         """Further dotted settings that hold unless the user sets them."""
         return {}
+
+    def warn_of_use(self, config: Config) -> None:  # noqa: B027
+        """Say so if these settings ask the published model for something that it has not learned."""
 
     def read_weights(self, model: Any) -> Weights:
         """From their model to our state dict."""
