@@ -60,7 +60,7 @@ class Report(Command):
     def execute(self) -> None:
         from pcformer.report.curves import write_report
 
-        runs, labels = [], []
+        runs, labels = list[RunFolder](), list[str]()
         for path in self.runs:
             variants = chosen_runs(path) if is_comparison(path) else {}
             runs += map(RunFolder.existing, chain(*variants.values()) if variants else [path])

@@ -146,7 +146,7 @@ def _settings(runs: list[History], title: str, only_differences: bool = False) -
     if only_differences:
         keys = dict.fromkeys(key for each in settings for key in each)
         differing = [key for key in keys if key != "out" and len({each.get(key) for each in settings}) > 1]
-        settings = [{key: each.get(key) for key in differing} for each in settings]
+        settings = [{key: each.get(key, "-") for key in differing} for each in settings]
     return _side_by_side(runs, settings, title)
 
 

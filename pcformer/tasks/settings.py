@@ -3,8 +3,8 @@
 They are named and not refused, since a recipe or the variants of a comparison share their settings.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from pcformer.config import Config, flatten
 from pcformer.console import warn
@@ -115,20 +115,11 @@ def changed_settings(config: Config, before: Config | None = None) -> list[str]:
     return [key for key, value in flatten(config).items() if value != usual.get(key)]
 
 
-def reasons(keys: Iterable[str], unused: Iterable[tuple[tuple[str, ...], str]]) -> dict[str, str]:
-    """Each of these settings that is unused, with the first reason for it."""
-    found: dict[str, str] = {}
-    keys = list(keys)
-    for names, reason in unused:
+def warn_of_unused(keys: Iterable[str], *unused: Unused) -> None:
+    """Name each of these settings that is unused, under the first reason for it."""
+    left = list(keys)
+    for names, reason in chain(*unused):
         sections = tuple(name for name in names if name.endswith("."))
-        found = {key: reason for key in keys if key in names or key.startswith(sections)} | found
-    return found
-
-
-def warn_of_unused(keys: Iterable[str], unused: Iterable[tuple[tuple[str, ...], str]]) -> None:
-    """One line for each reason."""
-    groups = defaultdict[str, list[str]](list)
-    for key, reason in reasons(keys, unused).items():
-        groups[reason].append(key)
-    for reason, keys in groups.items():
-        warn(f"{', '.join(keys)} {'have' if len(keys) > 1 else 'has'} no effect, since {reason}.")
+        if found := [key for key in left if key in names or key.startswith(sections)]:
+            warn(f"{', '.join(found)} {'have' if len(found) > 1 else 'has'} no effect, since {reason}.")
+            left = [key for key in left if key not in found]

@@ -32,7 +32,7 @@ from pcformer.model.vocabulary import TokenEmbedding
 from pcformer.runs.files import write_json
 from pcformer.runs.folder import RunFolder, locked
 from pcformer.runs.resuming import check_same_data, check_same_settings
-from pcformer.tasks import Task, task_class
+from pcformer.tasks import Task, settings, task_class
 from pcformer.training import distributed
 from pcformer.training.callbacks import BY_CALLBACK, Interrupted, StopRequests, TrainingFailed, run_callbacks
 from pcformer.training.checkpoints import Checkpoint, TrainState, newest_checkpoint, save_checkpoint
@@ -86,7 +86,10 @@ def lightning_parts(
 
 def prepare(config: Config) -> dict[str, Any]:
     """Download, tokenise and cache every split, so that later commands need no network. Returns what it counted."""
-    source, config, data = _open(config, task_class(config.task), None)
+    kind = task_class(config.task)
+    source, config, data = _open(config, kind, None)
+    keys = [key for key in settings.changed_settings(config) if key.startswith("data.")]
+    settings.warn_of_unused(keys, settings.unused_by_task(config, kind.reads), settings.unused_by_data(config))
     counts = data.prepare()
     if isinstance(source, PublishedModel):
         source.download()
