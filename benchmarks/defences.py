@@ -49,6 +49,8 @@ TABLES = {
     "characters": ([DISTILBERT], {"attacks": ["deepwordbug", "adaptive"], "defences": READERS}),
     "swaps": ([DISTILBERT], {"attacks": ["textfooler"], "defences": READERS[1:]}),
     "recipes": ([DISTILBERT], {"attacks": ["textbugger", "pwws", "bertattack"]}),
+    "clean": ([DISTILBERT], {"attacks": ["typos"], "defences": READERS, "headline": 0}),
+    "certified": (["deletions"], {"attacks": ["typos"], "defences": ["voting"], "headline": 0}),
     "twins": (["gpt2-plain", "gpt2-predictive"], {"attacks": ["deepwordbug", "textfooler"]}),
     "freelb": (["small", "freelb"], {"attacks": ["deepwordbug", "textfooler", "adaptive"], "similarity": 0}),
     "voting": (["deletions"], {"attacks": ["deepwordbug", "textfooler"], "defences": ["voting"], "similarity": 0}),

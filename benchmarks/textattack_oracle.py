@@ -22,6 +22,7 @@ import torch
 from textattack import transformations as swaps
 from textattack.constraints import grammaticality, overlap, pre_transformation
 from textattack.constraints.semantics.sentence_encoders import SentenceEncoder
+from textattack.models.wrappers import HuggingFaceModelWrapper, ModelWrapper
 from textattack.search_methods import GreedyWordSwapWIR
 
 from benchmarks.defences import DATA, NEIGHBOURS
@@ -42,7 +43,7 @@ LONGEST_SENTENCE = 64
 """In tokens. TextAttack pads the masked model's input to 512 by default, which would flatter our speed."""
 
 
-class Wrapper(textattack.models.wrappers.ModelWrapper):
+class Wrapper(ModelWrapper):
     """The victim as we run it, but without our cache: TextAttack has its own."""
 
     def __init__(self, victim: Any) -> None:
@@ -79,9 +80,9 @@ class MiniLM(SentenceEncoder):
         return torch.stack([meanings[sentence] for sentence in sentences])
 
 
-def their_attack(name: str, victim: Any, similarity: float) -> textattack.Attack:
+def their_attack(name: str, wrapper: Any, similarity: float) -> textattack.Attack:
     """TextAttack's recipe, with our stand-ins for the resources that it would download."""
-    wrapper, inner = Wrapper(victim), {"skip_first_char": True, "skip_last_char": True}
+    inner = {"skip_first_char": True, "skip_last_char": True}
     constraints = [pre_transformation.RepeatModification(), pre_transformation.StopwordModification(FUNCTION_WORDS)]
     constraints.append(overlap.MaxWordsPerturbed(max_percent=SHARE))
     if name == "textfooler":
@@ -108,7 +109,7 @@ def their_attack(name: str, victim: Any, similarity: float) -> textattack.Attack
     return textattack.Attack(goal, constraints, swap, GreedyWordSwapWIR(order))
 
 
-def compare(name: str, source: str, limit: int, similarity: float) -> dict[str, Any]:
+def compare(name: str, source: str, limit: int, similarity: float, stock: bool) -> dict[str, Any]:
     [spec] = find_victims([source])
     victim = spec.load("cpu", [], {})
     victim.labels = ["0", "1"]
@@ -116,9 +117,10 @@ def compare(name: str, source: str, limit: int, similarity: float) -> dict[str, 
     cases = [case for case, score in zip(cases, victim.scores(cases), strict=True) if score > 0]
     candidates = CANDIDATES if name in ("textfooler", "bertattack") else 50
     options = Options(protocol="textdefender", neighbours=NEIGHBOURS, candidates=candidates, similarity=similarity)
-    ours, theirs = ATTACKS[name](options), their_attack(name, victim, similarity)
+    wrapper = HuggingFaceModelWrapper(victim.hub.model, victim.hub.tokenizer) if stock else Wrapper(victim)
+    ours, theirs = ATTACKS[name](options), their_attack(name, wrapper, similarity)
     # What either side loads on first use is no part of its speed.
-    warm_up = Case("a fine and warm story", "1")
+    warm_up = Case("fine", "1")
     ours.run(victim, [warm_up], [SHARE]), theirs.attack(warm_up.text, 1)
     textattack.shared.utils.set_seed(0)
 
@@ -151,10 +153,14 @@ if __name__ == "__main__":
     parser.add_argument("recipes", nargs="*", default=RECIPES)
     parser.add_argument("--limit", type=int, default=200, help="the number of sentences")
     parser.add_argument("--similarity", type=float, default=0.0)
+    parser.add_argument("--stock", action="store_true", help="use TextAttack's wrapper, which pads to 512 tokens")
     args = parser.parse_args()
     for recipe in args.recipes:
-        path = args.results / f"{Path(args.victim).name}-{recipe}-{args.limit}-{args.similarity:g}.json"
+        path = (
+            args.results
+            / f"{Path(args.victim).name}-{recipe}-{args.limit}-{args.similarity:g}{'-stock' * args.stock}.json"
+        )
         if not path.exists():
-            write_json(path, compare(recipe, args.victim, args.limit, args.similarity))
+            write_json(path, compare(recipe, args.victim, args.limit, args.similarity, args.stock))
     found = [{"file": path.stem} | read_json(path) for path in sorted(args.results.glob("*.json"))]
     Table.of_records(found, title="success.low and success.high bound ours less theirs").show()

@@ -26,7 +26,7 @@ from pcformer.robustness.words import WORD, Edit, Words, bare, in_place_of, is_c
 from pcformer.tasks.victim import Memo, batch_tokens
 
 # These two and the precision were chosen on held-out training sentences, by `benchmarks/defences.py tune`.
-SWAP_COST = 1.0
+SWAP_COST = 0.5
 NOVELTY_COST = 2.0
 MOST_SLIPS = 2
 CONTEXT_SHARE = 0.8
