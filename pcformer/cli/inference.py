@@ -113,6 +113,8 @@ class Evaluate(Remembers, Decodes, Measures):
 
     def _score_without_model(self) -> None:
         require(self.hypotheses and self.data, "Name a RUN, or give both --hypotheses and --data.")
+        for key in self.overrides:
+            require(key.startswith("data."), f"--{key} does not apply to ready translations; leave it out.")
         from pcformer.tasks.bleu import score_hypotheses
 
         config = load_config(overrides=self.overrides | {"data.test": self.data})
