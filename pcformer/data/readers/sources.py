@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from pcformer.config import DataConfig, expand_home
+from pcformer.config.paths import WITHHELD
 from pcformer.console import say
 from pcformer.data.readers.files import format_of, is_data, listed, named_format
 from pcformer.data.readers.hub import hub_files
@@ -45,6 +46,7 @@ def without_other_splits(files: list[Path], config: DataConfig, find: Callable[[
 
 def find_files(pattern: str, setting: str = "the path") -> list[Path]:
     """A file, every file below a folder, or the matches of a glob, in sorted order."""
+    require(pattern != WITHHELD, "An exported or published model has no data of its own; name some.")
     files = matching_files(pattern)
     problem = "is a folder without data files" if expand_home(pattern).is_dir() else "does not exist"
     require(files, f"{pattern} {problem}; check {setting}.")
