@@ -111,9 +111,9 @@ def _as_large_as(rival: Setup, twin: Setup) -> Setup:
     def either(model: ModelConfig, *arguments: Any) -> Any:
         if model.kind != "predictive":
             return twin.layer(model, *arguments)
-        return rival.layer(replace(model, layer=rival.config.model.layer), *arguments)
+        return rival.layer(replace(model, layer=theirs.layer, predictive=theirs.predictive), *arguments)
 
-    model = twin.config.model
+    model, theirs = twin.config.model, rival.config.model
     matched, usual = (decoder_ffn_width(model, layer, has_encoder(twin)) for layer in (either, twin.layer))  # type: ignore[arg-type]
     if matched == usual or model.pretrained:
         return twin

@@ -115,6 +115,14 @@ def test_a_layers_own_setting_can_be_swept(tmp_path, capsys):
     assert best.layer == {"units": results["best"]["settings"]["model.layer.units"]}
 
 
+def test_the_strong_twin_is_the_baseline_and_as_large_as_the_layer():
+    variants = {"plain": None, "strong": None, "mine": {"layer": "ideas:Wide", "model.predictive.backbone": "strong"}}
+    comparison = Comparison(pcformer.load_config(), variants)
+    sizes = [count_parameters(pcformer.Decoder(one.config.model, one.layer)) for one in comparison.variants.values()]
+    assert comparison.baseline == "strong"
+    assert sizes == pytest.approx([sizes[-1]] * 3, rel=0.01)
+
+
 def test_which_variants_get_the_layer():
     def layers(variants, layer=None, **options):
         setups = variant_setups(pcformer.load_config(), variants, layer, **options)
