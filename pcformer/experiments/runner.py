@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 import traceback
 from abc import ABC, abstractmethod
@@ -209,13 +210,12 @@ def _serve(connection: Connection, place: Place) -> None:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(place.threads))
     if place.gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = place.gpu
-    import torch
-
-    torch.set_num_threads(place.threads)  # The user's script may have imported torch already.
+    if torch := sys.modules.get("torch"):  # The user's script has imported it, before the variable was set.
+        torch.set_num_threads(place.threads)
     with suppress(EOFError, ConnectionError):
         while True:
             connection.send(_attempt(connection.recv()))
-            if torch.cuda.is_initialized():  # Other workers may need the memory.
+            if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():  # Others may need the memory.
                 gc.collect()
                 torch.cuda.empty_cache()
 
