@@ -169,7 +169,7 @@ def faults(base, suffix, keys, outcome, capsys):
     current = flatten(pcformer.load_config(overrides=base))
     for key in keys:
         value = other_value(key, current[key])
-        change = {key: value.format(suffix) if isinstance(value, str) else value}
+        change = {key: value.replace("{}", suffix) if isinstance(value, str) else value}
         for beside in [SHOWN_BY.get(key, {}), *([NEEDS[key]] if key in NEEDS else [])]:
             (before, _), (after, named) = tried(base | beside), tried(base | beside | change)
             if after is not None and (before == after) != (key in named):
