@@ -91,21 +91,22 @@ class _GradientsInForward(torch.autograd.Function):
         compute = _opaque if torch.compiler.is_compiling() and _on_a_processor(weight) else _loss_and_gradients
         device = weight.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        loss, *gradients = compute(hidden, weight, targets, smoothing, dtype)
+        loss, *gradients = compute(hidden, weight, targets, smoothing, dtype, not weight.requires_grad)
         ctx.save_for_backward(*gradients)
         return loss
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        hidden_gradient, weight_gradient = ctx.saved_tensors
-        return hidden_gradient * gradients[0], weight_gradient * gradients[0], None, None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        (hidden_gradient, weight_gradient), scale = ctx.saved_tensors, gradients[0]
+        return hidden_gradient * scale, weight_gradient * scale if ctx.needs_input_grad[1] else None, None, None
 
 
 def _loss_and_gradients(
-    hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float, dtype: torch.dtype
+    hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float, dtype: torch.dtype, frozen: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    rows = chunk_rows(weight)
-    cast_weight, weight_gradient, hidden_gradients, losses = weight.to(dtype), torch.zeros_like(weight), [], []
+    """The gradient of a frozen weight is empty."""
+    rows, weight_gradient = chunk_rows(weight), _zero_gradient(weight, frozen)
+    cast_weight, hidden_gradients, losses = weight.to(dtype), [], []
     # oneDNN would copy a first factor into row order for every chunk.
     columns = cast_weight.T.contiguous() if weight.is_cpu and processor.PREFERS_ONEDNN else None
     parts = hidden.to(dtype).split(rows)
@@ -116,13 +117,20 @@ def _loss_and_gradients(
         excess = _less_targets(odds, totals, wanted, smoothing).to(dtype)
         scale = (wanted != IGNORE)[:, None] / totals
         hidden_gradients.append((excess @ cast_weight if columns is None else product(columns, excess.T).T) * scale)
-        add_product(weight_gradient, excess.T, (part * scale).to(dtype))
+        if not frozen:
+            add_product(weight_gradient, excess.T, (part * scale).to(dtype))
     return torch.stack(losses).sum(), torch.cat(hidden_gradients).to(hidden.dtype).contiguous(), weight_gradient
+
+
+def _zero_gradient(weight: Tensor, frozen: bool) -> Tensor:
+    return weight.new_zeros(0) if frozen else torch.zeros_like(weight)
 
 
 # On a processor, the compiler would only slow it down.
 _opaque = torch.library.custom_op("pcformer::loss_and_gradients", _loss_and_gradients, mutates_args=())
-_opaque.register_fake(lambda hidden, weight, *_: tuple(map(hidden.new_empty, [(), hidden.shape, weight.shape])))
+_opaque.register_fake(
+    lambda hidden, weight, *rest: (*map(hidden.new_empty, [(), hidden.shape]), _zero_gradient(weight, rest[-1]))
+)
 
 
 def _on_a_processor(weight: Tensor) -> bool:

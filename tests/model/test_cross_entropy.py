@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from pcformer.model import processor, vocabulary
 from pcformer.model.vocabulary import IGNORE, summed_cross_entropy, token_losses
@@ -28,6 +29,23 @@ def test_the_chunked_loss_equals_torchs_in_value_and_gradient(smoothing, compile
     torch.testing.assert_close(actual, expected.float())
     gradients = (torch.autograd.grad(loss, [hidden, weight]) for loss in (actual, expected))
     torch.testing.assert_close(*gradients, atol=5e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_frozen_output_layer_passes_the_same_gradient_on(compiled):
+    torch.compiler.reset()
+    hidden, weight, targets = problem()
+    ours = torch.compile(summed_cross_entropy, backend="aot_eager", fullgraph=True, disable=not compiled)
+    losses = ours(hidden, weight.detach(), targets), summed_cross_entropy(hidden, weight, targets)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, hidden) for loss in losses))
+
+
+def test_a_frozen_output_layer_takes_two_products_and_not_three(monkeypatch):
+    monkeypatch.setattr(processor, "PREFERS_ONEDNN", True)  # The counter misses MKL's product in place.
+    hidden, weight, targets = problem()
+    with FlopCounterMode(display=False) as counter:
+        summed_cross_entropy(hidden, weight.detach(), targets).backward()
+    assert counter.get_total_flops() == 2 * (2 * targets.numel() * weight.numel())
 
 
 @pytest.mark.parametrize("with_gradients", [False, True])
