@@ -145,6 +145,9 @@ class Cell(Job):
         from pcformer.theory.probes.learner import Learner, ProbeData
 
         run, config = self._run, replace(self.config, out=str(self._run.path))
+        if config.model.kind != "predictive":  # A twin has no use for the probe's beta, and `fit` would warn of it.
+            beta = (run.read_config() if run.has_work() else Config()).objective.beta
+            config = replace(config, objective=replace(config.objective, beta=beta))
         data = ProbeData(config, self.exam.task, self.exam.short)
         try:
             summary = run.read_summary() or pcformer.fit(config, data=data, task=Learner)

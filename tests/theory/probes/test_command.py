@@ -49,6 +49,7 @@ def test_a_probe_writes_its_results_and_is_extended_without_training_again(tmp_p
     main(["probe", *map(str, command), "--seeds=1"])
     shown, said = capsys.readouterr()
     assert "best run" not in shown
+    assert "no effect" not in said
     assert all(f"Warning: {words}" in said for words in ("With one run", "Only one rate"))
     assert all(words in shown for words in ("by length", "by the gap", "per token", "(diagnostic)", "report.html"))
     assert (tmp_path / "report.html").read_text().count("<img") == 4
