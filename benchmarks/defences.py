@@ -38,6 +38,7 @@ RUNS = {
     "small": SMALL,
     "freelb": SMALL | {"model.defence.freelb": 0.1, "model.defence.freelb_steps": 1},
     "deletions": SMALL | {"model.defence.deletions": 0.6},
+    "sentences": SMALL | {"model.defence.deletions": 0.8, "data.train": "reviews.tsv", "train.batch_tokens": 4096},
     "gpt2-predictive": FINE_TUNED,
     "gpt2-plain": FINE_TUNED | {"model.kind": "plain"},
 }
@@ -63,11 +64,12 @@ def train(work: Path, names: list[str]) -> None:
     write_text(work / "check.tsv", "".join(f"{text}\t{label}\n" for text, label in [["text", "label"], *held[:100]]))
     # The lexicon: SST-2's training phrases repeat their words, so whole sentences of MR stand in for them.
     left_out = {words(text) for text, _ in held}
-    reviews = [text for text, _ in rows(DATA / "mr/mr.tsv") if words(text) not in left_out]
-    write_text(work / "lexicon.txt", "\n".join(reviews))
-    splits = {"data.hub": None, "data.train": work / "train.tsv", "data.valid": work / "check.tsv"}
+    reviews = [row for row in rows(DATA / "mr/mr.tsv") if words(row[0]) not in left_out]
+    write_text(work / "lexicon.txt", "\n".join(text for text, _ in reviews))
+    write_text(work / "reviews.tsv", "\n".join(map("\t".join, [["text", "label"], *reviews])))
     for name in names or RUNS:
-        pcformer.fit(pcformer.load_config("sst2", QUIET | splits | RUNS[name] | {"out": work / name}))
+        paths = {"data.train": work / RUNS[name].get("data.train", "train.tsv"), "data.valid": work / "check.tsv"}
+        pcformer.fit(pcformer.load_config("sst2", QUIET | RUNS[name] | paths | {"data.hub": None, "out": work / name}))
 
 
 def victim_of(run: Path) -> VictimModel:
@@ -103,7 +105,7 @@ def tune(work: Path, limit: int) -> None:
 
 def tune_voting(work: Path, limit: int) -> None:
     cases, table = [Case(*row) for row in rows(work / "valid.tsv")[:limit]], []
-    for name in "small", "deletions":
+    for name in "small", "deletions", "sentences":
         victim = victim_of(work / name)
         for keep in 0.05, 0.1, 0.15, 0.2:
             radii = np.array(Voting(victim, Options.copies, keep).certify(cases))

@@ -30,8 +30,9 @@ class Attack(TakesLayer, OnDevice, Measures):
     """for the results (default: attack/ in the first run, or else runs/attack)"""
 
     def execute(self) -> None:
-        names = {key: [name.lower() for name in self.options.get(key, ())] for key in ("attacks", "defences")}
-        options, layers = Options(**self.options | names), self.layer and self.layer.split(",")
+        for key in "attacks", "defences":
+            self.options[key] = [name.lower() for name in self.options.get(key, ())]
+        options, layers = Options(**self.options), self.layer and self.layer.split(",")
 
         from pcformer.robustness import attack, report
 

@@ -52,7 +52,8 @@ class Examples:
         """A seeded sample of the data in its own order, and how many cases there were to draw from."""
         options, longest = self.options, max(contexts)
         if self.run:
-            pool = self.run.cases(*self.run.task.open_data(options.data, options.split), min(contexts))
+            data, split = self.run.task.open_data(options.data, options.split)
+            pool = self.run.cases(data, split, min(contexts))
         else:
             pool = [Case(*row) for row in with_classes(self.rows, self.classes, str(options.data), self.config.data)]
         whole = [case for case in self._sample(pool, options.limit or MOST_CASES) if all(map(str.strip, case))]
@@ -98,7 +99,7 @@ class Examples:
             ]
         require(self.run, "A defence needs clean text to learn its words from; give --lexicon FILE.")
         assert self.run
-        pool = self.run.cases(*self.run.task.open_data(None, "train"), self.run.context)
+        pool = self.run.cases(self.run.task.open_data()[0], "train", self.run.context)
         return [case.text for case in self._sample(pool, LEXICON_TEXTS)]
 
     def _has_pairs(self, path: Path, data: DataConfig) -> bool:

@@ -1,7 +1,7 @@
 """Defences that stand before any victim: reading the text first, or voting over masked copies of it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain, islice
 from random import Random
 from typing import Any, Protocol
@@ -94,12 +94,13 @@ class Voting(Defended, ClassifierVictim):
         require(isinstance(model, ClassifierVictim), "Only a classifier can vote; take voting out of --defences.")
         super().__init__(model, ["voting", copies, keep, seed])
         self.labels, self.copies, self.keep, self.seed = self.model.labels, copies, keep, seed
+        self.kept = cache(self._deal)
 
     def readings(self, before: str, words: Sequence[str]) -> list[str]:
         return self.model.readings(before, words)
 
-    def kept(self, count: int) -> np.ndarray:
-        """(copies, count): the places are dealt out in turn, so that each is in as few copies as can be."""
+    def _deal(self, count: int) -> np.ndarray:
+        """(copies, count): which places each copy keeps. They are dealt out in turn, so each is in few copies."""
         rng, size = Random(repr((count, self.seed))), max(1, round(self.keep * count))
         dealt = chain.from_iterable(rng.sample(range(count), count) for _ in range(self.copies))
         kept = np.zeros((self.copies, count), bool)
@@ -129,7 +130,7 @@ class Voting(Defended, ClassifierVictim):
     def _probabilities(self, texts: Sequence[str]) -> np.ndarray:
         """(texts, copies, labels)"""
         copies = [
-            words.edited(Edit(place, "") for place in np.flatnonzero(~row))
+            words.edited(Edit(place, "") for place in np.flatnonzero(~row).tolist())
             for words in map(Words, texts)
             for row in self.kept(len(words))
         ]

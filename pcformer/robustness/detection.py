@@ -56,7 +56,7 @@ def detect(victim: VictimModel, trial: Trial, readers: Mapping[str, Any]) -> Ite
 
 def _text_signals(victim: VictimModel, outcomes: Sequence[Outcome], readers: Mapping[str, Any]) -> dict[str, Any]:
     """What the defences' readers make of each text. None of it needs the true label."""
-    texts, signals = [outcome.text for outcome in outcomes], {}
+    texts, signals = [outcome.text for outcome in outcomes], dict[str, Any]()
     for name, reader in readers.items():
         if not isinstance(reader, PredictiveReader):
             continue

@@ -21,7 +21,7 @@ from pcformer.robustness.options import Options
 from pcformer.robustness.victims import FunctionVictim, Probabilities, PublishedClassifier, match_labels
 from pcformer.runs.folder import RunFolder
 from pcformer.tasks import task_class
-from pcformer.tasks.victim import RunVictim, VictimModel
+from pcformer.tasks.victim import Measure, RunVictim, VictimModel
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,8 @@ class Lineup:
     ) -> None:
         self.options, self.labels = options, dict[VictimSpec, list[str]]()
         self.specs = [one for spec in named for one in (spec, *map(spec.behind, dict.fromkeys(options.defences)))]
-        self.sources = find_victims([options.source]) if options.source else []
+        sources = find_victims([options.source]) if options.source else []
+        self.sources = [replace(spec, name=f"{spec.name} (source)") for spec in sources]
         # A model's defences share it, and so what it has scored.
         self._load = lru_cache(maxsize=1)(lambda spec: spec.load(device, layers, overrides))
         self._first_run = next((spec for spec in [*named, *self.sources] if spec.config), None)
@@ -113,10 +114,11 @@ class Facts(NamedTuple):
     digest: str
     context: int
     defended: bool
+    measure: Measure
 
     @classmethod
     def of(cls, victim: VictimModel) -> Self:
-        return cls(victim.digest, victim.context or MOST_WORDS, victim.defended)
+        return cls(victim.digest, victim.context or MOST_WORDS, victim.defended, victim.measure)
 
 
 def find_victims(given: Sequence[str | Path | Probabilities | FunctionVictim]) -> list[VictimSpec]:

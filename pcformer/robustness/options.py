@@ -25,6 +25,23 @@ _PROTOCOLS: dict[str | None, dict[str, Any]] = {
     None: {"budgets": (0.05, 0.1, 0.2, 0.4), "headline": 0.1, "queries": QUERIES, "similarity": 0.8, "sides": "both"},
     "textdefender": {"budgets": (), "headline": 0.3, "similarity": 0.84, "sides": "second", "entailment": ENTAILMENT},
 }
+_NEIGHBOURS = "textfooler", "textbugger", "unigram", "reading"
+# The options that only some attacks and defences read.
+_READERS = {
+    "misspellings": ["typos"],
+    "masked_model": ["bertattack", "synonyms"],
+    "vectors": _NEIGHBOURS,
+    "neighbours": _NEIGHBOURS,
+    "encoder": [*RECIPES, "adaptive", "synonyms"],
+    "candidates": [*RECIPES, "adaptive"],
+    "slips": ["adaptive"],
+    "lexicon": ["spelling", "unigram", "reading"],
+    "prior": ["reading"],
+    "precision": ["unigram", "reading"],
+    "copies": ["voting"],
+    "keep": ["voting"],
+    "sides": ["a pair of texts"],
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +155,12 @@ class Options:
             "The attack `transfer` needs another model; name a second run, or give --source RUN.",
         )
         return names
+
+    def unused(self, attacks: Sequence[str], paired: bool) -> list[str]:
+        """The flags that were given, but that none of these attacks or of the defences reads."""
+        used, usual = {*attacks, *self.defences, *["a pair of texts"] * paired}, Options(protocol=self.protocol)
+        given = (name for name in _READERS if getattr(self, name) != getattr(usual, name))
+        return [f"--{name}" for name in given if used.isdisjoint(_READERS[name])]
 
 
 def _require_among(noun: str, given: Sequence[str], known: Sequence[str]) -> None:

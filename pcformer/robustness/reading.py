@@ -140,7 +140,7 @@ class Prior:
         """For each row, the state before each token and after the last. A long row is read in windows."""
         size, boundary = self.context - 1, self.tokenizer.boundary_id
         windows = [[[boundary, *row[at : at + size]] for at in range(0, len(row) + 1, size)] for row in rows]
-        flat, found = list(chain(*windows)), {}
+        flat, found = list(chain(*windows)), dict[int, Tensor]()
         for numbers in sorted_batches(np.array(list(map(len, flat))), batch_tokens(self.device)):
             inputs, lengths = (tensor.to(self.device) for tensor in pad_rows(flat[number] for number in numbers))
             hidden = self.model.decoder(self.model.vocabulary.embedding(inputs), lengths).hidden

@@ -165,7 +165,7 @@ class HubModel:
     @torch.no_grad()
     def map(self, function: Callable[[Tensor], Any], texts: Sequence[str | tuple[str, str]]) -> list[Any]:
         """For each text, the function of the model's first output."""
-        encoding, results = self.tokenize(texts), {}
+        encoding, results = self.tokenize(texts), dict[int, Any]()
         for rows in equal_batches(np.array(list(map(len, encoding.input_ids))), batch_tokens(self.model.device)):
             inputs = {
                 name: torch.tensor([ids[row] for row in rows], device=self.model.device)

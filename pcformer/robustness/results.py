@@ -1,6 +1,6 @@
 """What the attacks found: each figure with its interval, the comparison of models, and the summary as JSON."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -109,6 +109,16 @@ class Findings:
         return [*self.worst, *self.trials]
 
 
+def _suspicious(run: Findings, row: Mapping[str, Any]) -> Iterator[str]:
+    """Accuracies that need no model."""
+    labels = Counter(attempt.answer for attempt in run.clean.attempts)
+    majority, accuracy, name = max(labels.values()) / labels.total(), row.get("clean_accuracy", 1), run.victim.name
+    if not run.victim.config and not run.victim.defence and accuracy < min(0.5, 1.2 / len(labels)):
+        yield f"{name} gets {accuracy:.0%} of the clean texts right. Its classes may be in another order; see --labels."
+    if run.certified and row["certified"][0]["accuracy"] <= majority:
+        yield f"To give every text the commonest label would certify {majority:.0%}, which {name} does not beat."
+
+
 @dataclass(frozen=True)
 class Results:
     runs: list[Findings]
@@ -208,6 +218,8 @@ class Results:
             for check in run.checks:
                 if check.passed is False:
                     yield f"{run.victim.name} fails the check that {check.name} ({check.detail})."
+        for run, row in zip(self.runs, rows, strict=True):
+            yield from _suspicious(run, row)
         if len(self.models) > 1 and isinstance(self.measure, Accuracy):
             yield from self._unfair_comparisons(rows)
 

@@ -109,13 +109,22 @@ def test_a_changed_function_is_attacked_anew_unless_its_version_is_the_same(tmp_
     assert [accuracy([1, 0], "1"), accuracy([0, 1], "1")] == [2 / 3, 2 / 3]
 
 
+def test_labels_in_the_wrong_order_are_suspected(tmp_path):
+    options = Options(data=write_table(tmp_path / "a.tsv", [("fine", "1"), ("dull", "0")]), attacks=["typos"])
+    results = attack(
+        [lambda texts: [[1, 0] if text == "fine" else [0, 1] for text in texts]], options, tmp_path / "out"
+    )
+    assert any("see --labels" in warning for warning in results.summary["warnings"])
+
+
 def test_what_had_nothing_to_test_is_not_passed(tmp_path):
     data = write_table(tmp_path / "a.tsv", [("1 2 3", "a"), ("4 5", "b")])
-    options = Options(data=data, attacks=["typos", "pgd"], budgets=[0.4], headline=0.4)
+    options = Options(data=data, attacks=["typos", "pgd"], budgets=[0.4], headline=0.4, keep=0.5)
     summary = attack([lambda texts: [[1, 0]] * len(texts)], options, tmp_path / "out").summary
     verdicts = {check["name"]: check["passed"] for check in summary["runs"][0]["checks"]}
     assert verdicts.pop("every attack had edits to try") is False
     assert verdicts.pop("a budget of 0 changes nothing") is True
     assert set(verdicts.values()) == {None}
     assert "pgd was not run on <lambda>, since it offers no gradients." in summary["warnings"]
+    assert "Nothing that was run reads --keep; see --attacks and --defences." in summary["warnings"]
     assert any("too short for one edit: 1 at budget 0.4" in warning for warning in summary["warnings"])
