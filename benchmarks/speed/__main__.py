@@ -86,6 +86,15 @@ class Benchmark:
         results = self._race("beam", "Beam search", entries, decoding.SENTENCES, "sentences/s")
         self._target("beam search / transformers", 2, results, "pcformer as gpt2")
 
+    def translation(self) -> None:
+        if self.args.sentences is None:
+            say("The race to translate is left out: it needs --sentences.")
+            return
+        sentences = self.args.sentences.read_text("utf-8").splitlines()[: decoding.SENTENCES]
+        entries, title = decoding.published_translation(sentences), f"Translating with {decoding.TRANSLATOR}"
+        results = self._race("translation", title, entries, len(sentences), "sentences/s")
+        self._target("translation / transformers", 2, results, "pcformer, float32")
+
     def layer(self) -> None:
         self._show("Counted FLOPs", ["model", "FLOPs per token", "ratio"], layer_cost.flops_rows(self.shape))
         self._show("Error and scan", ["length", "ms", "KiB kept"], layer_cost.length_rows(self.shape, self.args.rounds))
@@ -152,6 +161,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="training steps in a turn; for `loss` and `precision`, in a run")
     parser.add_argument("--patience", type=float, default=3600, help="the seconds that a contender may take to warm up")
     parser.add_argument("--release", type=lambda path: Path(path).resolve(), help="a checkout to race as well")
+    parser.add_argument("--sentences", type=Path, metavar="FILE", help="English to translate, a sentence a line")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     args, began = parser.parse_args(), time.monotonic()
     if unknown := set(args.parts) - set(parts):

@@ -20,8 +20,10 @@ from pcformer.model import Encoder
 from pcformer.model.decoder import start_at_zero
 from pcformer.model.packing import pack_for_decoding
 from pcformer.tasks.model import TokenModel
+from pcformer.tasks.translation import TranslationTask
 
 PUBLISHED = "distilbert/distilgpt2"
+TRANSLATOR, PREFIX = "google-t5/t5-small", "translate English to German: "
 PROMPT_TOKENS = 16
 NEW_TOKENS = 64
 SENTENCES = 32
@@ -61,6 +63,15 @@ def beam_contenders(shape: Shape) -> Entries:
         yield f"transformers, {mode}, {precision}", partial(_peer_beam_search, shape, mode == "compiled", precision)
     for name in DECODERS:
         yield f"pcformer {name}", partial(_our_beam_search, name, shape)
+
+
+def published_translation(sentences: list[str]) -> Entries:
+    """Real sentences end at different lengths. The peer gets them sorted, and tries two sizes of batch."""
+    for mode, precision, rows in product(MODES, PRECISIONS, [SENTENCES // 4, SENTENCES]):
+        peer = partial(_peer_translation, sorted(sentences, key=len), rows, mode == "compiled", precision)
+        yield f"transformers, {mode}, {precision}, batch {rows}", peer
+    for precision in "float32", "int8":
+        yield f"pcformer, {precision}", partial(_our_translation, sentences, precision == "int8")
 
 
 def _prompts(rows: int, vocab_size: int, length: int = PROMPT_TOKENS) -> torch.Tensor:
@@ -153,3 +164,25 @@ def _peer_beam_search(shape: Shape, compiled: bool, precision: str, turns: Turns
     config = transformers.MarianConfig(vocab_size=shape.vocab_size, d_model=shape.width, **stacks, **ids)
     model = _ready(transformers.MarianMTModel(config), compiled, precision)
     _generate(model, _prompts(SENTENCES, shape.vocab_size, SENTENCE_TOKENS), SENTENCE_TOKENS, compiled, turns, BEAM)
+
+
+def _our_translation(sentences: list[str], int8: bool, turns: Turns) -> None:
+    task = pcformer.load(TRANSLATOR, task=TranslationTask).pack(int8)
+    for _ in turns:
+        task.translate(sentences, BEAM, whole_lines=True)
+
+
+@torch.inference_mode()
+def _peer_translation(sentences: list[str], rows: int, compiled: bool, precision: str, turns: Turns) -> None:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model = _ready(transformers.AutoModelForSeq2SeqLM.from_pretrained(TRANSLATOR), compiled, precision)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TRANSLATOR)
+    options = {"num_beams": BEAM, "early_stopping": True, "cache_implementation": "static" if compiled else None}
+    for _ in turns:
+        for start in range(0, len(sentences), rows):
+            texts = [PREFIX + sentence for sentence in sentences[start : start + rows]]
+            batch = tokenizer(texts, padding=True, return_tensors="pt").to(DEVICE)
+            tokenizer.batch_decode(model.generate(**batch, max_new_tokens=2 * batch.input_ids.shape[1], **options))

@@ -59,6 +59,7 @@ def write_gguf(name: str, path: Path, precision: str) -> None:
     writer.add_layer_norm_eps(config.layer_norm_epsilon)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
+    writer.add_eos_token_id(config.eos_token_id)
     writer.add_token_list(sorted(vocabulary["vocab"], key=vocabulary["vocab"].get))
     writer.add_token_merges([" ".join(pair) for pair in vocabulary["merges"]])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2, config.n_layer)
