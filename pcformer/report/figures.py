@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from itertools import count, pairwise
+from itertools import count, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ from numpy.typing import NDArray
 
 from pcformer.errors import UserError
 from pcformer.report.table import Cell, Table, format_cell, one_line
-from pcformer.runs.files import replacing, write_text
+from pcformer.runs.files import replacing
 
 Values = Sequence[float | None] | NDArray
 
@@ -40,6 +40,7 @@ MOST_RANKED_LABELS = 6
 MOST_MARKERS, FEW_POINTS = 25, 8
 MOST_VECTOR_POINTS = 2000
 BUCKETS = 400
+ROWS_AT_ONCE = 10_000
 
 # The colours of Okabe and Ito, which stay apart under every common colour blindness; their yellow is too pale.
 # Dark and light alternate, and each also has its own marker or hatching, so that a print in grey loses nothing.
@@ -94,7 +95,9 @@ class Chart(Figure):
 
     name: str
     """For its files."""
-    data: Callable[[], Table]
+    columns: list[str]
+    rows: Callable[[], Iterable[Sequence[Cell]]]
+    """Every point as it was given, before any thinning or smoothing. Cells beyond the columns count for nothing."""
 
 
 @dataclass(frozen=True)
@@ -181,7 +184,11 @@ def save_figures(figures: Iterable[Figure], folder: Path, png: bool = False) -> 
         taken.add(name := next(name for name in names if name not in taken))
         for suffix in ("pdf", "png") if png else ("pdf",):
             save_figure(chart, folder / f"{name}.{suffix}")
-        write_text(folder / f"{name}.csv", chart.data().csv())
+        with replacing(folder / f"{name}.csv") as file:
+            rows = (row[: len(chart.columns)] for row in chart.rows())
+            file.write(Table(chart.columns, []).csv().encode())
+            while some := list(islice(rows, ROWS_AT_ONCE)):
+                file.write(Table(chart.columns, some).csv(continued=True).encode())
 
 
 @styled()
@@ -199,7 +206,9 @@ def lines(
 ) -> Chart:
     """A line for each series. `references` are labelled levels; `ordered` colours by rank, as suits layers."""
     figure, axes = _canvas(title, x_label, y_label or title)
-    figure.data = partial(_points, series, references or {}, axes)
+    figure.columns = ["series", x_label or "x", y_label or title or "y"]
+    figure.columns += ["low", "high"] * any(line.band for line in series)
+    figure.rows = partial(_points, series, references or {})
     legend, ranks = [], sum(not line.dashed for line in series)
     labelled = np.linspace(0, ranks - 1, MOST_RANKED_LABELS).round()
     for index, line in enumerate(series):
@@ -233,7 +242,7 @@ def scatter(
 ) -> Chart:
     """The points of each series, unjoined."""
     figure, axes = _canvas(title, x_label, y_label)
-    figure.data = partial(_points, series, {}, axes)
+    figure.columns, figure.rows = ["series", x_label or "x", y_label or "y"], partial(_points, series, {})
     legend: list[tuple[str, Artist]] = []
     for index, points in enumerate(series):
         look = _look(index if points.colour is None else points.colour)
@@ -270,7 +279,8 @@ def bars(
                 places, low, high, color=INK, linewidth=1, path_effects=[withStroke(linewidth=2, foreground="w")]
             )
         rows += [[label, *row] for row in zip(categories, *map(_cells, (values, low, high)), strict=True)]
-    figure.data = partial(_trimmed, ["series", "category", axes.get_xlabel(), "low", "high"], rows)
+    figure.columns = ["series", "category", value_label or title or "value", *["low", "high"] * bool(intervals)]
+    figure.rows = lambda: rows
     axes.set_yticks(range(len(categories)), [_wrapped(_label(category, 56), 28) for category in categories])
     axes.invert_yaxis()
     axes.yaxis.grid(False)
@@ -297,7 +307,10 @@ def heat_map(
     cells = [
         [row, *cell] for row, line in zip(rows, values, strict=True) for cell in zip(columns, _cells(line), strict=True)
     ]
-    figure.data = partial(Table, [y_label or "row", x_label or "column", value_label or title or "value"], cells)
+    figure.columns, figure.rows = (
+        [y_label or "row", x_label or "column", value_label or title or "value"],
+        lambda: cells,
+    )
     grid = numbers(values)
     mesh = axes.pcolormesh(grid, cmap="cividis", edgecolor="white", linewidth=1)
     low, high = mesh.get_clim()
@@ -327,28 +340,18 @@ def _canvas(title: str, x_label: str, y_label: str, width: float = WIDTH, height
     return figure, figure.add_subplot(xlabel=_wrapped(x_label, 44), ylabel=_wrapped(y_label))
 
 
-def _points(series: Sequence[Series], references: Mapping[str, float], axes: Axes) -> Table:
-    """Every point as it was given, before any thinning or smoothing."""
-    rows: list[list[Cell]] = []
+def _points(series: Sequence[Series], references: Mapping[str, float]) -> Iterator[list[Cell]]:
     of_colour = {each.colour: each.label for each in series if each.label}
     for each in series:
         name = each.label or each.note or of_colour.get(each.colour, "") + " (dashed)" * each.dashed
         columns = each.x, each.y, *(each.band or [[None] * len(each.x)] * 2)
-        rows += [[name, *row] for row in zip(*map(_cells, columns), strict=True)]
-    rows += [[label, None, level, None, None] for label, level in references.items() if label]
-    return _trimmed(["series", axes.get_xlabel() or "x", axes.get_ylabel() or "y", "low", "high"], rows)
+        yield from ([name, *row] for row in zip(*map(_cells, columns), strict=True))
+    yield from ([label, None, level, None, None] for label, level in references.items() if label)
 
 
-def _trimmed(columns: list[str], rows: list[list[Cell]]) -> Table:
-    """Without the last two columns, if no row has an interval."""
-    width = 5 if any(row[3] is not None for row in rows) else 3
-    return Table([name.replace("\n", " ") for name in columns[:width]], [row[:width] for row in rows])
-
-
-def _cells(values: Values) -> list[Cell]:
-    return [
-        None if math.isnan(v) else int(v) if v.is_integer() and abs(v) < 2**53 else v for v in numbers(values).tolist()
-    ]
+def _cells(values: Values) -> Iterator[Cell]:
+    for value in map(float, numbers(values)):
+        yield None if math.isnan(value) else int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def _wrapped(label: str, width: int = 30) -> str:

@@ -124,10 +124,11 @@ class Table:
             body.insert(0, ["-" * min(width, _LONGEST_RULE) for width in widths])
         print("\n".join(map(aligned, body)))
 
-    def csv(self) -> str:
+    def csv(self, continued: bool = False) -> str:
         """Numbers at full precision. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
         text = io.StringIO()
-        rows = ([_inert(cell) if isinstance(cell, str) else cell for cell in row] for row in (self.columns, *self.rows))
+        lines = self.rows if continued else (self.columns, *self.rows)
+        rows = ([_inert(cell) if isinstance(cell, str) else cell for cell in row] for row in lines)
         csv.writer(text, lineterminator="\n").writerows(rows)
         return text.getvalue()
 

@@ -183,23 +183,26 @@ class FramesTask(Task[FrameCodec, FramesData, FramesModel]):
     def surprise_of(self, streams: Streams) -> FrameSurprise:
         """As `surprise`, for arrays shaped (time, ...) under the streams' names."""
         recording = as_recording(streams, self.codec.layout)
-        model, layers, scores = self.model.eval(), [], defaultdict[str, list[float]](list)
+        model, layers = self.model.eval(), defaultdict[int, list[float]](list)
+        by_frame = defaultdict[str, list[float]](lambda: [math.nan])
         # A frame's error in a layer arises when it is read, so a further frame makes the last one an input too.
         extended = {name: np.concatenate([frames, frames[-1:]]) for name, frames in recording.items()}
         for batch in self.open_data()[0].sliding_windows([extended]):
             batch = batch.to(self.device)
             output, fresh = model.decode(batch), model.measured_positions(batch)
-            layers.append(layer_errors(output)[:, fresh])
+            for layer, errors in enumerate(layer_errors(output)[:, fresh].tolist()):
+                layers[layer] += errors
             curves = model.frame_errors(output, batch) | {"loss": model.frame_losses(output, batch)}
             for name, values in curves.items():
-                scores[name] += values[fresh].tolist()
-        by_frame = {name: [math.nan, *values[:-1]] for name, values in scores.items()}
+                by_frame[name] += values[fresh].tolist()
+        for curve in by_frame.values():
+            curve.pop()
         rate = self.codec.sample_rate
         return FrameSurprise(
             mse=by_frame["mse"],
             last_frame_mse=by_frame["last_frame_mse"],
             streams={name: by_frame[f"mse/{name}"] for name in model.streams},
-            errors=torch.cat(layers, 1).tolist(),
+            errors=list(layers.values()),
             surprisal=by_frame["loss"] if model.gaussian else None,
             frame_seconds=hop_samples(rate, self.config.data.frames) / rate if rate else None,
         )

@@ -15,6 +15,10 @@ def free_energy_figures(histories, against="steps"):
     return {chart.name: chart for chart in Curves(seed_groups(histories), against).of_free_energy()}
 
 
+def rows_of(chart):
+    return [row[: len(chart.columns)] for row in chart.rows()]
+
+
 def test_a_finished_run(made_up_run, read_page, awkward):
     text, shown = awkward
     run = made_up_run(text, summary={"samples": [{"source": text, "translation": "eine Katze"}]})
@@ -139,7 +143,7 @@ def test_seeds_share_a_line_and_a_band_against_any_axis(made_up_run, tmp_path):
                 losses = [row["valid/loss"] for row in rows]
                 ends = fmean(losses) - stdev(losses), fmean(losses) + stdev(losses)
                 expected.append([kind, *map(pytest.approx, (fmean(row[key] for row in rows), fmean(losses), *ends))])
-        assert chart.data().rows == expected
+        assert rows_of(chart) == expected
 
 
 def test_lines_are_named_by_what_sets_them_apart_or_by_the_user(made_up_run):
@@ -163,11 +167,9 @@ def test_each_layer_stands_beside_its_own_baselines_and_the_rank_is_drawn(made_u
     expected = [
         [name, n, value] for name, own in zip(names, values.values(), strict=True) for n, value in enumerate(own)
     ]
-    assert figures["free_energy_by_depth"].data().rows == expected
-    assert {row[0] for row in figures["free_energy_by_layer"].data().rows} > {
-        f"{name}, all layers" for name in names[1:]
-    }
-    assert figures["effective_rank"].data().rows[0][1:] == [300, 31.5]
+    assert rows_of(figures["free_energy_by_depth"]) == expected
+    assert {row[0] for row in rows_of(figures["free_energy_by_layer"])} > {f"{name}, all layers" for name in names[1:]}
+    assert rows_of(figures["effective_rank"])[0][1:] == [300, 31.5]
 
 
 @pytest.mark.parametrize(("error", "warning"), [(0.7212, "0.7212 is 0.21% below its 0.7227"), (0.7, None)])
