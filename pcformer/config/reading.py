@@ -133,6 +133,7 @@ def _build(settings: dict[str, Any]) -> Config:
 
 def typed_layer_settings(declared: type, given: Mapping[str, Any]) -> Any:
     """A layer's dataclass of settings, from the values under `model.layer`, which may still be text."""
+    require(is_dataclass(declared), f"Put @dataclass above {declared.__qualname__}.")
     kinds, values = get_type_hints(declared), {}
     for name, value in given.items():
         key = LAYER_PREFIX + name

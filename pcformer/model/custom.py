@@ -86,6 +86,7 @@ def check_before_training(layer: LayerClass, config: ModelConfig, cross_attentio
             warn(fault)
 
 
+_HOOKS = "observe", "predict", "compare", "signal", "build_memories"
 _CAUSAL_TOLERANCE = 1e-4
 _TOLERANCE = 2e-3
 _PARAMETERS_TIMES_POSITIONS = 2e8  # Bounds the trial's time, whatever the model's size.
@@ -101,12 +102,12 @@ class _Trial:
 
     @torch.no_grad()
     def faults(self) -> list[str | None]:
-        """What is wrong with causality, padding and cached decoding, in that order."""
+        """What is wrong with causality, padding, cached decoding and the place of its methods, in that order."""
         with torch.random.fork_rng([] if self.device.type == "cpu" else [self.device], device_type=self.device.type):
             torch.manual_seed(0)
             if future := self._reads_the_future(training=True) or self._reads_the_future(training=False):
                 return [future]
-            return [None, self._reads_padding(), self._decodes_differently()]
+            return [None, self._reads_padding(), self._decodes_differently(), self._misplaces_hooks()]
 
     @cached_property
     def decoder(self) -> Decoder:
@@ -135,6 +136,15 @@ class _Trial:
         for buffer, before in buffers:
             buffer.copy_(before)
         return hidden
+
+    def _misplaces_hooks(self) -> str | None:
+        hooks = [name for name in _HOOKS if hasattr(self.layer, name)]
+        if hooks and self.layer.forward is PredictiveDecoderLayer.forward:
+            return (
+                f"Nothing calls {', '.join(hooks)} of {self.layer.__name__}. "
+                "Override that in a subclass of ErrorPath, and name it as the layer's error_path_class."
+            )
+        return None
 
     def _reads_the_future(self, training: bool) -> str | None:
         length, before = self.x.shape[1], self._output(self.x, training=training)

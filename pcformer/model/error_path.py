@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pcformer.config import ModelConfig
+from pcformer.errors import require
 from pcformer.model.linear import Linear
 from pcformer.model.memory import ErrorRecall, Errors, Memory, MovingAverage, WorkingMemory
 from pcformer.model.recurrence import accumulated, delayed
@@ -164,10 +165,14 @@ class ErrorPath(nn.Module):
         self.standardise_observed = Standardiser(config.width) if settings.standardise else None
         self.standardise_state = Standardiser(config.width) if settings.standardise else None
         self.predictor = Predictor(config) if config.kind == "predictive" else None
-        for name, memory in self.build_memories().items():
+        memories = self.build_memories()
+        for name, memory in memories.items():
             self.add_module(name, memory)
         self.attention_gate = nn.Parameter(torch.zeros(config.error_width)) if settings.entry == "attention" else None
         self.drift = DriftControl(config)
+        for name, memory in memories.items():  # Either mistake would train a model without that memory.
+            require(isinstance(memory, Memory), f"The memory {name!r} has to be a subclass of pcformer.model.Memory.")
+            require(name in self.memories, f"An ErrorPath has a part called {name!r}; give the memory another name.")
 
     def forward(self, x: Tensor, h: Tensor, span: ForwardContext, state: LayerState | None) -> ErrorTrace:
         """Compare the layer's input x with what was predicted for it, and predict the next one from the state h."""

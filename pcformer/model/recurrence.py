@@ -25,13 +25,13 @@ def delayed(name: str, x: Tensor, delay: int, span: ForwardContext | None, state
     if delay == 1 and state is not None and name in state.carried and _is_one_step(x, span):
         earlier, state.carried[name] = state.carried[name], x
         return earlier
-    return with_history(name, x, delay, span, state)[:, :-delay]
+    return with_history(name, x, delay, span, state)[:, : x.shape[1]]
 
 
 def accumulated(
     name: str, inputs: Tensor, log_decay: Tensor, span: ForwardContext | None, state: MemoryState | None
 ) -> Tensor:
-    """M[t] = exp(log_decay[t]) * M[t-1] + inputs[t]; see `decay_scan` for the shapes."""
+    """M[t] = exp(log_decay[t]) * M[t-1] + inputs[t]. One decay for all has the shape (1, 1, 1); see `decay_scan`."""
     if state is None:
         return decay_scan(inputs, log_decay)
     memory = decay_scan(inputs, log_decay, state.carried.get(name))
@@ -49,7 +49,7 @@ def _is_one_step(x: Tensor, span: ForwardContext | None) -> bool:
 
 def _last_real(joined: Tensor, size: int, lengths: Tensor | None) -> Tensor:
     if lengths is None:
-        return joined[:, -size:]
+        return joined[:, joined.shape[1] - size :]
     index = lengths[:, None] + torch.arange(size, device=joined.device)
     return joined.take_along_dim(index[..., None], 1)
 

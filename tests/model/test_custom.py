@@ -138,3 +138,34 @@ def test_a_layer_is_found_in_the_working_folder(tmp_path, monkeypatch):
     ]:
         with pytest.raises(UserError, match=message):
             find_layer(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "build", "message"),
+    [("echo", lambda _: nn.Identity(), "subclass of pcformer.model.Memory"), ("drift", Echo, "another name")],
+)
+def test_a_memory_is_never_left_out_in_silence(name, build, message, monkeypatch):
+    monkeypatch.setattr(Clipped, "build_memories", lambda path: {name: build(path.config)})
+    with pytest.raises(UserError, match=message):
+        Mine(SMALL)
+
+
+def test_slips_in_the_class_are_named():
+    class Misplaced(PredictiveDecoderLayer):
+        def build_memories(self):
+            return {}
+
+    class Undecorated(PredictiveDecoderLayer):
+        class Settings:
+            limit: float = 1.0
+
+    for layer, message in (Misplaced, "Nothing calls build_memories"), (Undecorated, "Put @dataclass above"):
+        with pytest.raises(UserError, match=message):
+            check_layer(layer, SMALL)
+
+
+def test_no_delay_is_the_identity():
+    config = replace(SMALL, layer={"delay": 0})
+    _, trace = Mine(config)(torch.randn(2, 9, 16))
+    assert trace.correction.equal(trace.error)
+    check_layer(Mine, config)
