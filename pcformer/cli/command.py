@@ -154,7 +154,7 @@ class OpensRun(TakesLayer, OnDevice):
         from pcformer.loading.run import open_model
         from pcformer.tasks import TASKS, task_class
 
-        task = open_model(self.run).config.task
+        task = self.overrides.get("task") or open_model(self.run).config.task
         if not hasattr(task_class(task), method):
             needed = " or ".join(name for name in TASKS if hasattr(task_class(name), method))
             raise UserError(f"{self.run} is a {task} run, and this needs a {needed} run.")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pcformer.config import DataConfig
+from pcformer.console import warn
 from pcformer.data.batches import Batch, LazyBatches, shuffled
 from pcformer.data.cache import digest_of, digest_of_files
 from pcformer.data.holdout import held_out
@@ -27,6 +28,8 @@ class NoCodec:
 
 class ExampleData(TaskData[Any]):
     """Give `read` and `collate`. It finds the splits, holds one out, shuffles, and recognises changed files."""
+
+    _warned_of_length = False
 
     @abstractmethod
     def read(self, path: Path) -> Iterable[Any]:
@@ -58,11 +61,19 @@ class ExampleData(TaskData[Any]):
         return shuffled(len(self.splits["train"]), self.config.seed, step * rows, rows)
 
     def training_batch(self, rows: np.ndarray, rng: np.random.Generator) -> Batch:
-        return self.collate([self.splits["train"][row] for row in rows])
+        return self._batch([self.splits["train"][row] for row in rows])
 
     def evaluation_batches(self, split: Split) -> Sequence[Batch]:
         examples, rows = self.splits[split], max(1, self.evaluation_batch_tokens // self.config.model.context)
-        return LazyBatches(lambda first: self.collate(examples[first : first + rows]), range(0, len(examples), rows))
+        return LazyBatches(lambda first: self._batch(examples[first : first + rows]), range(0, len(examples), rows))
+
+    def _batch(self, examples: list[Any]) -> Batch:
+        batch, model = self.collate(examples), self.config.model
+        length = batch.inputs.shape[1]
+        if length > model.context * model.carry and not self._warned_of_length:
+            self._warned_of_length = True
+            warn(f"A row has {length} positions. Raise model.context from {model.context}: batches are sized by it.")
+        return batch
 
 
 class _ExampleSplits(Splits[list[Any]]):

@@ -47,8 +47,11 @@ class SavedRun:
 
     @cached_property
     def codec(self) -> Codec:
+        return self.codec_for(task_class(self.config.task))
+
+    def codec_for(self, task: type[Task]) -> Codec:
         own = self.folder.path / OWN_CODEC
-        return task_class(self.config.task).load_codec(own if own.is_dir() else self.folder.path)
+        return task.load_codec(own if own.is_dir() else self.folder.path)
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -57,7 +60,7 @@ class SavedRun:
     @cached_property
     def origin(self) -> Origin:
         model, values = self.config.model, flatten(self.config)
-        names = SHAPE + (ENCODER_SHAPE if "model.encoder_layers" in task_class(self.config.task).reads else ())
+        names = SHAPE + (ENCODER_SHAPE if task_class(self.config.task).has_encoder() else ())
         shape = {f"model.{name}": values[f"model.{name}"] for name in names}
         ffn_width = self.merged_weights()["decoder.layers.0.ffn.down.weight"].shape[1]
         inherited = ("model.kind", "model.context", "model.predictive.")
@@ -100,7 +103,19 @@ class SavedRun:
             raise UserError(f"{self.folder.weights} is damaged: {in_one_line(error):.200}") from None
 
     def check_layer(self, layer: LayerClass) -> None:
-        check_layer(self.layer or layer.__name__, layer, self.folder)
+        check_same_layer(self.layer or layer.__name__, layer, self.folder)
+
+    def check_task(self, task: type[Task]) -> None:
+        """As with a layer, only the class's name has to agree. A subclass of the task in the settings will do too."""
+        given_to_fit = (self.folder.read_summary().get("own_classes") or {}).get("task")
+        if task.__name__ == (given_to_fit or self.config.task.rpartition(":")[2]):
+            return
+        _require_subclass(task, self.config.task, self.name)
+        if given_to_fit:
+            warn(
+                f"{self.name} was trained as a {given_to_fit}, and is opened as a {task.__name__}. "
+                f"Pass --task MODULE:{given_to_fit}, or `task=` from Python."
+            )
 
     def layer_among(self, layers: Sequence[LayerClass]) -> LayerClass:
         """For a command that opens the runs of several models: its own if that is given, and else the built-in."""
@@ -159,14 +174,14 @@ def load(
     config = override(source.config, encoding | given)
     config.model.check_shape()
     kind = task or task_class(config.task)
-    require(
-        issubclass(kind, task_class(config.task)), f"{run} is a {config.task} run, which a {kind.__name__} cannot open."
-    )
-    codec, weights = source.codec, within_context(source.weights(), config.model.context)
     if isinstance(source, SavedRun):
+        source.check_task(kind)
         source.check_layer(layer)
     else:
+        _require_subclass(kind, config.task, source.name)
         source.family.warn_of_use(config)
+    codec = source.codec_for(kind) if isinstance(source, SavedRun) else source.codec
+    weights = within_context(source.weights(), config.model.context)
     loaded = kind(config, codec, layer)
     loaded.input_encoding = given.get("data.encoding", "utf-8")
     try:
@@ -180,6 +195,10 @@ def load(
     if (drift.gain != 1 or drift.reset_above) and any(path.drift.reference.isinf() for path in decoder.error_paths):
         warn("model.drift.gain and reset_above have no effect until the run has finished.")
     return loaded.to(device)
+
+
+def _require_subclass(kind: type[Task], task: str, run: str) -> None:
+    require(issubclass(kind, task_class(task)), f"{run} is a {task} run, which a {kind.__name__} cannot open.")
 
 
 def within_context(weights: Weights, context: int) -> Weights:
@@ -202,7 +221,7 @@ def save_weights(folder: RunFolder, weights: Mapping[str, Tensor], layer: str) -
         file.write(save(tensors, {"layer": layer}))
 
 
-def check_layer(trained_with: str, layer: LayerClass, folder: RunFolder) -> None:
+def check_same_layer(trained_with: str, layer: LayerClass, folder: RunFolder) -> None:
     """`trained_with` is `module:Class`, or the class alone. Only the class has to agree: files get renamed."""
     module, _, name = trained_with.rpartition(":")
     importable = module if re.fullmatch(r"[\w.]+", module) and module != "__main__" else None

@@ -63,7 +63,8 @@ class TaskModel(nn.Module, ABC):
 
     def forward(self, batch: Batch) -> Losses:
         output = self.decode(batch)
-        return Losses(self.summed_loss(output, batch), output.free_energy())
+        # A device or micro-batch without rows gets a blank batch, of which a task's own loss need not know.
+        return Losses(self.summed_loss(output, batch) * (self.target_count(batch) > 0), output.free_energy())
 
     @abstractmethod
     def decode(self, batch: Batch) -> DecoderOutput: ...

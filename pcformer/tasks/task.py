@@ -86,6 +86,9 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
     @classmethod
     def check(cls, config: Config) -> None:
         """Refuse settings that this task cannot train with."""
+        missing = ", ".join(sorted(cls.__abstractmethods__))
+        require(not missing, f"{cls.__name__} lacks {missing}; see docs/tasks.md.")
+        require("loss" in cls.judged_by, f'{cls.__name__}.judged_by needs the entry "loss": Metric("loss") too.')
         choices = [*(name for name, metric in cls.judged_by.items() if metric.during_training), "last", "average"]
         require(
             config.train.select in choices,
@@ -95,6 +98,10 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
             "model.defence." in cls.reads or config.model.defence == DefenceConfig(),
             f"model.defence is for classifiers, and the {config.task} task has none; leave it out.",
         )
+
+    @classmethod
+    def has_encoder(cls) -> bool:
+        return "model.encoder_layers" in cls.reads
 
     @classmethod
     def inherited_codec(cls, config: Config, tokenizer: Tokenizer | None, codec: Codec | None) -> Codec | None:

@@ -82,7 +82,7 @@ def certify_run(
 
 def _check(config: Config, options: BoundOptions) -> None:
     units_of(config)
-    model, encodes = config.model, "model.encoder_layers" in task_class(config.task).reads
+    model, encodes = config.model, task_class(config.task).has_encoder()
     encoder_and_cross = (model.encoder_layers or model.layers) + model.layers if encodes else 0
     heads = (model.layers + encoder_and_cross) * model.heads
     require(

@@ -21,11 +21,11 @@ from pcformer.config.paths import with_absolute_paths
 from pcformer.config.reading import read_as_version
 from pcformer.console import say, warn
 from pcformer.data.module import TaskData
-from pcformer.errors import RunInterrupted, RunStopped, require
+from pcformer.errors import RunInterrupted, RunStopped, UserError, in_one_line, require
 from pcformer.loading.origin import Origin
 from pcformer.loading.pretrained import Source, data_for, inherit, notices, open_source
 from pcformer.loading.published import PublishedModel
-from pcformer.loading.run import check_layer, save_weights
+from pcformer.loading.run import check_same_layer, save_weights
 from pcformer.model.custom import check_before_training, find_layer, layer_name, with_layer_settings
 from pcformer.model.decoder import LayerClass, count_parameters
 from pcformer.model.vocabulary import TokenEmbedding
@@ -33,6 +33,7 @@ from pcformer.runs.files import write_json
 from pcformer.runs.folder import RunFolder, locked
 from pcformer.runs.resuming import check_same_data, check_same_settings
 from pcformer.tasks import Task, settings, task_class
+from pcformer.tasks.custom import check_task
 from pcformer.training import distributed
 from pcformer.training.callbacks import BY_CALLBACK, Interrupted, StopRequests, TrainingFailed, run_callbacks
 from pcformer.training.checkpoints import Checkpoint, TrainState, newest_checkpoint, save_checkpoint
@@ -107,7 +108,7 @@ class Parts:
     data: TaskData | None
 
     def try_layer(self, config: Config, device: torch.device) -> None:
-        check_before_training(self.layer, config.model, "model.encoder_layers" in self.task.reads, device)
+        check_before_training(self.layer, config.model, self.task.has_encoder(), device)
 
     def own_classes(self, config: Config) -> dict[str, str]:
         """The names of the task and the data module, where they are not those that the settings imply."""
@@ -231,7 +232,7 @@ class _Job:
 
 def start_run(config: Config, folder: RunFolder, parts: Parts) -> Start | None:
     """Check everything that can be refused, and write nothing. Returns None if the run has already finished."""
-    check_layer(folder.layer_name() or parts.layer.__name__, parts.layer, folder)
+    check_same_layer(folder.layer_name() or parts.layer.__name__, parts.layer, folder)
     config = with_layer_settings(config, parts.layer)
     if not folder.has_work():
         return _afresh(config, parts)
@@ -255,6 +256,7 @@ def _afresh(asked: Config, parts: Parts) -> Start:
     source, config, data = _open(asked, parts.task, parts.data)
     data.prepare()
     task = parts.task(config, data.codec, parts.layer)
+    check_task(task, parts.layer, data)
     state = TrainState(config.train.steps, data.hashes, layer_name(parts.layer), parts.own_classes(config))
     rank_zero_only(task.warn_of_unused)(asked, data)
     if source is not None:
@@ -267,6 +269,7 @@ def _afresh(asked: Config, parts: Parts) -> Start:
 def _open(config: Config, task: type[Task], data: TaskData | None) -> tuple[Source | None, Config, TaskData]:
     """The pretrained model if there is one, and the settings and data module that follow from it."""
     task.check(config)
+    require(data or hasattr(task, "data_class"), f"{task.__name__} lacks data_class; see docs/tasks.md.")
     if not config.model.pretrained:
         return None, config, data or task.data_class(config)
     source = open_source(config.model.pretrained)
@@ -276,7 +279,7 @@ def _open(config: Config, task: type[Task], data: TaskData | None) -> tuple[Sour
 
 def _resumed(config: Config, folder: RunFolder, parts: Parts, checkpoint: Checkpoint) -> Start:
     state = checkpoint.state
-    check_layer(state.layer, parts.layer, folder)
+    check_same_layer(state.layer, parts.layer, folder)
     _check_same_classes(folder, config, parts, state.own_classes)
     data = _reopened_data(config, folder, parts)
     check_same_data(folder, state.data_hashes, data.hashes)
@@ -284,7 +287,13 @@ def _resumed(config: Config, folder: RunFolder, parts: Parts, checkpoint: Checkp
     state.schedule_length = state.schedule_length or config.train.steps  # A run of no steps has had no schedule.
     state.own_classes = parts.own_classes(config)
     module = TrainingModule(parts.task(config, data.codec, parts.layer), state=state)
-    module.model.load_state_dict(checkpoint.weights)
+    try:
+        module.model.load_state_dict(checkpoint.weights)
+    except RuntimeError as error:
+        raise UserError(
+            f"The model's code has changed since {folder.path} was started: {in_one_line(error):.200}\n"
+            "Restore it to continue the run, or choose another --out."
+        ) from None
     module.saved_optimizer_state = checkpoint.optimizer or None
     return Start(module, data)
 
@@ -327,7 +336,8 @@ def announce(folder: RunFolder, start: Start, device: torch.device) -> None:
     if config.log.progress:
         size, place = count_parameters(start.module.model), describe_devices(device, config.train)
         place += f" with {describe_products(start.module.state.precision, device)}"
-        say(f"{config.model.kind} {config.task} model, {size:,} parameters, on {place}, in {folder.path}")
+        task = (start.module.state.own_classes or {}).get("task", config.task)
+        say(f"{config.model.kind} {task} model, {size:,} parameters, on {place}, in {folder.path}")
     if start.module.step:
         say(f"Resuming from step {start.module.step}.")
 

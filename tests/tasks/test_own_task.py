@@ -9,12 +9,17 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
 import pcformer
 from pcformer.cli.main import main
+from pcformer.data.batches import Batch
+from pcformer.data.examples import ExampleData
 from pcformer.errors import UserError
-from pcformer.tasks import TASKS, task_class
-from tests.support import TINY, flags
+from pcformer.tasks import TASKS, Metric, Task, task_class
+from pcformer.tasks.model import TaskModel
+from tests.support import CURRICULUM, TINY, flags
 
 ROOT = Path(pcformer.__file__).parent
 TASK = "--task=lookback:Lookback"
@@ -63,6 +68,93 @@ def test_it_is_compared_by_its_own_metric(printed):
     results = printed("compare", TASK, "--out=twins", *options, *flags(SETTINGS))
     assert results["metric"] == "hits"
     assert [row["variant"] for row in results["variants"]] == ["predictive", "plain"]
+
+
+class Rows(ExampleData):
+    def read(self, path):
+        return [[float(digit) / 10 for digit in line[:6]] for line in path.read_text().split()[:20]]
+
+    def collate(self, examples):
+        rows = torch.tensor(examples)
+        return Batch(rows[..., None], rows.sum(1))
+
+
+class Regressor(TaskModel):
+    """Its loss knows nothing of ignored targets."""
+
+    def __init__(self, shape, layer):
+        super().__init__()
+        self.embedding, self.decoder = nn.Linear(1, shape.width), pcformer.Decoder(shape, layer)
+
+    def decode(self, batch):
+        return self.decoder(self.embedding(batch.inputs), batch.lengths)
+
+    def summed_loss(self, output, batch):
+        return (output.hidden[:, -1, 0] - batch.targets).square().sum()
+
+
+class Total(Task):
+    data_class = Rows
+
+    def build_model(self, layer):
+        return Regressor(self.config.model, layer)
+
+
+def fit_total(out, settings=(), layer=None):
+    config = pcformer.load_config(overrides=SETTINGS | {"out": out, "train.steps": 2} | dict(settings))
+    return pcformer.fit(config, task=Total, layer=layer)["valid"]
+
+
+def test_a_class_that_was_given_to_fit_opens_its_run(printed, capsys):
+    valid = fit_total("run", {"model.context": 4})
+    assert capsys.readouterr().err.count("A row has 6 positions") == 1
+    assert pcformer.load("run", "cpu", task=Total).evaluate() == pytest.approx(valid)
+    assert printed("evaluate", "run", f"--task={__name__}:Total") == pytest.approx(valid)
+    with pytest.raises(UserError):
+        pcformer.load("run", "cpu")
+    assert "Pass --task MODULE:Total" in capsys.readouterr().err
+
+
+def test_micro_batches_without_rows_count_for_nothing(printed):
+    one_row = {"model.context": 16, "train.batch_tokens": 16}
+    split, whole = fit_total("split", one_row | {"train.accumulation": 2}), fit_total("whole", one_row)
+    assert split["loss"] == pytest.approx(whole["loss"])
+
+
+def test_a_model_that_has_changed_cannot_resume(printed, monkeypatch):
+    fit_total("run")
+    build = Total.build_model
+
+    def with_a_head(task, layer):
+        model = build(task, layer)
+        model.head = nn.Linear(1, 1)
+        return model
+
+    monkeypatch.setattr(Total, "build_model", with_a_head)
+    with pytest.raises(UserError, match=r"code has changed.*head\.weight"):
+        fit_total("run", {"train.steps": 3})
+
+
+class Idea(pcformer.PredictiveDecoderLayer):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "message"),
+    [
+        (Total, "judged_by", {"mae": Metric("error")}, 'needs the entry "loss"'),
+        (Total, "judged_by", {"mae": Metric("error"), "loss": Metric("loss")}, "judged by mae"),
+        (Total, "__abstractmethods__", {"build_model"}, "lacks build_model"),
+        (Total, "build_model", lambda task, _: Regressor(task.config.model, Idea.__base__), "has no Idea"),
+        (Regressor, "summed_loss", lambda _, output, batch: batch.targets, "has to return one number"),
+        (Total, "purpose", "any", "has no `propose`"),
+    ],
+)
+def test_slips_are_named_before_training(owner, name, value, message, printed, monkeypatch):
+    monkeypatch.setattr(owner, name, value)
+    with pytest.raises(UserError, match=message):
+        fit_total("run", CURRICULUM if "propose" in message else {}, Idea)
+    assert not Path("run/config.yaml").exists()
 
 
 @pytest.mark.parametrize(
