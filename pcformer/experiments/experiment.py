@@ -148,7 +148,7 @@ class Experiment(ABC):
         if job.folder.weights.exists():
             SavedRun(job.folder.path).check_layer(job.layer)
         elif job.layer not in self._sound_layers:
-            check_before_training(job.layer, job.config.model, has_encoder(job), torch.device("cpu"))
+            check_before_training(job.layer, job.config.model, job.task.has_encoder(), torch.device("cpu"))
             self._sound_layers.add(job.layer)
 
     def _data_hashes(self, job: Training) -> dict[str, str]:
@@ -212,10 +212,6 @@ def runnable(config: Config, layer: Layer, version: int) -> Setup:
     config = read_as_version(resolved(config) if config.model.pretrained else config, version)
     task.check(config)
     return Setup(with_layer_settings(config, found), found, task)
-
-
-def has_encoder(setup: Setup) -> bool:
-    return "model.encoder_layers" in setup.task.reads
 
 
 def check_size(jobs: int) -> None:

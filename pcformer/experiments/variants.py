@@ -10,7 +10,7 @@ from pcformer.config.model import Kind
 from pcformer.config.reading import FORMAT_VERSION
 from pcformer.config.yaml_file import read_yaml_mapping
 from pcformer.errors import UserError, require
-from pcformer.experiments.experiment import COMMON_SETTINGS, Layer, has_encoder, runnable
+from pcformer.experiments.experiment import COMMON_SETTINGS, Layer, runnable
 from pcformer.experiments.runs import Setup
 
 KINDS = get_args(Kind)
@@ -114,7 +114,7 @@ def _as_large_as(rival: Setup, twin: Setup) -> Setup:
         return rival.layer(replace(model, layer=theirs.layer, predictive=theirs.predictive), *arguments)
 
     model, theirs = twin.config.model, rival.config.model
-    matched, usual = (decoder_ffn_width(model, layer, has_encoder(twin)) for layer in (either, twin.layer))  # type: ignore[arg-type]
+    matched, usual = (decoder_ffn_width(model, layer, twin.task.has_encoder()) for layer in (either, twin.layer))  # type: ignore[arg-type]
     if matched == usual or model.pretrained:
         return twin
     return replace(twin, config=override(twin.config, {"model.ffn_width": matched}))
