@@ -19,8 +19,8 @@ from torch.nn import functional as F
 
 from pcformer.memory.entries import HORIZONS, Contexts, Entries
 
-NEIGHBOURS = 64
-RECALLED_CANDIDATES = 48
+NEIGHBOURS = 128
+RECALLED_CANDIDATES = 112
 SAME_TOKEN_BONUS = 0.1
 NEIGHBOUR_SUPPORT = 100
 SHARPNESSES = (6, 14, 30)

@@ -20,6 +20,7 @@ from pcformer.runs.files import replacing
 FORMAT, VERSION = "pcformer-memory", "1"
 LEAST_CAPACITY = 16
 _FORGOTTEN_SHARE = 8
+_FADING_CAPACITIES = 4
 _SAMPLED_WEIGHTS = 1024
 
 
@@ -78,14 +79,16 @@ class Store(MemoryState):
         return evidence
 
     def _bounded(self, entries: Entries) -> Entries:
-        """A full memory forgets an eighth of its entries."""
+        """A full memory forgets the eighth of its entries that is worth least."""
         if len(entries) < self.capacity:
             return entries
         kept = self.worth(entries).topk(self.capacity - self.capacity // _FORGOTTEN_SHARE, sorted=False)
         return entries[kept.indices.sort().values]
 
     def worth(self, entries: Entries) -> Tensor:
-        return entries.positions
+        """The size of each entry's error. It fades, or old surprises would leave no room for anything new."""
+        ages = entries.positions[-1] - entries.positions
+        return entries.surprisal * torch.exp(-ages / (_FADING_CAPACITIES * self.capacity))
 
     def save(self, path: Path, model: str) -> None:
         """`model` is the `fingerprint` of the model whose errors these are."""

@@ -1,0 +1,165 @@
+"""The memory in use: its cost in time, repetition in what a model writes with it, and recall in a chat.
+
+python benchmarks/memory/in_use.py cost|repetition|recall
+"""
+
+import argparse
+import copy
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from statistics import fmean, median
+
+import torch
+from passes import STRIDE, cached, open_model
+from safetensors.torch import load_file
+from score import MODELS
+from texts import articles, news
+
+from pcformer.decoding.sampling import Sampling, repeats
+from pcformer.experiments.statistics import paired_t
+from pcformer.memory import Contexts, context_vectors, recent_tokens
+from pcformer.memory.entries import Entries
+
+REPEATS = 3
+PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 12, 256, 128
+CHAT_MODEL, DISTANCE, REPLY_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 4000, 24
+FACTS = {
+    "dog's name": "Pepper",
+    "favourite colour": "turquoise",
+    "home town": "Utrecht",
+    "sister's name": "Marguerite",
+    "locker code": "4817",
+    "favourite fruit": "papaya",
+    "boss's name": "Okafor",
+    "favourite sport": "fencing",
+    "street": "Juniper Lane",
+    "lucky number": "93",
+    "favourite composer": "Sibelius",
+    "boat's name": "Kestrel",
+    "favourite dish": "goulash",
+    "profession": "locksmith",
+    "favourite animal": "otter",
+    "native language": "Estonian",
+    "favourite flower": "dahlia",
+    "doctor's name": "Lindqvist",
+    "favourite drink": "cider",
+    "birth month": "October",
+}
+
+
+def filled(task):
+    """A memory that is seven eighths full, of copies of one article's entries."""
+    memory = task.open_memory()
+    task.corrections(articles("valid")[1][:4000], memory)
+    store = memory.store
+    size = store.capacity * 7 // 8
+    copies = store.entries[torch.arange(size) % len(store.entries)]
+    # A long text has about this many different tokens, and the time grows with them too.
+    copies.tokens[:, 0] = torch.arange(size) % 5000
+    store.entries, store.count = Entries(**vars(copies) | {"positions": torch.arange(size)}), size
+    return memory
+
+
+def cost():
+    """Processor time, as the median of interleaved rounds."""
+    task = open_model(MODELS[0])
+    memories = {"none": False, "new": True, "full": filled(task)}
+    text = task.codec.decode(task.codec.encode(articles("valid")[12])[:2048])
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "article.txt").write_text(text, "utf-8")
+        uses = {
+            "scoring 2,048 tokens": partial(task.evaluate, scratch, stride=STRIDE),
+            "generating 100 tokens": partial(task.generate, text[:400], 100, temperature=0),
+        }
+        for use, run in uses.items():
+            seconds = {name: [] for name in memories}
+            for _ in range(REPEATS):
+                for name, memory in memories.items():
+                    fresh, began = copy.deepcopy(memory), time.process_time()
+                    run(memory=fresh)
+                    seconds[name].append(time.process_time() - began)
+            ratios = {
+                name: median(a / b for a, b in zip(own, seconds["none"], strict=True)) for name, own in seconds.items()
+            }
+            print(
+                f"{use}: {median(seconds['none']):.1f} s;", ", ".join(f"{name} {x:.2f}" for name, x in ratios.items())
+            )
+
+
+@torch.inference_mode()
+def repetition():
+    """The share of new tokens that end a run of four seen before, in the prompt or since. All rows decode together."""
+    task, samplings = open_model(MODELS[0]), [Sampling(temperature=1), Sampling(temperature=0.7)]
+    decoder, vocabulary = task.model.decoder, task.model.vocabulary
+    true = torch.stack(
+        [load_file(path)["ids"][: PROMPT_TOKENS + NEW_TOKENS] for path in cached(MODELS[0], "wikitext")[:PROMPTS]]
+    )
+    ids, state = true[:, :PROMPT_TOKENS], decoder.start(PROMPTS, room=true.shape[1])
+
+    def predict(new, so_far):
+        output, vectors = context_vectors(decoder, lambda: decoder(vocabulary.embedding(new), state=state))
+        return vectors, recent_tokens(so_far)[:, -new.shape[1] :], output.hidden
+
+    memories = [task.open_memory() for _ in ids]
+    for memory, vectors, recent, hidden, tokens in zip(
+        memories, *predict(ids[:, :-1], ids[:, :-1]), ids[:, 1:], strict=True
+    ):
+        memory.network.observe(
+            Contexts(vectors, recent, vocabulary.logits(hidden).log_softmax(-1)), tokens, memory.store
+        )
+    # Each prompt has a row without the memory and one with it, for each way of sampling.
+    rows = torch.arange(PROMPTS).repeat(2 * len(samplings))
+    state.select(rows)
+    ids, arms = ids[rows], [(one, one.generator(ids.device)) for one in samplings for _ in range(2)]
+    for _ in range(NEW_TOKENS):
+        vectors, recent, hidden = (tensor[:, 0] for tensor in predict(ids[:, -1:], ids))
+        logits = vocabulary.logits(hidden).log_softmax(-1)
+        for prompt, memory in enumerate(memories):
+            own = slice(PROMPTS + prompt, None, 2 * PROMPTS)
+            logits[own] = memory.network.correct(Contexts(vectors, recent, logits).part(own), memory.store)
+        chosen = [
+            one.choose(part, generator) for (one, generator), part in zip(arms, logits.split(PROMPTS), strict=True)
+        ]
+        ids = torch.cat([ids, torch.cat(chosen)[:, None]], 1)
+
+    def shares(rows, first=0):
+        return [fmean(repeats(row[first:])[-NEW_TOKENS:]) for row in rows.tolist()]
+
+    for first, what in [(0, "the prompt or itself"), (PROMPT_TOKENS, "itself")]:
+        print(f"Repeats {what}: the article {fmean(shares(true, first)):.3f}")
+        for sampling, pair in zip(samplings, ids.split(2 * PROMPTS), strict=True):
+            alone, remembering = (shares(part, first) for part in pair.split(PROMPTS))
+            means = f"{fmean(alone):.3f} alone, {fmean(remembering):.3f} with the memory"
+            print(f"  temperature {sampling.temperature}: {means}; difference {paired_t(remembering, alone)}")
+
+
+def recall(facts=FACTS, distance=DISTANCE, task=None):
+    """One greedy conversation: the facts, then news to pass the distance, then a question about each fact."""
+    task = task or open_model(CHAT_MODEL)
+    for memory in (True, False):
+        chat, passed = task.chat(max_tokens=1, temperature=0, memory=memory), 0
+        for name, value in facts.items():
+            chat.ask(f"My {name} is {value}.")
+        for story in news("en"):
+            for turn in story.splitlines()[:8], story.splitlines()[8:16]:
+                if passed < distance and turn:
+                    chat.ask(" ".join(turn))
+                    passed += len(task.codec.encode(" ".join(turn)))
+        chat.max_tokens = REPLY_TOKENS
+        replies = {value: chat.ask(f"What is my {name}?") for name, value in facts.items()}
+        right = sum(value.lower() in reply.lower() for value, reply in replies.items())
+        print(
+            *replies.items(),
+            f"memory={memory}: {right} of {len(facts)} recalled after {passed} tokens",
+            sep="\n",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    measures = {measure.__name__: measure for measure in (cost, repetition, recall)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", choices=measures)
+    measures[parser.parse_args().measure]()
