@@ -21,7 +21,7 @@ FORMAT, VERSION = "pcformer-memory", "1"
 LEAST_CAPACITY = 16
 _FORGOTTEN_SHARE = 8
 _FADING_CAPACITIES = 4
-_SAMPLED_WEIGHTS = 1024
+_SAMPLED_ROWS = 256
 
 
 class Observations(NamedTuple):
@@ -129,9 +129,13 @@ def _check_origin(metadata: dict[str, str], path: Path, model: str) -> None:
 
 
 def fingerprint(*parts: nn.Module) -> str:
-    """A hash of an even sample of each weight. Any training changes it, and a model of any size takes no time."""
-    digest = hashlib.sha256()
-    for weight in nn.ModuleList(parts).parameters():
-        sample = weight.detach().flatten()[:: 1 + weight.numel() // _SAMPLED_WEIGHTS]
-        digest.update(sample.float().cpu().numpy().tobytes())
+    """A hash of the norms, gains and biases, and of a sample of each embedding.
+
+    Training changes these. Packing for decoding changes only the other matrices, so a memory serves both forms.
+    """
+    model, digest = nn.ModuleList(parts), hashlib.sha256()
+    tables = [part.weight for part in model.modules() if isinstance(part, nn.Embedding)]
+    samples = [table[:: 1 + len(table) // _SAMPLED_ROWS] for table in tables]
+    for weight in [*samples, *(weight for weight in model.parameters() if weight.ndim == 1)]:
+        digest.update(weight.detach().float().cpu().numpy().tobytes())
     return digest.hexdigest()

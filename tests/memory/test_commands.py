@@ -68,6 +68,18 @@ def test_each_document_starts_afresh_unless_the_memory_has_a_file(folder, tmp_pa
     assert file.read_bytes() == saved
 
 
+def test_a_file_serves_the_packed_model_but_not_one_that_has_changed(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("pcformer.model.packing.LEAST_INT8_WEIGHTS", 1)
+    task, file = pcformer.load(folder / "gpt2"), tmp_path / "memory"
+    memory = task.open_memory(file)
+    tokens = len(task.corrections("the fox sees", memory).pieces)
+    memory.save()
+    assert len(task.pack(int8=True).open_memory(file)) == tokens
+    task.model.decoder.norm.weight.data[0] += 1e-3
+    with pytest.raises(pcformer.UserError, match="another model"):
+        task.open_memory(file)
+
+
 def test_the_standard_error_is_that_of_equal_documents_means():
     gains, means = Gains(), torch.linspace(0, 1, 25)
     for mean in means:

@@ -54,6 +54,14 @@ def test_a_block_scores_as_a_distribution_does_token_by_token(capacity):
     assert store.entries.positions.tolist() == whole.entries.positions.tolist()
 
 
+def test_a_full_memory_keeps_the_larger_errors():
+    contexts, tokens = text(64)
+    _, store, scores = observed(contexts, tokens, capacity=64)
+    forgotten = sorted(set(range(64)) - set(store.entries.positions.tolist()))
+    assert len(forgotten) == 8
+    assert scores.surprisal[forgotten].max() < scores.surprisal.median()
+
+
 def test_nothing_later_changes_a_score():
     (contexts, tokens), (other, other_tokens) = text(100), text(100, seed=1)
     changed = Contexts(*(torch.cat([own[:60], rest[60:]]) for own, rest in zip(contexts, other, strict=True)))
