@@ -23,7 +23,7 @@ ORDER = [
         "loading",
         "training",
     ),
-    *("experiments", "robustness", "theory", "cli"),
+    *("experiments", "robustness", "theory", "harness", "cli"),
 ]
 
 

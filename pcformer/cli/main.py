@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import pcformer
 from pcformer.cli.analysis import Attack, Bound, Meta
+from pcformer.cli.benchmark import Benchmark
 from pcformer.cli.command import Command
 from pcformer.cli.experiments import Compare, Probe, Sweep
 from pcformer.cli.inference import Classify, Evaluate, Generate, Surprise, Translate
@@ -18,7 +19,7 @@ from pcformer.errors import RunStopped, UserError, did_you_mean, require
 GROUPS: dict[str, list[type[Command]]] = {
     "Train a model": [Fit, Prepare, Report, Export],
     "Use it": [Evaluate, Generate, Chat, Translate, Classify, Surprise],
-    "Compare models": [Compare, Sweep, Probe],
+    "Compare models": [Compare, Sweep, Benchmark, Probe],
     "Ask how far to trust one": [Attack, Bound, Meta],
 }
 COMMANDS = {command.name(): command for group in GROUPS.values() for command in group}

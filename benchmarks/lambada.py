@@ -1,0 +1,73 @@
+"""LAMBADA in lm-evaluation-harness, through pcformer and through the harness's own `hf` model.
+
+    python -m benchmarks.lambada $PCFORMER_DATA/lambada/lambada_test.jsonl --limit 500
+
+It fails if the scores differ, or if pcformer is slower. Both run in float32 on one thread, with about as many tokens
+in a batch. The time is the processor's, inside `loglikelihood`.
+"""
+
+import argparse
+import json
+import math
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import lm_eval
+import torch
+import yaml
+from lm_eval.models.huggingface import HFLM
+
+import pcformer
+from pcformer.harness import BATCH_TOKENS, HarnessLM, benchmark
+
+TOKENS_IN_A_PASSAGE = 85
+
+
+def local_task(data, folder):
+    """The harness's own definition, with its data replaced by a file."""
+    task = yaml.safe_load((Path(lm_eval.__file__).parent / "tasks/lambada/lambada_openai.yaml").read_text())
+    task |= {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": {"test": data}}}
+    (path := Path(folder) / "lambada.yaml").write_text(yaml.safe_dump(task))
+    return path
+
+
+def scored(name, model, task, limit):
+    loglikelihood, measured = model.loglikelihood, {}
+
+    def timed(requests):
+        began = time.process_time()
+        measured["answers"] = loglikelihood(requests)
+        measured["seconds"] = time.process_time() - began
+        return measured["answers"]
+
+    model.loglikelihood = timed
+    scores = benchmark(model, [task], limit=limit)["results"]["lambada_openai"]
+    row = {"accuracy": scores["acc,none"], "perplexity": scores["perplexity,none"], "seconds": measured["seconds"]}
+    print(json.dumps({"model": name, **row}), flush=True)
+    return measured | row
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data")
+    parser.add_argument("--model", default="openai-community/gpt2")
+    parser.add_argument("--limit", type=int, help="only the first passages")
+    parser.add_argument("--rows", type=int, default=BATCH_TOKENS // TOKENS_IN_A_PASSAGE, help="in a batch of `hf`")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        task = local_task(args.data, folder)
+        ours = scored("pcformer", HarnessLM(pcformer.load(args.model, "cpu")), task, args.limit)
+        theirs = scored("hf", HFLM(args.model, device="cpu", dtype="float32", batch_size=args.rows), task, args.limit)
+    gap = max(abs(one[0] - other[0]) for one, other in zip(ours["answers"], theirs["answers"], strict=True))
+    print(json.dumps({"largest difference in nats": gap, "times as fast": theirs["seconds"] / ours["seconds"]}))
+    same = ours["accuracy"] == theirs["accuracy"] and math.isclose(
+        ours["perplexity"], theirs["perplexity"], rel_tol=1e-4
+    )
+    sys.exit(0 if same and ours["seconds"] <= theirs["seconds"] else "The scores differ, or pcformer is slower.")
+
+
+if __name__ == "__main__":
+    main()

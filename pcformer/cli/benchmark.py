@@ -1,0 +1,40 @@
+"""Score a language model on the benchmarks that papers report."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pcformer.cli.command import Decodes, Measures, flag
+from pcformer.cli.memory import Remembers
+from pcformer.errors import require
+
+
+@dataclass(kw_only=True)
+class Benchmark(Remembers, Decodes, Measures):
+    """Score a language model on tasks of lm-evaluation-harness."""
+
+    settings = "task", "model.drift.", "model.context"
+
+    tasks: Sequence[str]
+    """the harness's names of tasks or groups, or YAML files of tasks"""
+    num_fewshot: int | None = None
+    """solved examples before each question (default: the task's own)"""
+    limit: int | None = None
+    """score only each task's first examples"""
+    batch_tokens: int = 2048
+    """tokens in one pass of the model"""
+    memory_file: Path | None = flag(None, metavar="FILE")
+    """start each example from the memory in this file, which is left as it is"""
+
+    def execute(self) -> None:
+        from pcformer.harness import HarnessLM, benchmark, results_table
+
+        file = self.memory_file
+        require(file is None or file.is_file(), f"There is no memory file {file}; `evaluate --memory_file` writes one.")
+        task = self.load_run("generate")
+        if self.int8:
+            task.pack(int8=True)
+        size = {} if self.memory_size is None else {"size": self.memory_size}
+        model = HarnessLM(task, self.remembers and task.open_memory(file, **size), self.batch_tokens)
+        results = benchmark(model, self.tasks, self.num_fewshot, self.limit)
+        self.show(results, [results_table(results)])

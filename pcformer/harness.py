@@ -1,0 +1,230 @@
+"""lm-evaluation-harness: a language model as its `LM`, and running its tasks."""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+from copy import deepcopy
+from functools import partial
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+
+from pcformer.config import expand_home
+from pcformer.console import progress, warn
+from pcformer.decoding import scoring
+from pcformer.decoding.sampling import Sampling, sample_steps
+from pcformer.decoding.scoring import Continuation
+from pcformer.errors import UserError, did_you_mean, in_one_line, require
+from pcformer.memory import ModelMemory, Reader
+from pcformer.report.table import Table, as_cell
+from pcformer.tasks.language import LanguageTask
+
+try:
+    from lm_eval import simple_evaluate
+    from lm_eval.api.instance import Instance
+    from lm_eval.api.model import LM
+    from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+    from lm_eval.tasks import TaskManager
+    from lm_eval.utils import handle_non_serializable
+except ModuleNotFoundError:
+    raise UserError("lm-evaluation-harness needs an extra: pip install 'pcformer[harness]'.") from None
+
+BATCH_TOKENS = 2048
+RESAMPLES = 1000
+"""For a bootstrapped standard error, which is then good to 2%. The harness's 100,000 can take longer than the model."""
+_UNDERSTOOD = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
+
+
+class HarnessLM(LM):
+    """Texts are split into tokens and windows as by the harness's own `hf` model, so that scores can be compared.
+
+    Each request gets a copy of `memory`, so that none learns from another. `memory=True` is an empty one.
+    """
+
+    def __init__(self, task: LanguageTask, memory: ModelMemory | bool = False, batch_tokens: int = BATCH_TOKENS):
+        super().__init__()
+        require(isinstance(task, LanguageTask), "The harness needs a language model, as `pcformer.load` returns it.")
+        require(batch_tokens >= 1, f"batch_tokens must be at least 1, not {batch_tokens}.")
+        self.codec, self.context, self.batch_tokens = task.codec, task.config.model.context, batch_tokens
+        self.decoder, self.vocabulary, self._device = task.model.eval().decoder, task.model.vocabulary, task.device
+        self.memory = memory if isinstance(memory, ModelMemory) else task.open_memory() if memory else None
+        if task.config.model.carry > 1:
+            warn("model.carry has no effect, since in the harness each window starts afresh.")
+
+    def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
+        """Of each request's (prompt, continuation), and whether greedy decoding would write it."""
+        asked = [self._encode(*request.args) for request in requests]
+        self._warn_of_cut([len(one.inputs) for one in asked], self.context)
+        if self.memory is None:
+            return list(scoring.likelihoods(self.decoder, self.vocabulary, asked, self.batch_tokens))
+        readers = self._readers([one.prompt for one in asked])
+        return [scoring.likelihood_of_writing(reader, one) for reader, one in zip(readers, asked, strict=True)]
+
+    def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
+        """Of each request's whole text, in windows that follow each other."""
+        texts = [self._encode("", *request.args) for request in requests]
+        if self.memory is None:
+            scores = scoring.likelihoods(self.decoder, self.vocabulary, texts, self.batch_tokens)
+            return [score.log_probability for score in scores]
+        readers = self._readers([text.prompt for text in texts])
+        return [scoring.log_probability_of_reading(reader, text) for reader, text in zip(readers, texts, strict=True)]
+
+    def generate_until(self, requests: list[Instance]) -> list[str]:
+        """What follows each request's prompt, up to the first of its `until` texts."""
+        alike: dict[str, list[int]] = {}
+        for number, request in enumerate(requests):
+            alike.setdefault(repr(request.args[1]), []).append(number)
+        texts: dict[int, str] = {}
+        for numbers in alike.values():
+            prompts = [self.codec.prompt_ids(requests[number].args[0]) for number in numbers]
+            options = normalize_gen_kwargs(requests[numbers[0]].args[1])
+            texts |= {numbers[row]: text for row, text in self._generate(prompts, options)}
+        return [texts[number] for number in range(len(requests))]
+
+    def get_model_info(self) -> dict[str, Any]:
+        """The harness records this beside its results."""
+        return {"context": self.context, "memory": self.memory is not None}
+
+    def _encode(self, prompt: str, continuation: str) -> Continuation:
+        """As one text, since a space at the end of the prompt belongs to the next word's token."""
+        stem, text = prompt.rstrip(), prompt + continuation
+        start = self.codec.prompt_ids(stem)
+        ids = self.codec.prompt_ids(text)[len(start) :] if stem else self.codec.encode(text)
+        # The prompt's last token may have swallowed the whole continuation, which must not make that free.
+        return Continuation(tuple(start), tuple(ids or self.codec.encode_continuation(text[len(stem) :])))
+
+    def _generate(self, prompts: list[list[int]], options: Any) -> Iterator[tuple[int, str]]:
+        if ignored := sorted(options.keys() - _UNDERSTOOD):
+            warn(f"the task's generation_kwargs {', '.join(ignored)} have no effect here.")
+        max_tokens, until = options["max_gen_toks"], list(filter(None, options["until"]))
+        room = max(self.context - max_tokens, self.context // 2)
+        self._warn_of_cut([len(prompt) for prompt in prompts], room)
+        if self.memory is not None:
+            for row, reader in enumerate(self._readers(prompts)):
+                reader.move_to(prompts[row][-room:])
+                yield row, *self._written(_steps(reader, _sampling(options)), 1, max_tokens, until)
+            return
+        lengths = (min(len(prompt), room) for prompt in prompts)
+        with progress("Generating", len(prompts)) as advance:
+            for rows in scoring.longest_first(lengths, self.batch_tokens):
+                batch = [prompts[row][-room:] for row in rows]
+                steps = sample_steps(self.decoder, self.vocabulary, batch, _sampling(options))
+                yield from zip(rows, self._written(steps, len(rows), max_tokens, until), strict=True)
+                advance(len(rows))
+
+    def _written(self, steps: Iterator[list[int]], size: int, max_tokens: int, until: list[str]) -> list[str]:
+        rows: list[list[int]] = [[] for _ in range(size)]
+        open_rows = list(range(size))
+        for tokens in islice(steps, max_tokens):
+            open_rows = [row for row in open_rows if tokens[row] not in self.codec.stop_ids]
+            for row in open_rows:
+                rows[row].append(tokens[row])
+            texts = {row: self.codec.decode(rows[row]) for row in open_rows}
+            if not (open_rows := [row for row in open_rows if not any(end in texts[row] for end in until)]):
+                break
+        return [postprocess_generated_text(self.codec.decode(row), until, None) for row in rows]
+
+    def _readers(self, prompts: Sequence[Sequence[int]]) -> Iterator[Reader]:
+        """One for each prompt, whose own copy of the memory has read it."""
+        forgetful = 0
+        with progress("Reading with a memory", len(prompts)) as advance:
+            for prompt in prompts:
+                memory = deepcopy(self.memory)
+                reader = Reader(self.decoder, self.vocabulary, prompt[:1], memory, stride=self.context)
+                reader.remember(prompt[1:])
+                yield reader
+                forgetful += bool(memory is not None and memory.forgotten)
+                advance(1)
+        if forgetful:
+            warn(f"the memory was full in {forgetful:,} requests, and forgot tokens; --memory_size holds more.")
+
+    def _warn_of_cut(self, lengths: list[int], room: int) -> None:
+        if cut := sum(length > room for length in lengths):
+            seen = "the model reads only their ends" if self.memory is None else "only the memory reads their starts"
+            warn(
+                f"{cut:,} of {len(lengths):,} requests have over {room:,} tokens, up to {max(lengths):,}, and {seen}; "
+                f"use fewer shots, or raise --model.context from {self.context}."
+            )
+
+
+def _sampling(options: Any) -> Sampling:
+    """The seed comes from torch's generator, which the harness seeds, so that repeats of a request differ."""
+    temperature = float(options.get("temperature", 1.0)) if options["do_sample"] else 0.0
+    return Sampling(temperature, options.get("top_k") or None, options.get("top_p", 1.0), int(torch.randint(2**31, ())))
+
+
+def _steps(reader: Reader, sampling: Sampling) -> Iterator[list[int]]:
+    choose = partial(sampling.choose, generator=sampling.generator(reader.vocabulary.output_weight.device))
+    return ([reader.write(choose)] for _ in count())
+
+
+def benchmark(
+    model: LM, tasks: Sequence[str | Path], num_fewshot: int | None = None, limit: int | None = None
+) -> dict[str, Any]:
+    """The harness's results, as JSON. A task is one of its names, or a YAML file. `limit` takes the first examples."""
+    require(limit is None or limit >= 1, f"limit must be at least 1, not {limit}.")
+    require(num_fewshot is None or num_fewshot >= 0, f"num_fewshot must be at least 0, not {num_fewshot}.")
+    names = [str(expand_home(task)) for task in dict.fromkeys([tasks] if isinstance(tasks, str) else tasks) if task]
+    require(names, "Name at least one task, such as lambada_openai, or a task's YAML file.")
+    with redirect_stdout(sys.stderr):  # The harness prints its progress.
+        results = simple_evaluate(
+            model,
+            tasks=names,
+            task_manager=_Tasks(names),
+            num_fewshot=num_fewshot,
+            limit=limit,
+            bootstrap_iters=RESAMPLES,
+            log_samples=False,
+        )
+    return json.loads(json.dumps(results, default=handle_non_serializable))
+
+
+class _Tasks(TaskManager):
+    """Turns what goes wrong in loading a task into a message."""
+
+    def __init__(self, names: list[str]) -> None:
+        built_in = [name for name in names if not Path(name).is_file()]
+        for name in built_in:
+            require(Path(name).suffix.lower() not in (".yaml", ".yml"), f"There is no task file {name}.")
+        super().__init__(include_defaults=bool(built_in))  # Listing the harness's own tasks reads 14,000 files.
+        for name in built_in:
+            if name not in self.all_tasks:
+                hint = did_you_mean(name, self.all_tasks) or " `lm-eval ls tasks` lists them."
+                raise UserError(f"The harness has no task {name}.{hint}")
+
+    def load(self, task_list: Any) -> Any:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Or it reports to a server even when it opens a local file.
+        try:
+            loaded = super().load(task_list)
+        except Exception as error:  # Tasks run templates and code of their own, which fail in any way.
+            raise UserError(
+                f"Cannot load {', '.join(task_list)} ({type(error).__name__}: {in_one_line(error):.400}).\n"
+                "A task's data has to be on the hub, in $HF_HOME or in local files, with the fields that it names."
+            ) from error
+        for name, task in loaded["tasks"].items():
+            require(
+                not getattr(task, "MULTIMODAL", False), f"{name} needs images or sound; choose a task of text alone."
+            )
+            require(
+                not getattr(task, "UNSAFE_CODE", False),
+                f"{name} runs code that the model writes. To allow that, pass a HarnessLM to lm_eval.simple_evaluate.",
+            )
+        return loaded
+
+
+def results_table(results: dict[str, Any]) -> Table:
+    rows = []
+    for task, scores in results["results"].items():
+        examples = results["n-samples"].get(task, {}).get("effective")
+        for key, value in scores.items():
+            metric, is_metric, answers = key.partition(",")
+            if is_metric and not metric.endswith("_stderr"):
+                error = scores.get(f"{metric}_stderr,{answers}")
+                name = metric if answers == "none" else f"{metric} ({answers})"
+                shots = results["n-shot"].get(task)
+                rows.append([task, shots, examples, name, as_cell(value), None if error == "N/A" else error])
+    return Table(["task", "shots", "examples", "metric", "value", "standard error"], rows)
