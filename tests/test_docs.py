@@ -24,7 +24,7 @@ from tests.fixtures import manual
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-RUN_IN_FULL = {"python.md", "training.md"}
+RUN_IN_FULL = {"export.md", "python.md", "training.md"}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -44,7 +44,12 @@ def commands(block):
         if re.search(r"(^|[\s\"/])pcformer +[a-z-]", line.partition(" #")[0]):
             words = shlex.split(re.sub(r'^(\w+=)"(.*)"$', r"\1 \2", line), comments=True)
             start = [Path(word).name for word in words].index("pcformer")
-            yield Command(words[:start], words[start + 1 :])
+            yield Command(words[:start], [path for word in words[start + 1 :] for path in expanded(word)])
+
+
+def expanded(word):
+    """As a shell expands a glob of runs."""
+    return (word.startswith("runs/") and sorted(map(str, Path().glob(word)))) or [word]
 
 
 def parse(arguments):
@@ -104,12 +109,12 @@ def follow(command, not_trained, monkeypatch):
 
 
 @pytest.fixture
-def _scratch(tmp_path, monkeypatch):
+def _scratch(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_, **__: pytest.fail(f"An example looked up {host}."))
     monkeypatch.syspath_prepend(tmp_path)
     manual.write_inputs()
-    manual.shrink(monkeypatch)
+    manual.shrink(monkeypatch, seeds=2 if "_seed1" in page.read_text(encoding="utf-8") else 1)
 
 
 @each_page
