@@ -355,7 +355,8 @@ class ProgressBar(Display):
     def on_train_end(self, *_: Any) -> None:
         self.bar.stop()
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any) -> None:
+        self.bar.stop()
 
     def show(self, row: Row, seconds_per_step: float) -> None:
         left = timedelta(seconds=round((self.steps - row["step"]) * seconds_per_step))

@@ -263,7 +263,7 @@ def _afresh(asked: Config, parts: Parts) -> Start:
         state.new_parts = inherit(source, task, data)
         for notice in notices(source, asked, task, state.new_parts):
             rank_zero_only(say)(notice)
-    return Start(TrainingModule(task, state=state), data, source and source.origin)
+    return Start(TrainingModule(task, state=state), data, None if source is None else source.origin)
 
 
 def _open(config: Config, task: type[Task], data: TaskData | None) -> tuple[Source | None, Config, TaskData]:
