@@ -62,7 +62,7 @@ class ForwardContext:
     """Which source each row reads; None if row i reads source i."""
     room: int = 0
     """The positions for which a new cache makes room."""
-    first_layer: FirstLayer = field(default_factory=FirstLayer)
+    first_layer: FirstLayer = field(default_factory=lambda: FirstLayer())  # The compiler needs the lambda.
     position_bias: Tensor | None = None
     """(B or 1, H, T, keys): with relative positions, what self-attention adds to its scores; -inf at unseen keys."""
 
