@@ -1,10 +1,12 @@
 """Dynamic evaluation (Krause et al. 2018): a step of Adam on each window's new tokens, after they have been scored.
 
-python benchmarks/memory/dynamic.py
+python benchmarks/memory/dynamic.py 3e-5 1e-5 1e-4
 
-It costs three passes and more, so it runs on the starts of a few articles. The rate is chosen on a fitting article.
+It costs three passes and more, so it runs on the starts of a few articles. The rates are tried on those
+same articles, which favours it.
 """
 
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,7 @@ from passes import STRIDE, WINDOW, cached, open_model, write
 from safetensors.torch import load_file
 from score import MODELS, interval, scores
 
-RATES, TOKENS, FITTING_ARTICLE, TEST_ARTICLES = (1e-5, 3e-5, 1e-4), 3072, 2, slice(1, 4)
+TOKENS, ARTICLES = 3072, slice(1, 4)
 
 
 def losses(path, rate):
@@ -41,14 +43,15 @@ def gains(path, rate):
     return scores(path)["surprisal"][:TOKENS] - losses(path, rate)
 
 
-def main():
-    tried = {rate: gains(cached(MODELS[0], "fit-wikipedia")[FITTING_ARTICLE], rate).mean() for rate in RATES}
-    rate, paths = max(tried, key=tried.get), cached(MODELS[0], "wikitext")[TEST_ARTICLES]
-    dynamic, memory = [gains(path, rate) for path in paths], [scores(path)["errors"][:TOKENS] for path in paths]
-    print("On the fitting article:", ", ".join(f"{gain:.3f} at {one}" for one, gain in tried.items()))
-    print(f"On {sum(map(len, dynamic))} test tokens: dynamic evaluation {interval(dynamic)}, errors {interval(memory)}")
-    print(f"Errors less dynamic evaluation: {interval(list(map(np.subtract, memory, dynamic)))}")
+def main(rates):
+    paths = cached(MODELS[0], "wikitext")[ARTICLES]
+    memory = [scores(path)["errors"][:TOKENS] for path in paths]
+    print(f"{sum(map(len, memory))} tokens. The memory of errors gains {interval(memory)}")
+    for rate in rates:
+        dynamic = [gains(path, rate) for path in paths]
+        lead = interval(list(map(np.subtract, memory, dynamic)))
+        print(f"At rate {rate}, dynamic evaluation gains {interval(dynamic)}; the memory leads by {lead}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(map(float, sys.argv[1:]))

@@ -118,7 +118,8 @@ def recalled_tokens(entries: Entries, neighbours: Neighbours, queries: Queries) 
     """(T, RECALLED_CANDIDATES) tokens that came before and might again, beside the likeliest; and which are real."""
     log_probabilities, likeliest, positions = queries.contexts.log_probabilities, queries.likeliest, queries.positions
     seen, columns = entries.tokens[:, 0].unique(return_inverse=True)
-    first_seen = seen.scatter_reduce(0, columns, entries.positions, "amin", include_self=False)
+    rows = torch.arange(len(entries), device=seen.device, dtype=torch.float32)  # Apple's GPUs reduce no integers.
+    first_seen = entries.positions[seen.float().scatter_reduce(0, columns, rows, "amin", include_self=False).long()]
     support = (first_seen < positions[:, None]).float()
     found = torch.searchsorted(seen, neighbours.entries.tokens[..., 0].contiguous())
     support.scatter_add_(1, found, NEIGHBOUR_SUPPORT * neighbours.shares()[:, 0])
