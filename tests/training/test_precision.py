@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from pcformer import RunStopped, UserError, load
+from pcformer import RunStopped, UserError, lightning_parts, load
 from pcformer.model import processor
 from pcformer.training import precision
+from tests.support import tiny_config
 from tests.training.runs import After, Run, terminate
 
 AUTO = {"train.precision": "auto", "log.progress": True}
@@ -80,3 +81,27 @@ def test_an_unfinished_run_may_leave_the_precision_that_was_chosen_for_it(tmp_pa
     assert "until step 2 it was in bf16" in capsys.readouterr().err
     with pytest.raises(UserError, match=r"train\.precision was float32"):
         run.fit({"train.precision": "bf16"})
+
+
+def test_errors_and_free_energy_stay_in_float32(tmp_path):
+    module, data = lightning_parts(tiny_config(tmp_path))
+    with torch.autocast("cpu", torch.bfloat16):
+        output = module.model.decode(data.step_batch(0).micro_batches[0])
+    trace = output.traces[0]
+    assert trace.prediction.dtype == torch.bfloat16
+    assert {trace.error.dtype, trace.correction.dtype, output.free_energy().sums.dtype} == {torch.float32}
+
+
+def test_a_run_through_onednn_has_the_same_losses_and_resumes_exactly(tmp_path, monkeypatch):
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr("pcformer.model.linear.LEAST_MULTIPLICATIONS", 1)
+    runs = {}
+    for onednn in False, True:
+        monkeypatch.setattr(processor, "PREFERS_ONEDNN", onednn)
+        runs[onednn] = Run(tmp_path / str(onednn), AUTO)
+        runs[onednn].fit()
+    assert runs[True].column("valid/loss") == pytest.approx(runs[False].column("valid/loss"), rel=1e-4)
+    resumed = interrupted(tmp_path / "resumed")
+    resumed.fit()
+    assert resumed.outcome() == runs[True].outcome()
