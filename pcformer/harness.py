@@ -1,6 +1,7 @@
 """lm-evaluation-harness: a language model as its `LM`, and running its tasks."""
 
 import json
+import random
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import numpy as np
 import torch
 
 from pcformer.config import expand_home
@@ -24,9 +26,10 @@ from pcformer.report.table import Table, as_cell
 from pcformer.tasks.language import LanguageTask
 
 try:
-    from lm_eval import simple_evaluate
+    import lm_eval
     from lm_eval.api.instance import Instance
     from lm_eval.api.model import LM
+    from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
     from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
     from lm_eval.tasks import TaskManager
     from lm_eval.utils import handle_non_serializable
@@ -170,50 +173,50 @@ def benchmark(
     require(num_fewshot is None or num_fewshot >= 0, f"num_fewshot must be at least 0, not {num_fewshot}.")
     names = [str(expand_home(task)) for task in dict.fromkeys([tasks] if isinstance(tasks, str) else tasks) if task]
     require(names, "Name at least one task, such as lambada_openai, or a task's YAML file.")
+    # The seeds of the harness's own command, so that the same shots and orders of choices are drawn.
+    random.seed(DEFAULT_RANDOM_SEED)
+    np.random.seed(DEFAULT_OTHER_SEED)
+    torch.manual_seed(DEFAULT_OTHER_SEED)
     with redirect_stdout(sys.stderr):  # The harness prints its progress.
-        results = simple_evaluate(
-            model,
-            tasks=names,
-            task_manager=_Tasks(names),
-            num_fewshot=num_fewshot,
-            limit=limit,
-            bootstrap_iters=RESAMPLES,
-            log_samples=False,
-        )
+        loaded = _load_tasks(names)
+        for name, task in loaded["tasks"].items():
+            _prepare(name, task, num_fewshot)
+        results = lm_eval.evaluate(model, loaded, limit=limit, bootstrap_iters=RESAMPLES, log_samples=False)
+    results |= {"config": model.get_model_info() | {"limit": limit}, "lm_eval_version": lm_eval.__version__}
     return json.loads(json.dumps(results, default=handle_non_serializable))
 
 
-class _Tasks(TaskManager):
-    """Turns what goes wrong in loading a task into a message."""
+def _load_tasks(names: list[str]) -> Any:
+    built_in = [name for name in names if not Path(name).is_file()]
+    for name in built_in:
+        require(Path(name).suffix.lower() not in (".yaml", ".yml"), f"There is no task file {name}.")
+    manager = TaskManager(include_defaults=bool(built_in))  # Listing the harness's own tasks reads 14,000 files.
+    for name in built_in:
+        if name not in manager.all_tasks:
+            hint = did_you_mean(name, manager.all_tasks) or " `lm-eval ls tasks` lists them."
+            raise UserError(f"The harness has no task {name}.{hint}")
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Or it reports to a server even when it opens a local file.
+    try:
+        return manager.load(names)
+    except Exception as error:  # Tasks run templates and code of their own, which fail in any way.
+        raise UserError(
+            f"Cannot load {', '.join(names)} ({type(error).__name__}: {in_one_line(error):.400}).\n"
+            "A task's data has to be on the hub, in $HF_HOME or in local files, with the fields that it names."
+        ) from error
 
-    def __init__(self, names: list[str]) -> None:
-        built_in = [name for name in names if not Path(name).is_file()]
-        for name in built_in:
-            require(Path(name).suffix.lower() not in (".yaml", ".yml"), f"There is no task file {name}.")
-        super().__init__(include_defaults=bool(built_in))  # Listing the harness's own tasks reads 14,000 files.
-        for name in built_in:
-            if name not in self.all_tasks:
-                hint = did_you_mean(name, self.all_tasks) or " `lm-eval ls tasks` lists them."
-                raise UserError(f"The harness has no task {name}.{hint}")
 
-    def load(self, task_list: Any) -> Any:
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Or it reports to a server even when it opens a local file.
-        try:
-            loaded = super().load(task_list)
-        except Exception as error:  # Tasks run templates and code of their own, which fail in any way.
-            raise UserError(
-                f"Cannot load {', '.join(task_list)} ({type(error).__name__}: {in_one_line(error):.400}).\n"
-                "A task's data has to be on the hub, in $HF_HOME or in local files, with the fields that it names."
-            ) from error
-        for name, task in loaded["tasks"].items():
-            require(
-                not getattr(task, "MULTIMODAL", False), f"{name} needs images or sound; choose a task of text alone."
-            )
-            require(
-                not getattr(task, "UNSAFE_CODE", False),
-                f"{name} runs code that the model writes. To allow that, pass a HarnessLM to lm_eval.simple_evaluate.",
-            )
-        return loaded
+def _prepare(name: str, task: Any, num_fewshot: int | None) -> None:
+    """Refuse a task that cannot be run, and choose its shots."""
+    require(not getattr(task, "MULTIMODAL", False), f"{name} needs images or sound; choose a task of text alone.")
+    require(
+        not getattr(task, "UNSAFE_CODE", False),
+        f"{name} runs code that the model writes. To allow that, pass a HarnessLM to lm_eval.simple_evaluate.",
+    )
+    own = task.get_config("num_fewshot")
+    if own == 0 and num_fewshot:
+        warn(f"{name} is defined without shots, so num_fewshot has no effect on it.")
+    task.set_config("num_fewshot", (own or 0) if num_fewshot is None or own == 0 else num_fewshot)
+    task.set_fewshot_seed(DEFAULT_OTHER_SEED)
 
 
 def results_table(results: dict[str, Any]) -> Table:

@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from lm_eval import simple_evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
 
 import pcformer
 from pcformer.cli.main import main
-from pcformer.harness import HarnessLM, benchmark
+from pcformer.harness import HarnessLM
 from tests.loading.checkpoints import save_checkpoint
 from tests.support import made_up_text
 
@@ -63,6 +65,7 @@ def _task_file(tmp_path, monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_, **__: pytest.fail(f"A local task looked up {host}."))
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
     monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)  # It takes seconds.
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", True)
     monkeypatch.setenv("DISABLE_MULTIPROC", "1")
     Path("lines.txt").write_text("\n".join(LINES), encoding="utf-8")
     Path("task.yaml").write_text(yaml.safe_dump(LAST_WORD))
@@ -144,9 +147,10 @@ def test_a_memory_helps_within_a_request_and_carries_nothing_to_the_next(task):
 
 @pytest.mark.usefixtures("_task_file")
 def test_the_command_scores_a_local_task_as_hf_does(folder, theirs, capsys):
-    expected = benchmark(theirs, ["task.yaml"], num_fewshot=1, limit=5)["results"]
     main(["benchmark", str(folder), "--tasks", "task.yaml", "--num_fewshot", "1", "--limit", "5", "--json"])
     results = json.loads(capsys.readouterr().out)
+    options = {"task_manager": TaskManager(include_defaults=False), "bootstrap_iters": 0, "num_fewshot": 1, "limit": 5}
+    expected = simple_evaluate(theirs, tasks=["task.yaml"], **options)["results"]
     for metric in "perplexity,none", "acc,none":
         assert results["results"]["last_word"][metric] == pytest.approx(expected["last_word"][metric], rel=1e-4)
     assert (results["n-shot"]["last_word"], results["n-samples"]["last_word"]["effective"]) == (1, 5)
