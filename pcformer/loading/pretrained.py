@@ -19,6 +19,7 @@ from pcformer.loading.families.family import Weights, require_placed
 from pcformer.loading.published import PublishedModel
 from pcformer.loading.run import SavedRun, Source, tokenizer_of, within_context
 from pcformer.model import start_at_zero
+from pcformer.model.decoder import count_parameters
 from pcformer.model.state import real_positions
 from pcformer.model.transformer import Standardiser
 from pcformer.runs.folder import RunFolder
@@ -79,7 +80,8 @@ def notices(source: Source, asked: Config, task: Task, new_parts: list[str]) -> 
     if task.config.log.progress and train.steps:
         size = sum(task.model.get_parameter(name).numel() for name in new_parts)
         old = "are frozen" if train.new_parts_only else f"train at rate {train.lr:g}"
-        new = f", and {size:,} new ones train at {train.new_parts_lr or train.lr:g}" if new_parts else ""
+        share, rate = size / max(1, count_parameters(task.model) - size), train.new_parts_lr or train.lr
+        new = f", and {size:,} new ones ({share:.1%} more) train at {rate:g}" if new_parts else ""
         yield f"Starting from {model.pretrained} with context {model.context}. Its parameters {old}{new}."
     if overruled := origin.overruled(asked):
         yield f"The shape and tokenizer of {model.pretrained} replace {', '.join(overruled)}."
