@@ -1,18 +1,17 @@
 """The examples to attack, and the clean text that defences learn from. All victims get the same."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pcformer.config import expand_home, load_config
-from pcformer.config.data import DataConfig
 from pcformer.console import say
-from pcformer.data.classes import find_classes, is_unlabelled, label_key, with_classes
+from pcformer.data.classes import class_names, find_classes, is_unlabelled, label_key, with_classes
 from pcformer.data.classification import LabelledSplits
-from pcformer.data.labelled import Example, join_pair, read_texts, text_columns
+from pcformer.data.labelled import join_pair, read_texts, text_columns
 from pcformer.data.readers.columns import Column
 from pcformer.data.readers.sources import find_files
 from pcformer.data.readers.tables import is_table, open_table, read_table, text_column
@@ -20,6 +19,7 @@ from pcformer.errors import require
 from pcformer.robustness.options import Options
 from pcformer.robustness.words import WORD
 from pcformer.tasks.victim import Case, RunVictim, VictimModel, WhiteBoxVictim
+from pcformer.tasks.victims import ClassifierVictim
 
 T = TypeVar("T")
 
@@ -58,16 +58,11 @@ class Examples:
             pool = [Case(*row) for row in with_classes(self.rows, self.classes, str(options.data), self.config.data)]
         whole = [case for case in self._sample(pool, options.limit or MOST_CASES) if all(map(str.strip, case))]
         require(whole, "The data has no text to attack, or model.context is too short for a few words; check --data.")
-        sides = ([text] if not self.paired else text.split("\t") for text, _ in whole)
-        cases = [
-            Case("\t".join(_within(side, longest) for side in some), case.answer)
-            for some, case in zip(sides, whole, strict=True)
-        ]
+        cases = [Case(self._readable(text, longest), answer) for text, answer in whole]
         if cut := sum(case != original for case, original in zip(cases, whole, strict=True)):
             say(f"{cut:,} of {len(cases):,} texts are cut to {longest:,} words, since no victim reads further.")
-        return self._sample(
-            cases, options.limit or int(min(max(FEWEST_CASES, first.affordable(cases)), MOST_CASES))
-        ), len(pool)
+        size = options.limit or int(min(max(FEWEST_CASES, first.affordable(cases)), MOST_CASES))
+        return self._sample(cases, size), len(pool)
 
     def fixed_set(self, path: str | Path, victim: VictimModel) -> list[tuple[Case, str | None]]:
         """Ready-made adversarial cases, each with its original text if its row has one."""
@@ -79,12 +74,11 @@ class Examples:
             if "".join(sides).strip() and answer.strip()
         ]
         require(fixed, f"{path} has no row with both a text and a {answer_name}.")
+        if isinstance(victim, ClassifierVictim):
+            names = class_names((case.answer for case, _ in fixed), victim.labels, str(path), self.config.data)
+            fixed = [(Case(text, names[label]), original) for (text, label), original in fixed if label in names]
         if len(fixed) < len(rows):
             say(f"{path}: {len(rows) - len(fixed):,} rows are left out, since they lack a text or a {answer_name}.")
-        if self.classes:
-            numbered = [Example(str(number), case.answer) for number, (case, _) in enumerate(fixed)]
-            labelled = ((fixed[int(at)], label) for at, label in with_classes(numbered, victim.labels, str(path)))  # type: ignore[attr-defined]
-            fixed = [(Case(case.text, label), original) for (case, original), label in labelled]
         if isinstance(victim, WhiteBoxVictim):
             victim.encode([case for case, _ in fixed])  # Refuses now what the model cannot read.
         return fixed
@@ -92,29 +86,27 @@ class Examples:
     @cached_property
     def clean_texts(self) -> list[str]:
         if self.options.lexicon:
-            files = find_files(str(self.options.lexicon), "--lexicon")
-            data = self.config.data
-            return [
-                text for path in files for text in read_texts(path, data, self.encoding, self._has_pairs(path, data))
-            ]
+            return [text for path in find_files(str(self.options.lexicon), "--lexicon") for text in self._texts(path)]
         require(self.run, "A defence needs clean text to learn its words from; give --lexicon FILE.")
         assert self.run
         pool = self.run.cases(self.run.task.open_data()[0], "train", self.run.context)
         return [case.text for case in self._sample(pool, LEXICON_TEXTS)]
 
-    def _has_pairs(self, path: Path, data: DataConfig) -> bool:
-        return self.paired and is_table(path) and len(text_columns(path, data, self.encoding)) == 2
+    def _texts(self, path: Path) -> Iterable[str]:
+        data = self.config.data
+        paired = self.paired and is_table(path) and len(text_columns(path, data, self.encoding)) == 2
+        return read_texts(path, data, self.encoding, paired)
+
+    def _readable(self, text: str, words: int) -> str:
+        return "\t".join(_within(side, words) for side in text.split("\t", self.paired))
 
     def _columns(self, path: Path, victim: VictimModel) -> list[Column]:
         """The texts, the answer and the original. No column is optional, so without an original the answer repeats."""
         data = self.config.data
         more_texts, answers = self.run.columns(data) if self.run else ([], [data.label_column])
         answers = list(dict.fromkeys([*answers, victim.measure.answer]))
-        texts = [
-            Column(
-                "data.text_column", tuple(dict.fromkeys([*text_column(data).names, "text", "sentence", *more_texts]))
-            )
-        ]
+        names = dict.fromkeys([*text_column(data).names, "text", "sentence", *more_texts])
+        texts = [Column("data.text_column", tuple(names))]
         # adversarial.jsonl holds a pair in one column, beside its original.
         if self.paired and not open_table(path, self.encoding).has([Column("", ("text",)), Column("", ("original",))]):
             texts = text_columns(path, data, self.encoding, paired=True)

@@ -165,24 +165,20 @@ class HubModel:
     @torch.no_grad()
     def map(self, function: Callable[[Tensor], Any], texts: Sequence[str | tuple[str, str]]) -> list[Any]:
         """For each text, the function of the model's first output."""
-        encoding, results = self.tokenize(texts), dict[int, Any]()
-        for rows in equal_batches(np.array(list(map(len, encoding.input_ids))), batch_tokens(self.model.device)):
-            inputs = {
-                name: torch.tensor([ids[row] for row in rows], device=self.model.device)
-                for name, ids in encoding.items()
-            }
+        encoding, device, results = self.tokenize(texts), self.model.device, dict[int, Any]()
+        for rows in equal_batches(np.array(list(map(len, encoding.input_ids))), batch_tokens(device)):
+            inputs = {name: torch.tensor([ids[row] for row in rows], device=device) for name, ids in encoding.items()}
             results.update(zip(rows.tolist(), map(function, self.model(**inputs)[0]), strict=True))
         return [results[row] for row in range(len(texts))]
 
 
 def equal_batches(lengths: np.ndarray, tokens: int) -> list[np.ndarray]:
     """Batches of rows of one length. Padding would waste work, and architectures differ in how they ignore it."""
-    groups = {int(length): np.flatnonzero(lengths == length) for length in np.unique(lengths)}
-    return [
-        rows
-        for length, group in groups.items()
-        for rows in np.array_split(group, min(len(group), -(-len(group) * max(1, length) // tokens)))
-    ]
+    batches = []
+    for length in np.unique(lengths).tolist():
+        rows, size = np.flatnonzero(lengths == length), max(1, tokens // max(1, length))
+        batches += np.split(rows, range(size, len(rows), size))
+    return batches
 
 
 class MaskedModel(HubModel):
