@@ -56,8 +56,11 @@ class Examples:
             pool = self.run.cases(data, split, min(contexts))
         else:
             pool = [Case(*row) for row in with_classes(self.rows, self.classes, str(options.data), self.config.data)]
-        whole = [case for case in self._sample(pool, options.limit or MOST_CASES) if all(map(str.strip, case))]
+        drawn = self._sample(pool, options.limit or MOST_CASES)
+        whole = [case for case in drawn if all(map(str.strip, case))]
         require(whole, "The data has no text to attack, or model.context is too short for a few words; check --data.")
+        if len(whole) < len(drawn):
+            say(f"{len(drawn) - len(whole):,} of {len(drawn):,} examples are left out, since they have too few words.")
         cases = [Case(self._readable(text, longest), answer) for text, answer in whole]
         if cut := sum(case != original for case, original in zip(cases, whole, strict=True)):
             say(f"{cut:,} of {len(cases):,} texts are cut to {longest:,} words, since no victim reads further.")

@@ -1,6 +1,7 @@
 """What attacks draw on: word lists and vectors, WordNet, and published models that propose and judge edits."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property, lru_cache
@@ -17,6 +18,7 @@ from torch.nn import functional as F
 from pcformer.config import expand_home
 from pcformer.console import say
 from pcformer.data.cache import digest_of
+from pcformer.data.readers.files import format_of
 from pcformer.data.readers.lines import read_lines
 from pcformer.errors import UserError, require
 from pcformer.loading.published import Checkpoint
@@ -27,6 +29,7 @@ from pcformer.tasks.victim import Memo, batch_tokens
 MOST_NEIGHBOURS, LOWEST_COSINE = 50, 0.5
 MOST_PIECES = 4
 LONGEST_INPUT = 512
+_HEADER = re.compile(r"words? (synonym|misspelling|neighbou?r|replacement|substitute)", re.IGNORECASE)
 
 
 class MissingResource(UserError):
@@ -37,24 +40,16 @@ class WordList:
     """Each line holds a word and then what may replace it. A .json file holds one object of such lists."""
 
     def __init__(self, path: str | Path) -> None:
-        self.listed: dict[str, list[str]] = defaultdict(list)
-        for word, *others in filter(None, self._rows(path)):
-            self.listed[word.lower()] += [other.lower() for other in others if other.lower() != word.lower()]
-        require(
-            any(self.listed.values()), f"{path} lists nothing; write a word and then its replacements on each line."
-        )
-        has_words = any(one.lstrip("-.")[:1].isalpha() for others in self.listed.values() for one in others)
-        require(has_words, f"{path} lists numbers, not words; if it holds word vectors, give it as --vectors.")
+        lines, self.listed = list(read_lines(path)), defaultdict[str, list[str]](list)
+        rows = _json_rows(lines, path) if format_of(expand_home(path)) == ".json" else _text_rows(lines)
+        if phrases := [row[0] for row in rows if " " in row[0]]:
+            say(f"{path}: {len(phrases):,} entries such as {phrases[0]!r:.40} are left out: attacks edit single words.")
+        for word, *others in ([cell.lower() for cell in row] for row in rows if " " not in row[0]):
+            self.listed[word] += [other for other in others if other != word]
+        starts = {other.lstrip("-.")[:1] for others in self.listed.values() for other in others}
+        require(starts, f"{path} lists nothing; write a word and then its replacements on each line.")
+        require(any(map(str.isalpha, starts)), f"{path} lists numbers; if they are word vectors, give it as --vectors.")
         self.name = f"{Path(path).name}@{digest_of(self.listed)[:8]}"
-
-    def _rows(self, path: str | Path) -> list[list[str]]:
-        lines = list(read_lines(path))
-        if Path(path).suffix.lower() != ".json":
-            return [line.translate(str.maketrans(',;:"', "    ")).split() for line in lines]
-        try:
-            return [[word, *map(str, others + [])] for word, others in json.loads("\n".join(lines)).items()]  # noqa: RUF005
-        except (ValueError, TypeError, AttributeError):
-            raise UserError(f'{path} must hold one object of lists, such as {{"film": ["movie"]}}.') from None
 
     def near(self, word: str) -> list[str]:
         return list(dict.fromkeys(self.listed.get(word, ())))
@@ -63,13 +58,34 @@ class WordList:
         return [in_place_of(word, other) for other in self.near(bare(word).lower())]
 
 
+def _json_rows(lines: list[str], path: str | Path) -> list[list[str]]:
+    try:
+        listed = json.loads("\n".join(lines))
+    except ValueError:
+        listed = None
+    is_lists = isinstance(listed, dict) and all(isinstance(others, list) for others in listed.values())
+    require(is_lists, f'{path} must hold one object of lists, such as {{"film": ["movie"]}}.')
+    return [[word, *map(str, others)] for word, others in listed.items()]
+
+
+def _text_rows(lines: list[str]) -> list[list[str]]:
+    """Without comments and a header. Spaces separate replacements only where no comma, semicolon or second tab does."""
+    rows = []
+    for line in (line.replace('"', "").strip() for line in lines if not line.startswith("#")):
+        cells = re.split(r"[,;:\t]", line)
+        if not re.search(r"[,;]|\t.*\t", line):
+            cells[-1:] = cells[-1].split()
+        rows.append([cell.strip() for cell in cells if cell.strip()])
+    return [row for row in rows if row and not _HEADER.match(" ".join(row))]
+
+
 class WordVectors(WordList):
     """Each line holds a word and then its vector. Its neighbours are TextFooler's: 50, at a cosine of 0.5 or more."""
 
     def __init__(self, path: str | Path) -> None:
         self.words, vectors = [], []
         try:
-            for word, *numbers in filter(None, map(str.split, read_lines(path))):
+            for word, *numbers in (re.split("[ \t]+", line.rstrip()) for line in read_lines(path)):
                 if len(numbers) > 1:  # word2vec's first line gives the table's size.
                     self.words.append(word)
                     vectors.append(np.array(numbers, np.float32))
@@ -83,9 +99,8 @@ class WordVectors(WordList):
 
     def near(self, word: str) -> list[str]:
         if word in self.rows and word not in self.listed:
-            cosines, rows = (self.vectors @ self.vectors[self.rows[word]]).topk(
-                min(MOST_NEIGHBOURS + 1, len(self.words))
-            )
+            cosines = self.vectors @ self.vectors[self.rows[word]]
+            cosines, rows = cosines.topk(min(MOST_NEIGHBOURS + 1, len(cosines)))
             self.listed[word] = [self.words[row] for row in rows[cosines >= LOWEST_COSINE] if self.words[row] != word]
         return super().near(word)
 

@@ -1,3 +1,4 @@
+import gzip
 import json
 from random import Random
 
@@ -180,8 +181,24 @@ def test_a_recipe_without_its_resource_is_left_out_by_name(bert, tmp_path, monke
     assert "pip install" in summary["warnings"][1]
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "# made by hand\nFilm movie flick\n"),
+        ("a.txt", "film: movie flick\n"),
+        ("a.csv", 'Word,Synonyms\r\nfilm,"movie, flick"\r\nice cream,gelato\r\n'),
+        ("a.tsv", "film\tmovie\tflick\t\n"),
+        ("a.json.gz", '{"film": ["movie", "flick"]}'),
+    ],
+)
+def test_a_word_list_is_read_however_it_was_saved(name, content, tmp_path, capsys):
+    (tmp_path / name).write_bytes((gzip.compress if name.endswith(".gz") else bytes)(content.encode()))
+    assert WordList(tmp_path / name).listed == {"film": ["movie", "flick"]}
+    assert ("'ice cream' are left out" in capsys.readouterr().err) == ("ice" in content)
+
+
 def test_vectors_give_the_neighbours_above_the_floor(tmp_path):
-    (tmp_path / "vectors.txt").write_text("4 2\nfilm 1 0\nstory 3 2\nmovie 9 1\ndull -1 4\n")
+    (tmp_path / "vectors.txt").write_text("4 2\nfilm 1 0\nstory 3 2\nmovie 9 1\na\u00a0b -1 4\n")
     assert WordVectors(tmp_path / "vectors.txt").replacements("Film,") == ["Movie,", "Story,"]
     with pytest.raises(UserError, match="give it as --vectors"):
         WordList(tmp_path / "vectors.txt")
