@@ -3,12 +3,14 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
+_mentioned: ContextVar[set[str]] = ContextVar("mentioned")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -24,6 +26,22 @@ def say(message: str) -> None:
 def warn(*messages: str) -> None:
     for message in messages:
         say(f"Warning: {message}")
+
+
+def mention(message: str) -> None:
+    """A remark on the user's files or settings, which a command may go through many times."""
+    if message not in (mentioned := _mentioned.get(set())):
+        mentioned.add(message)
+        say(message)
+
+
+@contextmanager
+def mentioning_once() -> Iterator[None]:
+    token = _mentioned.set(set())
+    try:
+        yield
+    finally:
+        _mentioned.reset(token)
 
 
 @contextmanager

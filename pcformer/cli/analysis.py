@@ -33,6 +33,7 @@ class Attack(TakesLayer, OnDevice, Measures):
         for key in "attacks", "defences":
             self.options[key] = [name.lower() for name in self.options.get(key, ())]
         options, layers = Options(**self.options), self.layer and self.layer.split(",")
+        self.warn_of_unread_splits(options.data, options.split)
 
         from pcformer.robustness import attack, report
 

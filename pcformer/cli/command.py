@@ -91,6 +91,13 @@ class Measures(Command):
         sys.stdout.flush()
         warn(*warnings)
 
+    def warn_of_unread_splits(self, data: object, split: str) -> None:
+        """A path for a split says where it is, and does not choose it."""
+        for other in "valid", "test":
+            if self.overrides.get(f"data.{other}") and (data or other != split):
+                why = "--data is read instead" if data else f"the {split} split is measured; add --split {other}"
+                warn(f"data.{other} has no effect, since {why}.")
+
     def show_metrics(self, metrics: dict[str, Any], title: str = "") -> None:
         self.show(metrics, [Table.of_figures(metrics, title)])
 

@@ -18,6 +18,7 @@ from pcformer.console import printable, say, warn
 from pcformer.data.labelled import read_texts
 from pcformer.data.readers.lines import decode_lines
 from pcformer.data.readers.parallel import read_sources
+from pcformer.data.readers.tables import as_plain_lines
 from pcformer.errors import require
 from pcformer.report.table import Table
 from pcformer.runs.files import to_json
@@ -71,6 +72,7 @@ class Evaluate(Remembers, Decodes, Measures):
     def execute(self) -> None:
         require(self.rollout is not None or self.inject_every is None, "--inject_every needs --rollout.")
         self._check_memory_options()
+        self.warn_of_unread_splits(self.data, self.split)
         options = {name: value for name in _OPTIONS_OF_SOME_TASKS if (value := getattr(self, name)) is not None}
         if self.hypotheses is not None:
             require(not self.int8, "--int8 does not apply to ready translations; leave it out.")
@@ -164,13 +166,16 @@ class _AnswersLines(OpensRun):
     input: str | None = flag(None, metavar="FILE")
     """one sentence on each line, or a table (default: standard input)"""
 
-    def chunks(self, read_file: Callable[[Path], Iterator[str]], size: int, what: str) -> Iterator[list[str]]:
+    def chunks(
+        self, read_file: Callable[[Path], Iterator[str]], size: int, what: str, tabs: int = 0
+    ) -> Iterator[list[str]]:
         """The input, `size` lines at a time. Each line typed at a terminal is a chunk of its own."""
         if self.input is not None and self.input != "-":
             lines = read_file(expand_home(self.input))
         else:
             # How the run's corpus was saved says nothing about a terminal or a pipe.
             lines = decode_lines(sys.stdin.buffer, "stdin", self.overrides.get("data.encoding", "utf-8"))
+            lines = as_plain_lines(lines, "stdin", tabs)
             if sys.stdin.isatty():
                 say(f"Type one {what} on each line. Ctrl-D ends.")
                 size = 1
@@ -197,6 +202,8 @@ class Translate(_AnswersLines, Decodes):
         from pcformer.decoding.beam import Search
 
         search, task = Search(self.beam, self.length_penalty), self.load_run("translate").pack(self.int8)
+        if "data.target" in self.overrides and "{target}" not in task.config.data.prefix:
+            warn("data.target has no effect, since no data.prefix tells this model which language to write.")
         read = partial(read_sources, config=task.config.data, encoding=task.input_encoding)
         for chunk in self.chunks(read, _CHUNK_SENTENCES, "sentence"):
             lines = task.translate(chunk, search.beam, search.length_penalty, self.max_tokens, self.whole_lines)
@@ -218,9 +225,9 @@ class Classify(_AnswersLines):
         task = self.load_run("classify")
         named = [key for key in self.overrides if key.endswith("_column")]
         require(not named or self.input not in (None, "-"), f"{', '.join(named)} needs a table; name one with --input.")
-        data, encoding = task.config.data, task.input_encoding
-        read = partial(read_texts, config=data, encoding=encoding, paired=task.codec.paired, is_table=bool(named))
-        for chunk in self.chunks(read, _CHUNK_TEXTS, "pair of texts" if task.codec.paired else "text"):
+        data, encoding, paired = task.config.data, task.input_encoding, task.codec.paired
+        read = partial(read_texts, config=data, encoding=encoding, paired=paired, is_table=bool(named))
+        for chunk in self.chunks(read, _CHUNK_TEXTS, "pair of texts" if paired else "text", tabs=paired):
             print(*self._lines(task, chunk), sep="\n", flush=True)
 
     def _lines(self, task: Any, texts: list[str]) -> Iterator[str]:

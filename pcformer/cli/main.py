@@ -13,7 +13,7 @@ from pcformer.cli.experiments import Compare, Probe, Sweep
 from pcformer.cli.inference import Classify, Evaluate, Generate, Surprise, Translate
 from pcformer.cli.memory import Chat
 from pcformer.cli.training import Export, Fit, Prepare, Report
-from pcformer.console import say
+from pcformer.console import mentioning_once, say
 from pcformer.errors import RunStopped, UserError, did_you_mean, require
 
 GROUPS: dict[str, list[type[Command]]] = {
@@ -51,7 +51,8 @@ def _dispatch(argv: list[str]) -> None:
         print(pcformer.__version__ if name == "--version" else _overview())
         return
     require(name in COMMANDS, f"Unknown command {name}.{did_you_mean(name, COMMANDS)}")
-    COMMANDS[name].parse(arguments).execute()
+    with mentioning_once():
+        COMMANDS[name].parse(arguments).execute()
 
 
 def _overview() -> str:

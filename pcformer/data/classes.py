@@ -9,9 +9,9 @@ from itertools import chain
 from unicodedata import normalize
 
 from pcformer.config.data import DataConfig
-from pcformer.console import say, warn
+from pcformer.console import mention, warn
 from pcformer.data.labelled import Example
-from pcformer.data.readers.files import listed
+from pcformer.data.readers.files import listed, mention_left_out_rows
 from pcformer.errors import UserError, require
 
 MAX_CLASSES = 10_000
@@ -70,10 +70,9 @@ def with_classes(
     """The labelled examples, each label spelt as its class is."""
     names = class_names((example.label for example in examples), classes, where, config)
     labelled = [Example(text, names[label]) for text, label in examples if label in names]
-    if left_out := len(examples) - len(labelled):
-        minus_one = any(_as_number(label) == "-1" for _, label in examples if label not in names)
-        cure = " If -1 is a class, train with data.minus_one_is_class." if minus_one else ""
-        say(f"{where}: {left_out:,} rows are left out, since their label is empty or -1.{cure}")
+    minus_one = any(_as_number(label) == "-1" for _, label in examples if label not in names)
+    cure = ". If -1 is a class, train with data.minus_one_is_class" * minus_one
+    mention_left_out_rows(where, len(examples) - len(labelled), f"the label is empty or -1{cure}")
     return labelled
 
 
@@ -94,7 +93,7 @@ def class_names(
     require(names, f"{where} has no labelled rows: its labels are all empty or -1. Use data that has labels.")
     if merged := [f"{_as_written(label)} as {name}" for label, name in names.items() if _as_written(label) != name]:
         cure = "To keep them apart, train with data.exact_labels."
-        say(f"{where}: reading the labels {listed(dict.fromkeys(merged))}. {cure}")
+        mention(f"{where}: reading the labels {listed(dict.fromkeys(merged))}. {cure}")
     return names
 
 

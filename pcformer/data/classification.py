@@ -13,14 +13,14 @@ import torch
 
 from pcformer.config import Config
 from pcformer.config.data import DataConfig
-from pcformer.console import say
+from pcformer.console import mention, say
 from pcformer.data.batches import Batch, LazyBatches, pad_rows, shuffled, sorted_batches
 from pcformer.data.cache import digest_of
 from pcformer.data.classes import class_numbers, find_classes, is_unlabelled, with_classes
 from pcformer.data.holdout import held_out
 from pcformer.data.labelled import Example, join_pair, read_examples, text_columns
 from pcformer.data.module import Split, TaskData
-from pcformer.data.readers.sources import own_path, reading_config
+from pcformer.data.readers.sources import reading_config, split_name
 from pcformer.data.splits import Splits
 from pcformer.data.tokenizer import Tokenizer, given_tokenizer, load_tokenizer, spaced, train_tokenizer
 from pcformer.data.typos import Speller, cut_words, with_deletions, with_typos
@@ -121,7 +121,7 @@ class LabelledSplits(Splits[list[Example]]):
         columns = text_columns(path, self.config, reading_config(self.config, "train").encoding)
         if len(columns) == 2 and not self.config.pair_column:
             names = " and ".join(column.names[0] for column in columns)
-            say(f"{path}: {names} are read as a pair of texts. For one of them alone, set data.text_column.")
+            mention(f"{path}: {names} are read as a pair of texts. For one of them alone, set data.text_column.")
         return len(columns) == 2
 
     def rows(self, split: Split) -> list[Example]:
@@ -132,8 +132,7 @@ class LabelledSplits(Splits[list[Example]]):
         return self._rows[split]
 
     def read(self, split: Split) -> list[Example]:
-        where = own_path(self.config, split) or f"The {split} split"
-        return with_classes(self.rows(split), self.classes, where, self.config)
+        return with_classes(self.rows(split), self.classes, split_name(self.config, split), self.config)
 
     def hold_out(self, whole: list[Example]) -> tuple[list[Example], list[Example]]:
         """All copies of a text end up on one side."""

@@ -6,11 +6,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pcformer.config.data import DataConfig
-from pcformer.console import say
 from pcformer.data.readers.columns import Column
-from pcformer.data.readers.files import name_of
+from pcformer.data.readers.files import mention_left_out_rows, name_of
 from pcformer.data.readers.lines import read_lines
-from pcformer.data.readers.tables import holds_table, mention_unused, open_table, read_table, table_rows, text_column
+from pcformer.data.readers.tables import (
+    as_plain_lines,
+    holds_table,
+    mention_unused,
+    open_table,
+    read_table,
+    table_rows,
+    text_column,
+)
 from pcformer.errors import UserError, require
 
 PAIR_NAMES = (
@@ -74,8 +81,7 @@ def read_examples(
     for columns, alike in tables.items():
         mention_unused(alike, columns)
     examples = [example for example in rows if example.text.strip()]
-    if len(examples) < len(rows):
-        say(f"{name_of(files)}: {len(rows) - len(examples):,} rows are left out, since they have no text.")
+    mention_left_out_rows(name_of(files), len(rows) - len(examples), "the text is empty")
     return examples
 
 
@@ -84,6 +90,6 @@ def read_texts(path: Path, config: DataConfig, encoding: str, paired: bool, is_t
     seconds = (config.pair_column,) if config.pair_column else tuple(second for _, second in PAIR_NAMES)
     telling = Column("data.pair_column", seconds) if paired else text_column(config)
     if not (is_table or holds_table(path, [telling], encoding)):
-        return read_lines(path, encoding)
+        return as_plain_lines(read_lines(path, encoding), path, tabs=paired)
     columns = text_columns(path, config, encoding, paired)
     return (join_pair(*row.cells) for row in read_table(path, columns, encoding, blank_rows=True))

@@ -323,11 +323,9 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
         raise UserError(f"{file} is not a sentencepiece model or a tokenizer.json; check data.tokenizer.") from None
 
 
-UNSPACED = re.compile("[\\u0e00-\\u109f\\u1780-\\u17ff\\u3000-\\u9fff\\uff00-\\uff9f\\U00020000-\\U0003ffff]")
-"""A character of a script that puts no spaces between words: Thai, Lao, Tibetan, Burmese, Khmer, Chinese, Japanese."""
 _FULL_WIDTH_END = re.compile("[\\u3000-\\u9fff\\uff00-\\uff9f][\\u2019\\u201d]?$")
-# An ordinal, as in "am 3. Mai"; an ellipsis; a mark with no space after it, as in "System.Console".
 _ORDINARY_SPACE = re.compile(r"[^\S\u00a0\u2007\u2009\u202f\u3000]+")
+# An ordinal, as in "am 3. Mai"; an ellipsis; a mark with no space after it, as in "System.Console".
 _DOUBTFUL_END = re.compile(r"(\b\d\d?\.\s*|\.\.\.\s*|[.!?])$")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])")
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pcformer.config import Config, DataConfig
-from pcformer.console import say
+from pcformer.console import mention
 from pcformer.data.batches import NO_PAIR, Batch, Buckets, LazyBatches, pad_rows, sorted_batches
 from pcformer.data.corpus import ParallelCorpus
 from pcformer.data.module import CorpusData, Split
@@ -79,7 +79,7 @@ class TranslationData(CorpusData[ParallelCorpus]):
         )
         require(len(kept), f"No training pair is left: {reasons}. Raise that setting, or check the data.")
         if len(kept) < len(lengths):
-            say(f"Dropped {len(lengths) - len(kept):,} of {len(lengths):,} training pairs: {reasons}.")
+            mention(f"Dropped {len(lengths) - len(kept):,} of {len(lengths):,} training pairs: {reasons}.")
         return Buckets(kept, lengths[kept], config.train.batch_tokens, config.seed)
 
     def prepare(self) -> dict[str, Any]:
@@ -106,7 +106,11 @@ class TranslationData(CorpusData[ParallelCorpus]):
     def evaluation_batches(self, split: Split) -> Sequence[Batch]:
         tokens, context = self.corpus.tokens(split), self.config.model.context
         if split not in self._evaluated and (cut := np.count_nonzero(tokens.lengths.max(1) > context)):
-            say(f"{cut:,} of {len(tokens.lengths):,} pairs exceed model.context {context}; their loss ends there.")
+            mention(f"{cut:,} of {len(tokens.lengths):,} pairs exceed model.context {context}; their loss ends there.")
+        if split not in self._evaluated and (empty := np.count_nonzero(tokens.lengths.min(1) == 1)):
+            mention(
+                f"{empty:,} of {len(tokens.lengths):,} pairs to evaluate have an empty side, and count as they are."
+            )
         self._evaluated.add(split)
         return LazyBatches(
             lambda pairs: pair_batch((tokens[pair] for pair in pairs), self.codec.start_id, context),

@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import pcformer
-from pcformer.config import Config, expand_home
+from pcformer.config import Config, expand_home, flatten
 from pcformer.config.reading import FORMAT_VERSION, read_as_version
 from pcformer.errors import UserError, require
 from pcformer.experiments.runner import Runner
@@ -136,7 +137,13 @@ class Experiment(ABC):
             job.test_file.unlink()
         if job.status == "finished":
             check_same_data(job.folder, job.folder.read_summary()["data_hashes"], hashes)
-        return replace(job, test_hash=test_hash)
+        rivals = [] if job.config.model.kind == "predictive" else self._predictive_settings
+        shared = [key for key, value in flatten(job.config).items() if any(one.get(key) == value for one in rivals)]
+        return replace(job, test_hash=test_hash, excused=tuple(shared))
+
+    @cached_property
+    def _predictive_settings(self) -> list[dict[str, Any]]:
+        return [flatten(job.config) for job in self.stages()[0].jobs() if job.config.model.kind == "predictive"]
 
     def _check_layer(self, job: Training) -> None:
         """`fit` checks each run too, but by then others may have trained for hours."""

@@ -49,6 +49,8 @@ class Training(Setup, Job):
     test_hash: str | None = None
     """Identifies the test split, if the run is to be measured on it."""
     shares_device: bool = False
+    excused: tuple[str, ...] = ()
+    """The settings that a twin shares with a predictive variant, and need not use."""
 
     @classmethod
     def within(cls, experiment: Path, label: str, setup: Setup, seed: int, chosen: bool = False) -> Self:
@@ -114,9 +116,12 @@ class Training(Setup, Job):
     def _train(self) -> None:
         import torch
 
+        from pcformer.tasks.settings import excusing
+
         self._note_the_circumstances()
         try:
-            pcformer.fit(self.config, layer=self.layer)
+            with excusing(self.excused):
+                pcformer.fit(self.config, layer=self.layer)
         except RunStopped:
             if self.status != "diverged":
                 raise

@@ -6,13 +6,14 @@ from typing import Any
 
 from sacrebleu.metrics import BLEU, CHRF
 
-from pcformer.config import Config
+from pcformer.config import Config, expand_home
 from pcformer.console import warn
 from pcformer.data.readers.lines import read_lines
 from pcformer.data.readers.parallel import language_code
 from pcformer.data.readers.sources import Split
-from pcformer.data.tokenizer import UNSPACED
+from pcformer.data.readers.tables import is_table
 from pcformer.data.translation import TranslationData
+from pcformer.data.typos import UNSPACED
 from pcformer.errors import require
 
 # Characters stand in for the words of Japanese and of other scripts without spaces, which would need a dictionary.
@@ -51,6 +52,8 @@ def score_hypotheses(path: str | Path, config: Config, split: Split = "test") ->
     """BLEU and chrF of a file of ready translations, against a split of `config.data`. It needs no model."""
     references = [target for _, target in TranslationData(config).pairs(split)]
     lines = list(read_lines(path))  # UTF-8, as `translate` writes it, whatever the corpus was saved in.
+    if is_table(expand_home(path)):
+        warn(f"{path} is named like a table, but each whole line is scored as a translation.")
     require(
         len(lines) == len(references),
         f"{path} has {len(lines)} lines, but there are {len(references)} references; "

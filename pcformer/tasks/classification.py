@@ -175,10 +175,14 @@ class ClassificationTask(Task[LabelledCodec, ClassificationData, Classifier]):
         sums, labels, examples = measurement.task_sums, self.codec.labels, measurement.targets
         true, answered, right = sums["by_class"]
         accuracy, baseline = right.sum().item() / examples, true.max().item() / examples
-        if answered.count_nonzero() == 1 < true.count_nonzero():
+        if true.count_nonzero() == 1:
+            doubt = (
+                f"all {examples:,} texts have the label {labels[true.argmax()]:.40}, so the other classes go untested"
+            )
+        elif answered.count_nonzero() == 1:
             doubt = f"the model answers {labels[answered.argmax()]:.40} for every text"
         else:
-            doubt = "the model is no better than one answer for every text" * (accuracy <= baseline < 1)
+            doubt = "the model is no better than one answer for every text" * (accuracy <= baseline)
         if doubt:
             warn(f"{doubt}: its accuracy is {accuracy:.3f}, and the majority baseline {baseline:.3f}. See macro_f1.")
         confusion = {"labels": labels, "counts": sums["confusion"].long().tolist()} if "confusion" in sums else None

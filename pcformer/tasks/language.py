@@ -12,8 +12,8 @@ from pcformer.config import expand_home
 from pcformer.console import progress, say, warn
 from pcformer.data.language import LanguageData
 from pcformer.data.module import Split
-from pcformer.data.readers.tables import is_table
-from pcformer.data.readers.text import read_text
+from pcformer.data.readers.sources import reading_config
+from pcformer.data.readers.text import is_text_table, read_text
 from pcformer.data.tokenizer import Tokenizer, load_tokenizer
 from pcformer.decoding.chat import Chat
 from pcformer.decoding.sampling import PROMPT_TOKENS, Sampling, roll_out, sample_steps
@@ -56,8 +56,8 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
     def unused_settings(self, data: LanguageData | None = None) -> Unused:
         yield from super().unused_settings(data)
         if isinstance(data, LanguageData) and (self.config.data.text_column or self.config.data.rows != "auto"):
-            files = (path for split in get_args(Split) if data.has(split) for path in data.corpus.files(split))
-            if not any(map(is_table, files)):
+            files = ((path, split) for split in filter(data.has, get_args(Split)) for path in data.corpus.files(split))
+            if not any(is_text_table(path, reading_config(self.config.data, split)) for path, split in files):
                 yield ("data.text_column", "data.rows"), "the data is plain text and no table"
 
     def open_memory(

@@ -4,10 +4,12 @@ They are named and not refused, since a recipe or the variants of a comparison s
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import chain
 
 from pcformer.config import Config, flatten
-from pcformer.console import warn
+from pcformer.console import mention
 
 TEXT_SETTINGS = (
     *("data.hub", "data.subset", "data.revision", "data.encoding", "data.tokenizer", "data.vocab_size"),
@@ -25,6 +27,8 @@ PER_TASK = (
 
 Unused = Iterator[tuple[tuple[str, ...], str]]
 """Settings or sections, with the reason why they have no effect."""
+
+_excused: ContextVar[tuple[str, ...]] = ContextVar("excused", default=())
 
 _FREE_ENERGY = "objective.beta", "objective.gamma", "objective.floor", "objective.predictor_penalty"
 _OF_THE_PREDICTOR = tuple(f"model.predictive.{name}" for name in ("window", "precision", "query"))
@@ -115,11 +119,21 @@ def changed_settings(config: Config, before: Config | None = None) -> list[str]:
     return [key for key, value in flatten(config).items() if value != usual.get(key)]
 
 
+@contextmanager
+def excusing(keys: tuple[str, ...]) -> Iterator[None]:
+    """These settings were meant for another run, as when a twin shares those of the predictive model."""
+    token = _excused.set(keys)
+    try:
+        yield
+    finally:
+        _excused.reset(token)
+
+
 def warn_of_unused(keys: Iterable[str], *unused: Unused) -> None:
     """Name each of these settings that is unused, under the first reason for it."""
-    left = list(keys)
+    left = [key for key in keys if key not in _excused.get()]
     for names, reason in chain(*unused):
         sections = tuple(name for name in names if name.endswith("."))
         if found := [key for key in left if key in names or key.startswith(sections)]:
-            warn(f"{', '.join(found)} {'have' if len(found) > 1 else 'has'} no effect, since {reason}.")
+            mention(f"Warning: {', '.join(found)} {'have' if len(found) > 1 else 'has'} no effect, since {reason}.")
             left = [key for key in left if key not in found]

@@ -5,6 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -14,15 +15,17 @@ import torch
 from torch import Tensor
 
 from pcformer.config import DataConfig
+from pcformer.console import mention
 from pcformer.data.batches import Batch, pad_rows
 from pcformer.data.cache import digest_of
 from pcformer.data.classes import class_numbers, find_classes, with_classes
-from pcformer.data.classification import LabelledCodec
+from pcformer.data.classification import LabelledCodec, LabelledSplits
 from pcformer.data.corpus import TextCorpus
-from pcformer.data.labelled import Example, read_examples
+from pcformer.data.labelled import Example, join_pair, text_columns
 from pcformer.data.module import Codec
+from pcformer.data.readers.files import mention_left_out_rows
 from pcformer.data.readers.parallel import mention_tables, read_pairs, split_parts
-from pcformer.data.readers.sources import Split, own_path, reading_config, split_files
+from pcformer.data.readers.sources import Split, own_path, reading_config, split_name
 from pcformer.data.readers.tables import Column, mention_unused, open_table, pair_columns, table_rows, text_column
 from pcformer.data.readers.text import file_lines, is_text_table
 from pcformer.data.tokenizer import Tokenizer, given_tokenizer, spaced, train_tokenizer
@@ -71,16 +74,20 @@ class Units(ABC):
     caveats: ClassVar[tuple[str, ...]] = ()
     """What a bound on this task does not say."""
 
-    def __init__(self, data: DataConfig) -> None:
-        self.data = data
+    def __init__(self, data: DataConfig, codec: Any = None) -> None:
+        """`codec` is that of the model which is to read the units, if it is trained."""
+        self.data, self.codec = data, codec
 
     @abstractmethod
     def stream(self, split: Split) -> Iterator[Unit]:
         """All that a model trained on the split has read, blank units too. Nothing if it has no files of its own."""
 
     @abstractmethod
-    def columns(self) -> list[Column]:
-        """Where a table holds a unit."""
+    def columns(self, path: Path) -> list[Column]:
+        """Where this table holds a unit."""
+
+    def from_cells(self, cells: Sequence[str]) -> Unit:
+        return Unit(*cells)
 
     @abstractmethod
     def as_file(self, units: Sequence[Unit]) -> tuple[str, str]:
@@ -120,7 +127,10 @@ class Units(ABC):
         return task.batch(texts, answers)
 
     def _read(self, split: Split, kind: str, block_size: int, classes: Sequence[str]) -> list[Unit]:
-        return [unit for unit in self.stream(split) if unit.text.strip() and unit.answer.strip()]
+        units = list(self.stream(split))
+        filled = [unit for unit in units if unit.text.strip() and unit.answer.strip()]
+        mention_left_out_rows(split_name(self.data, split), len(units) - len(filled), "a side is empty")
+        return filled
 
     def _tokenizer(self, texts: list[str]) -> Tokenizer:
         data = self.data
@@ -136,7 +146,7 @@ class SentencePairs(Units):
         mention_tables(parts, data)
         yield from (Unit(*pair) for part in parts for pair in read_pairs(part, data))
 
-    def columns(self) -> list[Column]:
+    def columns(self, path: Path) -> list[Column]:
         return pair_columns(self.data)
 
     def as_file(self, units: Sequence[Unit]) -> tuple[str, str]:
@@ -149,11 +159,15 @@ class LabelledTexts(Units):
     def stream(self, split: Split) -> Iterator[Unit]:
         yield from map(Unit._make, self._examples(split))
 
-    def columns(self) -> list[Column]:
-        return [text_column(self.data), Column("data.label_column", (self.data.label_column,))]
+    def columns(self, path: Path) -> list[Column]:
+        texts = text_columns(path, self.data, self.data.encoding, self._splits.paired)
+        return [*texts, Column("data.label_column", (self.data.label_column,))]
+
+    def from_cells(self, cells: Sequence[str]) -> Unit:
+        return Unit(join_pair(*cells[:-1]), cells[-1])
 
     def as_file(self, units: Sequence[Unit]) -> tuple[str, str]:
-        if _are_pairs(units):
+        if self._splits.paired:
             return _as_table([(*text.split("\t"), label) for text, label in units], "text", "text_pair", "label")
         return _as_table(units, "text", "label")
 
@@ -161,7 +175,9 @@ class LabelledTexts(Units):
         return find_classes([Example(*unit) for unit in units], self.data)
 
     def new_codec(self, units: Sequence[Unit], classes: list[str]) -> Codec:
-        return LabelledCodec(self._tokenizer([spaced(unit.text) for unit in units]), classes, paired=_are_pairs(units))
+        return LabelledCodec(
+            self._tokenizer([spaced(unit.text) for unit in units]), classes, paired=self._splits.paired
+        )
 
     @staticmethod
     def _batch(task: Any, texts: Sequence[str], answers: Sequence[str]) -> Batch:
@@ -172,13 +188,15 @@ class LabelledTexts(Units):
     def _read(self, split: Split, kind: str, block_size: int, classes: Sequence[str]) -> list[Unit]:
         if not (examples := self._examples(split)):
             return []
-        where = own_path(self.data, split) or f"The {split} split"
         classes = classes or find_classes(examples, self.data)
-        return [Unit(*one) for one in with_classes(examples, classes, where, self.data)]
+        return [Unit(*one) for one in with_classes(examples, classes, split_name(self.data, split), self.data)]
 
     def _examples(self, split: Split) -> list[Example]:
-        data = reading_config(self.data, split)
-        return read_examples(split_files(self.data, split), data, data.encoding)
+        return self._splits.rows(split) if self._splits.files(split) else []
+
+    @cached_property
+    def _splits(self) -> LabelledSplits:
+        return LabelledSplits(self.data, self.codec)
 
 
 class Passages(Units):
@@ -190,7 +208,7 @@ class Passages(Units):
         data = reading_config(self.data, split)
         yield from (Unit(line) for path in TextCorpus(self.data).files(split) for line in file_lines(path, data))
 
-    def columns(self) -> list[Column]:
+    def columns(self, path: Path) -> list[Column]:
         return [text_column(self.data)]
 
     def as_file(self, units: Sequence[Unit]) -> tuple[str, str]:
@@ -234,11 +252,13 @@ class Passages(Units):
         files, data = TextCorpus(self.data).files(split), reading_config(self.data, split)
         tables = (open_table(path, data.encoding) for path in files if is_text_table(path, data))
         mention_unused(tables, [text_column(data)])
-        return [Unit(text) for path in files for text in _cut(path, data, kind, block_size) if text.strip()]
-
-
-def _are_pairs(units: Sequence[Unit]) -> bool:
-    return {unit.text.count("\t") for unit in units} == {1}
+        units = [Unit(text) for path in files for text in _cut(path, data, kind, block_size) if text.strip()]
+        if kind == "block" and units:
+            name = split_name(self.data, split)
+            whole = sum(len(line) + 1 for path in files for line in file_lines(path, data))
+            if left := whole - sum(len(unit.text) for unit in units):
+                mention(f"{name}: {left:,} of {whole:,} characters are left out, since they fill no block.")
+        return units
 
 
 def _as_table(units: Sequence[Sequence[str]], *keys: str) -> tuple[str, str]:
@@ -263,9 +283,15 @@ def _blocks(text: str, size: int) -> Iterator[str]:
 
 def _documents(path: Path, data: DataConfig) -> Iterator[str]:
     if not is_text_table(path, data):
-        return iter([_whole_text(path, data)])
-    rows = (row.cells[0] for row in table_rows(open_table(path, data.encoding), [text_column(data)]))
-    return (text.replace("\r\n", "\n").removesuffix("\n") + "\n" for text in rows if text.strip())
+        yield _whole_text(path, data)
+        return
+    empty = 0
+    for _, [text] in table_rows(open_table(path, data.encoding), [text_column(data)]):
+        if text.strip():
+            yield text.replace("\r\n", "\n").removesuffix("\n") + "\n"
+        else:
+            empty += 1
+    mention_left_out_rows(path, empty, "the text is empty")
 
 
 def _whole_text(path: Path, data: DataConfig) -> str:

@@ -17,6 +17,8 @@ from torch.nn import functional as F
 from pcformer.config.data import DataConfig
 from pcformer.data.batches import Batch, pad_rows
 from pcformer.data.classes import class_numbers, label_key
+from pcformer.data.readers.files import mention_left_out_rows
+from pcformer.data.readers.sources import split_name
 from pcformer.data.tokenizer import Tokenizer, decode_sentence, encode_sentences
 from pcformer.data.translation import pair_batch
 from pcformer.data.typos import WORD
@@ -251,7 +253,11 @@ class TranslatorVictim(TokenVictim):
         return "languages", (self.task.config.data.source, self.task.config.data.target)
 
     def cases(self, data: Any, split: str, context: int) -> Sequence[Case]:
-        return [Case(*pair) for pair in data.pairs(split) if all(map(str.strip, pair))]
+        cases = [Case(*pair) for pair in data.pairs(split) if all(map(str.strip, pair))]
+        mention_left_out_rows(
+            split_name(data.config.data, split), len(data.pairs(split)) - len(cases), "a side is empty"
+        )
+        return cases
 
     @staticmethod
     def columns(data: DataConfig) -> tuple[list[str], list[str]]:

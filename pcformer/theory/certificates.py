@@ -1,7 +1,7 @@
 """PAC-Bayes risk certificates for classifiers, language models and translators."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save
 
 from pcformer.config import Config, flatten, override
-from pcformer.console import say
+from pcformer.console import say, warn
 from pcformer.errors import require
 from pcformer.loading.pretrained import resolved
 from pcformer.loading.run import load
@@ -76,7 +76,7 @@ def certify_run(
     moved = {key: settings[key] for key in _DATA_LOCATIONS if key in settings}
     with results_folder(out, *_MARKS) as folder:
         evidence = from_run(task, source, data, options, moved)
-        checked = _units_to_check(task.config_for(options.check), evidence.kind, options, task.classes)
+        checked = _units_to_check(task.config_for(options.check), evidence.kind, options, task)
         return _certify(evidence, checked, options, folder)
 
 
@@ -95,14 +95,17 @@ def _check(config: Config, options: BoundOptions) -> None:
     )
 
 
-def _units_to_check(config: Config, kind: str, options: BoundOptions, classes: Sequence[str] = ()) -> list[Unit]:
+def _units_to_check(config: Config, kind: str, options: BoundOptions, task: Any = None) -> list[Unit]:
     if options.check is None:
         return []
-    return units_of(override(config, {"data.test": options.check})).read("test", kind, options.block_size, classes)
+    source = units_of(override(config, {"data.test": options.check}), task and task.codec)
+    return source.read("test", kind, options.block_size, task.classes if task else ())
 
 
 def _certify(evidence: Evidence, checked: list[Unit], options: BoundOptions, folder: Path) -> Results:
     task, n = evidence.task, len(evidence.units)
+    if options.block_size != BoundOptions.block_size and evidence.kind != "block":
+        warn(f"--block_size has no effect, since the unit is the {evidence.kind}.")
     heads, rows = _heads(evidence, options), task.units.rows(task, evidence.units)
     types = {row["head"]: row["type"] for row in heads}
     layout = Layout(FlatModel(task.model, options.random_positions), task.config.model, types)

@@ -91,7 +91,7 @@ def from_run(
     `moved` are settings that say where that data is now.
     """
     weights = sha256_of(run.weights)
-    source = units_of(task.config_for(data))
+    source = units_of(task.config_for(data), task.codec)
     kind = source.kind("test", options.unit)
     units = source.read("test", kind, options.block_size, task.classes)
     trained, unreadable = override(without_lost_cache(run.read_config()), moved), list[str]()
@@ -100,7 +100,7 @@ def from_run(
         """What can still be read is compared, whatever the user declares about the rest."""
         for split in "train", "valid":
             try:
-                yield from units_of(trained).stream(split)
+                yield from units_of(trained, task.codec).stream(split)
             except UserError as error:
                 unreadable.append(_unreadable(error))
 
@@ -112,7 +112,7 @@ def from_run(
         "certify it. Use other data, or pass --drop_seen to leave them out.",
     )
     declarations = _declared(doubts, options)
-    filled = (unit for unit in units_of(trained).stream("train") if unit.text.strip())
+    filled = (unit for unit in units_of(trained, task.codec).stream("train") if unit.text.strip())
     sample = [] if doubts else list(islice(filled, SAMPLE_UNITS))
     return Evidence(task, kind, _unseen(units, seen, kind), sample, sum(seen), declarations, weights)
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pcformer.config import Config
-from pcformer.console import say
+from pcformer.console import mention, say
 from pcformer.data.batches import Batch
-from pcformer.data.classes import class_names, label_key
+from pcformer.data.classes import class_names
 from pcformer.data.module import Codec
-from pcformer.data.readers.sources import Split, reading_config, split_files
+from pcformer.data.readers.files import listed, mention_left_out_rows
+from pcformer.data.readers.sources import Split, reading_config, split_files, split_name
 from pcformer.data.readers.tables import Column, read_table
 from pcformer.errors import require
 from pcformer.model import PredictiveDecoderLayer
@@ -210,7 +211,7 @@ def grouped_family(options: MetaOptions, config: Config, device: str) -> Family:
     m, rng = options.plan().examples, np.random.default_rng([config.data.seed, 3])
     groups = _read_groups(config, "train", options.group_column)
     classes = source.classes([unit for group in groups for unit in group])
-    groups = _usable(groups, classes, m)
+    groups = _usable(_labelled(groups, classes, config, "train"), m)
     bound_groups, training_groups = _split([groups[index] for index in rng.permutation(len(groups))], options)
     shifted = _target_groups(config, options.group_column, classes, m)
     task = untrained_task(config, [unit for group in training_groups for unit in group], classes).to(device)
@@ -239,31 +240,44 @@ def grouped_family(options: MetaOptions, config: Config, device: str) -> Family:
 def _target_groups(config: Config, group_column: str, classes: Sequence[str], m: int) -> list[Group]:
     if not config.data.test:
         return []
-    groups = _read_groups(config, "test", group_column)
-    if classes:  # Refuses an unknown class: leaving its rows out would flatter the measured risk.
-        class_names((unit.answer for group in groups for unit in group), classes, config.data.test)
-    return _usable(groups, classes, m)
+    return _usable(_labelled(_read_groups(config, "test", group_column), classes, config, "test"), m)
 
 
 def _read_groups(config: Config, split: Split, group_column: str) -> list[Group]:
     data, files = reading_config(config.data, split), split_files(config.data, split)
     require(files, f"--family groups needs a table with a column of task names; set data.{split}.")
-    names = Column("--group_column", (group_column,))
-    columns = units_of(replace(config, data=data)).columns()
-    groups: dict[str, Group] = defaultdict(list)
+    names, source = Column("--group_column", (group_column,)), units_of(config)
+    groups, spellings = defaultdict[str, Group](list), defaultdict[str, set[str]](set)
     for path in files:
-        for number, (group, *cells) in read_table(path, [names, *columns], data.encoding):
-            if all(cell.strip() for cell in cells):
-                require(group.strip(), f"{path}, row {number}: its {group_column} is empty; name a task in every row.")
-                groups[group.strip().casefold()].append(Unit(*cells))
+        empty = 0
+        for number, (group, *cells) in read_table(path, [names, *source.columns(path)], data.encoding):
+            if not all(map(str.strip, cells)):
+                empty += 1
+                continue
+            require(
+                name := group.strip(), f"{path}, row {number}: its {group_column} is empty; name a task in every row."
+            )
+            groups[name.casefold()].append(source.from_cells(cells))
+            spellings[name.casefold()].add(name)
+        mention_left_out_rows(path, empty, "a cell is empty")
+    if merged := [" and ".join(sorted(alike)) for alike in spellings.values() if len(alike) > 1]:
+        mention(f"These names differ only in letter case, and are read as one group: {listed(merged)}.")
     return list(groups.values())
 
 
-def _usable(groups: Sequence[Group], classes: Sequence[str], m: int) -> list[Group]:
+def _labelled(groups: list[Group], classes: Sequence[str], config: Config, split: Split) -> list[Group]:
+    """Each label spelt as its class is. An unknown class is refused: leaving its rows out would flatter the risk."""
+    if not classes:
+        return groups
+    where, labels = split_name(config.data, split), [unit.answer for one in groups for unit in one]
+    names = class_names(labels, classes, where, config.data)
+    mention_left_out_rows(where, sum(label not in names for label in labels), "the label is -1 or NaN")
+    return [[Unit(text, names[label]) for text, label in group if label in names] for group in groups]
+
+
+def _usable(groups: Sequence[Group], m: int) -> list[Group]:
     """The groups that have m labelled rows to adapt on, and at least one more to be scored on."""
-    known = set(map(label_key, classes))
-    labelled = ([unit for unit in group if not known or label_key(unit.answer) in known] for group in groups)
-    usable = [group for group in labelled if len(group) > m]
+    usable = [group for group in groups if len(group) > m]
     require(usable, f"No group has more than {m} usable rows; lower --examples, or check --group_column.")
     if len(usable) < len(groups):
         say(f"{len(groups) - len(usable):,} of {len(groups):,} groups are left out: they have {m} rows or fewer.")

@@ -74,10 +74,10 @@ def loss_of(task: Any, smoothing: float) -> Loss:
     return Loss(Smoothing(len(task.classes) or task.codec.vocab_size, smoothing), classifies=bool(task.classes))
 
 
-def units_of(config: Config) -> Units:
+def units_of(config: Config, codec: Any = None) -> Units:
     if (units := task_class(config.task).units) is None:
         raise UserError("Bounds need a loss from 0 to 1: use a classifier, language model or translator.")
-    return units(config.data)
+    return units(config.data, codec)
 
 
 def untrained_task(

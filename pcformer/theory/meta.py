@@ -67,7 +67,10 @@ def meta_learn(
 
 def _unused_settings(config: Config, options: MetaOptions) -> settings.Unused:
     loop = "train.", "objective.", "curriculum.", "log.", "model.dropout", "model.drift.", "model.defence."
-    yield (*loop, "data.valid", "data.holdout"), "meta-learning has a training loop of its own"
+    yield (
+        (*loop, "data.valid", "data.holdout", "data.rows", "data.max_length_ratio"),
+        "meta-learning has a training loop of its own",
+    )
     if options.family != "groups":
         yield ("task", "data.", *["model."] * (options.family == "linear")), f"--family is {options.family}"
     yield from settings.unused_by_task(config, task_class(config.task).reads)

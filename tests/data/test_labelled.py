@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,7 +17,8 @@ from pcformer.errors import UserError
 def splits_of(path, content, codec=None, **settings):
     if content is not None:
         path.write_text(content, encoding="utf-8")
-    return LabelledSplits(DataConfig(train=str(path), valid=str(path), **settings), codec)
+    copy = shutil.copy(path, path.with_name(f"valid-{path.name}"))
+    return LabelledSplits(DataConfig(train=str(path), valid=str(copy), **settings), codec)
 
 
 def classes_of(labels, **settings):
@@ -92,8 +94,8 @@ def test_doubtful_classes_get_a_warning(capsys, labels, warning):
         ("question,sentence", {}, "a\tb c", "question and sentence are read as a pair"),
         ("Hypothesis,Premise", {}, "b c\ta", "premise and hypothesis are read as a pair"),
         ("sentence1,sentence2", {}, "a\tb c", "read as a pair"),
-        ("x,y", {"text_column": "x", "pair_column": "y"}, "a\tb c", "1 rows are left out, since they have no text"),
-        ("question,sentence", {"pair_column": "sentence"}, "a\tb c", "1 rows are left out"),
+        ("x,y", {"text_column": "x", "pair_column": "y"}, "a\tb c", "1 row is left out, since the text is empty"),
+        ("question,sentence", {"pair_column": "sentence"}, "a\tb c", "1 row is left out"),
         ("title,text", {}, "b\tc", "the column title is not used"),
         ("question,sentence", {"text_column": "sentence"}, "b\tc", "the column question is not used"),
         ("question,sentence", {"reading_version": 1}, "b\tc", "the column question is not used"),

@@ -16,6 +16,7 @@ from fsspec.implementations.tar import TarFileSystem
 from fsspec.implementations.zip import ZipFileSystem
 from fsspec.utils import infer_compression
 
+from pcformer.console import mention
 from pcformer.errors import UserError, require
 
 if sys.version_info >= (3, 14):
@@ -75,6 +76,11 @@ def listed(names: Iterable[object]) -> str:
 
 def name_of(files: Sequence[Path]) -> str:
     return str(files[0]) if len(files) == 1 else f"{files[0]} (with {len(files) - 1:,} more)"
+
+
+def mention_left_out_rows(where: object, count: int, why: str) -> None:
+    if count:
+        mention(f"{where}: {'1 row is' if count == 1 else f'{count:,} rows are'} left out, since {why}.")
 
 
 @contextmanager

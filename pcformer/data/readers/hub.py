@@ -12,7 +12,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from pcformer.config import DataConfig, expand_home
-from pcformer.console import say
+from pcformer.console import mention, say
 from pcformer.data.cache import cached
 from pcformer.data.readers.files import is_data, listed
 from pcformer.errors import UserError, require
@@ -40,7 +40,7 @@ def hub_files(config: DataConfig, split: str) -> list[Path]:
     known = [name for name in offered if config.reading_version > 1 or not name.endswith("_matched")]
     used = {ours: name for ours, names in SPLIT_NAMES.items() for name in reversed(names) if name in known}
     if split == "train" and (unused := [name for name in offered if name not in used.values()]):
-        say(f"{hub}: these splits are not used: {listed(unused)}.")
+        mention(f"{hub}: these splits are not used: {listed(unused)}.")
     if split == "train" and folder.is_dir():
         _mention_other_files([Path(file) for files in offered.values() for file in files], config.subset)
     fetch = Path if folder.is_dir() else partial(_download, hub, config, manifest["commit"])
@@ -51,7 +51,7 @@ def _mention_other_files(offered: list[Path], subset: str | None) -> None:
     """`datasets` passes over files whose name or format is unlike the rest."""
     beside = {path for folder in {file.parent for file in offered} for path in folder.glob("[!.]*") if path.is_file()}
     if others := sorted(filter(is_data, beside.difference(offered))):
-        say(f"Left out as in no split{f' of {subset}' if subset else ''}: {listed(others)}.")
+        mention(f"Left out as in no split{f' of {subset}' if subset else ''}: {listed(others)}.")
 
 
 @cache

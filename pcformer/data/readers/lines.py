@@ -1,11 +1,14 @@
 """Lines of text, from files as people save them."""
 
+import codecs
 import io
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 from pcformer.config import expand_home
+from pcformer.console import mention
 from pcformer.data.readers.files import format_of, open_file
 from pcformer.errors import UserError
 
@@ -47,12 +50,15 @@ def decode_lines(stream: IO[bytes], name: str, encoding: str | None = None) -> I
 def decode_pieces(stream: IO[bytes], name: str, encoding: str | None, size: int) -> Iterator[str]:
     """The stream's lines with their ends, a long one in pieces of `size` characters."""
     text = io.TextIOWrapper(stream, encoding or "utf-8", newline="\n")
-    number = 1
+    number, in_doubt = 1, not codecs.lookup(text.encoding).name.startswith("utf")
     try:
         piece = text.readline(size).removeprefix(BYTE_ORDER_MARK)
         if "\0" in piece:  # UTF-16 without its mark decodes without an error.
             raise UnicodeError
         while piece:
+            if in_doubt and not piece.isascii():
+                in_doubt = False
+                _warn_if_utf8(piece, text.encoding, f"{name}, line {number}")
             yield piece
             number += piece.endswith("\n")
             piece = text.readline(size)
@@ -63,6 +69,16 @@ def decode_pieces(stream: IO[bytes], name: str, encoding: str | None, size: int)
     finally:
         if not stream.closed:
             text.detach()
+
+
+def _warn_if_utf8(text: str, encoding: str, where: str) -> None:
+    """A legacy encoding takes almost any bytes, so nothing else would show that it is the wrong one."""
+    with suppress(UnicodeError):
+        if not text.encode(encoding).decode().isascii():
+            mention(
+                f"Warning: {where} looks like UTF-8, which data.encoding {encoding} garbles. That setting applies to "
+                "every file of the command; save them all as UTF-8, and leave it out."
+            )
 
 
 def _wrong_encoding(name: str, number: int, encoding: str | None) -> UserError:

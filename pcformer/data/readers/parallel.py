@@ -35,6 +35,7 @@ from pcformer.data.readers.sources import (
 from pcformer.data.readers.tables import (
     TABBED_SUFFIXES,
     TABLE_SUFFIXES,
+    as_plain_lines,
     holds_table,
     mention_unused,
     open_table,
@@ -101,7 +102,7 @@ def read_sources(path: Path, config: DataConfig, encoding: str) -> Iterator[str]
     """What there is to translate: one text for each row of a table or each line of another file, blank ones too."""
     columns = [Column("data.source", (config.source, "source", "text", "sentence"), or_only=True)]
     if not holds_table(path, columns, encoding):
-        return read_lines(path, encoding)
+        return as_plain_lines(read_lines(path, encoding), path)
     return (row.cells[0] for row in read_table(path, columns, encoding, blank_rows=True))
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pcformer.config import DataConfig, expand_home
 from pcformer.config.paths import WITHHELD
-from pcformer.console import say
+from pcformer.console import mention
 from pcformer.data.readers.files import format_of, is_data, listed, named_format
 from pcformer.data.readers.hub import hub_files
 from pcformer.errors import require
@@ -18,6 +18,11 @@ Split = Literal["train", "valid", "test"]
 
 def own_path(config: DataConfig, split: Split) -> str | None:
     return {"train": config.train, "valid": config.valid, "test": config.test}[split]
+
+
+def split_name(config: DataConfig, split: Split) -> str:
+    """For a message."""
+    return own_path(config, split) or f"The {split} split"
 
 
 def reading_config(config: DataConfig, split: Split) -> DataConfig:
@@ -39,7 +44,10 @@ def split_files(config: DataConfig, split: Split) -> list[Path]:
 def without_other_splits(files: list[Path], config: DataConfig, find: Callable[[str], list[Path]]) -> list[Path]:
     """A training folder often holds the validation and test files too. Training on them would flatter the scores."""
     others = {path.resolve() for pattern in (config.valid, config.test) if pattern for path in find(pattern)}
-    kept = [path for path in files if path.resolve() not in others] or files
+    kept = [path for path in files if path.resolve() not in others]
+    if files and not kept:
+        mention("Warning: data.valid or data.test names the training files, so its scores are not on unseen data.")
+        return files
     mention_left_out(files, kept, "of training, since data.valid or data.test names them")
     return kept
 
@@ -78,7 +86,7 @@ def mention_not_data(pattern: str, files: Collection[Path]) -> None:
 
 def mention_left_out(files: Sequence[Path], kept: Collection[Path], why: str) -> None:
     if left := sorted(set(files).difference(kept)):
-        say(f"Left out {why}: {listed(left)}.")
+        mention(f"Left out {why}: {listed(left)}.")
 
 
 def _matches(path: Path, within_folder: str = "**") -> list[Path]:

@@ -1,13 +1,14 @@
 """One streaming reader of named columns, for every format of table."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pcformer.config.data import DataConfig
-from pcformer.console import say
+from pcformer.console import mention, warn
 from pcformer.data.readers.columns import Column, TableFile, names_all
 from pcformer.data.readers.delimited import DelimitedFile
 from pcformer.data.readers.files import format_of, name_of
@@ -19,6 +20,8 @@ ARROW_SUFFIXES = ".parquet", ".arrow", ".feather"
 TABLE_SUFFIXES = *JSON_SUFFIXES, *ARROW_SUFFIXES, ".csv", ".tsv"
 TABBED_SUFFIXES = ".txt", ".tab"
 """These may hold lines of text, or a table with tabs, as Excel saves one."""
+
+_START_OF_TABLE = re.compile(r'^\[?\s*\{"|(^|[\t,;|])"?(text|sentence1?|premise|source|label)"?($|[\t,;|])', re.I)
 
 
 class Row(NamedTuple):
@@ -51,6 +54,17 @@ def holds_table(path: Path, columns: Sequence[Column], encoding: str) -> bool:
         return is_table(path)
     rows = (line.replace('"', "").split("\t") for line in DelimitedFile(path, encoding).head.values())
     return any(sum(map(bool, cells)) > 1 and names_all(columns, cells, str(path)) for cells in rows)
+
+
+def as_plain_lines(lines: Iterable[str], where: object, tabs: int = 0) -> Iterator[str]:
+    """Each line is a text with that many tabs. A table that nothing marks as one would be answered as it stands."""
+    for number, line in enumerate(lines):
+        if number == 0 and (line.strip().count("\t") > tabs or _START_OF_TABLE.search(line)):
+            warn(
+                f"{where} starts like a table ({line[:40]!r}), but each whole line is read as text. "
+                "To have its columns told apart, give a .csv, .tsv or .jsonl file with column names as --input."
+            )
+        yield line
 
 
 def open_table(path: Path, encoding: str, headerless: bool = False, blank_rows: bool = False) -> TableFile:
@@ -93,7 +107,7 @@ def mention_unused(tables: Iterable[TableFile], columns: Sequence[Column]) -> No
         for note in table.notes(columns):
             paths[note].append(table.path)
     for note, alike in paths.items():
-        say(f"{name_of(alike)}: {note}.")
+        mention(f"{name_of(alike)}: {note}.")
 
 
 def _as_text(value: Any, column: Column, path: Path, number: int) -> str:

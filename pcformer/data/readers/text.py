@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from pcformer.config.data import DataConfig
-from pcformer.console import progress, say
+from pcformer.console import mention, progress
 from pcformer.data.cache import cached, digest_of, digest_of_files
 from pcformer.data.holdout import held_out_blocks
-from pcformer.data.readers.files import format_of, name_of
+from pcformer.data.readers.files import format_of, mention_left_out_rows, name_of
 from pcformer.data.readers.lines import read_lines
 from pcformer.data.readers.tables import holds_table, is_table, mention_unused, open_table, table_rows, text_column
 from pcformer.errors import UserError, require
@@ -92,9 +92,10 @@ class Text:
         survey = read_json(entry / "text.json")
         mention_unused((open_table(path, config.encoding) for path in tables), [text_column(config)])
         if config.rows == "auto" and (lines := [path for path in tables if _rows_are_lines(path, config)]):
-            say(f"{name_of(lines)}: its rows are read as the lines of one text. If not, set data.rows to documents.")
-        if empty_rows := survey.pop("empty_rows"):
-            say(f"{name_of(tables)}: {empty_rows:,} rows are left out, since they have no text.")
+            mention(
+                f"{name_of(lines)}: its rows are read as the lines of one text. If not, set data.rows to documents."
+            )
+        mention_left_out_rows(name_of(tables or files), survey.pop("empty_rows"), "the text is empty")
         return cls(config, files, files_digest, **survey)
 
     def documents(self) -> Iterator[Iterable[str]]:
