@@ -175,9 +175,8 @@ class LabelledTexts(Units):
         return find_classes([Example(*unit) for unit in units], self.data)
 
     def new_codec(self, units: Sequence[Unit], classes: list[str]) -> Codec:
-        return LabelledCodec(
-            self._tokenizer([spaced(unit.text) for unit in units]), classes, paired=self._splits.paired
-        )
+        paired = bool(self._splits.files("train")) and self._splits.paired
+        return LabelledCodec(self._tokenizer([spaced(unit.text) for unit in units]), classes, paired=paired)
 
     @staticmethod
     def _batch(task: Any, texts: Sequence[str], answers: Sequence[str]) -> Batch:
