@@ -46,7 +46,7 @@ class WordList:
             say(f"{path}: {len(phrases):,} entries such as {phrases[0]!r:.40} are left out: attacks edit single words.")
         for word, *others in ([cell.lower() for cell in row] for row in rows if " " not in row[0]):
             self.listed[word] += [other for other in others if other != word]
-        starts = {other.lstrip("-.")[:1] for others in self.listed.values() for other in others}
+        starts = {others[-1].lstrip("-.")[:1] for others in self.listed.values() if others}
         require(starts, f"{path} lists nothing; write a word and then its replacements on each line.")
         require(any(map(str.isalpha, starts)), f"{path} lists numbers; if they are word vectors, give it as --vectors.")
         self.name = f"{Path(path).name}@{digest_of(self.listed)[:8]}"
