@@ -110,10 +110,13 @@ def _numbers(classes: tuple[str, ...]) -> dict[str, int]:
 
 ENOUGH_ROWS = 20
 MANY_CLASSES = 8
+FEW_EXAMPLES = 4
 PLACEHOLDERS = {"na", "n/a", "n.a.", "<na>", "nan", "null", "none", "nil", "\\n", "missing", "undefined", "unknown"}
 PLACEHOLDERS |= {"unlabeled", "unlabelled", "tbd", "todo", "?", "??", "???", "-", "--", ".", "-99", "-100", "-999"}
 
 _SPREADSHEET_ERROR = re.compile(r"#(n/a|nv|[\w/]+[!?])")
+# A date or time, an address, or a dozen words.
+_NO_NAME = re.compile(r"\d{1,4}([-/.:])\d\d?\1\d\d|https?://|(\S+ ){11}")
 _LIST_MARKS = re.compile(r"""[,;|+\[\]'"]""")
 
 
@@ -135,6 +138,13 @@ def _check_classes(counts: Counter[str], column: str) -> None:
         warn(
             f"the column {column} holds {len(numbers):,} different numbers, such as {listed(numbers[:3])}, which look "
             "like measurements. Each becomes a class, with no order among them; group them, or check data.label_column."
+        )
+    if len(counts) - len(numbers) >= MANY_CLASSES and (
+        rows < FEW_EXAMPLES * len(counts) or all(map(_NO_NAME.match, counts))
+    ):
+        warn(
+            f"the column {column} has {len(counts):,} labels in {rows:,} rows, such as {next(iter(counts)):.40}, which "
+            "look like ids, dates or free text. Each becomes a class; check data.label_column."
         )
     if lists := _lists(counts):
         warn(

@@ -31,6 +31,7 @@ from pcformer.runs.files import read_json, write_json
 LABELS_FILE = "tokenizer.labels.json"
 LENGTH_STEP = 8  # Training batches are padded to a multiple of this, so that they have few shapes.
 TEXTS_AT_ONCE = 4096
+LONGEST_TOKEN = 64  # In characters. Without spaces, one word may be a whole book.
 
 TextOrPair = str | tuple[str, str]
 
@@ -72,7 +73,7 @@ class LabelledCodec:
         """As much of each text as fits, behind the boundary token. `cut` gives parts that no token may span."""
         sides = chain.from_iterable(map(self.sides, texts))
         words = (map(self.speller or str, side.split(maxsplit=context)[:context]) for side in sides)
-        starts = (spaced(" ".join(some)) for some in words)
+        starts = (spaced(" ".join(some))[: context * LONGEST_TOKEN] for some in words)
         parts = [cut(start) if cut else [start] for start in starts]
         ids = iter(self.tokenizer.encode_batch(list(chain.from_iterable(parts))))
         rows = [[self.tokenizer.boundary_id, *chain(*islice(ids, len(row)))][:context] for row in parts]

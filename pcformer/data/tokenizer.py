@@ -325,8 +325,9 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
 
 _FULL_WIDTH_END = re.compile("[\\u3000-\\u9fff\\uff00-\\uff9f][\\u2019\\u201d]?$")
 _ORDINARY_SPACE = re.compile(r"[^\S\u00a0\u2007\u2009\u202f\u3000]+")
-# An ordinal, as in "am 3. Mai"; an ellipsis; a mark with no space after it, as in "System.Console".
-_DOUBTFUL_END = re.compile(r"(\b\d\d?\.\s*|\.\.\.\s*|[.!?])$")
+# An ordinal, as in "am 3. Mai"; an ellipsis; a mark with no space after it, as in "System.Console";
+# a Japanese quotation, after which the sentence goes on.
+_DOUBTFUL_END = re.compile(r"(\b\d\d?\.\s*|\.\.\.\s*|[.!?\u300d\u300f])$")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])")
 
 

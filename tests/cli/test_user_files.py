@@ -7,6 +7,12 @@ import random
 import pytest
 
 from pcformer.cli.main import main
+from pcformer.config import DataConfig
+from pcformer.data.classes import find_classes
+from pcformer.data.classification import LabelledCodec
+from pcformer.data.labelled import Example
+from pcformer.data.readers.sources import split_files
+from pcformer.data.tokenizer import split_sentences
 from tests.support import TINY, flags
 
 SMALL = TINY | {"model.layers": 1, "train.steps": 1, "train.warmup": 1, "log.progress": False}
@@ -109,3 +115,55 @@ def test_a_column_of_unicode_text_is_not_called_unused(command, tmp_path):
     assert (
         "no effect" not in command(f"fit {' '.join(flags(SMALL))} --data.train sheet.txt --data.text_column body").err
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "answers", "message"),
+    [
+        ("mac.txt", "a\rb\rc\n", 1, "has CR within its first line"),
+        ("note.rtf", "{\\rtf1 fox}\n", 1, "is rich text"),
+        ("joined.jsonl", '\ufeff{"text": "a"}\n' * 2, 2, ""),
+        ("pandas.json", '{"text": {"0": "a", "1": "b"}}', 0, 'orient="records"'),
+        ("quoted.csv", 'text\n"Hi" she said\n', 0, "the line's end expected"),
+    ],
+)
+def test_a_file_is_read_rightly_or_the_cause_is_named(command, tmp_path, capsys, name, content, answers, message):
+    (tmp_path / name).write_bytes(content.encode())
+    try:
+        out, err = command(f"classify @classification --input {name}")
+    except SystemExit:
+        out, err = capsys.readouterr()
+    assert out.count("\n") == answers
+    assert message in err if message else not err
+
+
+@pytest.mark.parametrize(
+    ("other", "warning"), [("test.txt", "trained on too"), ("a.txt~", "read twice"), ("testament.txt", None)]
+)
+def test_a_training_folder_that_would_flatter_the_scores(tmp_path, capsys, other, warning):
+    for name in "a.txt", other:
+        (tmp_path / name).write_text("fox\n")
+    assert len(split_files(DataConfig(train=str(tmp_path)), "train")) == 2
+    err = capsys.readouterr().err
+    assert warning in err if warning else not err
+
+
+@pytest.mark.parametrize(
+    ("form", "copies", "warns"),
+    [("2024-01-{:02}", 9, True), ("user{}", 2, True), ("word " * 11 + "{}", 9, True), ("topic {}", 9, False)],
+)
+def test_dates_ids_and_sentences_are_doubted_as_classes(capsys, form, copies, warns):
+    find_classes([Example("a", form.format(number)) for number in range(1, 21)] * copies, DataConfig())
+    assert ("ids, dates or free text" in capsys.readouterr().err) == warns
+
+
+def test_a_japanese_sentence_goes_on_after_its_quotation():
+    assert split_sentences("「行こう。」と言った。はい。", "ja") == ["「行こう。」と言った。", "はい。"]
+
+
+def test_a_classifier_tokenises_only_the_start_of_a_book_without_spaces(runs, monkeypatch):
+    codec, book = LabelledCodec.load(runs / "classification"), "很好" * 100_000
+    expected, encode, sizes = codec.encode([book[:20]], 16), codec.tokenizer.encode_batch, []
+    monkeypatch.setattr(codec.tokenizer, "encode_batch", lambda texts: sizes.extend(map(len, texts)) or encode(texts))
+    assert codec.encode([book], 16) == expected
+    assert max(sizes) < 2000

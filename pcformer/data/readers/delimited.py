@@ -162,6 +162,7 @@ def _records(lines: Iterable[str], layout: _Layout, raw: bool, path: Path) -> It
             yield number, cells
             number = first + reader.line_num
     except csv.Error as error:
+        fault = str(error).replace(f"'{NO_SEPARATOR}'", "the line's end")
         raise UserError(
-            f"{path}, line {number}: not valid CSV ({error}). Close each quoted cell, and double the quotes inside it."
+            f"{path}, line {number}: not valid CSV ({fault}). Close each quoted cell, and double the quotes inside it."
         ) from None

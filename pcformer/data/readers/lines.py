@@ -31,6 +31,8 @@ def read_lines(path: str | Path, encoding: str | None = None) -> Iterator[str]:
     path = expand_home(path)
     if fault := NOT_TEXT.get(format_of(path)):
         raise UserError(f"{path} {fault}.")
+    if format_of(path) == ".rtf":
+        mention(f"Warning: {path} is rich text, and its markup is read too; save it as plain text.")
     with open_file(path) as file:
         yield from decode_lines(file, str(path), encoding)
 
@@ -44,6 +46,10 @@ def decode_lines(stream: IO[bytes], name: str, encoding: str | None = None) -> I
         if len(line) > MAX_LINE_LENGTH:
             cure = "save it with LF or CRLF line ends" if ends_in_cr else "break it up"
             raise UserError(f"{name}, line {number}: longer than {MAX_LINE_LENGTH:,} characters; {cure}.")
+        if number == 1 and "\r" in line and not ends_in_cr:
+            mention(
+                f"Warning: {name} has CR within its first line, which ends no line beside LF; save it with LF only."
+            )
         yield from line.split("\r") if ends_in_cr else [line]
 
 

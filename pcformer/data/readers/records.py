@@ -10,7 +10,7 @@ from typing import Any
 
 from pcformer.data.readers.columns import Column, TableFile, names_all, positions, unused_columns
 from pcformer.data.readers.files import format_of, open_file
-from pcformer.data.readers.lines import MAX_LINE_LENGTH, decode_pieces, read_lines
+from pcformer.data.readers.lines import BYTE_ORDER_MARK, MAX_LINE_LENGTH, decode_pieces, read_lines
 from pcformer.errors import UserError
 
 NESTED_COLUMN = "translation"  # The hub keeps parallel text in one column of this name, with a field per language.
@@ -68,7 +68,7 @@ class JsonFile(TableFile):
             if not line.strip():
                 continue
             try:
-                record = _DECODER.decode(line)
+                record = _DECODER.decode(line.removeprefix(BYTE_ORDER_MARK))  # Joined files each bring theirs.
             except (ValueError, RecursionError):
                 record = None
             if not isinstance(record, dict):

@@ -1,6 +1,8 @@
 """Which files make up a split. Every file that a folder or glob holds is read, or is named as left out."""
 
 import glob
+import re
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,11 +11,13 @@ from typing import Literal
 from pcformer.config import DataConfig, expand_home
 from pcformer.config.paths import WITHHELD
 from pcformer.console import mention
-from pcformer.data.readers.files import format_of, is_data, listed, named_format
+from pcformer.data.readers.files import format_of, is_data, listed, named_format, unpacked_name
 from pcformer.data.readers.hub import hub_files
 from pcformer.errors import require
 
 Split = Literal["train", "valid", "test"]
+
+_NOT_FOR_TRAINING = re.compile(r"(test|valid|validation|val|dev)(\.|-\d)", re.IGNORECASE)
 
 
 def own_path(config: DataConfig, split: Split) -> str | None:
@@ -49,7 +53,18 @@ def without_other_splits(files: list[Path], config: DataConfig, find: Callable[[
         mention("Warning: data.valid or data.test names the training files, so its scores are not on unseen data.")
         return files
     mention_left_out(files, kept, "of training, since data.valid or data.test names them")
+    _warn_of_leaks(kept)
     return kept
+
+
+def _warn_of_leaks(training: list[Path]) -> None:
+    """Going by the names alone. Of a file that is there twice, what is held out may be trained on."""
+    splits = [path for path in training if _NOT_FOR_TRAINING.match(path.name)]
+    if 0 < len(splits) < len(training):
+        mention(f"Warning: these are trained on too, unless data.valid or data.test names them: {listed(splits)}.")
+    names = Counter(path.with_name(unpacked_name(path).removesuffix("~") or path.name) for path in training)
+    if twice := [path for path, count in names.items() if count > 1]:
+        mention(f"Warning: these are read twice, since a packed copy or a backup lies beside them: {listed(twice)}.")
 
 
 def find_files(pattern: str, setting: str = "the path") -> list[Path]:

@@ -113,9 +113,10 @@ def mention_unused(tables: Iterable[TableFile], columns: Sequence[Column]) -> No
 def _as_text(value: Any, column: Column, path: Path, number: int) -> str:
     if isinstance(value, list | dict | bytes):
         kind = {list: "a list", dict: "an object", bytes: "bytes"}[type(value)]
+        whole = '\nIf that row is the whole table, save an array of rows, as pandas does with orient="records".'
         raise UserError(
             f"{path}, row {number}: found {kind} instead of text; check {column.setting}. "
-            "Each row needs a single text or number there."
+            f"Each row needs a single text or number there.{whole * (format_of(path) == '.json')}"
         )
     if isinstance(value, int | float):
         return json.dumps(value)
