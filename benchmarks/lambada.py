@@ -10,27 +10,28 @@ import argparse
 import json
 import math
 import sys
-import tempfile
 import time
 from pathlib import Path
 
+import datasets
 import lm_eval
 import torch
 import yaml
 from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
 
 import pcformer
-from pcformer.harness import BATCH_TOKENS, HarnessLM, benchmark
+from pcformer.harness import BATCH_TOKENS, HarnessLM
 
 TOKENS_IN_A_PASSAGE = 85
 
 
-def local_task(data, folder):
+def local_task(data):
     """The harness's own definition, with its data replaced by a file."""
     task = yaml.safe_load((Path(lm_eval.__file__).parent / "tasks/lambada/lambada_openai.yaml").read_text())
     task |= {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": {"test": data}}}
-    (path := Path(folder) / "lambada.yaml").write_text(yaml.safe_dump(task))
-    return path
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    return TaskManager(include_defaults=False).load([task | {"num_fewshot": 0}])
 
 
 def scored(name, model, task, limit):
@@ -43,7 +44,7 @@ def scored(name, model, task, limit):
         return measured["answers"]
 
     model.loglikelihood = timed
-    scores = benchmark(model, [task], limit=limit)["results"]["lambada_openai"]
+    scores = lm_eval.evaluate(model, task, limit=limit, bootstrap_iters=0)["results"]["lambada_openai"]
     row = {"accuracy": scores["acc,none"], "perplexity": scores["perplexity,none"], "seconds": measured["seconds"]}
     print(json.dumps({"model": name, **row}), flush=True)
     return measured | row
@@ -57,10 +58,9 @@ def main():
     parser.add_argument("--rows", type=int, default=BATCH_TOKENS // TOKENS_IN_A_PASSAGE, help="in a batch of `hf`")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as folder:
-        task = local_task(args.data, folder)
-        ours = scored("pcformer", HarnessLM(pcformer.load(args.model, "cpu")), task, args.limit)
-        theirs = scored("hf", HFLM(args.model, device="cpu", dtype="float32", batch_size=args.rows), task, args.limit)
+    ours = scored("pcformer", HarnessLM(pcformer.load(args.model, "cpu")), local_task(args.data), args.limit)
+    hf = HFLM(args.model, device="cpu", dtype="float32", batch_size=args.rows)
+    theirs = scored("hf", hf, local_task(args.data), args.limit)
     gap = max(abs(one[0] - other[0]) for one, other in zip(ours["answers"], theirs["answers"], strict=True))
     print(json.dumps({"largest difference in nats": gap, "times as fast": theirs["seconds"] / ours["seconds"]}))
     same = ours["accuracy"] == theirs["accuracy"] and math.isclose(

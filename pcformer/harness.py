@@ -166,9 +166,16 @@ def _steps(reader: Reader, sampling: Sampling) -> Iterator[list[int]]:
 
 
 def benchmark(
-    model: LM, tasks: Sequence[str | Path], num_fewshot: int | None = None, limit: int | None = None
+    model: HarnessLM,
+    tasks: Sequence[str | Path],
+    num_fewshot: int | None = None,
+    limit: int | None = None,
+    include_path: str | Path | None = None,
 ) -> dict[str, Any]:
-    """The harness's results, as JSON. A task is one of its names, or a YAML file. `limit` takes the first examples."""
+    """The harness's results, as JSON. `limit` takes each task's first examples.
+
+    A task is a YAML file, or the name of one of the harness's own or of one in the folder `include_path`.
+    """
     require(limit is None or limit >= 1, f"limit must be at least 1, not {limit}.")
     require(num_fewshot is None or num_fewshot >= 0, f"num_fewshot must be at least 0, not {num_fewshot}.")
     names = [str(expand_home(task)) for task in dict.fromkeys([tasks] if isinstance(tasks, str) else tasks) if task]
@@ -178,7 +185,7 @@ def benchmark(
     np.random.seed(DEFAULT_OTHER_SEED)
     torch.manual_seed(DEFAULT_OTHER_SEED)
     with redirect_stdout(sys.stderr):  # The harness prints its progress.
-        loaded = _load_tasks(names)
+        loaded = _load_tasks(names, None if include_path is None else expand_home(include_path))
         for name, task in loaded["tasks"].items():
             _prepare(name, task, num_fewshot)
         results = lm_eval.evaluate(model, loaded, limit=limit, bootstrap_iters=RESAMPLES, log_samples=False)
@@ -186,12 +193,14 @@ def benchmark(
     return json.loads(json.dumps(results, default=handle_non_serializable))
 
 
-def _load_tasks(names: list[str]) -> Any:
-    built_in = [name for name in names if not Path(name).is_file()]
-    for name in built_in:
+def _load_tasks(names: list[str], folder: Path | None) -> Any:
+    require(folder is None or folder.is_dir(), f"include_path {folder} is no folder.")
+    by_name = [name for name in names if not Path(name).is_file()]
+    for name in by_name:
         require(Path(name).suffix.lower() not in (".yaml", ".yml"), f"There is no task file {name}.")
-    manager = TaskManager(include_defaults=bool(built_in))  # Listing the harness's own tasks reads 14,000 files.
-    for name in built_in:
+    # Listing the harness's own tasks reads 14,000 files.
+    manager = TaskManager(include_path=folder, include_defaults=bool(by_name))
+    for name in by_name:
         if name not in manager.all_tasks:
             hint = did_you_mean(name, manager.all_tasks) or " `lm-eval ls tasks` lists them."
             raise UserError(f"The harness has no task {name}.{hint}")
@@ -201,7 +210,8 @@ def _load_tasks(names: list[str]) -> Any:
     except Exception as error:  # Tasks run templates and code of their own, which fail in any way.
         raise UserError(
             f"Cannot load {', '.join(names)} ({type(error).__name__}: {in_one_line(error):.400}).\n"
-            "A task's data has to be on the hub, in $HF_HOME or in local files, with the fields that it names."
+            "Check the task's file, and that its data is on the hub, in $HF_HOME or in local files. "
+            "A group of your own goes by name, with --include_path."
         ) from error
 
 
@@ -215,7 +225,12 @@ def _prepare(name: str, task: Any, num_fewshot: int | None) -> None:
     own = task.get_config("num_fewshot")
     if own == 0 and num_fewshot:
         warn(f"{name} is defined without shots, so num_fewshot has no effect on it.")
-    task.set_config("num_fewshot", (own or 0) if num_fewshot is None or own == 0 else num_fewshot)
+    shots = (own or 0) if num_fewshot is None or own == 0 else num_fewshot
+    if shots and hasattr(task, "sampler"):
+        # No question is its own example.
+        solved = len(task.sampler.df) - (task.fewshot_cfg.split == task.config.test_split)
+        require(shots <= solved, f"{name} has only {solved:,} examples to show; lower num_fewshot from {shots}.")
+    task.set_config("num_fewshot", shots)
     task.set_fewshot_seed(DEFAULT_OTHER_SEED)
 
 

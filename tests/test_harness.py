@@ -15,7 +15,7 @@ from lm_eval.tasks import TaskManager
 
 import pcformer
 from pcformer.cli.main import main
-from pcformer.harness import HarnessLM
+from pcformer.harness import HarnessLM, benchmark, results_table
 from tests.loading.checkpoints import save_checkpoint
 from tests.support import made_up_text
 
@@ -66,6 +66,7 @@ def _task_file(tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
     monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)  # It takes seconds.
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", True)
+    monkeypatch.setattr("lm_eval.tasks.manager.__file__", str(tmp_path / "none/manager.py"))  # Its tasks take longer.
     monkeypatch.setenv("DISABLE_MULTIPROC", "1")
     Path("lines.txt").write_text("\n".join(LINES), encoding="utf-8")
     Path("task.yaml").write_text(yaml.safe_dump(LAST_WORD))
@@ -171,11 +172,25 @@ def test_the_command_starts_from_a_memory_file_and_leaves_it_alone(folder, task,
 
 
 @pytest.mark.usefixtures("_task_file")
+def test_a_group_finds_its_tasks_in_the_included_folder(task):
+    group = {"group": "all", "task": ["last_word"], "aggregate_metric_list": [{"metric": "acc"}]}
+    Path("group.yaml").write_text(yaml.safe_dump(group))
+    table = results_table(benchmark(HarnessLM(task), ["all"], include_path="."))
+    assert {(row["task"], row["metric"]) for row in table.records()} == {
+        ("all", "acc"),
+        ("last_word", "acc"),
+        ("last_word", "perplexity"),
+    }
+
+
+@pytest.mark.usefixtures("_task_file")
 @pytest.mark.parametrize(
     ("changes", "options", "message"),
     [
         ({}, ["--tasks", "other.yaml"], "There is no task file other.yaml"),
+        ({}, ["--tasks", "last_wrod", "--include_path", "."], "no task last_wrod. Did you mean last_word?"),
         ({}, ["--limit", "0"], "limit must be at least 1"),
+        ({}, ["--num_fewshot", "13"], "has only 12 examples to show"),
         ({}, ["--memory_file", "none"], "There is no memory file none"),
         ({"dataset_kwargs": {"data_files": {"test": "gone.txt"}}}, [], "gone.txt"),
         ({"doc_to_text": "{{question}}"}, [], "'question' is undefined"),

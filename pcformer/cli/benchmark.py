@@ -17,6 +17,8 @@ class Benchmark(Remembers, Decodes, Measures):
 
     tasks: Sequence[str]
     """the harness's names of tasks or groups, or YAML files of tasks"""
+    include_path: Path | None = flag(None, metavar="FOLDER")
+    """further tasks and groups, which --tasks may then name"""
     num_fewshot: int | None = None
     """solved examples before each question (default: the task's own)"""
     limit: int | None = None
@@ -36,5 +38,5 @@ class Benchmark(Remembers, Decodes, Measures):
             task.pack(int8=True)
         size = {} if self.memory_size is None else {"size": self.memory_size}
         model = HarnessLM(task, self.remembers and task.open_memory(file, **size), self.batch_tokens)
-        results = benchmark(model, self.tasks, self.num_fewshot, self.limit)
+        results = benchmark(model, self.tasks, self.num_fewshot, self.limit, self.include_path)
         self.show(results, [results_table(results)])
