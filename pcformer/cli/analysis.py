@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pcformer.cli.command import Measures, OnDevice, ReadsConfig, TakesLayer, flag
+from pcformer.console import warn
 from pcformer.errors import require
 from pcformer.report.results import REPORT, Results
 from pcformer.robustness.options import Options
@@ -66,6 +67,8 @@ class Bound(TakesLayer, ReadsConfig, OnDevice, Measures):
             for key in self.overrides:
                 allowed = key.startswith(_SETTINGS_OF_A_RUN)
                 require(allowed, f"--{key} cannot be changed in a run that is already trained.")
+            if self.data and self.overrides.get("data.test"):
+                warn("data.test has no effect, since --data is read instead.")
 
         from pcformer.model.custom import find_layer
         from pcformer.theory.certificates import certify, certify_run

@@ -51,6 +51,8 @@ def certify(
         not options.drop_seen, "--drop_seen applies to a run. From a config, repeats of the prior set are left out."
     )
     _check(resolved(config), options)
+    for key in filter(flatten(config).get, ["data.valid", "data.test"]):
+        warn(f"{key} has no effect, since data.train alone is split in two; --check measures further data.")
     checked = _units_to_check(config, units_of(config).kind("train", options.unit), options)
     with results_folder(out, *_MARKS) as folder:
         return _certify(from_config(config, options, folder, device, layer), checked, options, folder)
