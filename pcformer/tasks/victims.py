@@ -252,7 +252,7 @@ class TranslatorVictim(TokenVictim):
     def problem(self) -> tuple[str, Any]:
         return "languages", (self.task.config.data.source, self.task.config.data.target)
 
-    def cases(self, data: Any, split: str, context: int) -> Sequence[Case]:
+    def cases(self, data: Any, split: Any, context: int) -> Sequence[Case]:
         cases = [Case(*pair) for pair in data.pairs(split) if all(map(str.strip, pair))]
         mention_left_out_rows(
             split_name(data.config.data, split), len(data.pairs(split)) - len(cases), "a side is empty"
