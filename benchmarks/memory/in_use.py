@@ -21,6 +21,7 @@ from pcformer.decoding.sampling import Sampling, repeats
 from pcformer.experiments.statistics import paired_t
 from pcformer.memory import Contexts, context_vectors, recent_tokens
 from pcformer.memory.entries import Entries
+from pcformer.memory.reader import without_echoes
 
 REPEATS = 3
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 12, 256, 128
@@ -113,12 +114,14 @@ def repetition():
     rows = torch.arange(PROMPTS).repeat(2 * len(samplings))
     state.select(rows)
     ids, arms = ids[rows], [(one, one.generator(ids.device)) for one in samplings for _ in range(2)]
-    for _ in range(NEW_TOKENS):
+    for written in range(NEW_TOKENS):
         vectors, recent, hidden = (tensor[:, 0] for tensor in predict(ids[:, -1:], ids))
         logits = vocabulary.logits(hidden).log_softmax(-1)
         for prompt, memory in enumerate(memories):
             own = slice(PROMPTS + prompt, None, 2 * PROMPTS)
-            logits[own] = memory.network.correct(Contexts(vectors, recent, logits).part(own), memory.store)
+            corrected = memory.network.correct(Contexts(vectors, recent, logits).part(own), memory.store)
+            for row, alone, window in zip(corrected, logits[own], ids[own].tolist(), strict=True):
+                alone.copy_(without_echoes(row, alone, window, written))
         chosen = [
             one.choose(part, generator) for (one, generator), part in zip(arms, logits.split(PROMPTS), strict=True)
         ]

@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,6 +77,17 @@ class ModelMemory:
         self.store.save(path, self.model)
 
 
+def without_echoes(corrected: Tensor, alone: Tensor, window: Sequence[int], written: int) -> Tensor:
+    """Take back what the memory adds to a token that the model has just written, or that would repeat a pair in view.
+
+    Below temperature 1 a model already copies too much of what it sees, and any help tips it into a loop.
+    """
+    pairs = (token for before, token in pairwise(window) if before == window[-1])
+    echoes = list({*pairs, *window[max(0, len(window) - written) :]})
+    corrected[..., echoes] = corrected[..., echoes].minimum(alone[..., echoes])
+    return corrected
+
+
 class Pass(NamedTuple):
     """One pass of the decoder, of which the last T positions are new."""
 
@@ -111,6 +123,8 @@ class Reader:
         """The tokens in view. The last has not been through the decoder yet."""
         self._state: DecoderState | None = None
         self._left = [-1] * RECENT_TOKENS
+        self._written = 0
+        """How many of the last tokens are the model's own."""
         if memory is not None:
             memory.begin_document()
 
@@ -119,12 +133,12 @@ class Reader:
         cached = self._state.longest if self._state else 0
         if cached >= len(window) or list(window[:cached]) != self.window[:cached]:
             self._state = None
-        self.window = list(window)
+        self.window, self._written = list(window), 0
 
     @torch.inference_mode()
     def read(self, ids: Sequence[int]) -> Iterator[tuple[Pass, Scores | None]]:
         """Read these tokens, a window at a time. With a memory, each is scored and then remembered."""
-        done = 0
+        done = self._written = 0
         while done < len(ids):
             self._make_room()
             part = ids[done : done + self.context + 1 - len(self.window)]
@@ -149,8 +163,10 @@ class Reader:
         logits = self.vocabulary.logits(made.hidden)
         if self.memory is not None:
             contexts = Contexts(made.vectors, made.recent, logits.log_softmax(-1))
-            logits = self.memory.network.correct(contexts, self.memory.store)
+            corrected = self.memory.network.correct(contexts, self.memory.store)
+            logits = without_echoes(corrected, contexts.log_probabilities, self.window, self._written)
         self.window.append(token := int(choose(logits)))
+        self._written += 1
         return token
 
     def _make_room(self) -> None:

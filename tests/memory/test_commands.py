@@ -12,6 +12,7 @@ import pcformer
 from pcformer.cli.main import main
 from pcformer.decoding.sampling import Sampling
 from pcformer.memory import Reader, Scores
+from pcformer.memory.reader import without_echoes
 from pcformer.tasks.remembering import Gains
 from tests.loading.checkpoints import save_chat_checkpoint, save_checkpoint
 from tests.support import made_up_text, randomise, tiny_config
@@ -101,10 +102,16 @@ def test_surprise_names_the_earlier_places(folder, tmp_path, capsys):
 
 def test_generating_remembers_the_prompt_and_not_its_own_samples(task):
     memory, prompt = task.open_memory(), TEXT.strip()
-    written = task.generate(prompt, 40, temperature=0, memory=memory)
+    task.generate(prompt, 40, temperature=0, memory=memory)
     assert len(memory) == len(task.codec.prompt_ids(prompt)) - 1
-    assert set(task.codec.encode(written)) <= set(task.codec.encode(TEXT))
-    assert not set(task.codec.encode(task.generate(prompt, 40, temperature=0))) <= set(task.codec.encode(TEXT))
+    assert task.generate("the fox", 4, temperature=0, memory=memory).split()[0] in TEXT.split()
+    assert task.generate("the fox", 4, temperature=0).split()[0] not in TEXT.split()
+
+
+def test_the_memory_may_lower_an_echo_but_not_raise_it():
+    alone, window = torch.zeros(1, 8), [0, 1, 2, 3, 1, 4, 5, 6, 1]
+    assert without_echoes(alone + 1, alone, window, written=2).tolist() == [[1, 0, 0, 1, 0, 1, 0, 1]]
+    assert without_echoes(alone - 1, alone, window, written=2).equal(alone - 1)
 
 
 def test_a_reader_writes_what_generate_does_past_the_window(folder):
