@@ -104,8 +104,11 @@ def test_generating_remembers_the_prompt_and_not_its_own_samples(task):
     memory, prompt = task.open_memory(), TEXT.strip()
     task.generate(prompt, 40, temperature=0, memory=memory)
     assert len(memory) == len(task.codec.prompt_ids(prompt)) - 1
-    assert task.generate("the fox", 4, temperature=0, memory=memory).split()[0] in TEXT.split()
-    assert task.generate("the fox", 4, temperature=0).split()[0] not in TEXT.split()
+    pieces = {piece for piece in task.codec.pieces(task.codec.encode(TEXT)) if piece}
+    known = [
+        sum(task.generate("my", 1, seed=seed, memory=one) in pieces for seed in range(10)) for one in (False, memory)
+    ]
+    assert known[0] < 5 < known[1]
 
 
 def test_the_memory_may_lower_an_echo_but_not_raise_it():
