@@ -24,7 +24,16 @@ from pcformer.report.table import Table
 from pcformer.runs.files import to_json
 from pcformer.runs.folder import RunFolder
 
-_OPTIONS_OF_SOME_TASKS = "stride", "rollout", "beam", "length_penalty", "max_tokens", "whole_lines", "hypotheses"
+_OPTIONS_OF_SOME_TASKS = (
+    "stride",
+    "rollout",
+    "beam",
+    "length_penalty",
+    "max_tokens",
+    "whole_lines",
+    "hypotheses",
+    "documents",
+)
 _CHUNK_SENTENCES = 10_000
 _CHUNK_TEXTS = 2000
 
@@ -66,8 +75,10 @@ class Evaluate(Remembers, Decodes, Measures):
     """translate each line as one sentence"""
     hypotheses: str | None = flag(None, metavar="FILE")
     """score these ready translations instead of the model's"""
+    documents: str | None = flag(None, metavar="FILE")
+    """with --memory in translation, an id for each line; each document starts with an empty memory"""
     out: Path | None = flag(None, metavar="FILE")
-    """with --memory, also write an .html page, or the gain by position as a .pdf or .png"""
+    """with --memory, also write an .html page, or the curve of the gain as a .pdf or .png"""
 
     def execute(self) -> None:
         require(self.rollout is not None or self.inject_every is None, "--inject_every needs --rollout.")
@@ -184,7 +195,7 @@ class _AnswersLines(OpensRun):
 
 
 @dataclass(kw_only=True)
-class Translate(_AnswersLines, Decodes):
+class Translate(_AnswersLines, Remembers, Decodes):
     """Translate a file, line by line."""
 
     settings = *OpensRun.settings, "data.source", "data.target", "data.prefix"
@@ -197,13 +208,28 @@ class Translate(_AnswersLines, Decodes):
     """the longest translation of a sentence (default: twice its tokens and 10 more)"""
     whole_lines: bool = False
     """translate each line as one sentence"""
+    corrections: str | None = flag(None, metavar="PREFIX")
+    """corrected translations to learn from first: a TMX file, or parallel text in any form that data.train takes"""
+
+    @property
+    def remembers(self) -> bool:
+        return super().remembers or self.corrections is not None
 
     def execute(self) -> None:
         from pcformer.decoding.beam import Search
 
+        stored = self.memory_file is not None and expand_home(self.memory_file).exists()
+        require(
+            not self.remembers or stored or self.corrections is not None,
+            "The memory would be empty; give --corrections, or a --memory_file that exists.",
+        )
         search, task = Search(self.beam, self.length_penalty), self.load_run("translate").pack(self.int8)
         if "data.target" in self.overrides and "{target}" not in task.config.data.prefix:
             warn("data.target has no effect, since no data.prefix tells this model which language to write.")
+        with self.opened_memory(task, save=self.corrections is not None) as opened:
+            task.memory = opened.get("memory")
+            if self.corrections is not None:
+                task.learn_corrections(self.corrections, self.whole_lines)
         read = partial(read_sources, config=task.config.data, encoding=task.input_encoding)
         for chunk in self.chunks(read, _CHUNK_SENTENCES, "sentence"):
             lines = task.translate(chunk, search.beam, search.length_penalty, self.max_tokens, self.whole_lines)
@@ -247,7 +273,7 @@ class Surprise(Remembers, Measures):
     either = "input", "text"
 
     input: Path | None = flag(None, metavar="FILE")
-    """a text file; for frames, .npy, .npz or .wav"""
+    """a text file; for frames, .npy, .npz or .wav; for translation, a source and maybe a tab and a target per line"""
     text: str | None = None
     """a text, instead of a file"""
     sequence: int | None = None

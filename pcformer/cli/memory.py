@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -20,25 +21,27 @@ class Remembers(OpensRun):
     memory_file: Path | None = flag(None, metavar="FILE")
     """use the memory in this file if it exists, and save it there at the end"""
     memory_size: int | None = None
-    """the most tokens that the memory holds (default: 32768)"""
+    """the most tokens that the memory holds (default: 32768; in translation 8388608)"""
 
     @property
     def remembers(self) -> bool:
         return self.memory or self.memory_file is not None or self.memory_size is not None
 
     @contextmanager
-    def opened_memory(self, task: Any) -> Iterator[dict[str, Any]]:
+    def opened_memory(self, task: Any, save: bool = True) -> Iterator[dict[str, Any]]:
         """The `memory` argument for the task's methods, if there is to be one. It is saved if all goes well."""
         if not self.remembers:
             yield {}
             return
         require(hasattr(task, "open_memory"), f"--memory does not apply to a {task.config.task} run.")
-        size = {} if self.memory_size is None else {"size": self.memory_size}
-        memory = task.open_memory(self.memory_file, per_document=self.memory_file is None, **size)
+        options = {} if self.memory_size is None else {"size": self.memory_size}
+        if "per_document" in signature(task.open_memory).parameters:
+            options["per_document"] = self.memory_file is None
+        memory = task.open_memory(self.memory_file, **options)
         yield {"memory": memory}
         if memory.forgotten:
             warn(f"the memory is full, and has forgotten {memory.forgotten:,} tokens; --memory_size holds more.")
-        if self.memory_file is not None:
+        if save and self.memory_file is not None:
             memory.save()
             say(f"Saved the memory of {len(memory):,} tokens in {self.memory_file}")
 

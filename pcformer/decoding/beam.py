@@ -1,6 +1,7 @@
 """Batched beam search on the decoding state."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,9 @@ from pcformer.model.vocabulary import Vocabulary, exponentiate_
 MAX_BEAM = 1000
 MAX_LENGTH_PENALTY = 5
 _FOLDS = 16
+
+Correction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+"""New logits for the live hypotheses, from their logits, the decoder's outputs, their tokens and their sentences."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ def beam_search(
     boundary_id: int,
     search: Search,
     start_id: int | None = None,
+    correct: Correction | None = None,
 ) -> list[list[int]]:
     """The best output for each source. One ends at the boundary, which is left out, or at its limit of tokens.
 
@@ -64,7 +69,10 @@ def beam_search(
     totals = torch.zeros(len(limits), device=limits.device)
     ids = torch.full_like(limits, boundary_id if start_id is None else start_id)[:, None]
     while len(ids):
-        logits = vocabulary.logits(decoder(vocabulary.embedding(ids[:, -1:]), state=state).hidden[:, 0])
+        hidden = decoder(vocabulary.embedding(ids[:, -1:]), state=state).hidden[:, 0]
+        logits = vocabulary.logits(hidden)
+        if correct is not None:
+            logits = correct(logits, hidden, ids, sentences)
         totals, parents, tokens = _continuations(logits, totals, sentences, places, len(limits), search.beam)
         length, grown = ids.shape[1], torch.cat([ids[parents], tokens[..., None]], -1)
         ended = (tokens == boundary_id) | (limits[:, None] <= length)

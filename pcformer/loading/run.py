@@ -179,7 +179,7 @@ def load(
         source.check_layer(layer)
     else:
         _require_subclass(kind, config.task, source.name)
-        source.family.warn_of_use(config)
+        source.family.check_use(config)
     codec = source.codec_for(kind) if isinstance(source, SavedRun) else source.codec
     weights = within_context(source.weights(), config.model.context)
     loaded = kind(config, codec, layer)

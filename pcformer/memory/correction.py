@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -44,13 +44,15 @@ class ErrorMemory(Memory[Observations, Evidence]):
     A small network gives each candidate's shift from the evidence. Its weights are the same for every model.
     """
 
+    features: ClassVar = TOKEN_FEATURES, POSITION_FEATURES
+
     def __init__(self, width: int, vocab_size: int, capacity: int = CAPACITY, constants: Path | None = CONSTANTS):
         """`width` is that of the context vectors. Without constants the network is untrained, to be fitted."""
         super().__init__()
         self.width, self.vocab_size, self.capacity = width, vocab_size, capacity
         with torch.random.fork_rng(devices=[], enabled=constants is not None):
-            self.of_token = nn.Linear(TOKEN_FEATURES, UNITS[0])
-            self.of_position = nn.Linear(POSITION_FEATURES, UNITS[0])
+            self.of_token = nn.Linear(self.features[0], UNITS[0])
+            self.of_position = nn.Linear(self.features[1], UNITS[0])
             self.shift = nn.Sequential(nn.ReLU(), nn.Linear(*UNITS), nn.ReLU(), nn.Linear(UNITS[1], 1))
         if constants is not None:
             weights = json.loads(constants.read_bytes())

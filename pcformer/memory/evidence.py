@@ -157,26 +157,26 @@ def gather_evidence(entries: Entries, totals: Tensor, count: int, queries: Queri
 
     top = own[:, : likeliest.shape[1]]
     of_token = [
-        _scaled(own.exp(), 1e-10)[:, None],
-        _scaled(came, 3e-3),
-        _scaled(expected, 3e-4),
+        scaled(own.exp(), 1e-10)[:, None],
+        scaled(came, 3e-3),
+        scaled(expected, 3e-4),
         surprise / (came + 1e-2) / 5,
     ]
     of_position = [
         neighbours.nearest,
         top[:, 0],
         torch.special.entr(top.exp()).sum(1),
-        _scaled(positions.clamp(max=HORIZONS[-1]), 8),
+        scaled(positions.clamp(max=HORIZONS[-1]), 8),
     ]
     return Evidence(
         tokens,
         own.where(real, -math.inf),
         torch.cat(of_token, 1).mT,
-        torch.cat([_scaled(neighbours.weights.sum(-1), 1e-8), torch.stack(of_position, 1)], 1),
+        torch.cat([scaled(neighbours.weights.sum(-1), 1e-8), torch.stack(of_position, 1)], 1),
         neighbours,
     )
 
 
-def _scaled(x: Tensor, floor: float) -> Tensor:
+def scaled(x: Tensor, floor: float) -> Tensor:
     """A logarithm that is 0 at 0, and of a size that suits a network."""
     return torch.log1p(x / floor) / 5

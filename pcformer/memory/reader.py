@@ -47,7 +47,10 @@ class ModelMemory:
         """Loads `file` if it exists. `size` bounds the tokens held. With `per_document`, each text starts afresh."""
         weight = vocabulary.output_weight
         self.network = ErrorMemory(2 * decoder.config.width, len(weight), size).to(weight.device)
-        self.store, self.model = self.network.start(), fingerprint(decoder, vocabulary)
+        self._open(fingerprint(decoder, vocabulary), file, per_document)
+
+    def _open(self, model: str, file: Path | None, per_document: bool = False) -> None:
+        self.store, self.model = self.network.start(), model
         self.file, self.per_document = file, per_document
         if file is not None:
             folder = next(parent for parent in file.absolute().parents if parent.exists())

@@ -90,9 +90,18 @@ class Store(MemoryState):
         ages = entries.positions[-1] - entries.positions
         return entries.surprisal * torch.exp(-ages / (_FADING_CAPACITIES * self.capacity))
 
+    def tensors(self) -> dict[str, Tensor]:
+        """What its file holds."""
+        return vars(self.entries) | self.moments._asdict() | {"totals": self.totals}
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        entries = Entries(*(tensors[one.name] for one in fields(Entries)))
+        moments = Moments(*(tensors[name] for name in Moments._fields))
+        self.entries, self.totals, self.moments, self.trust = entries, tensors["totals"], moments, Trust()
+
     def save(self, path: Path, model: str) -> None:
         """`model` is the `fingerprint` of the model whose errors these are."""
-        tensors = vars(self.entries) | self.moments._asdict() | {"totals": self.totals}
+        tensors = self.tensors()
         metadata = {"format": FORMAT, "version": VERSION, "model": model, "count": str(self.count)}
         try:
             with replacing(path) as file:
@@ -106,17 +115,15 @@ class Store(MemoryState):
                 metadata = file.metadata() or {}
                 _check_origin(metadata, path, model)
                 tensors = {name: file.get_tensor(name).to(self.device, copy=True) for name in file.keys()}  # noqa: SIM118
-            entries = Entries(*(tensors[one.name] for one in fields(Entries)))
-            moments, totals = Moments(*(tensors[name] for name in Moments._fields)), tensors["totals"]
-            count = int(metadata["count"])
+            self.restore(tensors)
+            self.count = int(metadata["count"])
         except (SafetensorError, OSError, KeyError) as error:
             detail = in_one_line(error)
             raise UserError(f"{path} is damaged or no memory file ({detail:.100}); name another file.") from None
         require(
-            len(entries) < self.capacity,
-            f"{path} holds {len(entries):,} tokens, and memory_size {self.capacity:,} would lose some; raise it.",
+            len(self.entries) < self.capacity,
+            f"{path} holds {len(self.entries):,} tokens, and memory_size {self.capacity:,} would lose some; raise it.",
         )
-        self.entries, self.totals, self.moments, self.count, self.trust = entries, totals, moments, count, Trust()
 
 
 def _check_origin(metadata: dict[str, str], path: Path, model: str) -> None:

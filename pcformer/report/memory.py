@@ -1,14 +1,14 @@
 """What a memory of errors changed: token by token in one text, and by position over many."""
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pcformer.report.figures import Series, lines
+from pcformer.report.figures import Chart, Series, lines
 from pcformer.report.page import MOST_SPANS, Page, Span
 from pcformer.report.surprise import write_page_or_image
 from pcformer.report.table import Cell, Table
@@ -85,18 +85,33 @@ class Corrections:
 
 
 def write_gain(metrics: Mapping[str, Any], title: str, out: Path) -> None:
-    spans, page = metrics["gain_by_position"], Page("A memory of errors", title)
-    series = Series("", [span["to"] for span in spans], [span["gain"] for span in spans], markers=True)
-    chart = lines(
-        [series],
+    translates, page = "gain_by_corrections" in metrics, Page("A memory of errors", title)
+    chart = _by_corrections(metrics["gain_by_corrections"]) if translates else _by_position(metrics["gain_by_position"])
+    score = "bleu" if translates else "loss"
+    page.headline({name: metrics[name] for name in (score, f"{score}_without_memory", "gain")})
+    page.figures([chart])
+    for table in Table.of_metrics(metrics, "All documents"):
+        page.table(table)
+    write_page_or_image(page, chart, out)
+
+
+def _by_position(spans: Sequence[Mapping[str, Any]]) -> Chart:
+    return lines(
+        [Series("", [span["to"] for span in spans], [span["gain"] for span in spans], markers=True)],
         title="The gain by position: each point covers the tokens since the one before",
         x_label="tokens into the document",
         y_label=GAIN,
         log_x=True,
         references={"no memory": 0},
     )
-    page.headline({name: metrics[name] for name in ("loss", "loss_without_memory", "gain")})
-    page.figures([chart])
-    for table in Table.of_metrics(metrics, "All documents"):
-        page.table(table)
-    write_page_or_image(page, chart, out)
+
+
+def _by_corrections(spans: Sequence[Mapping[str, Any]]) -> Chart:
+    ends, gains, low, high = ([span[name] for span in spans] for name in ("to", "gain", "gain_low", "gain_high"))
+    return lines(
+        [Series("", ends, gains, band=(low, high), markers=True)],
+        title="The gain, with its 95% interval: each point covers the lines since the one before",
+        x_label="corrections so far",
+        y_label="gain in BLEU",
+        references={"no memory": 0},
+    )

@@ -18,6 +18,7 @@ from pcformer.console import printable
 Cell = str | int | float | None
 
 _LONGEST_RULE = 30  # Over a column of sentences, a full one would wrap.
+_CURVES = {"gain_by_position": "By position in a document", "gain_by_corrections": "By the number of corrections"}
 _MOST_CLASSES = 12  # A larger confusion matrix would not fit a terminal.
 _FORMULA = re.compile(r"\s*[=+\-@]|\t")
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])")
@@ -73,11 +74,13 @@ class Table:
 
     @classmethod
     def of_metrics(cls, metrics: Mapping[str, Any], title: str = "") -> list[Self]:
-        """As `of_figures`, with a table of its own for a confusion matrix, and for a memory's gain by position."""
+        """As `of_figures`, with a table of its own for a confusion matrix, and for a memory's curve of gains."""
         numbers = dict(metrics)
-        confusion, spans = numbers.pop("confusion_matrix", None), numbers.pop("gain_by_position", None)
-        tables = [cls.of_figures(numbers, title), *([cls.of_confusion(**confusion)] if confusion else [])]
-        return [*tables, cls.of_records(spans, title="By position in a document")] if spans else tables
+        confusion = numbers.pop("confusion_matrix", None)
+        curves = [
+            cls.of_records(spans, title=name) for key, name in _CURVES.items() if (spans := numbers.pop(key, None))
+        ]
+        return [cls.of_figures(numbers, title), *([cls.of_confusion(**confusion)] if confusion else []), *curves]
 
     @classmethod
     def of_confusion(cls, labels: Sequence[str], counts: Sequence[Sequence[int]]) -> Self:

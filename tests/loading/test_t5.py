@@ -1,11 +1,16 @@
 """T5 against `transformers`: tiny random checkpoints, and t5-small where real data is at hand."""
 
+import json
+
 import pytest
 import torch
 import transformers
 
 import pcformer
-from tests.loading.checkpoints import save_t5_checkpoint
+from pcformer.cli.main import main
+from pcformer.data.tokenizer import with_unknown_copied
+from pcformer.errors import UserError
+from tests.loading.checkpoints import config_from, save_t5_checkpoint, started
 
 SOURCES = ["the fox sees a small red dog and the dog sees the fox", "a cat", "the old dog runs"]
 TARGETS = ["a dog", "the small cat sees the old red fox and runs to a dog", "the cat runs"]
@@ -56,6 +61,61 @@ def test_beam_search_gives_the_outputs_of_transformers(checkpoint, beam):
     assert [" ".join(line.replace("\u2047", "").split()) for line in ours] == their_translations(
         *opened(checkpoint), SOURCES, beam, 14
     )
+
+
+def translating(folder, overrides=None):
+    pairs = folder / "pairs.tsv"
+    pairs.write_text("en\tde\n" + "".join(f"{a}\t{b}\n" for a, b in zip(SOURCES, SOURCES[::-1], strict=True)))
+    paths = {"data.train": str(pairs), "data.valid": str(pairs), "data.max_length_ratio": 9}
+    return paths | {"task": "translation", "model.context": 64, "train.batch_tokens": 128} | (overrides or {})
+
+
+@pytest.mark.parametrize("kind", ["predictive", "plain", "strong"])
+def test_a_run_starts_exactly_at_the_published_model(checkpoint, tmp_path, kind):
+    task = started(checkpoint, tmp_path, translating(tmp_path, {"model.kind": kind})).task
+    assert_same_logits(task, *opened(checkpoint))
+
+
+def test_a_query_that_would_change_the_model_is_refused(checkpoint, tmp_path):
+    with pytest.raises(UserError, match=r"model\.predictive\.query"):
+        started(checkpoint, tmp_path, translating(tmp_path, {"model.predictive.query": "sum"}))
+
+
+@pytest.mark.parametrize("kind", ["predictive", "plain"])
+def test_a_trained_run_leaves_for_transformers(checkpoint, tmp_path, kind):
+    # A widened twin's decoder would have another FFN than its encoder, which a T5 cannot.
+    settings = {"model.kind": kind, "model.ffn_width": 40, "train.steps": 2, "train.lr": 0.01}
+    pcformer.fit(config_from(checkpoint, tmp_path, translating(tmp_path, settings)))
+    main(["export", str(tmp_path / "run"), "--out", str(tmp_path / "out"), "--format", "transformers"])
+    theirs, tokenizer = opened(tmp_path / "out", trust_remote_code=kind != "plain")
+    assert (theirs.config.model_type == "t5") == (kind == "plain")
+    assert_same_logits(pcformer.load(tmp_path / "run"), theirs, tokenizer)
+    assert_same_logits(pcformer.load(tmp_path / "out"), theirs, tokenizer)
+    assert "translate English to German:" in (tmp_path / "out/README.md").read_text()
+
+
+def test_surprise_follows_a_translation(checkpoint, capsys):
+    main(["surprise", str(checkpoint), "--text", f"{SOURCES[0]}\t{TARGETS[0]}", "--json"])
+    shown, (theirs, tokenizer) = json.loads(capsys.readouterr().out), opened(checkpoint)
+    loss = theirs(**their_inputs(tokenizer, SOURCES[:1]), labels=tokenizer(TARGETS[:1], return_tensors="pt").input_ids)
+    assert "".join(shown["pieces"]) == f"{TARGETS[0]}\n"
+    assert torch.tensor(shown["surprisal"]).mean() == pytest.approx(loss.loss.item(), abs=1e-4)
+
+
+def test_unknown_characters_are_named_and_special_tokens_stay_text(checkpoint, capsys):
+    task = pcformer.load(checkpoint)
+    task.translate(["the fox sees Zoë"], max_tokens=2)
+    assert "vocabulary lacks ë" in capsys.readouterr().err
+    assert not {task.codec.boundary_id, task.codec.start_id} & {*task.codec.encode("a </s> fox<pad>")}
+    assert with_unknown_copied("Dvo\u2047ák (\u2047)", "Dvořák (世界)", "ř世界") == "Dvořák (世界)"
+    assert with_unknown_copied("Dvo\u2047ák", "Dvořák (世界)", "ř世界") == "Dvo\u2047ák"
+
+
+def test_languages_that_it_has_not_learned_are_named(checkpoint, capsys):
+    pcformer.load(checkpoint, overrides={"data.source": "de-AT", "data.target": "en"})
+    assert "T5 learned to translate English into" in capsys.readouterr().err
+    with pytest.raises(UserError, match="needs the name of the language pl"):
+        pcformer.load(checkpoint, overrides={"data.target": "pl"})
 
 
 def test_t5_small(real_data):

@@ -2,6 +2,7 @@ import io
 import json
 import random
 import sys
+from functools import cache
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -58,11 +59,16 @@ def evaluate(capsys, *arguments):
     return json.loads(capsys.readouterr().out)
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
+@cache
+def trained_run(tmp_path_factory):
     length = {"train.steps": 150, "train.eval_every": 50, "train.checkpoint_every": 150, "train.warmup": 10}
     recipe = {"model.width": 32, "train.lr": 0.02, "train.select": "bleu", "objective.label_smoothing": 0.05}
     return fit(tmp_path_factory.mktemp("trained"), length | recipe)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    return trained_run(tmp_path_factory)
 
 
 @pytest.fixture(scope="module")

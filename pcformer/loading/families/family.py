@@ -110,8 +110,8 @@ class Family(ABC):
         """Further dotted settings that hold unless the user sets them."""
         return {}
 
-    def warn_of_use(self, config: Config) -> None:  # noqa: B027
-        """Say so if these settings ask the published model for something that it has not learned."""
+    def check_use(self, config: Config) -> None:  # noqa: B027
+        """Refuse or warn of settings that do not suit the published model."""
 
     def read_weights(self, model: Any) -> Weights:
         """From their model to our state dict."""

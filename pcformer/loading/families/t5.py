@@ -10,6 +10,7 @@ from pcformer.config import Config, ModelConfig
 from pcformer.console import warn
 from pcformer.data.tokenizer import JsonTokenizer, Tokenizer
 from pcformer.data.translation import source_prefix
+from pcformer.errors import require
 from pcformer.loading.families.family import Family, Link, Settings, Weights
 
 PREFIX = "translate {source} to {target}:"
@@ -57,12 +58,15 @@ class T5(Family):
         return getattr(config, "n_positions", 512)
 
     def defaults(self, config: Any) -> Settings:
-        # A prediction in the query would change cross-attention from the first step.
         return {"data.prefix": PREFIX, "model.predictive.query": "state"}
 
-    def warn_of_use(self, config: Config) -> None:
+    def check_use(self, config: Config) -> None:
+        require(
+            config.model.kind != "predictive" or config.model.predictive.query == "state",
+            "A prediction in the query would spoil T5's cross-attention; set model.predictive.query to state.",
+        )
         trained = [PREFIX.format(source="English", target=target) for target in TRAINED_TARGETS]
-        if config.data.prefix == PREFIX and source_prefix(config.data) not in trained:
+        if config.task == self.task and config.data.prefix == PREFIX and source_prefix(config.data) not in trained:
             warn(f"T5 learned to translate English into {', '.join(TRAINED_TARGETS)}; Flan-T5 knows a little more.")
 
     def links(self, config: Any) -> list[Link]:

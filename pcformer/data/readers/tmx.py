@@ -1,0 +1,72 @@
+"""TMX, the XML format in which translators' tools exchange translation memories."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from xml.etree import ElementTree
+
+from pcformer.config import DataConfig
+from pcformer.console import say
+from pcformer.data.readers.files import listed, open_file, reading
+from pcformer.data.readers.parallel import Pair, language_code
+from pcformer.errors import UserError, require
+
+_XML_LANGUAGE = "{http://www.w3.org/XML/1998/namespace}lang"
+_FORMATTING = {"bpt", "ept", "it", "ph", "ut"}
+"""These hold the codes of the original document, such as <b>, and no text."""
+
+
+def read_tmx(path: Path, config: DataConfig) -> list[Pair]:
+    """The units that have both languages. If each has a date, the one changed last comes last."""
+    dated, languages, units, formatted = [], set[str](), 0, 0
+    for unit in _units(path):
+        variants = {one.get(_XML_LANGUAGE, one.get("lang", "")).lower(): one for one in unit.iterfind("{*}tuv")}
+        source, target = (_variant(variants, language, path) for language in (config.source, config.target))
+        units, languages = units + 1, languages | {*variants}
+        if source is not None and target is not None:
+            dates = (one.get(name, "") for one in (unit, target) for name in ("creationdate", "changedate"))
+            dated.append((max(dates), (_segment(source), _segment(target))))
+            formatted += any(_name(part) in _FORMATTING for side in (source, target) for part in side.iter())
+    both = f"both {config.source} and {config.target}"
+    found = f"Its languages are {listed(sorted(languages))}; set --data.source and --data.target."
+    require(dated, f"{path} has no unit with {both}. {found if units else 'Is it a TMX file?'}")
+    if len(dated) < units:
+        say(f"Left out {units - len(dated):,} of the {units:,} units of {path}, which do not have {both}.")
+    if formatted:
+        say(f"Left out the formatting codes in {formatted:,} units of {path}.")
+    if all(date for date, _ in dated):
+        dated.sort(key=lambda unit: unit[0])
+    return [pair for _, pair in dated]
+
+
+def _units(path: Path) -> Iterator[ElementTree.Element]:
+    try:
+        with reading(path), open_file(path) as file:
+            for _, element in ElementTree.iterparse(file):
+                if _name(element) == "tu":
+                    yield element
+                    element.clear()
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise UserError(f"{path} is not well-formed XML ({error}); export it again as TMX in UTF-8.") from None
+
+
+def _variant(variants: dict[str, ElementTree.Element], language: str, path: Path) -> ElementTree.Element | None:
+    """de stands for de-DE as well, but de-CH does not."""
+    wanted = language.lower().replace("_", "-")
+    names = [name for name in variants if name.replace("_", "-") == wanted]
+    names = names or [name for name in variants if language_code(name) == wanted]
+    require(len(names) < 2, f"{path} has {listed(names)} in one unit; name one in --data.source or --data.target.")
+    return variants[names[0]] if names else None
+
+
+def _segment(variant: ElementTree.Element) -> str:
+    return "".join(map(_text, variant.iterfind("{*}seg")))
+
+
+def _text(element: ElementTree.Element) -> str:
+    if _name(element) in _FORMATTING:
+        return ""
+    return (element.text or "") + "".join(_text(child) + (child.tail or "") for child in element)
+
+
+def _name(element: ElementTree.Element) -> str:
+    return element.tag.rpartition("}")[2]

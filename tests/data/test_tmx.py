@@ -1,0 +1,48 @@
+import gzip
+
+import pytest
+
+from pcformer.config import DataConfig
+from pcformer.errors import UserError
+from pcformer.tasks.corrections import read_corrections
+
+TMX = """<?xml version="1.0" encoding="{encoding}"?>
+<!DOCTYPE tmx SYSTEM "tmx14.dtd">
+<tmx version="1.4"><header srclang="EN-US"/><body>
+<tu creationdate="20200101T000000Z" changedate="20240101T000000Z"><note>no text</note>
+  <tuv xml:lang="de-DE"><seg>Größe &amp; <hi>Farbe</hi></seg></tuv>
+  <tuv xml:lang="EN-US"><seg>Size &amp; <bpt i="1">&lt;b&gt;</bpt>colour<ept i="1">&lt;/b&gt;</ept></seg></tuv></tu>
+<tu creationdate="20220101T000000Z"><tuv lang="en"><seg>Tea</seg></tuv><tuv lang="DE"><seg>Tee</seg></tuv></tu>
+<tu><tuv xml:lang="en"><seg>Milk</seg></tuv><tuv xml:lang="fr"><seg>Lait</seg></tuv></tu>
+</body></tmx>"""
+
+
+def read(path, **languages):
+    return read_corrections(DataConfig(test=str(path), **languages))
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"), [("a.tmx", "utf-8"), ("A.TMX", "utf-16"), ("a.tmx", "iso-8859-1"), ("a.tmx.gz", "utf-8")]
+)
+def test_units_are_read_by_date_and_without_formatting(tmp_path, capsys, name, encoding):
+    content = TMX.format(encoding=encoding).replace("\n", "\r\n").encode(encoding)
+    (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith("gz") else content)
+    assert read(tmp_path / name) == [("Tea", "Tee"), ("Size & colour", "Größe & Farbe")]
+    said = " ".join(capsys.readouterr().err.split())
+    assert "1 of the 3 units" in said
+    assert "formatting codes in 1 units" in said
+
+
+@pytest.mark.parametrize(
+    ("text", "target", "message"),
+    [
+        (TMX, "de-CH", "Its languages are de, de-de"),
+        (TMX[:-30], "de", "not well-formed"),
+        (TMX.replace('"EN-US"><seg>', '"de-AT"><seg>'), "de", "de-de, de-at in one unit"),
+        ("<html/>", "de", "Is it a TMX file"),
+    ],
+)
+def test_faults_are_named(tmp_path, text, target, message):
+    (tmp_path / "a.tmx").write_text(text.format(encoding="utf-8"), encoding="utf-8")
+    with pytest.raises(UserError, match=message):
+        read(tmp_path / "a.tmx", target=target)
