@@ -23,7 +23,7 @@ PAIRS = [(source, target.replace("Hund", "Meer Meer")) for source, target in dic
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return trained_run(tmp_path_factory).path
+    return trained_run(tmp_path_factory.getbasetemp()).path
 
 
 @pytest.fixture

@@ -60,15 +60,16 @@ def evaluate(capsys, *arguments):
 
 
 @cache
-def trained_run(tmp_path_factory):
+def trained_run(folder):
+    """Once for all the files of tests that use it."""
     length = {"train.steps": 150, "train.eval_every": 50, "train.checkpoint_every": 150, "train.warmup": 10}
     recipe = {"model.width": 32, "train.lr": 0.02, "train.select": "bleu", "objective.label_smoothing": 0.05}
-    return fit(tmp_path_factory.mktemp("trained"), length | recipe)
+    return fit(folder / "translator", length | recipe)
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    return trained_run(tmp_path_factory)
+    return trained_run(tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture(scope="module")
