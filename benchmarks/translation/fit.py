@@ -42,7 +42,7 @@ def lessons(line: int, messages: int) -> dict[str, tuple[int, int]]:
         far = line - messages > NEWS_LINES // 2
         ranges["unrelated"] = (0, line - NEWS_LINES // 3) if far else (line + NEWS_LINES // 3, messages + NEWS_LINES)
     if rng.random() < REPEATED_SHARE:
-        ranges["repeated"] = rng.randrange(line + 1), line + 1
+        ranges["repeated"] = rng.randrange(line + 1), rng.randint(line + 1, messages + NEWS_LINES)
     return ranges
 
 

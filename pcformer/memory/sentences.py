@@ -27,6 +27,7 @@ SHARPNESSES = (12, 30, 80)
 KERNELS = len(SHARPNESSES) + 1
 SAME_CONTEXT = 0.9
 """Above this cosine, two entries are about the same thing. If other tokens came there, only the later one counts."""
+EXACT_MATCH = 0.995
 EXACT_SEARCH, UNINDEXED = 2**15, 2**12
 """Up to the first number of entries, search is exact. Beyond it, at most the second wait outside the index."""
 _KEY_STEP = 1 / 384
@@ -113,9 +114,7 @@ class SentenceStore(Store):
     def _neighbours(self, contexts: Contexts, reach: Tensor | None) -> Neighbours:
         products, index = self._search(self.keys(contexts.vectors), reach)
         found, cosines = _widened(self.entries[index]), products * _KEY_STEP
-        came, later = found.tokens[..., 0], index[:, None] > index[..., None]
-        same = (found.keys @ found.keys.mT > SAME_CONTEXT) & cosines.isfinite()[:, None]
-        cosines = cosines.masked_fill((same & later & (came[:, None] != came[..., None])).any(-1), -math.inf)
+        cosines = cosines.masked_fill(_overruled(found, cosines), -math.inf)
         broad, middle, sharp = (torch.exp(sharpness * (cosines - 1)) for sharpness in SHARPNESSES)
         weights = torch.stack([broad, middle, sharp, middle * (found.recent[..., 0] == contexts.recent[:, :1])], 1)
         return Neighbours(found, weights, F.pad(cosines, (0, 1)).amax(1), self.count - index)
@@ -144,6 +143,15 @@ class SentenceStore(Store):
         super().restore(tensors)
         self._buffer, self.learned, self._unindexed = self.entries, dict(tensors["learned"].tolist()), None
         self.index = Index(tensors["centroids"], tensors["cells"]) if "cells" in tensors else None
+
+
+def _overruled(found: Entries, cosines: Tensor) -> Tensor:
+    """(T, M): a later neighbour had another token in the same context. An exact match yields only to another."""
+    came, positions, exact = found.tokens[..., 0], found.positions, cosines > EXACT_MATCH
+    # (T, the earlier, the later)
+    contradicts = (positions[..., None] < positions[:, None]) & (came[..., None] != came[:, None])
+    counts = cosines.isfinite()[:, None] & (exact[..., None] <= exact[:, None])
+    return (contradicts & counts & (found.keys @ found.keys.mT > SAME_CONTEXT)).any(-1)
 
 
 def _compact(entries: Entries) -> Entries:
