@@ -131,7 +131,7 @@ def _check_origin(metadata: dict[str, str], path: Path, model: str) -> None:
     require(metadata["version"] == VERSION, f"{path} is a memory of a later version of pcformer; upgrade to read it.")
     require(
         metadata["model"] == model,
-        f"{path} is the memory of another model, or of this one before further training; name a new file.",
+        f"{path} is the memory of another model or language pair, or from before further training; name a new file.",
     )
 
 

@@ -19,7 +19,7 @@ from pcformer.data.readers.files import named_format
 from pcformer.data.readers.parallel import Pair, mention_tables, read_pairs, split_parts
 from pcformer.data.readers.tmx import read_tmx
 from pcformer.data.tokenizer import Tokenizer, encode_sentences, split_sentences, target_spacing
-from pcformer.data.translation import pair_batch
+from pcformer.data.translation import pair_batch, source_prefix
 from pcformer.decoding.beam import Correction
 from pcformer.errors import require
 from pcformer.memory import Contexts, ModelMemory, recent_tokens
@@ -57,11 +57,11 @@ class TranslationMemory(ModelMemory):
         self.device = model.vocabulary.output_weight.device
         self.skipped, self.unknown = Counter[str](), set[str]()
         self.network = SentenceMemory(config.model.width, codec.vocab_size, size).to(self.device)
-        self._open(fingerprint(model), file)
+        self._open(f"{fingerprint(model)} {source_prefix(config.data)}", file)
         if not len(self):
             self.store.calibrate(self._probe())
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def learn(self, pairs: Sequence[Pair], whole_lines: bool = False, skip_known: bool = True) -> list[int]:
         """Read each pair once, with teacher forcing. Returns how many entries the memory held before each."""
         known = ChainMap({}, self.store.learned)  # The store hears of them only once they are in it.
