@@ -67,11 +67,11 @@ def cost():
     """Processor time, as the median of interleaved rounds."""
     task = open_model(MODELS[0])
     memories = {"none": False, "new": True, "full": filled(task)}
-    text = task.codec.decode(task.codec.encode(articles("valid")[12])[:2048])
+    text = task.codec.decode(task.codec.encode(articles("valid")[12])[:1536])
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "article.txt").write_text(text, "utf-8")
         uses = {
-            "scoring 2,048 tokens": partial(task.evaluate, scratch, stride=STRIDE),
+            "scoring 1,536 tokens": partial(task.evaluate, scratch, stride=STRIDE),
             "generating 100 tokens": partial(task.generate, text[:400], 100, temperature=0),
         }
         for use, run in uses.items():

@@ -89,7 +89,8 @@ def main():
             check(model)
         else:
             texts = [text for text in TEXTS if not text.startswith("fit-") and cached(model, text)]
-            Table.of_records([summary(model, text) for text in texts], title=f"{model}: gains in nats").show()
+            if texts:
+                Table.of_records([summary(model, text) for text in texts], title=f"{model}: gains in nats").show()
 
 
 if __name__ == "__main__":

@@ -100,15 +100,20 @@ def test_surprise_names_the_earlier_places(folder, tmp_path, capsys):
     assert "<b>" not in (tmp_path / "page.html").read_text("utf-8")
 
 
-def test_generating_remembers_the_prompt_and_not_its_own_samples(task):
+def test_generating_remembers_the_prompt_and_not_its_own_samples(task, monkeypatch):
     memory, prompt = task.open_memory(), TEXT.strip()
     task.generate(prompt, 40, temperature=0, memory=memory)
     assert len(memory) == len(task.codec.prompt_ids(prompt)) - 1
-    pieces = {piece for piece in task.codec.pieces(task.codec.encode(TEXT)) if piece}
-    known = [
-        sum(task.generate("my", 1, seed=seed, memory=one) in pieces for seed in range(10)) for one in (False, memory)
-    ]
-    assert known[0] < 5 < known[1]
+    seen, masses = list(set(task.codec.encode(TEXT))), []
+
+    def choose(self, logits, generator):
+        masses.append(logits.softmax(-1)[0, seen].sum().item())
+        return logits.argmax(-1)
+
+    monkeypatch.setattr(Sampling, "choose", choose)
+    for one in (False, memory):
+        task.generate("the fox sees my", 1, memory=one)
+    assert masses[1] > 2 * masses[0]
 
 
 def test_the_memory_may_lower_an_echo_but_not_raise_it():
