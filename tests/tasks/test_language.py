@@ -123,8 +123,9 @@ def test_a_path_is_never_read_as_yaml(task, path, monkeypatch, name):
     ],
 )
 def test_drift_control_that_cannot_act_gets_a_warning(task, tmp_path, capsys, settings, reason):
-    LanguageTask(tiny_config(tmp_path, {"model": settings}), task.codec)
-    warning = capsys.readouterr().err
+    config = tiny_config(tmp_path, {"model": settings})
+    LanguageTask(config, task.codec).warn_of_unused(config)
+    warning = "".join(line for line in capsys.readouterr().err.splitlines() if "model.drift" in line)
     assert reason in warning if reason else not warning
 
 

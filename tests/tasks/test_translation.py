@@ -255,7 +255,7 @@ def test_twins_share_the_encoder_the_batches_and_the_size(tmp_path):
         losses = randomise(model).train()(batches[0])
         (losses.task + losses.energy.sums.sum()).backward()
         assert all(parameter.grad.any() for parameter in model.parameters())
-    assert [len(model(batches[0]).energy.sums) for model in models] == [1, 0, 0, 0]
+    assert [len(model(batches[0]).energy.sums) for model in models] == [1, 0, 0, 0, 0]
 
 
 class StopAfterFourSteps(Callback):

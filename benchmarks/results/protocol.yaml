@@ -1,0 +1,23 @@
+# The fair protocol: text read once, at over 20 tokens for each parameter outside the embedding.
+# The layer is `tuned`, on the strong twin. The rate is where the search for each variant's best one starts.
+data:
+  vocab_size: 1024
+model:
+  width: 48
+  heads: 2
+  layers: 2
+  activation: swiglu
+  norm: rms
+  predictive: {backbone: strong, observation: embedding, error_width: 24, memory: recall}
+objective:
+  beta: 1.0
+train:
+  steps: 800
+  batch_tokens: 2048
+  lr: 0.024
+  eval_tokens: 16384
+  select: last
+  checkpoint_every: 400
+log:
+  every: 50
+  report: false
