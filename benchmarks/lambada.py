@@ -1,6 +1,6 @@
 """LAMBADA in lm-evaluation-harness, through pcformer and through the harness's own `hf` model.
 
-    python -m benchmarks.lambada $PCFORMER_DATA/lambada/lambada_test.jsonl --limit 500
+    python -m benchmarks.lambada $PCFORMER_DATA/lambada/lambada_test.jsonl --limit 300
 
 It fails if the scores differ, or if pcformer is slower. Both run in float32 on one thread, with about as many tokens
 in a batch. The time is the processor's, inside `loglikelihood`.

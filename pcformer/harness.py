@@ -109,7 +109,7 @@ class HarnessLM(LM):
         if self.memory is not None:
             for row, reader in enumerate(self._readers(prompts)):
                 reader.move_to(prompts[row][-room:])
-                yield row, *self._written(_steps(reader, _sampling(options)), 1, max_tokens, until)
+                yield row, self._written(_steps(reader, _sampling(options)), 1, max_tokens, until)[0]
             return
         lengths = (min(len(prompt), room) for prompt in prompts)
         with progress("Generating", len(prompts)) as advance:
