@@ -10,7 +10,8 @@ import pcformer
 from pcformer.cli.main import main
 from pcformer.data.tokenizer import with_unknown_copied
 from pcformer.errors import UserError
-from tests.loading.checkpoints import config_from, save_t5_checkpoint, started
+from pcformer.runs.folder import RunFolder
+from tests.loading.checkpoints import config_from, save_t5_checkpoint, settings_from, started
 
 SOURCES = ["the fox sees a small red dog and the dog sees the fox", "a cat", "the old dog runs"]
 TARGETS = ["a dog", "the small cat sees the old red fox and runs to a dog", "the cat runs"]
@@ -92,6 +93,21 @@ def test_a_trained_run_leaves_for_transformers(checkpoint, tmp_path, kind):
     assert_same_logits(pcformer.load(tmp_path / "run"), theirs, tokenizer)
     assert_same_logits(pcformer.load(tmp_path / "out"), theirs, tokenizer)
     assert "translate English to German:" in (tmp_path / "out/README.md").read_text()
+
+
+@pytest.mark.parametrize("checkpoint", ["t5"], indirect=True)
+def test_compare_and_attack_take_it(checkpoint, tmp_path, capsys):
+    settings = settings_from(checkpoint, tmp_path, translating(tmp_path, {"train.steps": 2}))
+    (tmp_path / "t5.yaml").write_text(json.dumps(settings))
+    plan = ["--variants", "predictive,plain", "--seeds", "1", "--rates", "0.001", "--extend", "0"]
+    main(["compare", "--config", str(tmp_path / "t5.yaml"), *plan])
+    runs = [RunFolder(path) for path in (tmp_path / "run/runs").iterdir()]
+    [run] = [run for run in runs if run.read_config().model.kind == "predictive"]
+    assert any(row.get("valid/free_energy", 0) > 0 for row in run.metrics.read())
+    capsys.readouterr()
+    main(["attack", str(run.path), "--attacks", "typos", "--out", str(tmp_path / "attack"), "--json"])
+    [attacked] = json.loads(capsys.readouterr().out)["runs"]
+    assert attacked["clean_chrf"] == pytest.approx(pcformer.load(run.path).evaluate()["chrf"])
 
 
 def test_surprise_follows_a_translation(checkpoint, capsys):
