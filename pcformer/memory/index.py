@@ -34,10 +34,10 @@ class Index:
     def of(cls, keys: Tensor) -> Self:
         """Clusters in two levels, so that each key meets only the root of the number of centroids."""
         branches = _nearest(keys, _centroids(keys, math.isqrt(len(keys) // CELL_SIZE) + 1))
-        cells, centroids = torch.empty_like(branches), []
+        cells, centroids = torch.empty_like(branches), list[Tensor]()
         for members in filter(len, branches.argsort().split(branches.bincount().tolist())):
             own = _centroids(keys[members], math.ceil(len(members) / CELL_SIZE))
-            cells[members] = sum(map(len, centroids)) + _nearest(keys[members], own)
+            cells[members] = sum(len(earlier) for earlier in centroids) + _nearest(keys[members], own)
             centroids.append(own)
         return cls(torch.cat(centroids), cells)
 
