@@ -46,17 +46,18 @@ def tables(results: Results) -> list[Table]:
 
 def notes(results: Results) -> list[str]:
     """The signatures, each model against its baseline in the worst case, and the count of checks."""
-    signatures = dict.fromkeys(
-        one for run in results.runs for name, one in run.signatures.items() if name != WORST_CASE
-    )
     counts = Counter(check.passed for run in results.runs for check in run.checks)
     unrun = f"; {counts[None]} had nothing to test and were not run" * bool(counts[None])
     return [
-        *signatures,
+        *_signatures(results),
         "",
         *_verdicts(results),
         f"{counts[True]} of {counts[True] + counts[False]} checks passed{unrun}.",
     ]
+
+
+def _signatures(results: Results) -> list[str]:
+    return list(dict.fromkeys(signature for run in results.runs for signature in run.signatures.values()))
 
 
 def _attack_rows(results: Results) -> list[Row]:
@@ -182,9 +183,9 @@ def _page(results: Results) -> Page:
     names = ", ".join(name if len(runs) == 1 else f"{name} ({len(runs)} seeds)" for name, runs in models.items())
     page = Page("Adversarial robustness", f"{names}: {summary['task']}, {summary['examples']:,} examples")
 
-    def add(table: Table, folded: bool) -> None:
-        if table.rows:
-            page.table(table, folded=folded)
+    def add(table: Table, folded: bool, by_model: bool = False) -> None:
+        for part in _for_each_model(table) if by_model and len(models) > 1 else [table] * bool(table.rows):
+            page.table(part, folded=folded)
 
     for warning in summary["warnings"]:
         page.warning(warning)
@@ -195,27 +196,29 @@ def _page(results: Results) -> Page:
     page.heading("Damage by budget")
     page.paragraph(
         "Lower is more robust. The worst case takes, for each example, the worst of all text attacks. "
-        "pgd stands apart, since no text produces its embeddings. A band spans the seeds."
+        "pgd stands apart, since no text produces its embeddings. In a figure, a band spans the seeds."
     )
     page.figures(_curves(results))
-    add(attacks, folded=len(results.options.shares) > 1)
+    add(attacks, folded=len(results.options.shares) > 1, by_model=True)
     add(compared, folded=True)
     page.heading("Checks and detection")
     page.paragraph("A model that fails a check may only be hiding from the attacks: do not trust its figures.")
     add(_check_table(results), folded=len(results.runs) > 1)
-    add(detection, folded=len(models) > 1)
+    add(detection, folded=len(models) > 1, by_model=True)
     for runs in models.values():
         _add_examples(page, runs[0], results)
     page.heading("Signatures and options")
-    add(
-        Table(
-            ["signature"],
-            [[one] for one in dict.fromkeys(one for run in results.runs for one in run.signatures.values())],
-        ),
-        folded=False,
-    )
+    add(Table(["signature"], [[signature] for signature in _signatures(results)]), folded=False)
     add(Table.of_figures(summary["options"]), folded=True)
     return page
+
+
+def _for_each_model(table: Table) -> list[Table]:
+    """A published model's name is too long for a column of the page."""
+    rows = defaultdict(list)
+    for record in table.records():
+        rows[record.pop("model")].append(record)
+    return [Table.of_records(own, title=f"{table.title}: {model}") for model, own in rows.items()]
 
 
 def _curves(results: Results) -> Iterator[Figure]:
