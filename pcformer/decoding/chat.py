@@ -16,6 +16,9 @@ from pcformer.model.vocabulary import Vocabulary
 
 # The window is encoded anew whenever turns leave it, so enough of them go for that to be rare.
 _SHARE_KEPT = 0.75
+# A reply is in another voice than the turns that the memory has read, and correcting all of it ruins it. So the memory
+# speaks only when this many tokens of the reply echo the user's.
+_CUE = 2
 
 
 class Chat:
@@ -52,7 +55,7 @@ class Chat:
             for written in range(self.max_tokens):
                 if len(ids) + written == self._reader.context + 1:
                     say("The reply has filled the window, so the start of the conversation leaves it.")
-                if (token := self._reader.write(self._choose)) in self.tokenizer.stop_ids:
+                if (token := self._reader.write(self._choose, _CUE)) in self.tokenizer.stop_ids:
                     return
                 reply += (piece := pieces.add(token))
                 yield piece

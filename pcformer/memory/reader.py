@@ -67,6 +67,10 @@ class ModelMemory:
         """The tokens that it has read, but had no room for."""
         return self.store.count - len(self)
 
+    def has_read(self, recent: Tensor) -> bool:
+        """Whether it holds an entry after these tokens, of which the latest comes first."""
+        return bool((self.store.entries.recent[:, : len(recent)] == recent).all(1).any())
+
     def begin_document(self) -> None:
         """Trust that was earned on one text does not pass to the next."""
         if self.per_document:
@@ -159,12 +163,15 @@ class Reader:
         deque(self.read(ids), maxlen=0)
 
     @torch.inference_mode()
-    def write(self, choose: Callable[[Tensor], Tensor]) -> int:
-        """Add the token that `choose` takes from the (1, vocabulary) logits."""
+    def write(self, choose: Callable[[Tensor], Tensor], cue: int = 0) -> int:
+        """Add the token that `choose` takes from the (1, vocabulary) logits.
+
+        The memory takes part only if it has read the last `cue` tokens together before.
+        """
         self._make_room()
         made = self._decode([])
         logits = self.vocabulary.logits(made.hidden)
-        if self.memory is not None:
+        if self.memory is not None and self.memory.has_read(made.recent[0, :cue]):
             contexts = Contexts(made.vectors, made.recent, logits.log_softmax(-1))
             corrected = self.memory.network.correct(contexts, self.memory.store)
             logits = without_echoes(corrected, contexts.log_probabilities, self.window, self._written)

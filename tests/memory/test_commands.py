@@ -153,6 +153,11 @@ def test_old_turns_leave_the_window_and_the_memory_keeps_the_users_words(task, c
     assert task.codec.decode(memory.store.entries.tokens[:, 0]).replace(" ", "") == "".join(turns).replace(" ", "")
 
 
+def test_a_reply_that_echoes_nothing_is_the_models_own(task):
+    alone, remembering = (task.chat(max_tokens=3, memory=memory).ask(TEXT[:90]) for memory in (False, True))
+    assert remembering == alone != ""
+
+
 def test_ctrl_c_stops_a_reply_and_not_the_chat(folder, tmp_path, capsys, monkeypatch):
     choose, calls = Sampling.choose, []
 
