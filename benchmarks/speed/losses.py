@@ -3,14 +3,16 @@
 import multiprocessing
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import uuid4
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import pcformer
 from benchmarks.speed.shapes import DEVICE, OURS, PRECISIONS, PeerLoss, Shape
@@ -55,15 +57,34 @@ def losses_by_precision(shape: Shape, steps: int, scratch: Path) -> Iterator[tup
     """Precision, seed, validation loss and tokens per second of the predictive model, on a thread for each run."""
     settings = OURS["predictive"] | _settings(steps, FIRST_RATE, _validation_sample(scratch))
     pcformer.prepare(shape.config(settings))
-    cases = list(product(["float32", "bf16"], SEEDS))
+    cases = [(precision, seed) for seed in SEEDS for precision in ("bf16", "float32")]
     runs = [
         shape.config(settings | {"train.precision": precision, "seed": seed, "out": scratch / uuid4().hex})
         for precision, seed in cases
     ]
     workers, context = min(len(runs), torch.get_num_threads()), multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(workers, context, torch.set_num_threads, (1,)) as pool:
-        for case, summary in zip(cases, pool.map(pcformer.fit, runs), strict=True):
+        for case, summary in zip(cases, pool.map(_fit_emulating_bf16, runs), strict=True):
             yield *case, summary["valid"]["loss"], summary["tokens"] / summary["train_seconds"]
+
+
+class _EmulatedBf16(TorchDispatchMode):
+    """Multiplies bf16 as hardware does, summing in float32 and rounding once, but at the speed of float32."""
+
+    PRODUCTS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator in (*self.PRODUCTS, torch.ops.aten.mm.out) and args[0].dtype == torch.bfloat16:
+            widened = tree_map_only(torch.Tensor, torch.Tensor.float, args)
+            if operator in self.PRODUCTS:
+                return operator(*widened, **kwargs or {}).bfloat16()
+            return kwargs["out"].copy_(torch.mm(*widened))
+        return operator(*args, **kwargs or {})
+
+
+def _fit_emulating_bf16(config: pcformer.Config) -> dict[str, Any]:
+    with nullcontext() if config.train.precision in PRECISIONS else _EmulatedBf16():
+        return pcformer.fit(config)
 
 
 def _tune(run: Callable[[float], Trial]) -> Generator[Trial, None, Trial]:
