@@ -20,7 +20,7 @@ from pcformer.report.table import Cell, Table
 from pcformer.training.hardware import describe_device
 
 QUICK_PARTS = ["training", "ours", "sharing", "generation", "engines", "beam"]
-# What has been the slower mode or model wherever it was measured, and what no target is about.
+# What --quick leaves out: each side's slower modes on a processor, and the models that no target is about.
 SLOWER = {
     "training": r"llama|(transformers gpt2|litgpt), eager|as gpt2, compiled" + "|float32" * ("bf16" in PRECISIONS),
     "ours": "standard|bare loop|float32",

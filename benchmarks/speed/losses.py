@@ -54,7 +54,7 @@ def steps_to_loss(shape: Shape, peer: str, steps: int, scratch: Path) -> Iterato
 
 
 def losses_by_precision(shape: Shape, steps: int, scratch: Path) -> Iterator[tuple[str, int, float, float]]:
-    """Precision, seed, validation loss and tokens per second of the predictive model, on a thread for each run."""
+    """Precision, seed, validation loss and tokens per second of the predictive model, on one thread a run."""
     settings = OURS["predictive"] | _settings(steps, FIRST_RATE, _validation_sample(scratch))
     pcformer.prepare(shape.config(settings))
     cases = [(precision, seed) for seed in SEEDS for precision in ("bf16", "float32")]
