@@ -50,7 +50,7 @@ class HarnessLM(LM):
 
     def __init__(self, task: LanguageTask, memory: ModelMemory | bool = False, batch_tokens: int = BATCH_TOKENS):
         super().__init__()
-        require(isinstance(task, LanguageTask), "The harness needs a language model, as `pcformer.load` returns it.")
+        require(hasattr(task, "generate"), "The harness needs a language model, as `pcformer.load` returns it.")
         require(batch_tokens >= 1, f"batch_tokens must be at least 1, not {batch_tokens}.")
         self.codec, self.context, self.batch_tokens = task.codec, task.config.model.context, batch_tokens
         self.decoder, self.vocabulary, self._device = task.model.eval().decoder, task.model.vocabulary, task.device
