@@ -12,12 +12,12 @@ model:
 objective:
   beta: 1.0
 train:
-  steps: 800
+  steps: 820
   batch_tokens: 2048
   lr: 0.024
   eval_tokens: 16384
   select: last
-  checkpoint_every: 400
+  checkpoint_every: 200
 log:
   every: 50
   report: false
