@@ -60,7 +60,7 @@ class WordList:
 
 def _json_rows(lines: list[str], path: str | Path) -> list[list[str]]:
     try:
-        listed = json.loads("\n".join(lines))
+        listed: Any = json.loads("\n".join(lines))
     except ValueError:
         listed = None
     is_lists = isinstance(listed, dict) and all(isinstance(others, list) for others in listed.values())

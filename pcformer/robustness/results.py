@@ -200,10 +200,14 @@ class Results:
 
     @cached_property
     def _pairs(self) -> list[tuple[str, str]]:
-        """Each model with the baseline, and each defended one with itself undefended."""
+        """Each model with the baseline, each defence with its absence, and `reading` with its controls."""
         baseline, *variants = self.models
         own = [(run.victim.model, run.victim.undefended.model) for run in self.runs if run.victim.undefended]
-        return list(dict.fromkeys([*((variant, baseline) for variant in variants), *own]))
+        controls = [
+            (f"{model} + reading", f"{model} + {control}") for _, model in own for control in ("spelling", "unigram")
+        ]
+        pairs = dict.fromkeys([*((variant, baseline) for variant in variants), *own, *controls])
+        return [pair for pair in pairs if self.models.keys() >= set(pair)]
 
     def _differences(self) -> Iterator[dict[str, Any]]:
         for variant, baseline in self._pairs:

@@ -119,6 +119,9 @@ def test_each_defence_is_a_row_and_meets_the_adaptive_attack(runs, tmp_path):
         assert own.keys() == {"typos", "words", "bugs", "adaptive", "hotflip", "transfer"}
         assert run["worst_case"][0]["success_rate"] >= max(own.values())
     assert rows["reading"]["bugs"] < rows[None]["bugs"]
+    assert ("plain + reading", "plain + spelling") in {
+        (row["variant"], row["baseline"]) for row in summary["differences"]
+    }
     voting = summary["runs"][-1]
     assert [row["words"] for row in voting["certified"]] == [1, 2]
     assert {"error of reading", "word frequency", "perplexity"} <= {
