@@ -1,7 +1,7 @@
 """Measure the standard attacks and the defences on SST-2. See docs/robustness.md.
 
     python -m benchmarks.defences train   WORK [RUN ...]
-    python -m benchmarks.defences tune    WORK
+    python -m benchmarks.defences tune    WORK           (or tune_voting)
     python -m benchmarks.defences attack  WORK TABLE --limit N
 
 Runs are trained without 1,000 sentences of SST-2 train, on which `tune` chooses the defences' settings. `attack`
@@ -38,12 +38,10 @@ RUNS = {
     "small": SMALL,
     "freelb": SMALL | {"model.defence.freelb": 0.1, "model.defence.freelb_steps": 1},
     "deletions": SMALL | {"model.defence.deletions": 0.6},
-    "sentences": SMALL | {"model.defence.deletions": 0.8, "data.train": "reviews.tsv", "train.batch_tokens": 4096},
     "gpt2-predictive": FINE_TUNED,
     "gpt2-plain": FINE_TUNED | {"model.kind": "plain"},
 }
 
-CHARACTERS, SWAPS = ["deepwordbug", "textbugger", "adaptive"], ["textfooler", "pwws", "bertattack"]
 READERS = ["spelling", "unigram", "reading"]
 # The victims, and their options beside the protocol's.
 TABLES = {
@@ -66,9 +64,8 @@ def train(work: Path, names: list[str]) -> None:
     left_out = {words(text) for text, _ in held}
     reviews = [row for row in rows(DATA / "mr/mr.tsv") if words(row[0]) not in left_out]
     write_text(work / "lexicon.txt", "\n".join(text for text, _ in reviews))
-    write_text(work / "reviews.tsv", "\n".join(map("\t".join, [["text", "label"], *reviews])))
     for name in names or RUNS:
-        paths = {"data.train": work / RUNS[name].get("data.train", "train.tsv"), "data.valid": work / "check.tsv"}
+        paths = {"data.train": work / "train.tsv", "data.valid": work / "check.tsv"}
         pcformer.fit(pcformer.load_config("sst2", QUIET | RUNS[name] | paths | {"data.hub": None, "out": work / name}))
 
 
@@ -105,7 +102,7 @@ def tune(work: Path, limit: int) -> None:
 
 def tune_voting(work: Path, limit: int) -> None:
     cases, table = [Case(*row) for row in rows(work / "valid.tsv")[:limit]], []
-    for name in "small", "deletions", "sentences":
+    for name in "small", "deletions":
         victim = victim_of(work / name)
         for keep in 0.05, 0.1, 0.15, 0.2:
             radii = np.array(Voting(victim, Options.copies, keep).certify(cases))

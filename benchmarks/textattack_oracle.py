@@ -94,6 +94,7 @@ def their_attack(name: str, wrapper: Any, similarity: float) -> textattack.Attac
     elif name == "bertattack":
         model = {"masked_language_model": MASKED_MODEL, "max_length": LONGEST_SENTENCE}
         swap, order = swaps.WordSwapMaskedLM("bert-attack", max_candidates=CANDIDATES, **model), "unk"
+        swap._language_model.config.model_type = "bert"  # TextAttack does not know that DistilBERT has its pieces.
     elif name == "textbugger":
         bugs = [
             swaps.WordSwapRandomCharacterInsertion(letters_to_insert=" ", **inner),

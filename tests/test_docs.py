@@ -72,7 +72,8 @@ def obstacle(command, args, config):
     pretrained = config.model.pretrained
     if (config.data.hub and not config.data.train) or (pretrained and not Path(pretrained).is_dir()):
         return "needs a download"
-    if re.fullmatch(r"(?!runs/)[\w-]+/[\w.-]+", run := str(vars(args).get("run"))) and not Path(run).exists():
+    runs = map(str, vars(args).get("runs") or [vars(args).get("run")])
+    if any(re.fullmatch(r"(?!runs/)[\w-]+/[\w.-]+", run) and not Path(run).exists() for run in runs):
         return "needs a download"
     if any(word.startswith(manual.DATA) and word not in manual.INPUTS for word in command.arguments):
         return "needs real data"
