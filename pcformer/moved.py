@@ -22,7 +22,7 @@ MOVED = {
         "split_files": "pcformer.data.readers.sources:split_files",
     },
     "pcformer.data.tables": {"read_table": "pcformer.data.readers.tables:read_table"},
-    "pcformer.data.vocabulary": {"train_tokenizer": "pcformer.data.tokenizer:train_tokenizer"},
+    "pcformer.data.vocabulary": {"train_tokenizer": "pcformer.data.subwords:train_tokenizer"},
     "pcformer.experiments.folder": {
         "chosen_runs": "pcformer.experiments.compare:chosen_runs",
         "is_comparison": "pcformer.experiments.compare:is_comparison",

@@ -21,8 +21,10 @@ from pcformer.data.holdout import held_out
 from pcformer.data.labelled import Example, join_pair, read_examples, text_columns
 from pcformer.data.module import Split, TaskData
 from pcformer.data.readers.sources import reading_config, split_name
+from pcformer.data.sentences import spaced
 from pcformer.data.splits import Splits
-from pcformer.data.tokenizer import Tokenizer, given_tokenizer, load_tokenizer, spaced, train_tokenizer
+from pcformer.data.subwords import given_tokenizer, train_tokenizer
+from pcformer.data.tokenizer import Tokenizer, load_tokenizer
 from pcformer.data.typos import Speller, cut_words, with_deletions, with_typos
 from pcformer.errors import UserError, require
 from pcformer.model.vocabulary import IGNORE

@@ -11,7 +11,8 @@ from pcformer.data.readers.parallel import ParallelText, Part, split_parts
 from pcformer.data.readers.sources import Split, own_path, reading_config
 from pcformer.data.readers.text import Text, articles, stdlib_files
 from pcformer.data.splits import Splits
-from pcformer.data.tokenizer import Tokenizer, given_tokenizer, train_tokenizer
+from pcformer.data.subwords import given_tokenizer, train_tokenizer
+from pcformer.data.tokenizer import Tokenizer
 from pcformer.data.tokens import PairTokens, TokenStream, token_stream
 
 TextT = TypeVar("TextT", Text, ParallelText)

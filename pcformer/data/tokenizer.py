@@ -1,15 +1,10 @@
-"""Text to token ids and back, and training a lossless tokenizer on a sample of the training text."""
+"""Text to token ids and back."""
 
 import hashlib
-import heapq
-import io
 import json
-import random
 import re
-import unicodedata
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -17,13 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import sentencepiece
-import sentencex
 from jinja2 import TemplateError
 
 from pcformer.config import expand_home
-from pcformer.config.data import DataConfig
-from pcformer.console import say, warn
-from pcformer.data.cache import cached
 from pcformer.data.readers.files import reading
 from pcformer.errors import UserError, in_one_line, require
 from pcformer.runs.files import read_json, replacing, write_json, write_text
@@ -36,8 +27,6 @@ SPECIAL_FILE = "tokenizer.special.json"
 USUAL_BOUNDARIES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 SPACE_MARK = "\u2581"
 REPLACEMENT = "\ufffd"
-UNKNOWN = "\u2047"
-"""What a translation shows for the unknown token, as sentencepiece does."""
 LONGEST_WAIT_FOR_A_CHARACTER = 8
 
 _SURROGATE = re.compile("[\ud800-\udfff]")  # How Python passes on undecodable bytes of a command line.
@@ -321,172 +310,3 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
         raise
     except Exception:  # The type that `tokenizers` raises.
         raise UserError(f"{file} is not a sentencepiece model or a tokenizer.json; check data.tokenizer.") from None
-
-
-_FULL_WIDTH_END = re.compile("[\\u3000-\\u9fff\\uff00-\\uff9f][\\u2019\\u201d]?$")
-_ORDINARY_SPACE = re.compile(r"[^\S\u00a0\u2007\u2009\u202f\u3000]+")
-# An ordinal, as in "am 3. Mai"; an ellipsis; a mark with no space after it, as in "System.Console";
-# a Japanese quotation, after which the sentence goes on.
-_DOUBTFUL_END = re.compile(r"(\b\d\d?\.\s*|\.\.\.\s*|[.!?\u300d\u300f])$")
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])")
-
-
-def spaced(sentence: str) -> str:
-    """One space before each word, so that the first is spelt in the same tokens as any other."""
-    return " ".join(["", *sentence.split()])
-
-
-def typeset(sentence: str) -> str:
-    """As `spaced`, but a no-break, thin or ideographic space stays: it is part of how a language is written."""
-    return " ".join(["", *filter(None, _ORDINARY_SPACE.split(sentence.strip()))])
-
-
-def target_spacing(config: DataConfig) -> Callable[[str], str]:
-    """A translator reads all spaces alike, and writes each as its training data does."""
-    return spaced if config.reading_version == 1 else typeset
-
-
-def encode_sentences(
-    tokenizer: Tokenizer, sentences: Iterable[str], spacing: Callable[[str], str] = spaced
-) -> list[list[int]]:
-    """Each sentence's tokens, and then the boundary."""
-    return [[*ids, tokenizer.boundary_id] for ids in tokenizer.encode_batch(list(map(spacing, sentences)))]
-
-
-def decode_sentence(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
-    """Always one line, whatever the tokens."""
-    if tokenizer.unknown_id in ids:
-        parts = (UNKNOWN.encode() if id_ == tokenizer.unknown_id else tokenizer.token_bytes(id_) for id_ in ids)
-        return typeset(b"".join(parts).decode(errors="ignore"))[1:]
-    return typeset(tokenizer.whole_characters(ids))[1:]
-
-
-def with_unknown_copied(translation: str, source: str, unknown: Sequence[str]) -> str:
-    """If the model wrote the unknown token as often as it read it, each stands for the source's characters."""
-    runs = re.findall(f"[{re.escape(''.join(unknown))}]+", source) if unknown else []
-    first, *rest = translation.split(UNKNOWN)
-    return first + "".join(map(str.__add__, runs, rest)) if len(runs) == len(rest) else translation
-
-
-def split_sentences(line: str, language: str) -> list[str]:
-    """By the language's abbreviations, and in doubt not at all. Together they are the line."""
-    sentences: list[str] = []
-    for part in sentencex.segment(language, line):
-        sentences.append(sentences.pop() + part if sentences and _DOUBTFUL_END.search(sentences[-1]) else part)
-    return sentences
-
-
-def join_sentences(sentences: Iterable[str]) -> str:
-    """With a space between them, but for Chinese and Japanese."""
-    return "".join(one if _FULL_WIDTH_END.search(one) else f"{one} " for one in sentences if one).rstrip(" ")
-
-
-def fitting_parts(tokenizer: Tokenizer, lines: Sequence[str], limit: int) -> list[list[list[int]]]:
-    """Each line as parts of at most `limit` tokens: none if it is blank, and one unless it is too long."""
-
-    def parts(line: str, ids: list[int]) -> list[list[int]]:
-        if len(ids) <= limit or len(line) == 1:
-            return [ids[-limit:]] if len(ids) > 1 else []
-        return [part for piece in fitting_parts(tokenizer, _pieces(line), limit) for part in piece]
-
-    return [parts(line.strip(), ids) for line, ids in zip(lines, encode_sentences(tokenizer, lines), strict=True)]
-
-
-def _pieces(text: str) -> list[str]:
-    """Its sentences; failing that, two halves of its words; failing that, of its characters."""
-    if len(sentences := list(filter(None, _SENTENCE_END.split(text)))) > 1:
-        return sentences
-    if len(words := text.split()) > 1:
-        return [" ".join(words[: len(words) // 2]), " ".join(words[len(words) // 2 :])]
-    # A vowel sign or an accent stays with its letter.
-    letters = [place for place in range(1, len(text)) if not unicodedata.category(text[place]).startswith("M")]
-    middle = letters[len(letters) // 2] if letters else len(text) // 2
-    return [text[:middle], text[middle:]]
-
-
-FIXED_PIECES = 256 + 3  # The bytes, the newline, the boundary, and the <unk> that sentencepiece insists on.
-MIN_VOCAB_SIZE = 270
-SAMPLE_CHARACTERS_PER_PIECE = 1000
-MAX_SAMPLE_CHARACTERS = 50_000_000
-SEGMENT_CHARACTERS = 1000  # The trainer skips lines of over 4,192 bytes without a word.
-
-
-def given_tokenizer(path: str) -> Tokenizer:
-    """The tokenizer that `data.tokenizer` names, with a warning if it loses some of the text."""
-    tokenizer = load_tokenizer(path)
-    warn_if_lossy(tokenizer, path)
-    return tokenizer
-
-
-def warn_if_lossy(tokenizer: Tokenizer, name: str) -> None:
-    probe = "Two  Lines,\n\tindented \u00e9\u4e16.\n"
-    if tokenizer.decode(tokenizer.encode(probe)).lstrip() != probe:
-        warn(f"{name} drops line ends, spaces or characters, which flatters word perplexity and bits per byte.")
-
-
-def train_tokenizer(config: DataConfig, lines: Iterable[str], key: Any) -> Tokenizer:
-    """A BPE tokenizer of at most `data.vocab_size` pieces, from the cache if it is there.
-
-    `key` identifies the lines, as a content hash does. They are read once, and only if training is needed.
-    """
-    require(
-        config.vocab_size >= MIN_VOCAB_SIZE,
-        f"data.vocab_size must be at least {MIN_VOCAB_SIZE}, since every byte has a token; it is {config.vocab_size}.",
-    )
-
-    def build(entry: Path) -> None:
-        say(f"Training a tokenizer of {config.vocab_size:,} pieces.")
-        size = min(SAMPLE_CHARACTERS_PER_PIECE * config.vocab_size, MAX_SAMPLE_CHARACTERS)
-        SentencePieceTokenizer(_train(_sample(lines, size, config.seed), config.vocab_size)).save(entry)
-
-    return load_tokenizer(cached(config, "tokenizers", [key, config.vocab_size, config.seed], build))
-
-
-def _sample(lines: Iterable[str], characters: int, seed: int) -> list[str]:
-    """A uniform sample in one pass: each segment draws a number, and the highest that fit are kept."""
-    draw = random.Random(seed).random
-    kept: list[tuple[float, str]] = []
-    threshold = 0.0
-    for line in lines:
-        for start in range(0, len(line), SEGMENT_CHARACTERS):
-            if (priority := draw()) < threshold:
-                continue
-            segment = line[start : start + SEGMENT_CHARACTERS]
-            heapq.heappush(kept, (priority, segment))
-            characters -= len(segment)
-            while characters < 0:
-                threshold, dropped = heapq.heappop(kept)
-                characters += len(dropped)
-    return [segment for _, segment in kept]
-
-
-def _within_alphabet(sample: list[str], size: int) -> list[str]:
-    """Leave rare characters to their bytes, so that a script with thousands of them fits a small vocabulary."""
-    counts = Counter("".join(sample))
-    alphabet = {character for character, _ in counts.most_common(size)} - {SPACE_MARK, "\n", "\r", "\0", "\u2585"}
-    outside = re.compile(f"[^ {re.escape(''.join(sorted(alphabet)))}]+")
-    return [part for segment in sample for part in outside.split(segment) if part]
-
-
-def _train(sample: list[str], vocab_size: int) -> bytes:
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        # The last sentence keeps the trainer going when the sample has nothing that it can use.
-        sentence_iterator=iter([*_within_alphabet(sample, (vocab_size - FIXED_PIECES) // 2), " a"]),
-        model_writer=model,
-        model_type="bpe",
-        vocab_size=vocab_size,
-        hard_vocab_limit=False,
-        character_coverage=0.9999,
-        byte_fallback=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
-        add_dummy_prefix=False,
-        allow_whitespace_only_pieces=True,
-        user_defined_symbols=["\n"],
-        bos_id=-1,
-        eos_id=1,
-        num_threads=1,  # The model records it, and must not differ between machines.
-        minloglevel=2,
-    )
-    return model.getvalue()

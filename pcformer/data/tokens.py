@@ -14,7 +14,8 @@ from pcformer.console import progress, say
 from pcformer.data.cache import cached
 from pcformer.data.readers.parallel import ParallelText
 from pcformer.data.readers.text import Text
-from pcformer.data.tokenizer import Tokenizer, encode_sentences, target_spacing
+from pcformer.data.sentences import encode_sentences, target_spacing
+from pcformer.data.tokenizer import Tokenizer
 from pcformer.errors import require
 from pcformer.runs.files import read_json, write_json
 

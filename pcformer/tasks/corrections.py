@@ -18,7 +18,8 @@ from pcformer.data.batches import sorted_batches
 from pcformer.data.readers.files import named_format
 from pcformer.data.readers.parallel import Pair, mention_tables, read_pairs, split_parts
 from pcformer.data.readers.tmx import read_tmx
-from pcformer.data.tokenizer import Tokenizer, encode_sentences, split_sentences, target_spacing
+from pcformer.data.sentences import encode_sentences, split_sentences, target_spacing
+from pcformer.data.tokenizer import Tokenizer
 from pcformer.data.translation import pair_batch, source_prefix
 from pcformer.decoding.beam import Correction
 from pcformer.errors import require

@@ -15,18 +15,17 @@ from pcformer.data.batches import Batch, pad_rows, sorted_batches
 from pcformer.data.module import Split
 from pcformer.data.readers.lines import read_lines
 from pcformer.data.readers.parallel import Pair
-from pcformer.data.tokenizer import (
+from pcformer.data.sentences import (
     UNKNOWN,
-    Tokenizer,
     decode_sentence,
     encode_sentences,
     fitting_parts,
     join_sentences,
-    load_tokenizer,
     split_sentences,
     target_spacing,
     with_unknown_copied,
 )
+from pcformer.data.tokenizer import Tokenizer, load_tokenizer
 from pcformer.data.translation import TranslationData, pair_batch, source_prefix
 from pcformer.decoding.beam import Search, beam_search
 from pcformer.errors import require

@@ -28,7 +28,9 @@ from pcformer.data.readers.parallel import mention_tables, read_pairs, split_par
 from pcformer.data.readers.sources import Split, own_path, reading_config, split_name
 from pcformer.data.readers.tables import Column, mention_unused, open_table, pair_columns, table_rows, text_column
 from pcformer.data.readers.text import file_lines, is_text_table
-from pcformer.data.tokenizer import Tokenizer, given_tokenizer, spaced, train_tokenizer
+from pcformer.data.sentences import spaced
+from pcformer.data.subwords import given_tokenizer, train_tokenizer
+from pcformer.data.tokenizer import Tokenizer
 from pcformer.errors import require
 from pcformer.model.vocabulary import IGNORE
 

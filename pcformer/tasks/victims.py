@@ -19,7 +19,8 @@ from pcformer.data.batches import Batch, pad_rows
 from pcformer.data.classes import class_numbers, label_key
 from pcformer.data.readers.files import mention_left_out_rows
 from pcformer.data.readers.sources import split_name
-from pcformer.data.tokenizer import Tokenizer, decode_sentence, encode_sentences
+from pcformer.data.sentences import decode_sentence, encode_sentences
+from pcformer.data.tokenizer import Tokenizer
 from pcformer.data.translation import pair_batch
 from pcformer.data.typos import WORD
 from pcformer.decoding.beam import Search, beam_search

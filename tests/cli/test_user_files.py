@@ -12,7 +12,7 @@ from pcformer.data.classes import find_classes
 from pcformer.data.classification import LabelledCodec
 from pcformer.data.labelled import Example
 from pcformer.data.readers.sources import split_files
-from pcformer.data.tokenizer import split_sentences
+from pcformer.data.sentences import split_sentences
 from tests.support import TINY, flags
 
 SMALL = TINY | {"model.layers": 1, "train.steps": 1, "train.warmup": 1, "log.progress": False}

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pcformer.config.data import DataConfig
 from pcformer.data.corpus import TextCorpus
 from pcformer.data.readers.text import Text, stdlib_files
-from pcformer.data.tokenizer import train_tokenizer
+from pcformer.data.subwords import train_tokenizer
 from pcformer.errors import UserError
 
 LINES = ["The café opens.", "", "NA", "  It closes\u2029at six. "]

@@ -10,7 +10,7 @@ from pcformer.config.data import DataConfig
 from pcformer.data.classes import class_names, find_classes
 from pcformer.data.classification import LabelledCodec, LabelledSplits
 from pcformer.data.labelled import Example, read_texts
-from pcformer.data.tokenizer import train_tokenizer
+from pcformer.data.subwords import train_tokenizer
 from pcformer.errors import UserError
 
 

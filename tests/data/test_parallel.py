@@ -10,7 +10,7 @@ import torch
 from pcformer.config import DataConfig, load_config
 from pcformer.data.batches import MAX_SHAPES, NO_PAIR, Buckets
 from pcformer.data.readers.parallel import read_sources
-from pcformer.data.tokenizer import decode_sentence, fitting_parts
+from pcformer.data.sentences import decode_sentence, fitting_parts
 from pcformer.data.translation import TranslationData
 from pcformer.errors import UserError
 from pcformer.model.vocabulary import IGNORE

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from pcformer.config.data import DataConfig
 from pcformer.data.corpus import TextCorpus
-from pcformer.data.tokenizer import JsonTokenizer, load_tokenizer, train_tokenizer
+from pcformer.data.subwords import train_tokenizer
+from pcformer.data.tokenizer import JsonTokenizer, load_tokenizer
 from pcformer.errors import UserError
 
 CODE = Path(textwrap.__file__).read_text()

@@ -7,7 +7,9 @@ from tokenizers import decoders, models, normalizers
 
 from pcformer.config import load_config
 from pcformer.config.data import DataConfig
-from pcformer.data.tokenizer import JsonTokenizer, decode_sentence, join_sentences, split_sentences, train_tokenizer
+from pcformer.data.sentences import decode_sentence, join_sentences, split_sentences
+from pcformer.data.subwords import train_tokenizer
+from pcformer.data.tokenizer import JsonTokenizer
 from pcformer.decoding.text import TextStream
 from pcformer.tasks.language import LanguageTask
 from tests.data.test_tokenizer import CODE, TEXTS, byte_level_definition

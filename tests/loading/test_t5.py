@@ -8,7 +8,7 @@ import transformers
 
 import pcformer
 from pcformer.cli.main import main
-from pcformer.data.tokenizer import with_unknown_copied
+from pcformer.data.sentences import with_unknown_copied
 from pcformer.errors import UserError
 from pcformer.runs.folder import RunFolder
 from tests.loading.checkpoints import config_from, save_t5_checkpoint, settings_from, started

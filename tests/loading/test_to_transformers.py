@@ -12,7 +12,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelF
 import pcformer
 from pcformer.cli.main import main
 from pcformer.config.data import DataConfig
-from pcformer.data.tokenizer import SentencePieceTokenizer, encode_sentences, train_tokenizer
+from pcformer.data.sentences import encode_sentences
+from pcformer.data.subwords import train_tokenizer
+from pcformer.data.tokenizer import SentencePieceTokenizer
 from pcformer.errors import UserError
 from pcformer.loading.run import save_weights
 from pcformer.loading.tokenizer_export import for_running_text, for_sentences

@@ -2,7 +2,7 @@ import io
 
 from rich.console import Console
 
-from pcformer.training.callbacks import ProgressBar
+from pcformer.training.displays import ProgressBar
 
 
 def test_the_live_bar_shows_every_figure_in_80_columns():

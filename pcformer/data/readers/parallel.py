@@ -43,7 +43,7 @@ from pcformer.data.readers.tables import (
     read_table,
     table_rows,
 )
-from pcformer.data.tokenizer import spaced, target_spacing
+from pcformer.data.sentences import spaced, target_spacing
 from pcformer.errors import UserError, require
 from pcformer.runs.files import read_json, write_json
 
