@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test benchmark
+.PHONY: demo test quick benchmark
 
 demo: .venv/installed
 	$(BIN)/pcformer fit
@@ -11,6 +11,11 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# The model against its equations, and the release's loss curves.
+quick: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/config tests/model tests/release/test_training.py
 
 # The peers pin other versions of our dependencies, so they live in a folder of their own.
 benchmark: .venv/installed
