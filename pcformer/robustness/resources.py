@@ -94,7 +94,7 @@ class WordVectors(WordList):
             raise
         except ValueError:
             raise UserError(f"{path} must hold a word and its vector on each line; a list is --neighbours.") from None
-        self.rows, self.listed = {word: row for row, word in enumerate(self.words)}, {}
+        self.rows, self.listed = {word: row for row, word in enumerate(self.words)}, defaultdict(list)
         self.name = f"{Path(path).name}@{digest_of([self.words, self.vectors.sum().item()])[:8]}"
 
     def near(self, word: str) -> list[str]:
