@@ -15,11 +15,13 @@ from pathlib import Path
 from sacrebleu.metrics import BLEU, CHRF
 
 import pcformer
+from pcformer.data.tokenizer import UNKNOWN
 from pcformer.runs.files import read_json, write_json
 from pcformer.tasks.translation import TranslationTask
 
 PARTS = 6
 TOLERANCE = 0.3
+QUOTES = dict.fromkeys(map(ord, "\u201c\u201d\u201e"), '"')
 
 
 def main() -> int:
@@ -42,6 +44,10 @@ def main() -> int:
     metrics, scores = {"intl": BLEU(tokenize="intl"), "13a": BLEU(), "chrf": CHRF()}, {}
     for name, metric in metrics.items():
         scores[name] = metric.corpus_score(hypotheses, [references]).score
+    # T5 writes straight quotes, and many of the references have German ones.
+    folded = [[line.translate(QUOTES) for line in lines] for lines in (hypotheses, references)]
+    scores["intl_with_straight_quotes"] = metrics["intl"].corpus_score(folded[0], folded[1:]).score
+    scores["lines_with_unknown"] = sum(UNKNOWN in line for line in hypotheses)
     signatures = {name: str(metric.get_signature()) for name, metric in metrics.items()}
     print(json.dumps({"lines": len(references), **scores, "core_seconds": seconds, "signatures": signatures}, indent=2))
     return int(abs(scores["intl"] - arguments.published) > TOLERANCE)

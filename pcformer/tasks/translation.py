@@ -65,9 +65,11 @@ class Translated(NamedTuple):
     def warn(self, context: int) -> None:
         if self.unknown:
             warn(
-                f"the model's vocabulary lacks {' '.join(self.unknown):.200}. Where it passes them on, they are copied "
-                f"from the source; where that is unclear, the translation has {UNKNOWN} or leaves them out."
+                f"the model's vocabulary lacks {' '.join(self.unknown):.200}. They are copied from the source "
+                "where the translation shows their place, and are otherwise lost."
             )
+        if marked := [line for line in self.lines if UNKNOWN in line]:
+            warn(f"{UNKNOWN} stands for a character that the model cannot write, in {_some(marked)}.")
         if self.halved:
             warn(f"{_some(self.halved)} went beyond model.context {context}, and had to be translated in parts.")
         if self.unfinished:

@@ -118,10 +118,13 @@ def test_surprise_follows_a_translation(checkpoint, capsys):
     assert torch.tensor(shown["surprisal"]).mean() == pytest.approx(loss.loss.item(), abs=1e-4)
 
 
-def test_unknown_characters_are_named_and_special_tokens_stay_text(checkpoint, capsys):
+def test_unknown_characters_are_named_and_special_tokens_stay_text(checkpoint, capsys, monkeypatch):
     task = pcformer.load(checkpoint)
-    task.translate(["the fox sees Zoë"], max_tokens=2)
+    monkeypatch.setattr("pcformer.tasks.translation.beam_search", lambda *_: [task.codec.encode("a Zoë")])
+    assert task.translate(["the fox sees Zoë"]) == ["a Zoë"]
     assert "vocabulary lacks ë" in capsys.readouterr().err
+    assert task.translate(["the fox"]) == ["a Zo\u2047"]
+    assert "cannot write" in capsys.readouterr().err
     assert not {task.codec.boundary_id, task.codec.start_id} & {*task.codec.encode("a </s> fox<pad>")}
     assert with_unknown_copied("Dvo\u2047ák (\u2047)", "Dvořák (世界)", "ř世界") == "Dvořák (世界)"
     assert with_unknown_copied("Dvo\u2047ák", "Dvořák (世界)", "ř世界") == "Dvo\u2047ák"
