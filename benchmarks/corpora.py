@@ -1,8 +1,8 @@
 """Build the two corpora of docs/results.md, each as train.txt, valid.txt and test.txt.
 
-micromamba create -p /tmp/nltk -c conda-forge nltk_data
-python -m benchmarks.corpora prose data/prose --nltk /tmp/nltk/lib/nltk_data
-python -m benchmarks.corpora code data/code
+micromamba create -p ./nltk -c conda-forge nltk_data
+python -m benchmarks.corpora prose prose --nltk ./nltk/lib/nltk_data
+python -m benchmarks.corpora code code
 """
 
 import argparse
