@@ -22,9 +22,15 @@ from pcformer.errors import UserError, did_you_mean
 from pcformer.report.table import Table
 from pcformer.runs.files import to_json
 
+_KINDRED = ("--data", "--input", "--text"), ("--steps", "--train.steps"), ("--rate", "--train.lr")
+"""Flags of different commands that are easily taken for each other, though no spelling would suggest it."""
+
 
 def flag(default: Any = MISSING, **reading: Any) -> Any:
-    """A field that needs more than its type says. `reading` goes to argparse's `add_argument`."""
+    """A field that needs more than its type says. `reading` goes to argparse's `add_argument`.
+
+    `also` is another flag for the field: what other commands call the same thing.
+    """
     return field(default=default, metadata=reading)
 
 
@@ -132,12 +138,14 @@ class OnDevice(Command):
 
 @dataclass(kw_only=True)
 class Trains(Command):
-    device: Literal["cpu", "cuda", "mps"] | None = None
-    """the same as --train.accelerator; CUDA_VISIBLE_DEVICES chooses among GPUs"""
+    device: str | None = flag(None, metavar="DEVICE")
+    """cpu, cuda or mps, as --train.accelerator; CUDA_VISIBLE_DEVICES chooses among GPUs"""
 
     @classmethod
     def parse(cls, argv: Sequence[str]) -> Self:
         command = super().parse(argv)
+        if index := (command.device or "").partition("cuda:")[2]:
+            raise UserError(f"Training takes --device cuda; choose that GPU with CUDA_VISIBLE_DEVICES={index}.")
         if command.device and command.overrides.setdefault("train.accelerator", command.device) != command.device:
             raise UserError("--device and --train.accelerator disagree; give one of them.")
         return command
@@ -185,9 +193,10 @@ class _Parser(argparse.ArgumentParser):
         for name, (one, text) in (declared | _documented_fields(command)).items():
             reading = {"help": text + _default_note(one.default), **_reading(one.type), **one.metadata}
             if one.kw_only:
+                names = filter(None, [f"--{name}", reading.pop("also", None)])
                 required = one.default is MISSING and one.default_factory is MISSING
                 group = either if name in command.either else self
-                group.add_argument(f"--{name}", default=argparse.SUPPRESS, required=required, **reading)
+                group.add_argument(*names, default=argparse.SUPPRESS, required=required, **reading)
             else:
                 self.add_argument(name, **reading)
 
@@ -216,6 +225,8 @@ class _Parser(argparse.ArgumentParser):
         key, options, settings = name[2:], list(self._option_string_actions), flatten(Config())
         if key.startswith(self.settings) and (key in settings or not get_close_matches(name, options, cutoff=0.85)):
             return
+        if kin := [other for flags in _KINDRED if name in flags for other in flags if other in options]:
+            raise UserError(f"Unknown option {name}. Did you mean {kin[0]}?")
         if key in settings and "." in key:
             self.error(f"This command cannot change {key}")
         known = options + [f"--{other}" for other in settings if other.startswith(self.settings)]

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 from pcformer.cli.command import Measures, ReadsConfig, TakesLayer, Trains, flag
+from pcformer.config import load_config
 from pcformer.errors import require
 from pcformer.experiments import compare, sweep
 from pcformer.experiments.experiment import Experiment
@@ -110,13 +111,15 @@ class Probe(_RunsJobs):
     """Test what the decoder can compute, on formal languages."""
 
     takes = probes.Probe
-    settings = _PROBE_SETTINGS
+    settings = *_PROBE_SETTINGS, "log.report"
     either = "list", "advice"
     epilog = f"In place of the defaults below, a quick probe has {', '.join(_PROBE_DEFAULTS)}."
 
-    tasks: Sequence[str] = flag((), nargs="*", type=str, metavar="TASK")
+    names: Sequence[str] = flag((), nargs="*", type=str, metavar="TASK")
     """tasks, families or all; see --list"""
     _: KW_ONLY
+    tasks: Sequence[str] = ()
+    """the same as naming them first"""
     preset: str = flag("quick", choices=[*PRESETS], metavar=None)
     """where the other options start from"""
     out: Path = flag(Path("runs/probe"), metavar="FOLDER")
@@ -124,7 +127,7 @@ class Probe(_RunsJobs):
     seed: int = 0
     """the first run's seed; the others count up from it"""
     no_report: bool = False
-    """do not draw report.html"""
+    """the same as --log.report false"""
     list: bool = False
     """show the tasks, each with an example, and stop"""
     advice: bool = False
@@ -133,8 +136,10 @@ class Probe(_RunsJobs):
     def execute(self) -> None:
         from pcformer.theory.probes import report
 
-        if names := [name for word in self.tasks for name in word.split(",") if name]:
+        if names := [name for word in (*self.names, *self.tasks) for name in word.split(",") if name]:
             self.options["tasks"] = names
+        drawn = load_config(overrides={"log.report": self.overrides.pop("log.report", True)}).log.report
+        drawn &= not self.no_report
         probe = probes.preset(self.preset, **self.options, settings=self.overrides | {"seed": self.seed})
         tasks = find_tasks(probe.tasks or ["all"])
         if self.list:
@@ -144,6 +149,6 @@ class Probe(_RunsJobs):
             advice = {task.name: probes.depth_advice(task, probe.long.high) for task in tasks}
             self.show({"advice": advice}, [report.rules_of_thumb(advice)], report.known_results(advice))
         else:
-            results = probes.run_probe(probe, self.out, not self.no_report, self.workers)
-            where = f"Results: {self.out}" if self.no_report else f"Report: {self.out / REPORT}"
+            results = probes.run_probe(probe, self.out, drawn, self.workers)
+            where = f"Report: {self.out / REPORT}" if drawn else f"Results: {self.out}"
             self.show(results, report.result_tables(results), [where], results["warnings"])

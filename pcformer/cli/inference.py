@@ -1,5 +1,7 @@
 """Use a trained model: measure it, and give it text or frames."""
 
+import io
+import os
 import sys
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Iterator
@@ -66,9 +68,9 @@ class Evaluate(Remembers, Decodes, Measures):
     inject_every: list[int | None] | None = flag(None, type=_periods, metavar="N,N,never")
     """how often a rollout is given a true input"""
     beam: int | None = None
-    """the beam width in translation (default: 4)"""
+    """in translation, the beam width; 1 is greedy (default: 4)"""
     length_penalty: float | None = None
-    """the length penalty in translation (default: 0.6)"""
+    """in translation, higher favours longer output (default: 0.6)"""
     max_tokens: int | None = None
     """the longest translation of a sentence (default: twice its tokens and 10 more)"""
     whole_lines: bool | None = None
@@ -148,7 +150,7 @@ class Evaluate(Remembers, Decodes, Measures):
 class Generate(Remembers, Decodes):
     """Continue a prompt."""
 
-    prompt: str = ""
+    prompt: str = flag("", also="--text")
     """the text to continue (default: none)"""
     max_tokens: int = 200
     """how many tokens to add at most"""
@@ -174,14 +176,20 @@ class Generate(Remembers, Decodes):
 
 @dataclass(kw_only=True)
 class _AnswersLines(OpensRun):
+    either = "input", "text"
+
     input: str | None = flag(None, metavar="FILE")
     """one sentence on each line, or a table (default: standard input)"""
+    text: str | None = None
+    """a text, instead of a file"""
 
     def chunks(
         self, read_file: Callable[[Path], Iterator[str]], size: int, what: str, tabs: int = 0
     ) -> Iterator[list[str]]:
         """The input, `size` lines at a time. Each line typed at a terminal is a chunk of its own."""
-        if self.input is not None and self.input != "-":
+        if self.text is not None:
+            lines = as_plain_lines(decode_lines(io.BytesIO(os.fsencode(self.text)), "--text"), "--text", tabs)
+        elif self.input is not None and self.input != "-":
             lines = read_file(expand_home(self.input))
         else:
             # How the run's corpus was saved says nothing about a terminal or a pipe.
@@ -208,7 +216,7 @@ class Translate(_AnswersLines, Remembers, Decodes):
     """the longest translation of a sentence (default: twice its tokens and 10 more)"""
     whole_lines: bool = False
     """translate each line as one sentence"""
-    corrections: str | None = flag(None, metavar="PREFIX")
+    corrections: str | None = flag(None, metavar="PATH")
     """corrected translations to learn from first: a TMX file, or parallel text in any form that data.train takes"""
 
     @property

@@ -23,6 +23,7 @@ GROUPS: dict[str, list[type[Command]]] = {
     "Ask how far to trust one": [Attack, Bound, Meta],
 }
 COMMANDS = {command.name(): command for group in GROUPS.values() for command in group}
+_WHERE_TO_START = "`pcformer fit` alone trains a small demo. `pcformer COMMAND --help` explains the options."
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -59,7 +60,7 @@ def _overview() -> str:
     lines = ["usage: pcformer COMMAND [options]"]
     for title, commands in GROUPS.items():
         lines += ["", f"{title}:", *(f"  {command.name():<10} {command.__doc__}" for command in commands)]
-    return "\n".join([*lines, "", "`pcformer COMMAND --help` explains the options."])
+    return "\n".join([*lines, "", _WHERE_TO_START])
 
 
 def _fail(message: str, status: int) -> None:

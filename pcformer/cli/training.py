@@ -54,7 +54,7 @@ class Report(Command):
     """png saves an image beside each PDF"""
     against: Literal["steps", "tokens", "time"] = "steps"
     """the horizontal axis"""
-    labels: list[str] | None = None
+    legend: list[str] | None = None
     """a name for each line, in order"""
 
     def execute(self) -> None:
@@ -66,7 +66,7 @@ class Report(Command):
             runs += map(RunFolder.existing, chain(*variants.values()) if variants else [path])
             labels += variants
         out = self.out or (runs[0].report if len(runs) == 1 else Path("report.html"))
-        named = self.labels or (labels if len(self.runs) == 1 else None)
+        named = self.legend or (labels if len(self.runs) == 1 else None)
         write_report(runs, out, self.figures, self.format, self.against, named or None)
         print(printable(str(out)))
 

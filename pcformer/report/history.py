@@ -86,7 +86,7 @@ def seed_groups(runs: Sequence[History], labels: Sequence[str] | None = None) ->
     names = _group_names(found)
     require(
         labels is None or len(labels) == len(found),
-        f"--labels needs one name for each of the {len(found)} lines: {', '.join(names)}.",
+        f"--legend needs one name for each of the {len(found)} lines: {', '.join(names)}.",
     )
     return [Group(name, group) for name, group in zip(labels or names, found, strict=True)]
 

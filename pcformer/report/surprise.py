@@ -93,7 +93,7 @@ class Surprise:
         if layer is not None:
             last = len(self.errors) - 1
             require(self.errors, "This model has no prediction error, only surprisal; leave out --layer.")
-            require(0 <= layer <= last, f"The model has no layer {layer}; choose --layer from 0 to {last}.")
+            require(0 <= layer <= last, f"The model has no layer {layer}; choose --depth from 0 to {last}.")
 
 
 def show_surprise(surprise: Surprise, layer: int | None = None) -> None:

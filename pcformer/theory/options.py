@@ -1,6 +1,6 @@
 """The options of `pcformer bound` and `pcformer meta`. Each field is also a flag."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pcformer.config import checks
@@ -54,7 +54,7 @@ class BoundOptions(_Shared):
     """the weight of each head's KL in training, never in the bound"""
     random_positions: bool = False
     """also randomise the log-frequencies of rotary or sinusoidal positions"""
-    check: str | None = None
+    check: str | None = field(default=None, metadata={"metavar": "PATH"})
     """further data on which to measure the risks that were bounded"""
 
     def __post_init__(self) -> None:

@@ -159,7 +159,7 @@ def test_bad_training_text_is_refused(tmp_path, capsys, content, message):
         ("generate RUN/checkpoints/step-120.ckpt", "/run."),
         ("translate RUN --out x", "Unknown option --out. See pcformer translate --help"),
         ("export RUN --beam 2 --out x", "Unknown option --beam. Choose from"),
-        ("surprise RUN --text a --layer 2 --json", "choose --layer from 0 to 1"),
+        ("surprise RUN --text a --layer 2 --json", "choose --depth from 0 to 1"),
         ("evaluate RUN --rollout --inject_every 0", "such as 1,64,never"),
         ("generate RUN --top_p 2", "top_p must be from 0 to 1"),
         ("generate RUN --temperature nan", "temperature must be a finite number"),
