@@ -91,6 +91,12 @@ class Arm:
         """One of its runs' summaries, for what does not depend on the seed."""
         return next((run.summary for run in self.runs.values()), {})
 
+    @property
+    def size(self) -> int | None:
+        """Its parameters outside the embedding."""
+        parameters = self.summary.get("parameters")
+        return parameters and parameters["total"] - parameters["embedding"]
+
     @cached_property
     def clocked(self) -> list[Run]:
         """The runs that tell its speed."""
@@ -118,7 +124,7 @@ class Arm:
             "steps": self.config.train.steps,
             "tokens": summary.get("tokens"),
             "parameters": parameters.get("total"),
-            "parameters_outside_embedding": parameters["total"] - parameters["embedding"] if parameters else None,
+            "parameters_outside_embedding": self.size,
             "flops_per_token": flops,
             "flops": flops and float(flops * summary["tokens"]),
             "seconds": self.seconds,

@@ -11,7 +11,7 @@ from pcformer.errors import require
 from pcformer.experiments.arm import Arm, finished
 from pcformer.experiments.differences import SHRINKING, Difference, Pair
 from pcformer.experiments.experiment import Experiment, Layer, Stage, check_size, read_marker
-from pcformer.experiments.runs import Run, Training, error_and_loss
+from pcformer.experiments.runs import Run, Training, error_and_loss, timing_fault
 from pcformer.experiments.variants import ORDINARY, Variants, variant_setups
 from pcformer.report.results import RESULTS, Results, write_results
 from pcformer.runs.files import read_json
@@ -113,10 +113,10 @@ class Comparison(Experiment):
         return jobs
 
     def _timing_jobs(self) -> list[Training]:
-        """Needed once any run has shared its device. All variants are then timed alike."""
+        """Needed once any run has shared its device, or had another. All variants are then timed alike."""
         arms = [arm for arm in self._arms() if arm.runs]
-        shared = any(run.job.shared_its_device for arm in arms for run in arm.runs.values())
-        return _in_turn(arm.timing_jobs() for arm in arms) if shared else []
+        needed = timing_fault([run for arm in arms for run in arm.runs.values()])
+        return _in_turn(arm.timing_jobs() for arm in arms) if needed else []
 
     def _pairs(self, arms: list[Arm]) -> list[Pair]:
         """Every variant against the baseline, then the first against every other."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pcformer.experiments.arm import SAME_TIME, Arm
-from pcformer.experiments.runs import Run, Split
+from pcformer.experiments.runs import Run, Split, timing_fault
 from pcformer.experiments.statistics import Interval, paired_t
 
 SAME_SIZE = 0.02
@@ -30,6 +30,8 @@ class Pair:
 
     def at_equal_steps(self, split: Split) -> Difference | None:
         caveats = [] if self._alike(lambda arm: arm.summary.get("step")) else ["they trained for unequal steps"]
+        # A step holds whole rows, so another context or carry changes its tokens, as another batch size does.
+        caveats += self._excess("{} saw {} tokens", lambda arm: arm.summary.get("tokens")) if not caveats else []
         return self._difference([self._values(arm.runs, split) for arm in self.arms], caveats)
 
     def trained_for_equal_time(self, runs: Mapping[str, Mapping[int, Run]]) -> Difference | None:
@@ -38,8 +40,8 @@ class Pair:
         if not all(sides):
             return None
         caveats, obstacle, handicapped = self._timing_caveats(), self._timing_obstacle(), None
-        # Runs that shared a device got their steps from times that were measured alone, and their own say nothing.
-        if not any(run.job.shared_its_device for side in sides for run in side.values()):
+        # Otherwise the runs got their steps from times that were measured apart, and their own say nothing.
+        if not timing_fault([run for side in sides for run in side.values()]):
             times = [float(np.median([run.seconds for run in side.values()])) for side in sides]
             if max(times) > min(times) * (1 + SAME_TRAINED_TIME):
                 caveats.append(f"the times came out unequal, at {times[0]:.3g} s and {times[1]:.3g} s")
@@ -124,10 +126,7 @@ class Pair:
         return None
 
     def _timing_obstacle(self) -> str | None:
-        runs = [run for arm in self.arms for run in arm.clocked]
-        if any(run.job.shared_its_device for run in runs):
-            return "jobs shared a device, so their times are distorted"
-        return "they were timed on different devices" if len({run.summary["device"] for run in runs}) > 1 else None
+        return timing_fault([run for arm in self.arms for run in arm.clocked])
 
     def _timing_caveats(self) -> list[str]:
         speeds = {arm.name: [run.summary["tokens"] / run.seconds for run in arm.clocked] for arm in self.arms}
@@ -144,9 +143,16 @@ class Pair:
         return [f"{what} for {' and '.join(arm.name for arm in arms)}" for what, arms in weak.items() if arms]
 
     def _size_caveats(self) -> list[str]:
-        ratio = self.variant.summary["parameters"]["total"] / self.baseline.summary["parameters"]["total"]
-        excess = f"{self.variant.name} has {abs(ratio - 1):.0%} {'more' if ratio > 1 else 'fewer'} parameters"
-        return [excess] if abs(ratio - 1) > SAME_SIZE else []
+        """A small model is mostly embedding, which would hide a difference between the layers."""
+        in_all = self._excess("{} has {} parameters", lambda arm: arm.summary["parameters"]["total"])
+        return in_all or self._excess("{} has {} parameters outside the embedding", lambda arm: arm.size)
+
+    def _excess(self, words: str, read: Callable[[Arm], float | None]) -> list[str]:
+        """`words` take the variant's name and how much more or less it has, unless that is about as much."""
+        own, other = map(read, self.arms)
+        excess = own / other - 1 if own and other else 0
+        amount = f"{abs(excess):.0%} {'more' if excess > 0 else 'fewer'}"
+        return [words.format(self.variant.name, amount)] if abs(excess) > SAME_SIZE else []
 
     def _perplexity_ratio(self, interval: Interval) -> dict[str, Any]:
         """exp(loss - loss') = perplexity / perplexity'."""

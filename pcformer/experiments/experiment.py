@@ -1,7 +1,7 @@
 """What a comparison and a sweep share: stages of jobs, carried out all at once or one by one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -178,10 +178,10 @@ def read_marker(folder: Path) -> dict[str, Any]:
     return read_json(folder / MARKER) if (folder / MARKER).is_file() else {}
 
 
-def claim_folder(folder: Path, command: str) -> None:
-    """Mark an empty folder as the command's, and refuse one that holds other things."""
+def claim_folder(folder: Path, command: str, parts: Collection[Path] = ()) -> None:
+    """Mark an empty folder as the command's, and refuse one that holds other things than its `parts`."""
     # Listed before the marker is read, since another job of an array may be claiming the folder just now.
-    unused = is_unused(folder)
+    unused = is_unused(folder, parts)
     if read_marker(folder).get("command") == command:
         return
     require(unused, f"{folder} is not empty and was not made by pcformer {command}; choose another --out.")

@@ -204,6 +204,13 @@ class Run:
         }
 
 
+def timing_fault(runs: Sequence[Run]) -> str | None:
+    """Why the times of these finished runs cannot be compared, if they cannot."""
+    if any(run.job.shared_its_device for run in runs):
+        return "jobs shared a device, so their times are distorted"
+    return "they were timed on different devices" if len({run.summary["device"] for run in runs}) > 1 else None
+
+
 def mean_metric(runs: Sequence[Run], name: str, split: Split = "valid") -> float | None:
     """None unless every run has the metric: a mean over the survivors would flatter an unstable setting."""
     values = [run.metric(name, split) for run in runs]

@@ -1,12 +1,13 @@
 """One comparison at several sizes of model, to see whether a gain lasts as they grow."""
 
 from collections.abc import Iterator
+from itertools import combinations
 from typing import Any
 
 from pcformer.config import Config, override
 from pcformer.console import say
 from pcformer.errors import UserError, require
-from pcformer.experiments.compare import VARIANTS, Comparison
+from pcformer.experiments.compare import VARIANTS, Comparison, is_comparison
 from pcformer.experiments.differences import SHRINKING
 from pcformer.experiments.experiment import claim_folder, folder_of
 from pcformer.experiments.variants import Changes, Variants, checked_changes
@@ -37,7 +38,8 @@ class ComparisonBySize:
     def run(self, workers: int = 1) -> Results:
         from pcformer.experiments.report import size_files
 
-        claim_folder(self.folder, "compare --sizes")
+        # Sizes may have been compared one by one, as on a cluster, before this command joins them.
+        claim_folder(self.folder, "compare --sizes", [path for path in self.folder.glob("*") if is_comparison(path)])
         with locked(self.folder):
             by_size = {}
             for number, (name, comparison) in enumerate(self.comparisons.items(), 1):
@@ -57,7 +59,7 @@ class ComparisonBySize:
         return results | {
             "devices": sorted({device for own in by_size.values() for device in own["devices"]}),
             "failures": self.failures,
-            "warnings": [*warnings, *_shrinking(results)],
+            "warnings": [*warnings, *_equally_large(results["sizes"]), *_shrinking(results)],
         }
 
 
@@ -66,6 +68,12 @@ def _parameters(results: Results) -> int | None:
     return next(row for row in results["variants"] if row["variant"] == results["baseline"])[
         "parameters_outside_embedding"
     ]
+
+
+def _equally_large(sizes: dict[str, int | None]) -> Iterator[str]:
+    for (first, one), (second, other) in combinations(sizes.items(), 2):
+        if one and one == other:
+            yield f"{first} and {second} have the same number of parameters, so the plots by size leave out {first}."
 
 
 def _shrinking(results: Results) -> Iterator[str]:

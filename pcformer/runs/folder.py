@@ -4,7 +4,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -157,9 +157,9 @@ def _instead(path: Path) -> str:
     return f"name one, such as {configs[0].parent}" if configs else "it has no config.yaml"
 
 
-def is_unused(folder: Path) -> bool:
+def is_unused(folder: Path, but_for: Collection[Path] = ()) -> bool:
     """Whether it holds nothing but hidden files, half-written files and logs, such as a scheduler's."""
-    return all(path.name.endswith((PARTIAL_SUFFIX, *_LOG_SUFFIXES)) for path in folder.glob("[!.]*"))
+    return all(path in but_for or path.name.endswith((PARTIAL_SUFFIX, *_LOG_SUFFIXES)) for path in folder.glob("[!.]*"))
 
 
 @contextmanager

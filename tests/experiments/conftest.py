@@ -21,7 +21,8 @@ class PlantedTrainer:
         self.test = lambda config: {"loss": 3.0}
         self.step_seconds = lambda config: 0.01
         self.descent = lambda config: 1
-        self.data = {}
+        self.data, self.device = {}, "cpu"
+        self.parameters = lambda config: {"total": 1000 * config.model.layers, "embedding": 900}
 
     def config(self, overrides=None):
         return load_config(overrides={"out": self.out, "train.lr": 0.01, "train.steps": 100} | (overrides or {}))
@@ -37,11 +38,11 @@ class PlantedTrainer:
             speed = 10 / self.step_seconds(config) / (50 if quarter == 1 else 1)  # The first steps are slow.
             loss = valid["loss"] + (1 - quarter / 4) * self.descent(config)
             folder.metrics.append({"step": steps * quarter // 4, "tokens_per_second": speed, "valid/loss": loss})
-        size = {"parameters": {"total": 1000 * config.model.layers, "embedding": 900}, "flops_per_token": 6000}
-        size |= {"tokens": 10 * steps, "data": self.data}
+        size = {"parameters": self.parameters(config), "flops_per_token": 6000}
+        size |= {"tokens": 10 * steps * config.model.carry, "data": self.data, "device": self.device}
         valid = valid | {"perplexity": math.exp(min(valid["loss"], 100))} if config.task == "language" else valid
         hashes = {split: self.hashes[split] for split in ("train", "valid")}
-        write_json(folder.summary, {"step": steps, "valid": valid, "device": "cpu", "data_hashes": hashes} | size)
+        write_json(folder.summary, {"step": steps, "valid": valid, "data_hashes": hashes} | size)
 
     def load(self, run, device, layer, overrides):
         self.tested.append(RunFolder(run).path.name)

@@ -207,6 +207,38 @@ def test_the_gain_is_drawn_against_tokens_and_against_size(planted, monkeypatch)
     assert not planted.trained
 
 
+def test_sizes_that_were_compared_one_by_one_are_joined(planted):
+    planted.valid, sizes = bowl({}), {"short": {"train.steps": 100}, "long": {"train.steps": 200}}
+    for name, changes in sizes.items():
+        Comparison(planted.config(changes | {"out": planted.out / name}), seeds=1, rates=[1]).run()
+    (planted.out / "notes").mkdir()
+    with pytest.raises(UserError, match="not empty"):
+        ComparisonBySize(planted.config(), sizes, seeds=1, rates=[1]).run()
+    (planted.out / "notes").rmdir()
+    results = ComparisonBySize(planted.config(), sizes, seeds=1, rates=[1]).run()
+    assert (len(planted.trained), len(results["differences"])) == (4, 2)
+    assert results["warnings"][-1].startswith("short and long have the same number of parameters")
+
+
+def test_runs_from_different_devices_are_timed_again_on_one(planted):
+    planted.valid, planted.step_seconds = bowl({}, gain=0.2), lambda config: 0.04
+    Comparison(planted.config(), ["predictive", "shift"]).run()
+    planted.device, planted.step_seconds = "a faster one", lambda config: 0.01 * (1 + (config.model.kind != "plain"))
+    assert "different devices" in verdict(Comparison(planted.config()).run(), "equal_time_differences")
+    results = Comparison(planted.config(), equal_time=True).run()
+    assert [row["equal_time_steps"] for row in results["variants"]] == [100, 200]
+    assert verdict(results, "equal_time_differences") == "plain is better"
+
+
+def test_more_tokens_in_a_step_and_larger_layers_beside_a_large_embedding_are_named(planted):
+    planted.valid = bowl({}, gain=0.2)
+    planted.parameters = lambda config: {"total": 10_000 + 10 * config.model.layers, "embedding": 10_000}
+    results = Comparison(planted.config(), {"big": {"model.carry": 2, "model.layers": 4}, "plain": None}).run()
+    assert verdict(results) == (
+        "big is better (big has 33% more parameters outside the embedding; big saw 100% more tokens)"
+    )
+
+
 def test_failed_jobs_are_survived_and_retried_and_diverged_ones_are_not(planted):
     def flaky(config):
         if (config.model.kind, config.seed) == ("plain", 1):
