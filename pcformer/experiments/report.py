@@ -12,7 +12,7 @@ from pcformer.config import Config, flatten, setting_text
 from pcformer.experiments.arm import Arm
 from pcformer.experiments.statistics import Interval, t_interval
 from pcformer.model.custom import find_layer, layer_name
-from pcformer.report.figures import Series, bars, heat_map, lines, scatter
+from pcformer.report.figures import Series, Values, bars, heat_map, lines, numbers, scatter
 from pcformer.report.page import Page
 from pcformer.report.results import REPORT, RESULTS, Results
 from pcformer.report.table import Table, format_cell
@@ -246,16 +246,15 @@ def _comparison_figures(results: Results, arms: Sequence[Arm]) -> Iterator[Figur
                 arm.summary["tokens"] / arm.summary["step"],
             )
             gains.append(gain.series(arm.name, {step * tokens_per_step / 1e6: gaps[step] for step in gaps}, colour))
-    yield gain.figure(gains, "Gain by tokens seen", "million tokens")
+    # The first validations differ by far more than the last, on which the verdict rests.
+    settled = [numbers(values)[len(line.x) // 4 :] for line in gains for values in (line.y, *(line.band or ()))]
+    yield gain.figure(gains, "Gain by tokens seen", "million tokens", y_range=_around([0], *settled))
     if rows := _against_baseline(results, "differences"):
         variants, means, low, high = ([row[key] for row in rows] for key in ("variant", "mean", "low", "high"))
         title, value = f"Final difference from {baseline}", f"validation {metric} minus {baseline}'s (95% interval)"
         yield bars(variants, {"": means}, title=title, value_label=value, intervals={"": (low, high)})
     if len(results["rates"]) > 1:
-        tuning = [_tuning(arm) for arm in arms]
-        yield lines(
-            tuning, title="Tuning, on the first seed", x_label="train.lr", y_label=f"validation {metric}", log_x=True
-        )
+        yield _tuning(arms, metric)
     yield from _error_against_loss(results, [arm.name for arm in arms])
 
 
@@ -302,17 +301,33 @@ class _Gain:
             mean, *ends = -100 * np.expm1(values) if self.in_percent else self.sign * values
         return Series(name, x, mean, band=(np.minimum(*ends), np.maximum(*ends)), markers=True, colour=colour)
 
-    def figure(self, series: Sequence[Series], title: str, x_label: str, log_x: bool = False) -> Figure:
-        return lines(series, title=title, x_label=x_label, y_label=self.label, log_x=log_x, references={"": 0})
+    def figure(self, series: Sequence[Series], title: str, x_label: str, **axes: Any) -> Figure:
+        return lines(series, title=title, x_label=x_label, y_label=self.label, references={"": 0}, **axes)
 
 
 def _common_steps(curves: Sequence[dict[float, float]]) -> list[float]:
     return sorted(set.intersection(*map(set, curves))) if curves else []
 
 
-def _tuning(arm: Arm) -> Series:
-    rates, values = [run.config.train.lr for run in arm.tuning], [run.metric(arm.metric) for run in arm.tuning]
-    return Series(arm.name, rates, values, markers=True)
+def _tuning(arms: Sequence[Arm], metric: str) -> Figure:
+    """Scaled to the best rates and their neighbours, since one far too high would flatten the rest."""
+    series, brackets = [], []
+    for arm in arms:
+        rates, values = [run.config.train.lr for run in arm.tuning], [run.metric(metric) for run in arm.tuning]
+        diverged = ", ".join(f"{run.config.train.lr:g}" for run in arm.tuning if run.job.status == "diverged")
+        series.append(Series(arm.name + f" (diverged at {diverged})" * bool(diverged), rates, values, markers=True))
+        best = arm.rates.index(arm.rate)
+        brackets.append(values[max(0, best - 1) : best + 2])
+    title, y_label = "Tuning, on the first seed", f"validation {metric}"
+    return lines(series, title=title, x_label="train.lr", y_label=y_label, log_x=True, y_range=_around(*brackets))
+
+
+def _around(*groups: Values) -> tuple[float, float] | None:
+    """An axis range that holds these values with a margin. None if they span none."""
+    values = np.concatenate([numbers(group) for group in groups])
+    values = values[~np.isnan(values)]
+    margin = 0.15 * np.ptp(values) if len(values) else 0
+    return (values.min() - margin, values.max() + margin) if margin else None
 
 
 def _error_against_loss(results: Results, groups: Sequence[str]) -> Iterator[Figure]:

@@ -207,6 +207,20 @@ def test_the_gain_is_drawn_against_tokens_and_against_size(planted, monkeypatch)
     assert not planted.trained
 
 
+def test_the_plots_are_scaled_to_what_decides_and_name_the_rates_that_diverged(planted, monkeypatch):
+    drawn, bowls = {}, bowl({"plain": 0.02}, gain=0.1)
+    monkeypatch.setattr(report, "lines", lambda series, title, **axes: drawn.update({title: (series, axes)}))
+    monkeypatch.setattr(report.Page, "figures", lambda self, figures: list(figures))
+    planted.valid = lambda config: None if (config.model.kind, config.train.lr) == ("plain", 0.04) else bowls(config)
+    planted.descent = lambda config: 1 + (config.model.kind == "plain")
+    Comparison(planted.config(), seeds=1).run()
+    series, axes = drawn["Tuning, on the first seed"]
+    assert [line.label for line in series] == ["predictive", "plain (diverged at 0.04)"]
+    assert axes["y_range"][0] < 2.91 < 3.3 < axes["y_range"][1] < series[0].y[-1]
+    [gain], axes = drawn["Gain by tokens seen"]
+    assert axes["y_range"][0] < 0 < gain.y[1] < axes["y_range"][1] < gain.y[0]
+
+
 def test_sizes_that_were_compared_one_by_one_are_joined(planted):
     planted.valid, sizes = bowl({}), {"short": {"train.steps": 100}, "long": {"train.steps": 200}}
     for name, changes in sizes.items():
