@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 
 import sentencex
 
@@ -17,6 +18,7 @@ _ORDINARY_SPACE = re.compile(r"[^\S\u00a0\u2007\u2009\u202f\u3000]+")
 # An ordinal, as in "am 3. Mai"; an ellipsis; a mark with no space after it, as in "System.Console";
 # a Japanese quotation, after which the sentence goes on.
 _DOUBTFUL_END = re.compile(r"(\b\d\d?\.\s*|\.\.\.\s*|[.!?\u300d\u300f])$")
+_SPACE_BEFORE_STOP = re.compile(r"\s(?=\s*\.)")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])")
 
 
@@ -60,7 +62,10 @@ def with_unknown_copied(translation: str, source: str, unknown: Sequence[str]) -
 def split_sentences(line: str, language: str) -> list[str]:
     """By the language's abbreviations, and in doubt not at all. Together they are the line."""
     sentences: list[str] = []
-    for part in sentencex.segment(language, line):
+    # sentencex panics at a no-break or ideographic space between an initial and its full stop.
+    characters = iter(line)
+    for found in sentencex.segment(language, _SPACE_BEFORE_STOP.sub(" ", line)):
+        part = "".join(islice(characters, len(found)))
         sentences.append(sentences.pop() + part if sentences and _DOUBTFUL_END.search(sentences[-1]) else part)
     return sentences
 

@@ -104,3 +104,10 @@ def test_sentences_are_found_and_joined_as_their_script_does_it(language, senten
     line = ("" if language == "zh" else " ").join(sentences)
     assert [sentence.strip() for sentence in split_sentences(line, language)] == sentences
     assert join_sentences(sentences) == line
+
+
+@pytest.mark.parametrize("space", "\u00a0\u202f\u3000")
+def test_a_wide_space_before_a_full_stop_stays_in_its_sentence(space):
+    line = f"A{space}. Then comes plan B{space}. It fails. We go home."
+    sentences = split_sentences(line, "en")
+    assert ("".join(sentences), sentences[-1]) == (line, "We go home.")
