@@ -39,6 +39,7 @@ def test_units_are_read_by_date_and_without_formatting(tmp_path, capsys, name, e
         (TMX, "de-CH", "Its languages are de, de-de"),
         (TMX[:-30], "de", "not well-formed"),
         (TMX.replace('"EN-US"><seg>', '"de-AT"><seg>'), "de", "de-de, de-at in one unit"),
+        (TMX, "en-US", "en and en-US name the same text"),
         ("<html/>", "de", "Is it a TMX file"),
     ],
 )
@@ -46,3 +47,17 @@ def test_faults_are_named(tmp_path, text, target, message):
     (tmp_path / "a.tmx").write_text(text.format(encoding="utf-8"), encoding="utf-8")
     with pytest.raises(UserError, match=message):
         read(tmp_path / "a.tmx", target=target)
+
+
+def test_a_missing_file_is_not_called_bad_xml(tmp_path):
+    with pytest.raises(UserError, match=r"^Cannot read"):
+        read(tmp_path / "absent.tmx")
+
+
+def test_alternatives_and_unused_dates_are_named(tmp_path, capsys):
+    text = TMX.format(encoding="utf-8").replace('"fr"><seg>Lait', '"de"><seg>Rahm</seg></tuv><tuv lang="de"><seg>Milch')
+    (tmp_path / "a.tmx").write_text(text, encoding="utf-8")
+    assert [target for _, target in read(tmp_path / "a.tmx")] == ["Größe & Farbe", "Tee", "Milch"]
+    said = capsys.readouterr().err
+    assert "only the last is used" in said
+    assert "have no date" in said

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 from pcformer.config import DataConfig
 from pcformer.console import say
-from pcformer.data.readers.files import listed, open_file, reading
+from pcformer.data.readers.files import listed, open_file
 from pcformer.data.readers.parallel import Pair, language_code
 from pcformer.errors import UserError, require
 
@@ -17,12 +17,15 @@ _FORMATTING = {"bpt", "ept", "it", "ph", "ut"}
 
 def read_tmx(path: Path, config: DataConfig) -> list[Pair]:
     """The units that have both languages. If each has a date, the one changed last comes last."""
-    dated, languages, units, formatted = [], set[str](), 0, 0
+    dated, languages, units, formatted, repeated = [], set[str](), 0, 0, 0
     for unit in _units(path):
-        variants = {one.get(_XML_LANGUAGE, one.get("lang", "")).lower(): one for one in unit.iterfind("{*}tuv")}
+        variants = {_language(one): one for one in unit.iterfind("{*}tuv")}
         source, target = (_variant(variants, language, path) for language in (config.source, config.target))
         units, languages = units + 1, languages | {*variants}
         if source is not None and target is not None:
+            require(source is not target, f"In {path}, {config.source} and {config.target} name the same text.")
+            wanted = _language(source), _language(target)
+            repeated += sum(_language(one) in wanted for one in unit.iterfind("{*}tuv")) > len(wanted)
             dates = (one.get(name, "") for one in (unit, target) for name in ("creationdate", "changedate"))
             dated.append((max(dates), (_segment(source), _segment(target))))
             formatted += any(_name(part) in _FORMATTING for side in (source, target) for part in side.iter())
@@ -33,20 +36,28 @@ def read_tmx(path: Path, config: DataConfig) -> list[Pair]:
         say(f"Left out {units - len(dated):,} of the {units:,} units of {path}, which do not have {both}.")
     if formatted:
         say(f"Left out the formatting codes in {formatted:,} units of {path}.")
-    if all(date for date, _ in dated):
+    if repeated:
+        say(f"{repeated:,} units of {path} have several texts in one language, and only the last is used.")
+    if not (undated := sum(not date for date, _ in dated)):
         dated.sort(key=lambda unit: unit[0])
+    elif undated < len(dated):
+        say(f"{undated:,} units of {path} have no date, so the order in the file decides which correction is later.")
     return [pair for _, pair in dated]
 
 
 def _units(path: Path) -> Iterator[ElementTree.Element]:
-    try:
-        with reading(path), open_file(path) as file:
+    with open_file(path) as file:
+        try:
             for _, element in ElementTree.iterparse(file):
                 if _name(element) == "tu":
                     yield element
                     element.clear()
-    except (ElementTree.ParseError, ValueError, LookupError) as error:
-        raise UserError(f"{path} is not well-formed XML ({error}); export it again as TMX in UTF-8.") from None
+        except (ElementTree.ParseError, ValueError, LookupError) as error:
+            raise UserError(f"{path} is not well-formed XML ({error}); export it again as TMX in UTF-8.") from None
+
+
+def _language(variant: ElementTree.Element) -> str:
+    return variant.get(_XML_LANGUAGE, variant.get("lang", "")).lower()
 
 
 def _variant(variants: dict[str, ElementTree.Element], language: str, path: Path) -> ElementTree.Element | None:
