@@ -1,19 +1,20 @@
 """A language model that reads and writes one text of any length, with its memory."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from pcformer.config import expand_home
 from pcformer.errors import require
 from pcformer.memory.correction import CAPACITY, ErrorMemory, Scores
 from pcformer.memory.entries import RECENT_TOKENS, Contexts, recent_tokens
-from pcformer.memory.store import fingerprint
+from pcformer.memory.store import fingerprint, require_writable
 from pcformer.memory.trust import Trust
 from pcformer.model import Decoder, DecoderOutput, DecoderState
 from pcformer.model.vocabulary import Vocabulary, chunk_rows
@@ -25,10 +26,14 @@ def context_vectors(decoder: Decoder, run: Callable[[], DecoderOutput]) -> tuple
     """The output of `run`, a pass of the decoder, and the (B, T, 2 D) vectors under which its errors are filed.
 
     They are the input of the FFN two thirds up the stack, and the final state: together they recall more than either.
+    A user's layer may bypass the FFN's norm, and its own input then stands in.
     """
     middle: list[Tensor] = []
     layer = decoder.layers[max(0, 2 * len(decoder.layers) // 3 - 1)]
-    with layer.get_submodule("ffn_norm").register_forward_hook(lambda _, __, normed: middle.append(normed)):
+    with ExitStack() as hooks:
+        hooks.enter_context(layer.register_forward_pre_hook(lambda _, inputs: middle.append(inputs[0])))
+        if isinstance(norm := getattr(layer, "ffn_norm", None), nn.Module):
+            hooks.enter_context(norm.register_forward_hook(lambda _, __, normed: middle.append(normed)))
         output = run()
     return output, torch.cat([middle[-1], output.hidden], -1).float()
 
@@ -50,13 +55,14 @@ class ModelMemory:
         self._open(fingerprint(decoder, vocabulary), file, per_document)
 
     def _open(self, model: str, file: Path | None, per_document: bool = False) -> None:
+        require(file is None or not per_document, "per_document would empty the memory's file; leave one out.")
         self.store, self.model = self.network.start(), model
         self.file, self.per_document = file, per_document
-        if file is not None:
-            folder = next(parent for parent in file.absolute().parents if parent.exists())
-            require(folder.is_dir() and os.access(folder, os.W_OK), f"Cannot write {file}; choose another memory file.")
-            if file.exists():
-                self.store.load(file, self.model)
+        self._forgotten_earlier = 0
+        if file is not None and file.exists():
+            self.store.load(file, self.model)
+        elif file is not None:
+            require_writable(file)
 
     def __len__(self) -> int:
         """The tokens that it holds."""
@@ -64,8 +70,8 @@ class ModelMemory:
 
     @property
     def forgotten(self) -> int:
-        """The tokens that it has read, but had no room for."""
-        return self.store.count - len(self)
+        """The tokens that it has read, in any document, but had no room for."""
+        return self._forgotten_earlier + self.store.count - len(self)
 
     def has_read(self, recent: Tensor) -> bool:
         """Whether it holds an entry after these tokens, of which the latest comes first."""
@@ -74,11 +80,12 @@ class ModelMemory:
     def begin_document(self) -> None:
         """Trust that was earned on one text does not pass to the next."""
         if self.per_document:
+            self._forgotten_earlier = self.forgotten
             self.store.reset()
         self.store.trust = Trust()
 
     def save(self, file: str | Path | None = None) -> None:
-        path = self.file if file is None else Path(file)
+        path = self.file if file is None else expand_home(str(file))
         if path is None:
             raise ValueError("This memory was opened without a file; name one.")
         self.store.save(path, self.model)

@@ -1,6 +1,8 @@
 """The contents of a memory: how they grow to a bound, how they are searched, and their file."""
 
 import hashlib
+import os
+import shutil
 from dataclasses import fields
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +17,7 @@ from pcformer.memory.entries import HORIZONS, STORED_PREDICTIONS, Contexts, Entr
 from pcformer.memory.evidence import Evidence, Queries, gather_evidence, recency, sums
 from pcformer.memory.trust import Trust
 from pcformer.model import MemoryState
+from pcformer.model.packing import Int8Linear
 from pcformer.runs.files import replacing
 
 FORMAT, VERSION = "pcformer-memory", "1"
@@ -103,8 +106,11 @@ class Store(MemoryState):
         """`model` is the `fingerprint` of the model whose errors these are."""
         tensors = self.tensors()
         metadata = {"format": FORMAT, "version": VERSION, "model": model, "count": str(self.count)}
+        require_writable(path)
         try:
-            with replacing(path) as file:
+            with replacing(path.resolve()) as file:  # A link to a shared memory stays a link.
+                if path.exists():  # It gives away the text that was read, so it stays as private as it was.
+                    shutil.copymode(path, file.name)
                 file.write(save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, metadata))
         except OSError as error:
             raise UserError(f"Cannot write {path} ({error.strerror}); choose another memory file.") from None
@@ -126,6 +132,16 @@ class Store(MemoryState):
         )
 
 
+def is_writable(path: Path) -> bool:
+    """The file, if it exists, and the folder in which its successor is made."""
+    folder = next(parent for parent in path.resolve().parents if parent.exists())
+    return folder.is_dir() and os.access(folder, os.W_OK) and (not path.exists() or os.access(path, os.W_OK))
+
+
+def require_writable(path: Path) -> None:
+    require(is_writable(path), f"Cannot write {path}; choose another memory file.")
+
+
 def _check_origin(metadata: dict[str, str], path: Path, model: str) -> None:
     require(metadata.get("format") == FORMAT, f"{path} is not a memory file; name another, or a new one.")
     require(metadata["version"] == VERSION, f"{path} is a memory of a later version of pcformer; upgrade to read it.")
@@ -136,13 +152,19 @@ def _check_origin(metadata: dict[str, str], path: Path, model: str) -> None:
 
 
 def fingerprint(*parts: nn.Module) -> str:
-    """A hash of the norms, gains and biases, and of a sample of each embedding.
+    """A hash of the norms, gains and biases, of a sample of each embedding, and of each linear map's first row.
 
-    Training changes these. Packing for decoding changes only the other matrices, so a memory serves both forms.
+    Training changes some of these, even if it is LoRA's. Packing for decoding does not, so a memory serves both forms.
     """
     model, digest = nn.ModuleList(parts), hashlib.sha256()
     tables = [part.weight for part in model.modules() if isinstance(part, nn.Embedding)]
     samples = [table[:: 1 + len(table) // _SAMPLED_ROWS] for table in tables]
+    maps = (part for name, part in model.named_modules() if not name.endswith("packed_output"))
+    samples += [_first_row(part) for part in maps if isinstance(part, nn.Linear | Int8Linear)]
     for weight in [*samples, *(weight for weight in model.parameters() if weight.ndim == 1)]:
         digest.update(weight.detach().float().cpu().numpy().tobytes())
     return digest.hexdigest()
+
+
+def _first_row(layer: nn.Linear | Int8Linear) -> Tensor:
+    return layer.first_row if isinstance(layer, Int8Linear) else layer.weight[0]

@@ -56,6 +56,8 @@ class Int8Linear(nn.Module):
         (self.out_features, self.in_features), self.bias = weight.shape, bias
         groups = F.pad(weight.detach(), (0, 0, 0, -len(weight) % GROUP)).view(-1, GROUP, self.in_features)
         self.groups = len(groups)
+        self.first_row = weight.detach()[0].clone()
+        """Unrounded. By it, a memory file knows the model."""
         self.table = torch.ops.quantized.embedding_bag_byte_prepack(groups.mT.reshape(-1, GROUP))
         self.indices = torch.arange(len(self.table), dtype=torch.int32)
         self.offsets = self.indices[:: self.in_features].contiguous()

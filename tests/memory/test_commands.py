@@ -76,9 +76,39 @@ def test_a_file_serves_the_packed_model_but_not_one_that_has_changed(folder, tmp
     tokens = len(task.corrections("the fox sees", memory).pieces)
     memory.save()
     assert len(task.pack(int8=True).open_memory(file)) == tokens
-    task.model.decoder.norm.weight.data[0] += 1e-3
-    with pytest.raises(pcformer.UserError, match="another model"):
-        task.open_memory(file)
+    for changed in "decoder.norm.weight", "decoder.layers.1.attention.output.weight":
+        task = pcformer.load(folder / "gpt2")
+        task.model.get_parameter(changed).data += 1e-3
+        with pytest.raises(pcformer.UserError, match="another model"):
+            task.open_memory(file)
+
+
+def test_saving_keeps_a_link_and_the_files_privacy(task, tmp_path):
+    task.open_memory(shared := tmp_path / "shared").save()
+    shared.chmod(0o600)
+    (link := tmp_path / "link").symlink_to(shared)
+    task.corrections("the fox sees", memory := task.open_memory(link))
+    memory.save()
+    assert len(task.open_memory(shared)) == len(memory) > 0
+    assert (link.is_symlink(), shared.stat().st_mode & 0o777) == (True, 0o600)
+    with pytest.raises(pcformer.UserError, match="would empty"):
+        task.open_memory(shared, per_document=True)
+
+
+def test_what_an_earlier_document_forgot_is_named(folder, tmp_path, capsys):
+    for name, text in ("a.txt", TEXT[:200]), ("b.txt", "the fox"):
+        (tmp_path / name).write_text(text, encoding="utf-8")
+    assert "has forgotten" in output(capsys, "evaluate", folder / "gpt2", "--data", tmp_path, "--memory_size", 32).err
+
+
+class WithoutFeedForward(pcformer.PredictiveDecoderLayer):
+    def forward(self, x, span=None, state=None):
+        return x + self.attention(self.attention_norm(x), span, state), None
+
+
+def test_it_serves_a_layer_of_ones_own_that_has_no_ffn(tmp_path):
+    task = pcformer.lightning_parts(tiny_config(tmp_path), layer=WithoutFeedForward)[0].task
+    assert task.evaluate(memory=True)["gain"] > 0.5
 
 
 def test_the_standard_error_is_that_of_equal_documents_means():
