@@ -64,7 +64,8 @@ def write_as_family(run: SavedRun, family: Family, folder: Path) -> None:
     longest = origin.longest if origin and origin.longest and model.positions != "learned" else model.context
     tokenizer = family.write_tokenizer(run.tokenizer)
     ids = _special_ids(run.tokenizer, tokenizer, family.auto_class == PcformerForSeq2SeqLM.auto_class)
-    config = family.their_config(model, vocab_size=run.tokenizer.vocab_size, max_position_embeddings=longest, **ids)
+    sizes = {"vocab_size": run.tokenizer.vocab_size, "max_position_embeddings": longest}
+    config = family.their_config(model, **sizes | ids | family.their_defaults(run.config))
     with quiet_transformers(), torch.random.fork_rng(devices=[]):
         theirs = getattr(transformers, family.auto_class).from_config(config)
         family.write_weights(run.merged_weights(), theirs)

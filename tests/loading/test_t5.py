@@ -64,9 +64,15 @@ def test_beam_search_gives_the_outputs_of_transformers(checkpoint, beam):
     )
 
 
+def test_an_activation_that_overrules_the_usual_one_is_refused(tmp_path):
+    transformers.T5Config(feed_forward_proj="gated-gelu", dense_act_fn="gelu").save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="dense_act_fn gelu,"):
+        pcformer.load(tmp_path)
+
+
 def translating(folder, overrides=None):
     pairs = folder / "pairs.tsv"
-    pairs.write_text("en\tde\n" + "".join(f"{a}\t{b}\n" for a, b in zip(SOURCES, SOURCES[::-1], strict=True)))
+    pairs.write_text("source\ttarget\n" + "".join(f"{a}\t{b}\n" for a, b in zip(SOURCES, SOURCES[::-1], strict=True)))
     paths = {"data.train": str(pairs), "data.valid": str(pairs), "data.max_length_ratio": 9}
     return paths | {"task": "translation", "model.context": 64, "train.batch_tokens": 128} | (overrides or {})
 
@@ -86,13 +92,13 @@ def test_a_query_that_would_change_the_model_is_refused(checkpoint, tmp_path):
 def test_a_trained_run_leaves_for_transformers(checkpoint, tmp_path, kind):
     # A widened twin's decoder would have another FFN than its encoder, which a T5 cannot.
     settings = {"model.kind": kind, "model.ffn_width": 40, "train.steps": 2, "train.lr": 0.01}
-    pcformer.fit(config_from(checkpoint, tmp_path, translating(tmp_path, settings)))
+    pcformer.fit(config_from(checkpoint, tmp_path, translating(tmp_path, settings | {"data.target": "fr"})))
     main(["export", str(tmp_path / "run"), "--out", str(tmp_path / "out"), "--format", "transformers"])
     theirs, tokenizer = opened(tmp_path / "out", trust_remote_code=kind != "plain")
     assert (theirs.config.model_type == "t5") == (kind == "plain")
-    assert_same_logits(pcformer.load(tmp_path / "run"), theirs, tokenizer)
-    assert_same_logits(pcformer.load(tmp_path / "out"), theirs, tokenizer)
-    assert "translate English to German:" in (tmp_path / "out/README.md").read_text()
+    assert_same_logits(pcformer.load(tmp_path / "run"), theirs, tokenizer, "French")
+    assert_same_logits(pcformer.load(tmp_path / "out"), theirs, tokenizer, "French")
+    assert "translate English to French:" in (tmp_path / "out/README.md").read_text()
 
 
 @pytest.mark.parametrize("checkpoint", ["t5"], indirect=True)

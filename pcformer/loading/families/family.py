@@ -110,6 +110,10 @@ class Family(ABC):
         """Further dotted settings that hold unless the user sets them."""
         return {}
 
+    def their_defaults(self, config: Config) -> Settings:
+        """What an export's config.json must hold for `defaults` to give back the run's own."""
+        return {}
+
     def check_use(self, config: Config) -> None:  # noqa: B027
         """Refuse or warn of settings that do not suit the published model."""
 

@@ -16,6 +16,7 @@ from pcformer.loading.families.family import Family, Link, Settings, Weights
 PREFIX = "translate {source} to {target}:"
 TRAINED_TARGETS = "German", "French", "Romanian"
 _ACTIVATIONS = {"relu": "relu", "gated-gelu": "geglu", "gated-silu": "swiglu"}
+_EXPORTED_DATA = "source", "target", "prefix"
 _START_OF_A_SPECIAL_TOKEN = r"<(?=(/s|pad|unk|extra_id_\d+)>)"
 
 
@@ -33,8 +34,12 @@ class T5(Family):
     supported: ClassVar = {"feed_forward_proj": list(_ACTIVATIONS)}
 
     def settings(self, config: Any) -> Settings:
-        ratio = config.d_ff / config.d_model
-        return super().settings(config) | {
+        settings, ratio = super().settings(config), config.d_ff / config.d_model
+        # A config.json may overrule what feed_forward_proj implies, and `transformers` then obeys.
+        implied = type(config)(feed_forward_proj=config.feed_forward_proj)
+        for name in "dense_act_fn", "is_gated_act":
+            self.require(name, getattr(config, name), getattr(implied, name))
+        return settings | {
             "encoder_layers": config.num_layers,
             "head_dim": config.d_kv,
             "activation": _ACTIVATIONS[config.feed_forward_proj],
@@ -58,7 +63,12 @@ class T5(Family):
         return getattr(config, "n_positions", 512)
 
     def defaults(self, config: Any) -> Settings:
-        return {"data.prefix": PREFIX, "model.predictive.query": "state"}
+        own = getattr(config, "pcformer_data", {})
+        usual = {"data.prefix": PREFIX, "model.predictive.query": "state"}
+        return usual | {f"data.{name}": str(own[name]) for name in _EXPORTED_DATA if name in own}
+
+    def their_defaults(self, config: Config) -> Settings:
+        return {"pcformer_data": {name: getattr(config.data, name) for name in _EXPORTED_DATA}}
 
     def check_use(self, config: Config) -> None:
         require(
