@@ -3,8 +3,9 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from pcformer.config import Config, TrainConfig, flatten, override
+from pcformer.config import Config, ModelConfig, TrainConfig, flatten, override
 from pcformer.config.reading import chosen_settings
+from pcformer.console import warn
 from pcformer.errors import require
 from pcformer.runs.files import read_json, write_json
 from pcformer.runs.folder import RunFolder
@@ -61,6 +62,10 @@ class Origin:
             f"{model.pretrained} has {self.ffn_width} feed-forward units; raise model.ffn_width or leave it out.",
         )
         return adopted
+
+    def warn_of_long_context(self, model: ModelConfig) -> None:
+        if self.longest is not None and model.context > self.longest:
+            warn(f"{model.pretrained} was made for {self.longest:,} tokens, and model.context is {model.context:,}.")
 
     def overruled(self, config: Config) -> list[str]:
         """The settings that the user chose, and that the model's shape or tokenizer replaces."""

@@ -57,6 +57,7 @@ def inherit(source: Source, task: Task, data: TaskData) -> list[str]:
     """Copy each weight that the source has under the same name. Returns the names of the other parameters."""
     if isinstance(source, PublishedModel):
         source.family.check_use(task.config)
+        source.origin.warn_of_long_context(task.config.model)
     model, weights = task.model, _fitting_weights(source, task)
     model.load_state_dict(weights, strict=False)
     new_parts = [name for name, _ in model.named_parameters() if name not in weights]

@@ -182,6 +182,8 @@ def load(
         source.family.check_use(config)
     codec = source.codec_for(kind) if isinstance(source, SavedRun) else source.codec
     weights = within_context(source.weights(), config.model.context)
+    if isinstance(source, PublishedModel):
+        source.origin.warn_of_long_context(config.model)
     loaded = kind(config, codec, layer)
     loaded.input_encoding = given.get("data.encoding", "utf-8")
     try:

@@ -222,6 +222,14 @@ def test_commands_take_a_published_model_for_a_run(gpt2, tmp_path, capsys):
         pcformer.load(gpt2, task=TranslationTask)
 
 
+def test_a_context_beyond_the_published_one_is_named(llama, tmp_path, capsys):
+    pcformer.load(llama, overrides={"model.context": 32})
+    assert "was made for" not in capsys.readouterr().err
+    pcformer.load(llama, overrides={"model.context": 33})
+    started(llama, tmp_path, {"model.context": 33})
+    assert capsys.readouterr().err.count("was made for 32 tokens") == 2
+
+
 def test_a_cached_model_loads_without_asking_the_hub(gpt2, tmp_path, monkeypatch):
     repository, commit = tmp_path / "models--someone--tiny", "a" * 40
     shutil.copytree(gpt2, repository / "snapshots" / commit)
