@@ -6,88 +6,47 @@ Put them on a `Page`, or write them with `save_figure` or `save_figures`.
 import io
 import math
 import re
-import textwrap
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from itertools import count, islice, pairwise
 from pathlib import Path
 from typing import Any
 
-import matplotlib.style
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.patheffects import withStroke
-from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from numpy.typing import NDArray
 
 from pcformer.errors import UserError
+from pcformer.report.style import (
+    HATCHES,
+    HEIGHT,
+    INK,
+    LINE_HEIGHT,
+    MUTED,
+    PAGE_WIDTH,
+    WIDTH,
+    add_legend,
+    look_of,
+    set_ticks,
+    shortened,
+    styled,
+    wrapped,
+)
 from pcformer.report.table import Cell, Table, format_cell, one_line
 from pcformer.runs.files import replacing
 
 Values = Sequence[float | None] | NDArray
 
-WIDTH, HEIGHT, LINE_HEIGHT = 3.25, 2.1, 0.15  # In inches: one column of a two-column paper.
-PAGE_WIDTH = 6.75
-LEGEND_CHARACTERS = 58
 MOST_RANKED_LABELS = 6
 MOST_MARKERS, FEW_POINTS = 25, 8
 MOST_VECTOR_POINTS = 2000
 BUCKETS = 400
 ROWS_AT_ONCE = 10_000
-
-# The colours of Okabe and Ito, which stay apart under every common colour blindness; their yellow is too pale.
-# Dark and light alternate, and each also has its own marker or hatching, so that a print in grey loses nothing.
-PALETTE = "#0072b2", "#e69f00", "#222222", "#cc79a7", "#009e73", "#56b4e9", "#d55e00"
-_SHAPES = "os^DvPX"
-_HATCHES = "", "/////", "-----", "xxxxx", "\\\\\\\\\\", ".....", "|||||"
-_DASHES = "-", "-.", ":"
-INK, MUTED, RULE = "#1c2430", "#4a5462", "#e4e8ee"
-
-_STYLE: dict[str, Any] = {
-    "axes.axisbelow": True,
-    "axes.edgecolor": "#aab2bd",
-    "axes.grid": True,
-    "axes.labelcolor": INK,
-    "axes.spines.left": False,
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "axes.xmargin": 0.02,
-    "figure.constrained_layout.h_pad": 0.03,
-    "figure.constrained_layout.use": True,
-    "figure.constrained_layout.w_pad": 0.04,
-    "font.sans-serif": ["DejaVu Sans", "Verdana"],
-    "font.size": 7.5,
-    "grid.color": RULE,
-    "grid.linewidth": 0.6,
-    "hatch.linewidth": 0.5,
-    "legend.columnspacing": 1.0,
-    "legend.borderpad": 0.1,
-    "legend.fontsize": 7,
-    "legend.handletextpad": 0.5,
-    "legend.labelspacing": 0.3,
-    "legend.frameon": False,
-    "lines.linewidth": 1.2,
-    "lines.markersize": 3.2,
-    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
-    "savefig.dpi": 300,
-    "svg.fonttype": "none",  # The browser draws the text, so every script shows.
-    "svg.hashsalt": "pcformer",
-    "text.color": INK,
-    "text.parse_math": False,
-    "xtick.color": MUTED,
-    "xtick.major.size": 0,
-    "xtick.minor.size": 0,
-    "ytick.color": MUTED,
-    "ytick.major.size": 0,
-    "ytick.minor.size": 0,
-}
 
 
 class Chart(Figure):
@@ -150,14 +109,6 @@ def outline(y: NDArray, log_x: bool = False) -> NDArray:
     return np.union1d(extremes, [0, len(y) - 1])
 
 
-@contextmanager
-def styled() -> Iterator[None]:
-    """Our style in place of the user's own, which is restored afterwards. Both building and drawing need it."""
-    with matplotlib.style.context(_STYLE, after_reset=True), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
-        yield
-
-
 @styled()
 def to_svg(figure: Figure) -> bytes:
     image = io.BytesIO()
@@ -212,7 +163,7 @@ def lines(
     legend, ranks = [], sum(not line.dashed for line in series)
     labelled = np.linspace(0, ranks - 1, MOST_RANKED_LABELS).round()
     for index, line in enumerate(series):
-        look = _look(index if line.colour is None else line.colour)
+        look = look_of(index if line.colour is None else line.colour)
         ranked = ordered and not line.dashed
         if ranked:
             look |= {"color": colormaps["viridis"](0.85 * index / max(ranks - 1, 1)), "linestyle": "-"}
@@ -226,7 +177,7 @@ def lines(
     if y_range is not None:
         axes.set_ylim(*y_range)
     _scale_both(axes, series, log_x, log_y)
-    _add_legend(figure, legend)
+    add_legend(figure, legend)
     return figure
 
 
@@ -245,12 +196,12 @@ def scatter(
     figure.columns, figure.rows = ["series", x_label or "x", y_label or "y"], partial(_points, series, {})
     legend: list[tuple[str, Artist]] = []
     for index, points in enumerate(series):
-        look = _look(index if points.colour is None else points.colour)
+        look = look_of(index if points.colour is None else points.colour)
         many = len(points.x) > MOST_VECTOR_POINTS
         look.update(linestyle="none", alpha=0.8, markersize=1.5 if many else 4, rasterized=many)
         legend.append((points.label, axes.plot(numbers(points.x), numbers(points.y), **look)[0]))
     _scale_both(axes, series, log_x, log_y)
-    _add_legend(figure, legend)
+    add_legend(figure, legend)
     return figure
 
 
@@ -271,7 +222,7 @@ def bars(
     rows: list[list[Cell]] = []
     for index, (label, values) in enumerate(series.items()):
         places = np.arange(len(categories)) - 0.4 + (index + 0.5) * thickness
-        fill = {"color": _look(index)["color"], "hatch": _HATCHES[index % len(_HATCHES)], "edgecolor": "white"}
+        fill = {"color": look_of(index)["color"], "hatch": HATCHES[index % len(HATCHES)], "edgecolor": "white"}
         legend.append((label, axes.barh(places, numbers(values), 0.9 * thickness, linewidth=0, **fill)))
         low, high = numbers((intervals or {}).get(label, [[None] * len(categories)] * 2))
         if intervals and label in intervals:
@@ -281,11 +232,11 @@ def bars(
         rows += [[label, *row] for row in zip(categories, *map(_cells, (values, low, high)), strict=True)]
     figure.columns = ["series", "category", value_label or title or "value", *["low", "high"] * bool(intervals)]
     figure.rows = lambda: rows
-    axes.set_yticks(range(len(categories)), [_wrapped(_label(category, 56), 28) for category in categories])
+    axes.set_yticks(range(len(categories)), [wrapped(shortened(category, 56), 28) for category in categories])
     axes.invert_yaxis()
     axes.yaxis.grid(False)
-    _scale(axes.xaxis, log=False)
-    _add_legend(figure, legend if len(series) > 1 else [])
+    set_ticks(axes.xaxis, log=False)
+    add_legend(figure, legend if len(series) > 1 else [])
     return figure
 
 
@@ -314,19 +265,17 @@ def heat_map(
     grid = numbers(values)
     mesh = axes.pcolormesh(grid, cmap="cividis", edgecolor="white", linewidth=1)
     low, high = mesh.get_clim()
-    figure.colorbar(mesh, label=_wrapped(value_label or title), ticks=[], aspect=30, pad=0.02).outline.set_visible(
-        False
-    )
+    figure.colorbar(mesh, label=wrapped(value_label or title), ticks=[], aspect=30, pad=0.02).outline.set_visible(False)
     for (row, column), value in np.ndenumerate(grid):
         missing = math.isnan(value)
         ink = "white" if not missing and value <= (low + high) / 2 else INK
         text = format_cell(None if missing else values[row][column])
         axes.text(column + 0.5, row + 0.5, text, color=ink, fontsize=7, ha="center", va="center")
-    names = [_label(column, 24) for column in columns]
+    names = [shortened(column, 24) for column in columns]
     crowded = max(map(len, names)) * len(names) > 11 * size[0]
     slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if crowded else {}
     axes.set_xticks(np.arange(len(columns)) + 0.5, names, **slant)
-    axes.set_yticks(np.arange(len(rows)) + 0.5, [_label(row, 24) for row in rows])
+    axes.set_yticks(np.arange(len(rows)) + 0.5, [shortened(row, 24) for row in rows])
     axes.invert_yaxis()
     axes.grid(False)
     axes.spines["bottom"].set_visible(False)
@@ -337,7 +286,7 @@ def _canvas(title: str, x_label: str, y_label: str, width: float = WIDTH, height
     figure = Chart(figsize=(width, height))
     figure.set_label(one_line(title))
     figure.name = "_".join(re.findall(r"[^\W_]+", title.lower().partition(". ")[0]))[:60] or "figure"
-    return figure, figure.add_subplot(xlabel=_wrapped(x_label, 44), ylabel=_wrapped(y_label))
+    return figure, figure.add_subplot(xlabel=wrapped(x_label, 44), ylabel=wrapped(y_label))
 
 
 def _points(series: Sequence[Series], references: Mapping[str, float]) -> Iterator[list[Cell]]:
@@ -352,25 +301,6 @@ def _points(series: Sequence[Series], references: Mapping[str, float]) -> Iterat
 def _cells(values: Values) -> Iterator[Cell]:
     for value in map(float, numbers(values)):
         yield None if math.isnan(value) else int(value) if value.is_integer() and abs(value) < 2**53 else value
-
-
-def _wrapped(label: str, width: int = 30) -> str:
-    """A unit in brackets stays in one piece if it can."""
-    name, bracket, unit = (label := _label(label, 3 * width)).partition(" (")
-    parts = [name, f"({unit}"] if bracket and len(label) > width else [label]
-    return "\n".join(textwrap.fill(part, width) for part in parts)
-
-
-def _label(value: Cell, most: int) -> str:
-    """One line of at most so many characters. Both ends are kept, since either may tell labels apart."""
-    text = f"{value:g}" if isinstance(value, float) else one_line(value)
-    return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-(most // 2) :]}"
-
-
-def _look(place: int) -> dict[str, Any]:
-    lap, colour = divmod(place, len(PALETTE))
-    shape = _SHAPES[(colour + lap) % len(_SHAPES)]
-    return {"color": PALETTE[colour], "linestyle": _DASHES[lap % len(_DASHES)], "marker": shape}
 
 
 def _draw_line(axes: Axes, series: Series, look: dict[str, Any], log_x: bool, marker_offset: float | None) -> Artist:
@@ -398,42 +328,9 @@ def _scale_both(axes: Axes, series: Sequence[Series], log_x: bool, log_y: bool) 
     # A zero has no place on a log axis. Leaving the point out would mislead, so the axis stays linear.
     log_x, log_y = log_x and _positive(x), log_y and _positive(y)
     axes.set(xscale="log" if log_x else "linear", yscale="log" if log_y else "linear")
-    _scale(axes.xaxis, log_x, whole=bool(np.all(x % 1 == 0)))
-    _scale(axes.yaxis, log_y)
+    set_ticks(axes.xaxis, log_x, whole=bool(np.all(x % 1 == 0)))
+    set_ticks(axes.yaxis, log_y)
 
 
 def _positive(values: NDArray) -> bool:
     return bool(np.any(values > 0) and not np.any(values <= 0))
-
-
-def _scale(axis: Axis, log: bool, whole: bool = False) -> None:
-    """A few ticks at round numbers, written without mathtext."""
-    low, high = axis.get_view_interval()
-    if log and high > 8 * low:
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
-    elif log:
-        axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
-    else:
-        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1 if whole else 3))
-    axis.set_minor_locator(NullLocator())
-    axis.set_major_formatter(lambda value, _: _tick(value, abbreviate=1e4 <= high < 1e13))
-
-
-def _tick(value: float, abbreviate: bool) -> str:
-    for unit, suffix in (1e9, "B"), (1e6, "M"), (1e3, "k"):
-        if abbreviate and abs(value) >= unit:
-            return f"{value / unit:.10g}{suffix}"
-    return f"{value:.10g}"
-
-
-def _add_legend(figure: Figure, entries: Sequence[tuple[str, Any]]) -> None:
-    """Below the axes, where it hides no data. The figure grows to hold it."""
-    labels = [_label(label, LEGEND_CHARACTERS - 8) for label, _ in entries if label]
-    if not labels:
-        return
-    sizes = np.array([len(label) + 7 for label in labels])
-    widths = {n: sum(column.max() for column in np.array_split(sizes, n)) for n in range(1, len(labels) + 1)}
-    fitting = [n for n, width in widths.items() if width <= LEGEND_CHARACTERS]
-    columns = min(fitting, key=lambda n: math.ceil(len(labels) / n))
-    figure.set_figheight(figure.get_figheight() + LINE_HEIGHT * math.ceil(len(labels) / columns))
-    figure.legend([drawn for label, drawn in entries if label], labels, loc="outside lower center", ncols=columns)
