@@ -1,14 +1,17 @@
 """A researcher's own layer: finding it by name, typing its settings, and checking it before it is trained."""
 
+import os
 import sys
 from dataclasses import asdict, replace
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
+from traceback import extract_tb
 from types import ModuleType
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pcformer.config import Config, ModelConfig
 from pcformer.config.reading import typed_layer_settings
@@ -78,15 +81,16 @@ def check_layer(
 
 
 def check_before_training(layer: LayerClass, config: ModelConfig, cross_attention: bool, device: torch.device) -> None:
-    """Refuse a layer that reads the future. One with another fault can still be trained, and gets a warning."""
+    """Refuse a layer that fails or reads the future. One with another fault can be trained, and gets a warning."""
     if layer is not PredictiveDecoderLayer:
-        future, *others = _Trial(layer, config, cross_attention, device).faults()
-        require(not future, str(future))
+        fatal, *others = _Trial(layer, config, cross_attention, device).faults()
+        require(not fatal, str(fatal))
         for fault in filter(None, others):
             warn(fault)
 
 
 _HOOKS = "observe", "predict", "compare", "signal", "build_memories"
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[1], Path(torch.__file__).parent))
 _CAUSAL_TOLERANCE = 1e-4
 _TOLERANCE = 2e-3
 _PARAMETERS_TIMES_POSITIONS = 2e8  # Bounds the trial's time, whatever the model's size.
@@ -102,11 +106,11 @@ class _Trial:
 
     @torch.no_grad()
     def faults(self) -> list[str | None]:
-        """What is wrong with causality, padding, cached decoding and the place of its methods, in that order."""
+        """First what rules out training, then what is wrong with padding, cached decoding and its methods' place."""
         with torch.random.fork_rng([] if self.device.type == "cpu" else [self.device], device_type=self.device.type):
             torch.manual_seed(0)
-            if future := self._reads_the_future(training=True) or self._reads_the_future(training=False):
-                return [future]
+            if fatal := self._fails() or self._reads_the_future(training=True) or self._reads_the_future(False):
+                return [fatal]
             return [None, self._reads_padding(), self._decodes_differently(), self._misplaces_hooks()]
 
     @cached_property
@@ -136,6 +140,27 @@ class _Trial:
         for buffer, before in buffers:
             buffer.copy_(before)
         return hidden
+
+    def _fails(self) -> str | None:
+        """A wrong shape fails some steps later, in our code, so what each hook returns is noted."""
+        x, source, misfits = self.x, self.source, list[str]()
+        errors = (*x.shape[:2], self.config.error_width)
+        for path in self.decoder.error_paths:
+            for name in "observe", "compare", "signal":
+                _note_misfits(path, name, [errors], misfits)
+            _note_misfits(path, "predict", [(errors, None), (errors, errors)], misfits)
+            for memory in path.memories.values():
+                _note_misfits(memory, "read", [errors, tuple(x.shape)], misfits)
+        try:
+            self.decoder.train()(x, source=source).free_energy()
+        except (UserError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # It is the user's code.
+            frames = extract_tb(error.__traceback__)
+            own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
+            where = misfits[0] if misfits else f"See {own[-1].filename}, line {own[-1].lineno}."
+            return f"{self.layer.__name__} fails on an input of shape {tuple(x.shape)}: {error!r:.300}\n{where}"
+        return None
 
     def _misplaces_hooks(self) -> str | None:
         hooks = [name for name in _HOOKS if hasattr(self.layer, name)]
@@ -186,6 +211,25 @@ class _Trial:
             where = f"first at position {min(moved)}"
             return f"Cached decoding with {name} differs from the parallel pass, {where}, so its text is wrong. {_CURE}"
         return None
+
+
+def _note_misfits(part: nn.Module, name: str, shapes: list[Any], misfits: list[str]) -> None:
+    """From now on, a result of this method that has none of the shapes is described in `misfits`."""
+    method = getattr(part, name)
+
+    def noting(*arguments: Any, **named: Any) -> Any:
+        result = method(*arguments, **named)
+        if (given := _shape_of(result)) not in shapes:
+            misfits.append(f"{type(part).__name__}.{name} returns {given}, where the built-in one gives {shapes[0]}.")
+        return result
+
+    setattr(part, name, noting)
+
+
+def _shape_of(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_shape_of, value))
+    return tuple(value.shape) if isinstance(value, Tensor) else None if value is None else type(value).__name__
 
 
 def _differing(a: Tensor, b: Tensor, tolerance: float) -> list[int]:

@@ -150,6 +150,23 @@ def test_a_memory_is_never_left_out_in_silence(name, build, message, monkeypatch
         Mine(SMALL)
 
 
+@pytest.mark.parametrize(
+    ("part", "hook", "body", "message"),
+    [
+        (Clipped, "observe", lambda _, x, span: x[..., :5], r"Clipped.observe returns \(2, 24, 5\), .* \(2, 24, 16\)"),
+        (Clipped, "predict", lambda _, h, observation: h, r"predict returns \(2, 24, 16\), .* 16\), None\)"),
+        (Clipped, "compare", lambda _, seen, expected: None, "Clipped.compare returns None"),
+        (Clipped, "signal", lambda _, error, variance: error.mean(-1), r"Clipped.signal returns \(2, 24\)"),
+        (Echo, "read", lambda _, contents, span: contents[:, 1:], r"Echo.read returns \(2, 23, 16\)"),
+        (Clipped, "signal", lambda _, error, variance: error.absolut(), r"absolut.*\nSee .*test_custom.py, line \d"),
+    ],
+)
+def test_a_hook_that_fails_or_returns_a_wrong_shape_is_named(part, hook, body, message, monkeypatch):
+    monkeypatch.setattr(part, hook, body)
+    with pytest.raises(UserError, match=f"(?s)Mine fails on an input.*{message}"):
+        check_before_training(Mine, SMALL, False, torch.device("cpu"))
+
+
 def test_slips_in_the_class_are_named():
     class Misplaced(PredictiveDecoderLayer):
         def build_memories(self):
