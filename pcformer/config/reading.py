@@ -48,10 +48,10 @@ def read_as_version(config: Config, version: int) -> Config:
 
 def _migrated(settings: dict[str, Any], version: int) -> dict[str, Any]:
     """Settings of an older format, with the same meaning today. They may be partial, or migrated already."""
-    if version < 2 and settings.get("model.layers") == 1:
-        settings["model.predictive.horizon"] = 1  # A single layer ignored it.
     if version < 2:
         settings.setdefault("data.reading_version", 1)
+        if settings.get("model.layers") == 1:
+            settings["model.predictive.horizon"] = 1  # A single layer ignored it.
     return settings
 
 

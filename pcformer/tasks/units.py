@@ -4,7 +4,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -26,8 +26,8 @@ from pcformer.data.module import Codec
 from pcformer.data.readers.files import mention_left_out_rows
 from pcformer.data.readers.parallel import mention_tables, read_pairs, split_parts
 from pcformer.data.readers.sources import Split, own_path, reading_config, split_name
-from pcformer.data.readers.tables import Column, mention_unused, open_table, pair_columns, table_rows, text_column
-from pcformer.data.readers.text import file_lines, is_text_table
+from pcformer.data.readers.tables import Column, mention_unused, open_table, pair_columns, text_column
+from pcformer.data.readers.text import file_documents, file_lines, is_text_table
 from pcformer.data.sentences import spaced
 from pcformer.data.subwords import given_tokenizer, train_tokenizer
 from pcformer.data.tokenizer import Tokenizer
@@ -283,15 +283,15 @@ def _blocks(text: str, size: int) -> Iterator[str]:
 
 
 def _documents(path: Path, data: DataConfig) -> Iterator[str]:
-    if not is_text_table(path, data):
-        yield _whole_text(path, data)
-        return
+    """As training reads them: rows that are the lines of one text are no independent units."""
+    if data.reading_version == 1 and data.rows == "auto":  # Format 1 trained on rows as lines, but certified each.
+        data = replace(data, rows="documents")
     empty = 0
-    for _, [text] in table_rows(open_table(path, data.encoding), [text_column(data)]):
-        if text.strip():
-            yield text.replace("\r\n", "\n").removesuffix("\n") + "\n"
+    for lines, is_row in file_documents(path, data):
+        if text := "".join(f"{line}\n" for line in lines):
+            yield text
         else:
-            empty += 1
+            empty += is_row
     mention_left_out_rows(path, empty, "the text is empty")
 
 

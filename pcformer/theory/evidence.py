@@ -176,7 +176,7 @@ def _write_prior_set(source: Units, units: Sequence[Unit], folder: Path) -> dict
     )
     write_text(path, text)
     cleared = dict.fromkeys(["valid", "test", "hub", "subset", "revision", "text_column", "pair_column"])
-    return {"data": cleared | {"train": path, "encoding": "utf-8", "label_column": "label"}}
+    return {"data": cleared | {"train": path, "encoding": "utf-8", "label_column": "label", "rows": "auto"}}
 
 
 def seen_whole(units: Sequence[Unit], known: Iterable[Unit]) -> list[bool]:

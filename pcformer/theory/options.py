@@ -31,7 +31,7 @@ class BoundOptions(_Shared):
     prior_share: float = 0.5
     """from a config, the share of the units that trains the prior; 0 is data-free"""
     unit: Literal["document", "line", "block"] | None = None
-    """a language model's independent unit (default: files or table rows if there are 16 or more, else blocks)"""
+    """a language model's independent unit (default: documents if there are 16 or more, else blocks; see data.rows)"""
     block_size: int = 400
     """characters in a block"""
     drop_seen: bool = False

@@ -1,10 +1,12 @@
+import json
 import random
 import textwrap
 import unicodedata
 
 import pytest
 
-from pcformer.tasks.units import Unit
+from pcformer.config import DataConfig
+from pcformer.tasks.units import Passages, Unit
 from pcformer.theory import evidence
 from pcformer.theory.evidence import seen_in_running_text, seen_whole
 
@@ -53,3 +55,22 @@ def test_text_without_spaces_is_found():
     old, new = ("".join(random.Random(seed).choices("ACGT", k=2000)) for seed in (0, 1))
     assert all(seen_in_running_text(units(textwrap.wrap(old[7:], 440)), [Unit(old)]))
     assert not any(seen_in_running_text(units(textwrap.wrap(new, 440)), [Unit(old)]))
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "kind", "documents"),
+    [
+        ("row {}", {}, "document", 20),
+        ("row {}", {"rows": "lines"}, "block", 1),
+        (" row {} \n", {}, "block", 1),
+        (" row {} \n", {"rows": "documents"}, "document", 20),
+        (" row {} \n", {"reading_version": 1}, "document", 20),
+    ],
+)
+def test_rows_that_are_the_lines_of_one_text_are_no_independent_units(row, settings, kind, documents, tmp_path):
+    rows, path = [row.format(number) for number in range(20)], tmp_path / "text.jsonl"
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in rows))
+    source = Passages(DataConfig(train=str(path), **settings))
+    read = [unit.text for unit in source.read("train", "document", block_size=40)]
+    assert (source.kind("train"), len(read)) == (kind, documents)
+    assert "".join(read) == "".join(text.removesuffix("\n") + "\n" for text in rows)
