@@ -1,8 +1,14 @@
 """The two ways in which pcformer fails on purpose."""
 
+import shlex
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
+from importlib.util import find_spec
 
+EXTRAS = {"transformers": "pretrained", "tokenizers": "pretrained", "nltk": "attacks", "lm_eval": "harness"}
+"""The optional libraries, each with the extra that brings it."""
 _MOST_CHOICES_LISTED = 20
 
 
@@ -25,6 +31,21 @@ class OutOfMemory(RunStopped):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+def require_extra(module: str, what: str, failure: type[UserError] = UserError) -> None:
+    """Import an optional library, or say how to install it. A version that is too old often fails to import too."""
+    try:
+        import_module(module)
+    except ImportError as error:
+        raise failure(missing_extra(module, what, error)) from None
+
+
+def missing_extra(module: str, what: str, error: ImportError) -> str:
+    # Another environment's pip, which lacks pcformer, would look for that name on the index.
+    python = shlex.quote(sys.executable)
+    installer = f"{python} -m pip install" if find_spec("pip") else f"uv pip install --python {python}"
+    return f"{what} needs an extra ({in_one_line(error):.200}). Install it: {installer} 'pcformer[{EXTRAS[module]}]'"
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

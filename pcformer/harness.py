@@ -20,7 +20,7 @@ from pcformer.console import progress, warn
 from pcformer.decoding import scoring
 from pcformer.decoding.sampling import Sampling, sample_steps
 from pcformer.decoding.scoring import Continuation
-from pcformer.errors import UserError, did_you_mean, in_one_line, require
+from pcformer.errors import UserError, did_you_mean, in_one_line, missing_extra, require
 from pcformer.memory import ModelMemory, Reader
 from pcformer.report.table import Table, as_cell
 from pcformer.tasks.language import LanguageTask
@@ -33,8 +33,8 @@ try:
     from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
     from lm_eval.tasks import TaskManager
     from lm_eval.utils import handle_non_serializable
-except ModuleNotFoundError:
-    raise UserError("lm-evaluation-harness needs an extra: pip install 'pcformer[harness]'.") from None
+except ImportError as error:
+    raise UserError(missing_extra("lm_eval", "lm-evaluation-harness", error)) from None
 
 BATCH_TOKENS = 2048
 RESAMPLES = 1000

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from pcformer.cli.command import Measures, OnDevice, ReadsConfig, TakesLayer, flag
 from pcformer.console import warn
@@ -18,11 +18,22 @@ _SETTINGS_OF_FAMILY = {"linear": ("seed",), "chains": ("seed", "model."), "group
 
 @dataclass
 class Attack(TakesLayer, OnDevice, Measures):
-    """Measure adversarial robustness."""
+    """Measure how a model stands up to typos, swapped words and other adversarial input."""
 
     takes = Options
     settings = "task", "model.drift.", "data."
     either = "data", "split"
+    uses = (
+        "runs/reviews runs/reviews-plain",
+        "runs/reviews --attacks typos,deepwordbug --defences spelling --limit 100",
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english --data dev.tsv",
+    )
+    headings: ClassVar = {
+        "what an attack may do": "budgets headline sides radii queries candidates slips steps restarts",
+        "what attacks draw on": "misspellings synonyms masked_model vectors neighbours nltk_data source file",
+        "whether an attack keeps the meaning": "encoder similarity entailment",
+        "defences": "defences lexicon prior precision copies keep",
+    }
 
     runs: Sequence[str] = flag(nargs="+", type=str, metavar="RUN")
     """run folders, a `compare` folder, or published classifiers by their hub names or folders"""
@@ -45,9 +56,13 @@ class Attack(TakesLayer, OnDevice, Measures):
 
 @dataclass
 class Bound(TakesLayer, ReadsConfig, OnDevice, Measures):
-    """Certify a model's risk with a PAC-Bayes bound."""
+    """Certify a model's risk on unseen data with a PAC-Bayes bound."""
 
     takes = BoundOptions
+    uses = (
+        "runs/mine --data unseen.txt",
+        "--task classification --data.train reviews.tsv --out runs/bound",
+    )
 
     run: Path | None = flag(None, nargs="?", metavar="RUN")
     """a run to certify, instead of a config"""
@@ -84,10 +99,14 @@ class Bound(TakesLayer, ReadsConfig, OnDevice, Measures):
 
 @dataclass(kw_only=True)
 class Meta(ReadsConfig, OnDevice, Measures):
-    """Meta-learn under task shift, with bounds."""
+    """Meta-learn, and bound the risk on tasks that have shifted."""
 
     takes = MetaOptions
     settings = _SETTINGS_OF_FAMILY["groups"]
+    uses = (
+        "",
+        "--family groups --task classification --data.train reviews.csv --group_column product --tv 0.05",
+    )
 
     out: Path = flag(Path("runs/meta"), metavar="FOLDER")
     """for the results"""

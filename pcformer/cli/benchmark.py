@@ -14,6 +14,7 @@ class Benchmark(Remembers, Decodes, Measures):
     """Score a language model on tasks of lm-evaluation-harness."""
 
     settings = "task", "model.drift.", "model.context"
+    uses = ("runs/mine --tasks lambada_openai,hellaswag --limit 100",)
 
     tasks: Sequence[str]
     """the harness's names of tasks or groups, or YAML files of tasks"""

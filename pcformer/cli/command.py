@@ -4,6 +4,7 @@ import argparse
 import ast
 import inspect
 import sys
+import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
@@ -47,7 +48,11 @@ class Command(ABC):
     """The prefixes of the settings that can be given as `--KEY VALUE`."""
     either: ClassVar[tuple[str, ...]] = ()
     """Flags that exclude each other."""
+    headings: ClassVar[dict[str, str]] = {}
+    """For a long --help: titles, and the names of the flags that stand under each."""
     epilog: ClassVar[str | None] = None
+    uses: ClassVar[tuple[str, ...]]
+    """Examples of arguments. They end the --help, where a terminal leaves them in view."""
 
     options: dict[str, Any] = field(default_factory=dict, init=False)
     """The fields of `takes` that were given."""
@@ -113,7 +118,7 @@ class ReadsConfig(Command):
     settings: ClassVar[tuple[str, ...]] = ("",)
 
     config: str | None = flag(
-        None, metavar="NAME_OR_FILE", help=f"a YAML file or a recipe: {', '.join(recipe_names())}"
+        None, metavar="NAME_OR_FILE", help=f"settings from a YAML file, or from a recipe: {', '.join(recipe_names())}"
     )
     print_config: bool = False
     """print the resulting settings and stop"""
@@ -179,24 +184,45 @@ class OpensRun(TakesLayer, OnDevice):
 @dataclass(kw_only=True)
 class Decodes(OpensRun):
     int8: bool = False
-    """round the weights to int8, which decodes a few rows faster on a processor"""
+    """round the weights to int8: on a CPU, faster for a few texts at a time"""
+
+
+class _Formatter(argparse.HelpFormatter):
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        """Names of models and recipes stay whole, so that they can be copied."""
+        return textwrap.wrap(text, width, break_on_hyphens=False, break_long_words=False)
+
+    def add_usage(self, usage: Any, actions: Iterable[argparse.Action], groups: Any, prefix: Any = None) -> None:
+        """Only what has to be given: the other flags follow, with their meanings."""
+        needed = sorted(
+            (one for one in actions if one.required or not one.option_strings), key=lambda one: one.option_strings
+        )
+        words = [" ".join([*one.option_strings, self._format_args(one, "")]) for one in needed]
+        super().add_usage(" ".join(["%(prog)s", *words, "[options]"]), actions, groups, prefix)
 
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, command: type[Command]) -> None:
         super().__init__(
-            f"pcformer {command.name()}", description=command.__doc__, epilog=command.epilog, allow_abbrev=False
+            f"pcformer {command.name()}",
+            description=command.__doc__,
+            epilog=command.epilog,
+            formatter_class=_Formatter,
+            allow_abbrev=False,
         )
-        self.settings = command.settings
-        either = self.add_mutually_exclusive_group() if command.either else self
+        self.command, self.settings = command, command.settings
+        groups: dict[str, Any] = {}
+        for title, listed in command.headings.items():
+            groups |= dict.fromkeys(listed.split(), self.add_argument_group(title))
+        if command.either:
+            groups |= dict.fromkeys(command.either, self.add_mutually_exclusive_group())
         declared = _documented_fields(command.takes) if command.takes else {}
         for name, (one, text) in (declared | _documented_fields(command)).items():
             reading = {"help": text + _default_note(one.default), **_reading(one.type), **one.metadata}
             if one.kw_only:
                 names = filter(None, [f"--{name}", reading.pop("also", None)])
                 required = one.default is MISSING and one.default_factory is MISSING
-                group = either if name in command.either else self
-                group.add_argument(*names, default=argparse.SUPPRESS, required=required, **reading)
+                groups.get(name, self).add_argument(*names, default=argparse.SUPPRESS, required=required, **reading)
             else:
                 self.add_argument(name, **reading)
 
@@ -233,7 +259,10 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"Unknown option {name}.{did_you_mean(name, known) or f' See {self.prog} --help.'}")
 
     def format_help(self) -> str:
-        return super().format_help() + (f"\n{settings_help(self.settings)}" if self.settings else "")
+        of_a_run = not issubclass(self.command, ReadsConfig | Trains)
+        settings = [settings_help(self.settings, of_a_run)] if self.settings else []
+        examples = "".join(f"  {self.prog} {arguments}".rstrip() + "\n" for arguments in self.command.uses)
+        return "\n".join([super().format_help(), *settings, f"examples:\n{examples}"])
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See {self.prog} --help.")

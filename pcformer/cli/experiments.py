@@ -54,7 +54,12 @@ class _RunsExperiment(TakesLayer, ReadsConfig, _RunsJobs):
 
 @dataclass(kw_only=True)
 class Compare(_RunsExperiment):
-    """Train the predictive model and its twins, and say which is better."""
+    """Train the predictive model and ordinary twins of its size, and say which is better."""
+
+    uses = (
+        "--data.train corpus.txt --out runs/twins",
+        "--data.train corpus.txt --variants predictive,strong --seeds 5 --workers 4 --out runs/strong",
+    )
 
     variants: str = flag(
         ",".join(compare.VARIANTS),
@@ -89,7 +94,9 @@ class Compare(_RunsExperiment):
 
 @dataclass(kw_only=True)
 class Sweep(_RunsExperiment):
-    """Train over a grid of settings."""
+    """Train over a grid of settings, and find the best."""
+
+    uses = ("--data.train corpus.txt --grid objective.beta=0,0.1,1 model.layers=2,4 --out runs/grid",)
 
     grid: Sequence[str] = flag((), nargs="+", action="extend", type=str, metavar="KEY=A,B")
     """the settings to vary, in every combination (default: objective.beta=0,0.05,0.1,1
@@ -114,14 +121,19 @@ class Probe(_RunsJobs):
     settings = *_PROBE_SETTINGS, "log.report"
     either = "list", "advice"
     epilog = f"In place of the defaults below, a quick probe has {', '.join(_PROBE_DEFAULTS)}."
+    uses = (
+        "--list",
+        "parity dyck2 reverse",
+        "dyck1 --layers 1,2,4 --positions rotary,none --out runs/depth",
+    )
 
     names: Sequence[str] = flag((), nargs="*", type=str, metavar="TASK")
     """tasks, families or all; see --list"""
     _: KW_ONLY
     tasks: Sequence[str] = ()
-    """the same as naming them first"""
+    """another way to give each TASK"""
     preset: str = flag("quick", choices=[*PRESETS], metavar=None)
-    """where the other options start from"""
+    """a named experiment, which sets the defaults of the other options"""
     out: Path = flag(Path("runs/probe"), metavar="FOLDER")
     """for the results"""
     seed: int = 0

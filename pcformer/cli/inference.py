@@ -10,7 +10,7 @@ from functools import partial
 from inspect import signature
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pcformer.cli.command import Decodes, Measures, OpensRun, flag
 from pcformer.cli.memory import Remembers
@@ -49,10 +49,19 @@ def _periods(text: str) -> list[int | None]:
 
 @dataclass
 class Evaluate(Remembers, Decodes, Measures):
-    """Measure a run on validation, test or new data."""
+    """Measure a run or a published model on validation, test or new data."""
 
     settings = *OpensRun.settings, "model.carry", "data."
     either = "data", "split"
+    uses = (
+        "runs/mine --data other.txt",
+        "openai-community/gpt2 --data article.txt --memory --out gain.html",
+        "google-t5/t5-small --data newstest2014",
+    )
+    headings: ClassVar = {
+        "the memory of errors": "memory memory_file memory_size documents out",
+        "translation": "beam length_penalty max_tokens whole_lines hypotheses",
+    }
 
     run: Path = flag(None, nargs="?", metavar="RUN")
     """a run folder, or a published model's hub name or folder; --hypotheses needs none"""
@@ -64,13 +73,13 @@ class Evaluate(Remembers, Decodes, Measures):
     stride: int | None = None
     """tokens between sliding windows (default: the context)"""
     rollout: int | None = flag(None, nargs="?", const=1024, metavar="LENGTH")
-    """also measure drift while the model reads this many of its own outputs (default: 1024)"""
+    """also measure drift while the model reads its own outputs: 1024 of them, or LENGTH"""
     inject_every: list[int | None] | None = flag(None, type=_periods, metavar="N,N,never")
-    """how often a rollout is given a true input"""
+    """how often a rollout is given a true input (default: 1,64,128,never; for frames 1,4,16,never)"""
     beam: int | None = None
-    """in translation, the beam width; 1 is greedy (default: 4)"""
+    """the beam width; 1 is greedy (default: 4)"""
     length_penalty: float | None = None
-    """in translation, higher favours longer output (default: 0.6)"""
+    """higher favours longer output (default: 0.6)"""
     max_tokens: int | None = None
     """the longest translation of a sentence (default: twice its tokens and 10 more)"""
     whole_lines: bool | None = None
@@ -150,6 +159,11 @@ class Evaluate(Remembers, Decodes, Measures):
 class Generate(Remembers, Decodes):
     """Continue a prompt."""
 
+    uses = (
+        'runs/mine --prompt "The" --temperature 0.8',
+        'openai-community/gpt2 --prompt "She opened the door and" --max_tokens 20',
+    )
+
     prompt: str = flag("", also="--text")
     """the text to continue (default: none)"""
     max_tokens: int = 200
@@ -204,9 +218,13 @@ class _AnswersLines(OpensRun):
 
 @dataclass(kw_only=True)
 class Translate(_AnswersLines, Remembers, Decodes):
-    """Translate a file, line by line."""
+    """Translate a text, or a file line by line."""
 
     settings = *OpensRun.settings, "data.source", "data.target", "data.prefix"
+    uses = (
+        'google-t5/t5-small --text "The house is small."',
+        "runs/multi30k --input new.en --corrections corrected.tmx",
+    )
 
     beam: int = 4
     """the beam width; 1 is greedy"""
@@ -244,12 +262,19 @@ class Translate(_AnswersLines, Remembers, Decodes):
             print(*map(printable, lines), sep="\n", flush=True)
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Classify(_AnswersLines):
-    """Classify a file, line by line."""
+    """Classify a text, or a file line by line."""
 
     settings = *OpensRun.settings, "data.text_column", "data.pair_column"
+    uses = (
+        'runs/reviews --text "a warm and funny film"',
+        "runs/reviews --input reviews.tsv --json",
+    )
 
+    run: Path = flag(metavar="RUN")
+    """a classification run's folder"""
+    _: KW_ONLY
     input: str | None = flag(None, metavar="FILE")
     """a table, or on each line a text or a pair with a tab between (default: standard input)"""
     json: bool = False
@@ -279,6 +304,10 @@ class Surprise(Remembers, Measures):
 
     settings = *OpensRun.settings, "data.frames.ignored"
     either = "input", "text"
+    uses = (
+        'runs/mine --text "The cat sat on the moon."',
+        "runs/mine --input other.txt --out surprise.html",
+    )
 
     input: Path | None = flag(None, metavar="FILE")
     """a text file; for frames, .npy, .npz or .wav; for translation, a source and maybe a tab and a target per line"""

@@ -23,7 +23,8 @@ GROUPS: dict[str, list[type[Command]]] = {
     "Ask how far to trust one": [Attack, Bound, Meta],
 }
 COMMANDS = {command.name(): command for group in GROUPS.values() for command in group}
-_WHERE_TO_START = "`pcformer fit` alone trains a small demo. `pcformer COMMAND --help` explains the options."
+_OTHER_NAMES = {"train": "fit", "demo": "fit", "resume": "fit", "eval": "evaluate", "test": "evaluate"}
+_WHERE_TO_START = "`pcformer fit` alone trains a small demo. `pcformer COMMAND --help` gives options and examples."
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -48,16 +49,22 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _dispatch(argv: list[str]) -> None:
     name, *arguments = argv or ["--help"]
+    if name == "help":
+        name, *arguments = *arguments[:1], "--help"
     if name in ("-h", "--help", "--version"):
         print(pcformer.__version__ if name == "--version" else _overview())
         return
-    require(name in COMMANDS, f"Unknown command {name}.{did_you_mean(name, COMMANDS)}")
+    require(name in COMMANDS, f"Unknown command {name}.{_nearest_command(name)}")
     with mentioning_once():
         COMMANDS[name].parse(arguments).execute()
 
 
+def _nearest_command(name: str) -> str:
+    return f" Did you mean {_OTHER_NAMES[name]}?" if name in _OTHER_NAMES else did_you_mean(name, COMMANDS)
+
+
 def _overview() -> str:
-    lines = ["usage: pcformer COMMAND [options]"]
+    lines = ["usage: pcformer COMMAND [options]", "       pcformer --version"]
     for title, commands in GROUPS.items():
         lines += ["", f"{title}:", *(f"  {command.name():<10} {command.__doc__}" for command in commands)]
     return "\n".join([*lines, "", _WHERE_TO_START])

@@ -50,6 +50,11 @@ class Remembers(OpensRun):
 class Chat(Remembers, Decodes):
     """Talk with a model that has a chat template."""
 
+    uses = (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "HuggingFaceTB/SmolLM2-135M-Instruct --memory_file chat.safetensors",
+    )
+
     system: str | None = None
     """an instruction that stays in the window (default: the template's own)"""
     max_tokens: int = 256

@@ -19,6 +19,14 @@ _SAMPLES_SHOWN = 2
 class Fit(TakesLayer, Trains, ReadsConfig, Measures):
     """Train a model. The same command again resumes it."""
 
+    uses = (
+        "",
+        "--data.train corpus.txt --train.steps 2000 --out runs/mine",
+        "--task classification --data.train reviews.tsv --out runs/reviews",
+        "--model.pretrained openai-community/gpt2 --data.train corpus.txt --out runs/tuned",
+        "--config wikitext2 --print_config",
+    )
+
     def execute(self) -> None:
         config = self.read_config()
         summary = pcformer.fit(config, layer=self.layer)
@@ -34,6 +42,11 @@ class Fit(TakesLayer, Trains, ReadsConfig, Measures):
 class Prepare(ReadsConfig, Measures):
     """Download and tokenise the data, so that later commands work offline."""
 
+    uses = (
+        "--config wikitext103",
+        "--data.train corpus.txt --data.vocab_size 8192",
+    )
+
     def execute(self) -> None:
         config = self.read_config()
         self.show_metrics(pcformer.prepare(config))
@@ -41,7 +54,12 @@ class Prepare(ReadsConfig, Measures):
 
 @dataclass
 class Report(Command):
-    """Draw the curves of one or several runs."""
+    """Draw the training curves of one or several runs."""
+
+    uses = (
+        "runs/mine",
+        "runs/mine runs/plain --legend ours,plain --out both.html --figures figures",
+    )
 
     runs: list[str] = flag(nargs="+", type=str, metavar="RUN")
     """run folders, finished or not, or a `compare` folder; seeds of one setting share a line and a band"""
@@ -51,7 +69,7 @@ class Report(Command):
     figures: Path | None = flag(None, metavar="FOLDER")
     """also save each figure here, as a column-wide PDF with its numbers as CSV"""
     format: Literal["png", "pdf"] = "png"
-    """png saves an image beside each PDF"""
+    """of --figures: png saves an image beside each PDF, and pdf does not"""
     against: Literal["steps", "tokens", "time"] = "steps"
     """the horizontal axis"""
     legend: list[str] | None = None
@@ -74,6 +92,11 @@ class Report(Command):
 @dataclass
 class Export(TakesLayer):
     """Copy a run's model into a folder to hand on."""
+
+    uses = (
+        "runs/mine --out my-model",
+        "runs/mine --format transformers --out my-model",
+    )
 
     run: Path = flag(metavar="RUN")
     """a run folder"""

@@ -27,11 +27,14 @@ def describe_settings() -> list[Setting]:
     ]
 
 
-def settings_help(prefixes: tuple[str, ...]) -> str:
-    lines = ["settings, given as --KEY VALUE and shown with their defaults:"]
+def settings_help(prefixes: tuple[str, ...], of_a_run: bool = False) -> str:
+    """A trained run brings its own values, so defaults would mislead there."""
+    shown = "that replace the run's own, as --KEY VALUE" if of_a_run else "as --KEY VALUE, shown with their defaults"
+    lines = [f"settings {shown}:"]
     for key, default, choices, description in describe_settings():
         if key.startswith(prefixes):
-            lines.append(f"  --{key} {default}" + (f"  ({', '.join(choices)})" if choices else ""))
+            value = "VALUE" if of_a_run else default or "''"
+            lines.append(f"  --{key} {value}" + (f"  ({', '.join(choices)})" if choices else ""))
             lines.append(textwrap.fill(description, 100, initial_indent=" " * 8, subsequent_indent=" " * 8))
     return "\n".join(lines) + "\n"
 

@@ -16,7 +16,7 @@ from jinja2 import TemplateError
 
 from pcformer.config import expand_home
 from pcformer.data.readers.files import reading
-from pcformer.errors import UserError, in_one_line, require
+from pcformer.errors import UserError, in_one_line, require, require_extra
 from pcformer.runs.files import read_json, replacing, write_json, write_text
 from pcformer.threads import usable_cores
 
@@ -205,10 +205,9 @@ class JsonTokenizer(Tokenizer):
     """A `tokenizer.json` of the `tokenizers` library. Without `boundary_id`, its end-of-text token is the boundary."""
 
     def __init__(self, definition: str, boundary_id: int | None = None, special: SpecialTokens | None = None) -> None:
-        try:
-            import tokenizers
-        except ImportError:
-            raise UserError("A tokenizer.json needs an extra: pip install 'pcformer[pretrained]'.") from None
+        require_extra("tokenizers", "A tokenizer.json")
+        import tokenizers
+
         self._definition, self.special = definition, special or SpecialTokens()
         self._tokenizer = tokenizers.Tokenizer.from_str(definition)
         self._tokenizer.no_truncation()
@@ -268,6 +267,7 @@ class JsonTokenizer(Tokenizer):
 
     @cached_property
     def _templater(self) -> Any:
+        require_extra("transformers", "A chat template")
         return self.for_transformers()
 
     @cached_property

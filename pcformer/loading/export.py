@@ -3,13 +3,12 @@
 import shutil
 import tempfile
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
 from pcformer.config import Config, LogConfig, expand_home
 from pcformer.config.paths import without_local_paths
-from pcformer.errors import UserError, require
+from pcformer.errors import UserError, require, require_extra
 from pcformer.loading.card import model_card
 from pcformer.loading.origin import Origin
 from pcformer.loading.run import SavedRun
@@ -49,7 +48,7 @@ def export(
 
 
 def _fill_for_transformers(run: SavedRun, layer: LayerClass, target: RunFolder) -> None:
-    require(find_spec("transformers"), "This format needs an extra: pip install 'pcformer[pretrained]'.")
+    require_extra("transformers", "This format")
     from pcformer.loading.to_transformers import family_of, write_as_family, write_wrapper
 
     run.check_layer(layer)

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from pcformer.config.paths import WITHHELD
 from pcformer.data.cache import digest_of_files
 from pcformer.data.subwords import warn_if_lossy
 from pcformer.data.tokenizer import JSON_FILE, MODEL_FILE, JsonTokenizer
-from pcformer.errors import UserError, in_one_line, require
+from pcformer.errors import UserError, in_one_line, require, require_extra
 from pcformer.loading.families import FAMILIES
 from pcformer.loading.families.family import Weights, require_placed
 from pcformer.loading.origin import Origin
@@ -35,7 +34,7 @@ class Checkpoint:
     """Of any architecture. Opening one reads only its configuration, so a refusal comes before any download."""
 
     def __init__(self, name: str) -> None:
-        require(find_spec("transformers"), "A published model needs an extra: pip install 'pcformer[pretrained]'.")
+        require_extra("transformers", f"{name} is not a run folder, and a published model")
         self.name, self.folder = name, expand_home(name)
         self.is_local = self.folder.is_dir()
         if not self.is_local:

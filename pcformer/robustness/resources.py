@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property, lru_cache
-from importlib.util import find_spec
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -20,7 +19,7 @@ from pcformer.console import say
 from pcformer.data.cache import digest_of
 from pcformer.data.readers.files import format_of
 from pcformer.data.readers.lines import read_lines
-from pcformer.errors import UserError, require
+from pcformer.errors import UserError, require, require_extra
 from pcformer.loading.published import Checkpoint
 from pcformer.robustness.options import Options
 from pcformer.robustness.words import Words, bare, differences, in_place_of, is_unspaced
@@ -118,8 +117,7 @@ def neighbours_of(options: Options) -> WordList:
 
 class WordNet:
     def __init__(self, folder: str | Path | None = None) -> None:
-        if not find_spec("nltk"):
-            raise MissingResource("WordNet needs an extra: pip install 'pcformer[attacks]'.")
+        require_extra("nltk", "WordNet", MissingResource)
         import nltk
 
         if folder and str(expand_home(folder)) not in nltk.data.path:

@@ -1,5 +1,6 @@
 import gzip
 import json
+import sys
 from random import Random
 
 import numpy as np
@@ -172,7 +173,7 @@ def test_entailment_has_to_hold_both_ways_and_on_each_side_of_a_pair(bert, monke
 
 
 def test_a_recipe_without_its_resource_is_left_out_by_name(bert, tmp_path, monkeypatch):
-    monkeypatch.setattr("pcformer.robustness.resources.find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "nltk", None)
     models = {"masked_model": bert("MaskedLM"), "entailment": bert("SequenceClassification", ["no", "entailment"])}
     options = Options(protocol="textdefender", similarity=0, data=write_table(tmp_path / "a.tsv", reviews(4)), **models)
     summary = attack([bag_of_words], options, tmp_path / "out").summary
