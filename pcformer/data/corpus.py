@@ -1,6 +1,6 @@
 """The splits of a model that reads tokens: their text, their tokenizer, and their token ids."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -65,8 +65,8 @@ class TextCorpus(Corpus[Text]):
     def tokens(self, split: Split) -> TokenStream:
         return token_stream(self.text(split), self.tokenizer)
 
-    def documents(self, split: Split) -> Iterator[str]:
-        """The text of each file, of each row of a table, or of each of WikiText's articles."""
+    def documents(self, split: Split) -> Iterator[Iterable[str]]:
+        """The lines of each file, row of a table, or article of WikiText. Read each before asking for the next."""
         return chain.from_iterable(map(articles, self.text(split).documents()))
 
 

@@ -72,6 +72,11 @@ def token_stream(text: Text, tokenizer: Tokenizer) -> TokenStream:
     return TokenStream(ids, counts["words"], counts["bytes"])
 
 
+def document_ids(lines: Iterable[str], tokenizer: Tokenizer) -> Iterator[int]:
+    """One document of a `TokenStream`, encoded as it is read."""
+    return chain.from_iterable(ids for block in _blocks(lines) for ids in _encode([block], tokenizer))
+
+
 def _encode_text(text: Text, tokenizer: Tokenizer, counts: Counter[str]) -> Batches:
     if text.bytes >= ANNOUNCED_BYTES:
         say(f"Tokenising {text.bytes / 1e6:,.0f} MB of text.")

@@ -1,6 +1,6 @@
 """A conversation in a model's chat template. The KV cache lasts from turn to turn, and a memory beyond the window."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import takewhile
 from operator import eq
@@ -46,20 +46,23 @@ class Chat:
         """The model's reply."""
         return "".join(self.stream(text))
 
-    def stream(self, text: str) -> Iterator[str]:
-        """The reply, piece by piece. If it is interrupted, the conversation goes on from what was said of it."""
+    def stream(self, text: str, remark: Callable[[str], object] = say) -> Iterator[str]:
+        """The reply, piece by piece. If it is interrupted, the conversation goes on from what was said of it.
+
+        `remark` takes the messages that arise within the reply, which a terminal should show after it.
+        """
         ids, reply = self._fitted(text), ""
         try:
             self._read_turn(ids)
             pieces = TextStream(self.tokenizer, ids)
             for written in range(self.max_tokens):
                 if len(ids) + written == self._reader.context + 1:
-                    say("The reply has filled the window, so the start of the conversation leaves it.")
+                    remark("The reply has filled the window, so the start of the conversation leaves it.")
                 if (token := self._reader.write(self._choose, _CUE)) in self.tokenizer.stop_ids:
                     return
                 reply += (piece := pieces.add(token))
                 yield piece
-            say(f"The reply was cut at max_tokens {self.max_tokens}.")
+            remark(f"The reply was cut at max_tokens {self.max_tokens}.")
         finally:
             self.messages += [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
 

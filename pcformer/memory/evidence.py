@@ -117,10 +117,11 @@ def sums(entries: Entries, weights: Tensor, columns: Tensor, size: int) -> Tenso
 def recalled_tokens(entries: Entries, neighbours: Neighbours, queries: Queries) -> tuple[Tensor, Tensor]:
     """(T, RECALLED_CANDIDATES) tokens that came before and might again, beside the likeliest; and which are real."""
     log_probabilities, likeliest, positions = queries.contexts.log_probabilities, queries.likeliest, queries.positions
-    seen, columns = entries.tokens[:, 0].unique(return_inverse=True)
-    rows = torch.arange(len(entries), device=seen.device, dtype=torch.float32)  # Apple's GPUs reduce no integers.
-    first_seen = entries.positions[seen.float().scatter_reduce(0, columns, rows, "amin", include_self=False).long()]
-    support = (first_seen < positions[:, None]).float()
+    rows = torch.arange(len(entries), device=positions.device, dtype=torch.float32)  # Apple's GPUs reduce no integers.
+    first_rows = rows.new_full(log_probabilities.shape[1:], math.inf)
+    first_rows.scatter_reduce_(0, entries.tokens[:, 0], rows, "amin")
+    seen = (first_rows < math.inf).nonzero()[:, 0]
+    support = (entries.positions[first_rows[seen].long()] < positions[:, None]).float()
     found = torch.searchsorted(seen, neighbours.entries.tokens[..., 0].contiguous())
     support.scatter_add_(1, found, NEIGHBOUR_SUPPORT * neighbours.shares()[:, 0])
     listed = torch.zeros_like(log_probabilities, dtype=torch.bool).scatter_(1, likeliest, True)[:, seen]

@@ -15,6 +15,7 @@ from pcformer.data.module import Split
 from pcformer.data.readers.sources import reading_config
 from pcformer.data.readers.text import is_text_table, read_text
 from pcformer.data.tokenizer import Tokenizer, load_tokenizer
+from pcformer.data.tokens import document_ids
 from pcformer.decoding.chat import Chat
 from pcformer.decoding.sampling import PROMPT_TOKENS, Sampling, roll_out, sample_steps
 from pcformer.decoding.text import TextStream
@@ -96,12 +97,12 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
     def _evaluate_with(self, memory: ModelMemory, data: LanguageData, split: Split, stride: int) -> Metrics:
         gains = Gains()
         with progress("Evaluating", len(data.corpus.tokens(split).ids)) as advance:
-            for ids in filter(None, map(self.codec.encode, data.corpus.documents(split))):
-                parts = []
-                for scores in self._reader([self.codec.boundary_id], memory, stride).score(ids):
-                    parts.append(scores)
+            for lines in data.corpus.documents(split):
+                ids, position = document_ids(lines, self.codec), 0
+                for scores in self._reader([next(ids)], memory, stride).score(ids):
+                    gains.add(scores, position)
+                    position += len(scores.gain)
                     advance(len(scores.gain))
-                gains.add(Scores.joined(parts))
         metrics = gains.metrics()
         nats = torch.tensor(metrics["loss"] * metrics["tokens"], dtype=torch.float64)
         metrics |= self._perplexities(data, split, nats, metrics["tokens"])

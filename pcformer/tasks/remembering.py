@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pcformer.memory import Scores
 
 FIRST_SPAN = 256
 """Positions are pooled in spans that start this long, and double."""
-ENOUGH_DOCUMENTS, BLOCK_TOKENS = 20, 512
+ENOUGH_DOCUMENTS, BLOCK_TOKENS = 20, 2 * FIRST_SPAN
 
 
 @dataclass
@@ -27,16 +26,18 @@ class Gains:
     spans: dict[int, tuple[float, int]] = field(default_factory=dict)
     """The same for each span of positions, by its last."""
 
-    def add(self, scores: Scores) -> None:
-        """One document."""
+    def add(self, scores: Scores, position: int = 0) -> None:
+        """The part of a document that follows its first `position` tokens."""
         surprisal, gain = scores.surprisal.cpu().numpy(), scores.gain.cpu().numpy()
         self.nats += float(surprisal.sum(dtype=float))
-        self.documents.append(_summed(gain))
-        self.blocks += [_summed(gain[start : start + BLOCK_TOKENS]) for start in range(0, len(gain), BLOCK_TOKENS)]
-        start, end = 0, FIRST_SPAN
-        while start < len(gain):
-            self.spans[end] = _total([self.spans.get(end, (0.0, 0)), _summed(gain[start:end])])
-            start, end = end, 2 * end
+        # No block or span ends within a piece.
+        for piece in filter(len, np.split(gain, range(-position % FIRST_SPAN, len(gain), FIRST_SPAN))):
+            summed = float(piece.sum(dtype=float)), len(piece)
+            for totals, continued in (self.documents, position), (self.blocks, position % BLOCK_TOKENS):
+                totals.append(_total([totals.pop(), summed]) if continued else summed)
+            end = FIRST_SPAN << (position // FIRST_SPAN).bit_length()
+            self.spans[end] = _total([self.spans.get(end, (0.0, 0)), summed])
+            position += len(piece)
 
     def metrics(self) -> dict[str, Any]:
         gain, tokens = _total(self.documents)
@@ -65,10 +66,6 @@ class Gains:
             {"from": 1 if end == FIRST_SPAN else end // 2 + 1, "to": end, "tokens": tokens, "gain": gain / tokens}
             for end, (gain, tokens) in self.spans.items()
         ]
-
-
-def _summed(gain: NDArray) -> tuple[float, int]:
-    return float(gain.sum(dtype=float)), len(gain)
 
 
 def _total(parts: Iterable[tuple[float, int]]) -> tuple[float, int]:

@@ -48,6 +48,10 @@ def test_every_format_gives_the_same_tokens_and_hashes(tmp_path, tokenizer):
     assert hashes == [hashes[0]] * 5
 
 
+def texts(corpus, split):
+    return ["".join(f"{line}\n" for line in lines) for lines in corpus.documents(split)]
+
+
 def rows_corpus(path, rows, tokenizer, /, **settings):
     path.write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
     return TextCorpus(DataConfig(train=path.name, test=path.name, **settings), tokenizer)
@@ -67,7 +71,7 @@ def rows_corpus(path, rows, tokenizer, /, **settings):
 )
 def test_a_row_is_a_document_unless_the_rows_are_lines(tmp_path, tokenizer, rows, settings, documents):
     corpus = rows_corpus(tmp_path / "a.jsonl", rows, tokenizer, **settings)
-    assert list(corpus.documents("test")) == documents
+    assert texts(corpus, "test") == documents
     expected = [id_ for text in documents for id_ in (tokenizer.boundary_id, *tokenizer.encode(text))]
     assert corpus.tokens("test").ids.tolist() == expected
 
@@ -75,7 +79,7 @@ def test_a_row_is_a_document_unless_the_rows_are_lines(tmp_path, tokenizer, rows
 def test_documents_are_held_out_whole(tmp_path, tokenizer):
     documents = [f"\nStory {number}.\n\nIt ends.\n" for number in range(30)]
     corpus = rows_corpus(tmp_path / "a.jsonl", ["", *documents], tokenizer, holdout=0.1)
-    train, valid = (list(corpus.documents(split)) for split in ("train", "valid"))
+    train, valid = (texts(corpus, split) for split in ("train", "valid"))
     assert len(valid) == 3
     assert sorted(train + valid) == sorted(documents)
 
@@ -85,14 +89,14 @@ def test_a_txt_is_a_table_only_under_a_header_and_its_other_columns_are_named_ea
     (tmp_path / "prose.txt").write_text("\ttext\na\tb\n")
     for _ in range(2):
         corpus = TextCorpus(DataConfig(test="sheet.txt", encoding="utf-16"), tokenizer)
-        assert list(corpus.documents("test")) == ["café\n", "b\n"]
+        assert texts(corpus, "test") == ["café\n", "b\n"]
         assert capsys.readouterr().err == "sheet.txt: the column id is not used.\n"
-    assert list(TextCorpus(DataConfig(test="prose.txt"), tokenizer).documents("test")) == ["\ttext\na\tb\n"]
+    assert texts(TextCorpus(DataConfig(test="prose.txt"), tokenizer), "test") == ["\ttext\na\tb\n"]
 
 
 @pytest.mark.parametrize("name", ["wiki.valid.raw", "wiki.test.raw", "validation-00000-of-00001.parquet"])
 def test_wikitext_has_sixty_articles(real_data, name):
-    articles = list(TextCorpus(DataConfig(test=str(real_data / "wikitext" / name))).documents("test"))
+    articles = texts(TextCorpus(DataConfig(test=str(real_data / "wikitext" / name))), "test")
     assert len(articles) == 60
     assert "".join(articles) == (real_data / "wikitext" / (name if "raw" in name else "wiki.valid.raw")).read_text()
 

@@ -8,7 +8,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, pairwise
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -211,20 +211,25 @@ def _rows_are_lines(path: Path, config: DataConfig) -> bool:
     return in_spaces or len(rows) - len(filled) >= max(FEWEST_BLANK_LINES, len(rows) / 5)
 
 
-_TITLE = re.compile(r" = [^=].* = \n?")
+_TITLE = re.compile(r" = [^=].* = ")
 
 
-def articles(lines: Iterable[str]) -> Iterator[str]:
-    """The text of a document, cut before each of WikiText's titles. In a text with blank lines, they surround it."""
-    article: list[str] = []
-    has_blank_lines = False
-    for line in lines:
-        if len(article) > 1 and _TITLE.fullmatch(article[-1]):
-            stands_alone = not has_blank_lines or not (article[-2].strip() or line.strip())
-            if stands_alone and any(map(str.strip, article[:-1])):
-                yield "".join(article[:-1])
-                del article[:-1]
-        has_blank_lines = has_blank_lines or not line.strip()
-        article.append(f"{line}\n")
-    if any(map(str.strip, article)):
-        yield "".join(article)
+def articles(lines: Iterable[str]) -> Iterator[Iterable[str]]:
+    """A document's lines, cut before each of WikiText's titles. Read each part before asking for the next."""
+    for _, group in groupby(_lines_in_articles(lines), itemgetter(0)):
+        yield map(itemgetter(1), group)
+
+
+def _lines_in_articles(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Each with its article's number; none if all are blank. In a text with blank lines, they surround a title."""
+    number, before, has_blank_lines = 0, "", False
+    waiting: list[str] = []
+    for line, after in pairwise(chain(lines, [None])):
+        assert line is not None
+        if number and after is not None and _TITLE.fullmatch(line):
+            number += not has_blank_lines or not (before.strip() or after.strip())
+        before, has_blank_lines = line, has_blank_lines or not line.strip()
+        waiting.append(line)
+        if number := number or int(bool(line.strip())):
+            yield from ((number, one) for one in waiting)
+            waiting.clear()
