@@ -1,6 +1,8 @@
 """Fit the constants of the memory and of its controls, on every cached text whose name starts with `fit-`.
 
-python benchmarks/memory/fit.py && cp constants/errors.json pcformer/memory/constants.json
+python benchmarks/memory/fit.py [--methods cache]
+
+It replaces the constants in the repository.
 """
 
 import argparse
@@ -12,10 +14,15 @@ import torch
 from methods import METHODS, Cases, cases
 from passes import CACHE
 
+from pcformer.memory import correction
 from pcformer.memory.trust import STRENGTHS
 from pcformer.runs.files import write_text
 
-CONSTANTS = Path("constants")
+CONSTANTS = {
+    "errors": correction.CONSTANTS,
+    "no predictions": Path(__file__).with_name("no_predictions.json"),
+    "cache": Path(__file__).with_name("neural_cache.json"),
+}
 STEPS, BATCH, RATE, DECAY = 3000, 128, 0.02, 0.05
 
 
@@ -77,18 +84,23 @@ def save(network, path):
     write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def fitted(name):
-    network, weights = METHODS[name](), json.loads((CONSTANTS / f"{name}.json").read_bytes())
-    network.load_state_dict({key: torch.tensor(values) for key, values in weights.items()})
+def load(network, path):
+    network.load_state_dict({key: torch.tensor(values) for key, values in json.loads(path.read_bytes()).items()})
     return network
 
 
+def fitted(name):
+    return load(METHODS[name](), CONSTANTS[name])
+
+
 def main():
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    names = parser.parse_args().methods
     documents = fitting_cases(sorted(CACHE.glob("*/fit-*.safetensors")))
     print(f"{sum(len(document.came) for document in documents.values())} tokens in {len(documents)} documents")
-    for name, method in METHODS.items():
-        save(fit(method, documents), CONSTANTS / f"{name}.json")
+    for name in names:
+        save(fit(METHODS[name], documents), CONSTANTS[name])
 
 
 if __name__ == "__main__":

@@ -56,13 +56,15 @@ def output_layer(folder):
     return load_file(folder / OUTPUT_LAYER)["weight"]
 
 
-def replay(path):
+def replay(path, tokens=None, whole_vocabulary=False):
     """A document's contexts and next tokens, as the model gave them.
 
-    The vocabulary is cut to the tokens that come or are ever among the likeliest. The memory looks at no others.
+    By default the vocabulary is cut to the tokens that come or are ever among the likeliest. The memory looks at no others.
     """
     kept = load_file(path)
-    likeliest = kept["top_tokens"][:, :STORED_PREDICTIONS].flatten()
+    if tokens is not None:
+        kept = {name: values[: tokens + (name == "ids")] for name, values in kept.items()}
+    likeliest = torch.arange(len(output_layer(path.parent))) if whole_vocabulary else kept["top_tokens"].flatten()
     vocabulary, ids = torch.cat([kept["ids"], likeliest]).unique(return_inverse=True)
     ids, hidden = ids[: len(kept["ids"])], kept["hidden"]
     log_probabilities = (hidden @ output_layer(path.parent)[vocabulary].T).sub_(kept["normaliser"][:, None])
@@ -77,12 +79,12 @@ def write(path, tensors):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("texts", nargs="+", help=f"NAME, or NAME:N for its first N documents: {', '.join(TEXTS)}")
+    parser.add_argument("texts", nargs="+", help=f"NAME, NAME:STOP or NAME:START:STOP, of {', '.join(TEXTS)}")
     args = parser.parse_args()
     task, folder = open_model(args.model), Path(CACHE, args.model.split("/")[-1])
     write(folder / OUTPUT_LAYER, {"weight": task.model.vocabulary.output_weight.detach()})
-    for text, _, count in (text.partition(":") for text in args.texts):
-        for number, document in enumerate(TEXTS[text]()[: int(count) if count else None]):
+    for text, *bounds in (text.split(":") for text in args.texts):
+        for number, document in list(enumerate(TEXTS[text]()))[slice(*map(int, bounds)) if bounds else slice(None)]:
             if not (path := folder / f"{text}.{number:02}.safetensors").exists():
                 began = time.process_time()
                 write(path, tensors := run(task, document))

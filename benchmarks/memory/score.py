@@ -17,7 +17,6 @@ from passes import STRIDE, cached, open_model, write
 from safetensors.torch import load_file
 from texts import TEXTS
 
-from pcformer.memory import correction
 from pcformer.memory.trust import Trust
 from pcformer.report.table import Table
 
@@ -28,7 +27,7 @@ OPENING, BLOCK, ENOUGH_DOCUMENTS, RESAMPLES = 1024, 512, 8, 10_000
 @torch.no_grad()
 def scores(path):
     """Each token's surprisal, and its gain with each method."""
-    constants = b"".join((CONSTANTS / f"{name}.json").read_bytes() for name in METHODS)
+    constants = b"".join(path.read_bytes() for path in CONSTANTS.values())
     saved = Path("scores", hashlib.sha256(constants).hexdigest()[:12], path.parent.name, path.name)
     if not saved.exists():
         methods = {name: (fitted(name), Trust()) for name in METHODS}
@@ -68,11 +67,11 @@ def summary(model, text):
 
 
 def check(model):
-    """The first test article through `evaluate`, with the constants that ship, against its cached pass."""
-    assert correction.CONSTANTS.read_bytes() == (CONSTANTS / "errors.json").read_bytes()
-    replayed = scores(cached(model, "wikitext")[0])
+    """The shortest cached article through `evaluate`, against its cached pass."""
+    path = min(cached(model, "wikitext"), key=lambda path: path.stat().st_size)
+    replayed, article = scores(path), TEXTS["wikitext"]()[int(path.name.split(".")[1])]
     with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "article.txt").write_text(TEXTS["wikitext"]()[0].text, "utf-8")
+        Path(scratch, "article.txt").write_text(article.text, "utf-8")
         metrics = open_model(model).evaluate(scratch, stride=STRIDE, memory=True)
     pairs = {"loss_without_memory": replayed["surprisal"].mean(), "gain": replayed["errors"].mean()}
     print(json.dumps({name: {"evaluate": metrics[name], "cached": value} for name, value in pairs.items()}))
