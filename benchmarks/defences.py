@@ -33,7 +33,8 @@ DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 SMALL = {"model.width": 48, "train.lr": 0.006, "model.dropout": 0}
 FINE_TUNED = {"model.pretrained": "distilbert/distilgpt2", "model.dropout": 0, "train.optimizer": "adamw"}
-FINE_TUNED |= {"train.lr": 1e-4, "train.steps": 50, "train.batch_tokens": 256}
+FINE_TUNED |= {"model.predictive.error_width": 128, "train.lr": 1e-4, "train.new_parts_lr": 5e-4}
+FINE_TUNED |= {"train.steps": 60, "train.warmup": 6, "train.batch_tokens": 256}
 RUNS = {
     "small": SMALL,
     "freelb": SMALL | {"model.defence.freelb": 0.1, "model.defence.freelb_steps": 1},

@@ -35,6 +35,7 @@ from pcformer.robustness.lineup import find_victims
 from pcformer.robustness.options import ENCODER, MASKED_MODEL, RECIPES
 from pcformer.robustness.protocol import ATTACKS
 from pcformer.robustness.resources import SentenceEncoder as OurEncoder
+from pcformer.robustness.victims import PublishedClassifier
 from pcformer.robustness.words import FUNCTION_WORDS
 from pcformer.runs.files import read_json, write_json
 from pcformer.tasks.victim import Case
@@ -44,14 +45,29 @@ LONGEST_SENTENCE = 64
 """In tokens. TextAttack pads the masked model's input to 512 by default, which would flatter our speed."""
 
 
-class Wrapper(ModelWrapper):
-    """The victim as we run it, but without our cache: TextAttack has its own."""
+class RunWrapper(ModelWrapper):
+    """One of our runs as we run it, but without our cache: TextAttack has its own."""
 
     def __init__(self, victim: Any) -> None:
         self.model = victim
 
     def __call__(self, texts: list[str]) -> np.ndarray:
         return torch.from_numpy(self.model.compute_logits(list(texts))).softmax(-1).numpy()
+
+
+class TightWrapper(HuggingFaceModelWrapper):
+    """TextAttack's own pads every text to 512 tokens. This pads to the longest in the batch."""
+
+    @torch.no_grad()
+    def __call__(self, texts: list[str]) -> torch.Tensor:
+        return self.model(**self.tokenizer(texts, padding=True, return_tensors="pt")).logits
+
+
+def their_victim(victim: Any, stock: bool) -> ModelWrapper:
+    if not isinstance(victim, PublishedClassifier):
+        return RunWrapper(victim)
+    model, _ = victim.hub.checkpoint.their_model(victim.hub.auto_class)
+    return (HuggingFaceModelWrapper if stock else TightWrapper)(model, victim.hub.tokenizer)
 
 
 class Neighbours(textattack.shared.AbstractWordEmbedding):
@@ -119,8 +135,7 @@ def compare(name: str, source: str, limit: int, similarity: float, stock: bool) 
     cases = [case for case, score in zip(cases, victim.scores(cases), strict=True) if score > 0]
     candidates = CANDIDATES if name in ("textfooler", "bertattack") else 50
     options = Options(protocol="textdefender", neighbours=NEIGHBOURS, candidates=candidates, similarity=similarity)
-    wrapper = HuggingFaceModelWrapper(victim.hub.model, victim.hub.tokenizer) if stock else Wrapper(victim)
-    ours, theirs = ATTACKS[name](options), their_attack(name, wrapper, similarity)
+    ours, theirs = ATTACKS[name](options), their_attack(name, their_victim(victim, stock), similarity)
     # What either side loads on first use is no part of its speed.
     warm_up = Case("fine", "1")
     ours.run(victim, [warm_up], [SHARE]), theirs.attack(warm_up.text, 1)

@@ -14,16 +14,16 @@ from rapidfuzz.distance import OSA
 from rapidfuzz.process import cdist
 from torch import Tensor
 
-from pcformer.data.batches import pad_rows, sorted_batches
+from pcformer.data.batches import pad_rows
 from pcformer.data.cache import digest_of, digest_of_files
 from pcformer.data.typos import MAX_WORDS
 from pcformer.errors import require
 from pcformer.loading.run import SavedRun, load, open_model, tokenizer_of
-from pcformer.model.decoder import LayerClass
+from pcformer.model.decoder import LayerClass, count_parameters
 from pcformer.robustness.options import PRECISION
 from pcformer.robustness.resources import WordList
 from pcformer.robustness.words import WORD, Edit, Words, bare, in_place_of, is_content, is_unspaced
-from pcformer.tasks.victim import Memo, batch_tokens
+from pcformer.tasks.victim import Memo, thrifty_batches
 
 # These two and the precision were chosen on held-out training sentences, by `benchmarks/defences.py tune`.
 SWAP_COST = 0.5
@@ -104,6 +104,7 @@ class Prior:
             f"{name} predicts no words; give --prior a language model, or a classifier with model.defence.language.",
         )
         self.model, self.device, self.context = task.model, task.device, task.config.model.context
+        self._parameters = count_parameters(self.model.decoder)
         self.tokenizer: Any = tokenizer_of(task.codec)
         self.digest = digest_of_files([source.folder.weights]) if isinstance(source, SavedRun) else source.digest
         self._spell = cache(lambda word: self.tokenizer.encode_continuation(word if is_unspaced(word) else f" {word}"))
@@ -130,10 +131,12 @@ class Prior:
 
     def _predict(self, texts: list[tuple[str, ...]]) -> Iterator[list[Prediction]]:
         spelt = [list(map(self._spell, words)) for words in texts]
-        for tokens, states in zip(spelt, self._states([list(chain(*one)) for one in spelt]), strict=True):
-            before = states[list(accumulate(map(len, tokens), initial=0))].float().cpu()
-            normalisers = (before @ torch.from_numpy(self._output).T).logsumexp(1)
-            yield list(map(Prediction, before.numpy(), normalisers.tolist()))
+        pairs = zip(spelt, self._states([list(chain(*one)) for one in spelt]), strict=True)
+        before = [states[list(accumulate(map(len, tokens), initial=0))].float().cpu() for tokens, states in pairs]
+        output, parts = torch.from_numpy(self._output), torch.cat(before).split(WORDS_AT_ONCE)
+        normalisers = torch.cat([(part @ output.T).logsumexp(1) for part in parts]).split(list(map(len, before)))
+        for states, own in zip(before, normalisers, strict=True):
+            yield list(map(Prediction, states.numpy(), own.tolist()))
 
     @torch.no_grad()
     def _states(self, rows: Sequence[list[int]]) -> list[Tensor]:
@@ -141,7 +144,7 @@ class Prior:
         size, boundary = self.context - 1, self.tokenizer.boundary_id
         windows = [[[boundary, *row[at : at + size]] for at in range(0, len(row) + 1, size)] for row in rows]
         flat, found = list(chain(*windows)), dict[int, Tensor]()
-        for numbers in sorted_batches(np.array(list(map(len, flat))), batch_tokens(self.device)):
+        for numbers in thrifty_batches(np.array(list(map(len, flat))), self.device, self._parameters):
             inputs, lengths = (tensor.to(self.device) for tensor in pad_rows(flat[number] for number in numbers))
             hidden = self.model.decoder(self.model.vocabulary.embedding(inputs), lengths).hidden
             found |= {at: own[: min(len(flat[at]), size)] for at, own in zip(numbers.tolist(), hidden, strict=True)}

@@ -4,7 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from pcformer.config import expand_home
 from pcformer.console import say
+from pcformer.data.batches import pad_rows
 from pcformer.data.cache import digest_of
 from pcformer.data.readers.files import format_of
 from pcformer.data.readers.lines import read_lines
@@ -23,12 +24,18 @@ from pcformer.errors import UserError, require, require_extra
 from pcformer.loading.published import Checkpoint
 from pcformer.robustness.options import Options
 from pcformer.robustness.words import Words, bare, differences, in_place_of, is_unspaced
-from pcformer.tasks.victim import Memo, batch_tokens
+from pcformer.tasks.victim import Memo, thrifty_batches
 
 MOST_NEIGHBOURS, LOWEST_COSINE = 50, 0.5
 MOST_PIECES = 4
 LONGEST_INPUT = 512
 _HEADER = re.compile(r"words? (synonym|misspelling|neighbou?r|replacement|substitute)", re.IGNORECASE)
+# Encoders whose classifier reads the first token alone, and the module after which their tokens no longer interact.
+_LAST_ATTENTION = dict.fromkeys(["bert", "roberta", "xlm-roberta"], "encoder.layer.{}.attention")
+_LAST_ATTENTION |= {"distilbert": "transformer.layer.{}.sa_layer_norm"}
+
+Inputs = tuple[tuple[str, tuple[int, ...]], ...]
+"""What the tokenizer makes of one text, by the names of the model's arguments."""
 
 
 class MissingResource(UserError):
@@ -163,6 +170,7 @@ class HubModel:
         require(not missing, f"{name} is no {kind} model: it lacks {', '.join(missing):.100}; check {option}.")
         limits = self.tokenizer.model_max_length, getattr(self.model.config, "max_position_embeddings", None)
         self.context: int = min((limit for limit in limits if limit and limit < 10**9), default=LONGEST_INPUT)
+        self.parameters: int = self.model.num_parameters(exclude_embeddings=True)
         if self.model.config.pad_token_id is None:
             self.model.config.pad_token_id = -1  # A decoder refuses batches without one, though ours have no padding.
 
@@ -175,23 +183,24 @@ class HubModel:
     def tokenize(self, texts: Sequence[str | tuple[str, str]]) -> Any:
         return self.tokenizer(list(texts), truncation=True, max_length=self.context)
 
-    @torch.no_grad()
     def map(self, function: Callable[[Tensor], Any], texts: Sequence[str | tuple[str, str]]) -> list[Any]:
-        """For each text, the function of the model's first output."""
-        encoding, device, results = self.tokenize(texts), self.model.device, dict[int, Any]()
-        for rows in equal_batches(np.array(list(map(len, encoding.input_ids))), batch_tokens(device)):
-            inputs = {name: torch.tensor([ids[row] for row in rows], device=device) for name, ids in encoding.items()}
-            results.update(zip(rows.tolist(), map(function, self.model(**inputs)[0]), strict=True))
-        return [results[row] for row in range(len(texts))]
+        """For each text, the function of the model's first output. Texts with the same tokens share one pass."""
+        encoding = self.tokenize(texts)
+        rows = [tuple((name, tuple(ids[row])) for name, ids in encoding.items()) for row in range(len(texts))]
+        return Memo[Inputs, Any](partial(self._map_rows, function))(rows)
 
-
-def equal_batches(lengths: np.ndarray, tokens: int) -> list[np.ndarray]:
-    """Batches of rows of one length. Padding would waste work, and architectures differ in how they ignore it."""
-    batches = []
-    for length in np.unique(lengths).tolist():
-        rows, size = np.flatnonzero(lengths == length), max(1, tokens // max(1, length))
-        batches += np.split(rows, range(size, len(rows), size))
-    return batches
+    @torch.no_grad()
+    def _map_rows(self, function: Callable[[Tensor], Any], rows: Sequence[Inputs]) -> list[Any]:
+        named, device, results = list(map(dict, rows)), self.model.device, dict[int, Any]()
+        lengths = np.array([len(row["input_ids"]) for row in named])
+        # Architectures differ in how they ignore padding, so only those that we know get any.
+        pads = self.model.config.model_type in _LAST_ATTENTION and all("attention_mask" in row for row in named)
+        for batch in thrifty_batches(lengths, device, self.parameters, pads):
+            numbers = batch.tolist()
+            inputs = {name: pad_rows(named[at][name] for at in numbers)[0].to(device) for name in named[0]}
+            for at, output in zip(numbers, self.model(**inputs)[0], strict=True):
+                results[at] = function(output[: lengths[at]] if output.ndim > 1 else output)
+        return [results[at] for at in range(len(rows))]
 
 
 class MaskedModel(HubModel):
@@ -257,12 +266,25 @@ class SentenceEncoder(HubModel):
 class SequenceClassifier(HubModel):
     auto_class = "AutoModelForSequenceClassification"
 
+    def __init__(self, name: str, option: str) -> None:
+        super().__init__(name, option)
+        config = self.model.config
+        path = _LAST_ATTENTION.get(config.model_type)
+        if path and not getattr(config, "chunk_size_feed_forward", 0):
+            last = self.model.base_model.get_submodule(path.format(config.num_hidden_layers - 1))
+            last.register_forward_hook(_first_token)
+
     @property
     def labels(self) -> list[str]:
         return [str(name) for _, name in sorted(self.model.config.id2label.items())]
 
     def logits(self, texts: Sequence[str | tuple[str, str]]) -> np.ndarray:
         return np.array(self.map(Tensor.tolist, texts))
+
+
+def _first_token(module: Any, inputs: Any, output: Any) -> Any:
+    """Spares the last feed-forward layer all the tokens that the head does not read."""
+    return output[:, :1] if isinstance(output, Tensor) else (output[0][:, :1], *output[1:])
 
 
 class Validity:

@@ -16,8 +16,8 @@ from pcformer.data.classes import label_key
 from pcformer.data.tokenizer import JsonTokenizer
 from pcformer.errors import require
 from pcformer.loading.run import usable_device
-from pcformer.robustness.resources import SequenceClassifier, equal_batches
-from pcformer.tasks.victim import Case, Row, WhiteBoxVictim, batch_tokens
+from pcformer.robustness.resources import SequenceClassifier
+from pcformer.tasks.victim import Case, Row, WhiteBoxVictim, thrifty_batches
 from pcformer.tasks.victims import ClassifierVictim, WhiteBoxClassifier
 
 Probabilities = Callable[[list[Any]], Any]
@@ -65,7 +65,7 @@ class PublishedClassifier(WhiteBoxClassifier):
         require(len(self.labels) > 1, f"{name} gives one number for a text, and no classes.")
         model, theirs = self.hub.model.to(self.device), self.hub.tokenizer
         self.embedding, self.unknown = model.get_input_embeddings(), theirs.unk_token or self.unknown
-        self.parameters = model.num_parameters(exclude_embeddings=True)
+        self.parameters = self.hub.parameters
         self.tokenizer = JsonTokenizer(theirs.backend_tokenizer.to_str(), theirs.all_special_ids[0])
         self.special = torch.tensor([id_ for id_ in theirs.all_special_ids if id_ != theirs.unk_token_id])
         self.digest = self.hub.checkpoint.digest
@@ -86,7 +86,7 @@ class PublishedClassifier(WhiteBoxClassifier):
         return [(ids, [label, *own]) for ids, label, own in rows]
 
     def batches(self, lengths: np.ndarray) -> list[np.ndarray]:
-        return equal_batches(lengths, batch_tokens(self.device))
+        return thrifty_batches(lengths, self.device, self.parameters, pads=False)
 
     def collate(self, rows: Sequence[Row]) -> Batch:
         inputs, rest = (torch.tensor(side) for side in zip(*rows, strict=True))

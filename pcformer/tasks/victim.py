@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pcformer.config.data import DataConfig
-from pcformer.data.batches import Batch, sorted_batches
+from pcformer.data.batches import Batch
 from pcformer.data.cache import digest_of
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.model import DecoderOutput
@@ -27,6 +27,8 @@ Row = tuple[list[int], list[int]]
 
 _BATCH_TOKENS = {"cpu": 2048}
 _ACCELERATOR_BATCH_TOKENS = 32768
+# On a processor, a pass has a fixed cost: reading the weights, which is worth some tokens, and Python's own work.
+_WEIGHT_READING_TOKENS, _PASS_MULTIPLICATIONS = 24, 1e8
 
 
 class Case(NamedTuple):
@@ -210,7 +212,7 @@ class WhiteBoxVictim(VictimModel):
         return [results[number] for number in range(len(cases))]
 
     def batches(self, lengths: np.ndarray) -> list[np.ndarray]:
-        return sorted_batches(lengths, batch_tokens(self.device))
+        return thrifty_batches(lengths, self.device, self.parameters)
 
     @cached_property
     def _scores(self) -> Memo[Case, float]:
@@ -249,5 +251,16 @@ class RunVictim(WhiteBoxVictim):
         return {"prediction error": layer_errors(output).nanmean(0)} if output.traces else {}
 
 
-def batch_tokens(device: torch.device) -> int:
-    return _BATCH_TOKENS.get(device.type, _ACCELERATOR_BATCH_TOKENS)
+def thrifty_batches(lengths: np.ndarray, device: torch.device, parameters: int, pads: bool = True) -> list[np.ndarray]:
+    """Every index once, the longest first. Shorter rows join a batch if their padding costs less than another pass."""
+    on_cpu = device.type == "cpu"
+    spare = 0 if not pads else _WEIGHT_READING_TOKENS + _PASS_MULTIPLICATIONS / parameters if on_cpu else math.inf
+    tokens, batches = _BATCH_TOKENS.get(device.type, _ACCELERATOR_BATCH_TOKENS), list[np.ndarray]()
+    for length in np.unique(lengths)[::-1].tolist():
+        rows = np.flatnonzero(lengths == length)
+        if batches and ((longest := int(lengths[batches[-1][0]])) - length) * len(rows) <= spare:
+            joining, rows = np.split(rows, [max(0, tokens // longest - len(batches[-1]))])
+            batches[-1] = np.concatenate([batches[-1], joining])
+        size = max(1, tokens // max(1, length))
+        batches += (rows[start : start + size] for start in range(0, len(rows), size))
+    return batches

@@ -8,7 +8,7 @@ from pcformer.cli.main import main
 from pcformer.errors import UserError
 from pcformer.robustness import FunctionVictim, Options, attack
 from pcformer.robustness.victims import PublishedClassifier, match_labels
-from pcformer.tasks.victim import Case
+from pcformer.tasks.victim import Case, thrifty_batches
 from tests.robustness.reviews import reviews, write_table
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -53,6 +53,40 @@ def test_only_the_second_text_of_a_pair_is_changed_if_asked(bert, tmp_path):
     again = Options(data=data, attacks=["file"], file=tmp_path / "out/adversarial.jsonl")
     [replayed] = attack([folder], again, tmp_path / "again").summary["runs"][0]["attacks"]
     assert replayed["success_rate"] == pytest.approx(np.mean([row["harmed"] for row in rows]))
+
+
+@pytest.mark.parametrize("family", ["Bert", "DistilBert", "Roberta", "XLMRoberta", "GPT2"])
+def test_saved_work_changes_no_logit(family, bert):
+    """Padding, shared passes and a last layer on the first token, against transformers on one text at a time."""
+    import transformers
+
+    folder = bert("SequenceClassification")
+    tokenizer, shape = transformers.AutoTokenizer.from_pretrained(folder), {"hidden_size": 8, "num_attention_heads": 2}
+    shape |= {"vocab_size": len(tokenizer), "num_hidden_layers": 2, "initializer_range": 0.5}
+    model = getattr(transformers, f"{family}ForSequenceClassification")(
+        getattr(transformers, f"{family}Config")(**shape)
+    )
+    model.eval().save_pretrained(folder)
+    texts = ["fine", "the film is fine", "the xyz is dull .", "the zyx is dull .", "the plot is warm", ""]
+    expected = [model(**tokenizer(text, return_tensors="pt")).logits[0].tolist() for text in texts]
+    victim, rows = PublishedClassifier(folder, "cpu"), []
+    victim.embedding.register_forward_hook(lambda _, ids, __: rows.append(len(ids[0])))
+    np.testing.assert_allclose(victim.compute_logits(texts), expected, atol=1e-4)
+    assert sum(rows) == len(texts) - 1
+    assert len(rows) == (4 if family == "GPT2" else 1)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "pads", "most_padding"), [(10**5, True, 0.5), (10**8, True, 0.03), (1, False, 0)]
+)
+def test_a_large_model_gets_little_padding(parameters, pads, most_padding):
+    lengths = np.random.default_rng(0).integers(0, 60, 500)
+    batches = thrifty_batches(lengths, torch.device("cpu"), parameters, pads)
+    sizes = [len(rows) * lengths[rows].max() for rows in batches]
+    assert sorted(np.concatenate(batches)) == list(range(500))
+    assert max(sizes) <= 2048
+    assert sum(sizes) <= (1 + most_padding) * lengths.sum()
+    assert (len(batches) < 60) == pads
 
 
 def test_a_pair_has_the_same_score_by_its_embeddings(bert):
