@@ -12,10 +12,9 @@ from pathlib import Path
 from statistics import fmean, median
 
 import torch
-from passes import STRIDE, cached, open_model
-from safetensors.torch import load_file
+from passes import STRIDE, document_ids, open_model
 from score import MODELS
-from texts import articles, news
+from texts import Document, articles, news
 
 from pcformer.decoding.sampling import Sampling, repeats
 from pcformer.experiments.statistics import paired_t
@@ -26,27 +25,29 @@ from pcformer.memory.reader import without_echoes
 REPEATS = 3
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 12, 256, 128
 CHAT_MODEL, DISTANCE, REPLY_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 4000, 24
+QUESTIONS = "What is my {}?", "Remind me of the {} that I told you."
+"""The first echoes the fact's words, and the second does not. Facts take them in turn."""
 FACTS = {
-    "dog's name": "Pepper",
-    "favourite colour": "turquoise",
-    "home town": "Utrecht",
-    "sister's name": "Marguerite",
-    "locker code": "4817",
-    "favourite fruit": "papaya",
-    "boss's name": "Okafor",
-    "favourite sport": "fencing",
-    "street": "Juniper Lane",
-    "lucky number": "93",
-    "favourite composer": "Sibelius",
-    "boat's name": "Kestrel",
-    "favourite dish": "goulash",
-    "profession": "locksmith",
-    "favourite animal": "otter",
-    "native language": "Estonian",
-    "favourite flower": "dahlia",
-    "doctor's name": "Lindqvist",
-    "favourite drink": "cider",
-    "birth month": "October",
+    "cat's name": "Biscuit",
+    "favourite city": "Lisbon",
+    "brother's name": "Anselm",
+    "door code": "2906",
+    "favourite vegetable": "fennel",
+    "teacher's name": "Nakamura",
+    "favourite game": "backgammon",
+    "village": "Ashby Cross",
+    "shoe size": "44",
+    "favourite painter": "Vermeer",
+    "horse's name": "Comet",
+    "favourite dessert": "tiramisu",
+    "hobby": "pottery",
+    "favourite bird": "heron",
+    "second language": "Swahili",
+    "favourite tree": "larch",
+    "dentist's name": "Kowalski",
+    "favourite instrument": "oboe",
+    "wedding month": "February",
+    "favourite planet": "Neptune",
 }
 
 
@@ -94,9 +95,8 @@ def repetition():
     """The share of new tokens that end a run of four seen before, in the prompt or since. All rows decode together."""
     task, samplings = open_model(MODELS[0]), [Sampling(temperature=1), Sampling(temperature=0.7)]
     decoder, vocabulary = task.model.decoder, task.model.vocabulary
-    true = torch.stack(
-        [load_file(path)["ids"][: PROMPT_TOKENS + NEW_TOKENS] for path in cached(MODELS[0], "wikitext")[:PROMPTS]]
-    )
+    texts = articles("test")[-PROMPTS:]
+    true = torch.tensor([document_ids(task, Document(text, PROMPT_TOKENS + NEW_TOKENS - 1)) for text in texts])
     ids, state = true[:, :PROMPT_TOKENS], decoder.start(PROMPTS, room=true.shape[1])
 
     def predict(new, so_far):
@@ -151,14 +151,12 @@ def recall(facts=FACTS, distance=DISTANCE, task=None):
                     chat.ask(" ".join(turn))
                     passed += len(task.codec.encode(" ".join(turn)))
         chat.max_tokens = REPLY_TOKENS
-        replies = {value: chat.ask(f"What is my {name}?") for name, value in facts.items()}
-        right = sum(value.lower() in reply.lower() for value, reply in replies.items())
-        print(
-            *replies.items(),
-            f"memory={memory}: {right} of {len(facts)} recalled after {passed} tokens",
-            sep="\n",
-            flush=True,
-        )
+        for turn, question in reversed(list(enumerate(QUESTIONS))):
+            asked = list(facts.items())[turn :: len(QUESTIONS)]
+            replies = {value: chat.ask(question.format(name)) for name, value in asked}
+            right = sum(value.lower() in reply.lower() for value, reply in replies.items())
+            print(*replies.items(), sep="\n")
+            print(f"memory={memory}, {question!r}: {right} of {len(asked)} after {passed} tokens", flush=True)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def output_layer(folder):
 def replay(path, tokens=None, whole_vocabulary=False):
     """A document's contexts and next tokens, as the model gave them.
 
-    By default the vocabulary is cut to the tokens that come or are ever among the likeliest. The memory looks at no others.
+    By default the vocabulary is cut to the tokens that come or are ever among the likeliest, as the memory needs.
     """
     kept = load_file(path)
     if tokens is not None:

@@ -75,10 +75,13 @@ class Chat(Remembers, Decodes):
                 self.system, self.max_tokens, self.temperature, self.top_k, self.top_p, self.seed, **memory
             )
             for turn in _turns(task.input_encoding):
-                with suppress(KeyboardInterrupt), closing(chat.stream(turn)) as pieces:
+                remarks: list[str] = []
+                with suppress(KeyboardInterrupt), closing(chat.stream(turn, remarks.append)) as pieces:
                     for piece in pieces:
                         print(printable(piece), end="", flush=True)
                 print(flush=True)
+                for remark in remarks:
+                    say(remark)
 
 
 def _turns(encoding: str) -> Iterator[str]:

@@ -97,6 +97,8 @@ class PredictiveDecoderLayer(nn.Module):
         cache, size = state.caches["attention"], x.shape[1]
         if cache.ragged:
             raise ValueError("This state has seen padded rows, so the layer needs the span that says where each is.")
+        if self.config.positions == "relative":
+            raise ValueError("Relative positions belong to the stack, so the layer needs the span with their bias.")
         positions = torch.arange(cache.used, cache.used + size, device=x.device)[None]
         mask = causal_mask(positions, cache.used + size) if cache.used and size > 1 else None
         rotation = (

@@ -188,6 +188,13 @@ def test_a_reply_that_echoes_nothing_is_the_models_own(task):
     assert remembering == alone != ""
 
 
+def test_a_remark_on_a_reply_has_a_line_of_its_own(folder, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"the fox\n")))
+    monkeypatch.setattr(sys, "stderr", sys.stdout)
+    shown = output(capsys, "chat", folder / "chat", "--max_tokens", 3)
+    assert shown.out.splitlines()[-1] == "The reply was cut at max_tokens 3."
+
+
 def test_ctrl_c_stops_a_reply_and_not_the_chat(folder, tmp_path, capsys, monkeypatch):
     choose, calls = Sampling.choose, []
 

@@ -96,6 +96,10 @@ def test_a_layer_on_its_own_continues_from_its_state(config):
     decoder, x, _ = build(config, cross=False)
     layer = decoder.layers[-1]
     state = layer.start()
+    if config.positions == "relative":
+        with pytest.raises(ValueError, match="needs the span"):
+            layer(x)
+        return
     assert_same(torch.cat([layer(part, state=state)[0] for part in x.split([4, 1, 9, 26], 1)], 1), layer(x)[0])
 
     padded = decoder.start(3)
