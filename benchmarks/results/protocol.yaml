@@ -8,9 +8,9 @@ model:
   layers: 2
   activation: swiglu
   norm: rms
-  predictive: {backbone: strong, observation: embedding, error_width: 24, memory: recall}
-objective:
-  beta: 1.0
+  context: 256
+  rotary_share: 0.5
+  predictive: {place: output, backbone: strong, memory: recall}
 train:
   steps: 820
   batch_tokens: 2048

@@ -37,8 +37,10 @@ Kind = Literal["predictive", "plain", "strong", "shift", "observe"]
 
 @dataclass(kw_only=True)
 class PredictiveConfig:
-    """The error path of each decoder layer. A plain or strong model has none."""
+    """The decoder's error paths. A plain or strong model has none."""
 
+    place: Literal["layers", "output"] = "layers"
+    """An error path in every layer, or one above the stack, whose prediction is the model's own of the next token."""
     backbone: Literal["plain", "strong"] = "plain"
     """The Transformer to which the error path is added: that of the plain twin, or of the strong one."""
     observation: Literal["input", "embedding"] = "input"
@@ -98,8 +100,8 @@ class ModelConfig:
 
     kind: Kind = "predictive"
     """The predictive model, or a twin with as many parameters: plain is an ordinary Transformer, strong is
-    one with KV shifting, a value residual and short convolutions, shift takes the previous observation as its
-    prediction, and observe predicts zero."""
+    one that is built to copy early, shift takes the previous observation as its prediction, and observe predicts
+    zero."""
     width: int = 96
     """The width of the residual stream."""
     layers: int = 3
@@ -211,7 +213,7 @@ class ModelConfig:
             f"The error's {self.error_width} channels do not split evenly among the values of model.predictive.alpha.",
         )
         require(
-            self.predictive.memory != "recall" or self.error_width % self.head_width == 0,
+            self.predictive.memory != "recall" or self.errors_at_output or self.error_width % self.head_width == 0,
             f"The recall memory needs a model.predictive.error_width that is a multiple of {self.head_width}, "
             "the width of a head.",
         )
@@ -223,6 +225,14 @@ class ModelConfig:
     @property
     def has_error_path(self) -> bool:
         return self.kind not in ("plain", "strong")
+
+    @property
+    def errors_at_output(self) -> bool:
+        return self.predictive.place == "output"
+
+    @property
+    def has_layer_errors(self) -> bool:
+        return self.has_error_path and not self.errors_at_output
 
     @property
     def is_strong(self) -> bool:
@@ -247,4 +257,4 @@ class ModelConfig:
 
     @property
     def error_width(self) -> int:
-        return self.predictive.error_width or self.width
+        return self.width if self.errors_at_output else self.predictive.error_width or self.width

@@ -18,6 +18,7 @@ from pcformer.config.reading import typed_layer_settings
 from pcformer.console import warn
 from pcformer.errors import UserError, in_one_line, require
 from pcformer.model.decoder import Decoder, LayerClass, PredictiveDecoderLayer, count_parameters
+from pcformer.model.error_path import ErrorPath
 from pcformer.model.state import Source, real_positions
 
 
@@ -115,7 +116,7 @@ class _Trial:
 
     @cached_property
     def decoder(self) -> Decoder:
-        decoder = Decoder(self.config, self.layer, self.cross_attention)
+        decoder = Decoder(self.config, self.layer, self.cross_attention, expectation=torch.tanh)
         for weight in decoder.parameters():
             if weight.ndim < 2 or not weight.any():
                 weight.add_(torch.randn_like(weight), alpha=0.3 if weight.ndim < 2 else weight.shape[-1] ** -0.5)
@@ -163,6 +164,8 @@ class _Trial:
         return None
 
     def _misplaces_hooks(self) -> str | None:
+        if self.config.errors_at_output and self.layer.error_path_class is not ErrorPath:
+            return f"Nothing uses the error_path_class of {self.layer.__name__}: model.predictive.place is output."
         hooks = [name for name in _HOOKS if hasattr(self.layer, name)]
         if hooks and self.layer.forward is PredictiveDecoderLayer.forward:
             return (

@@ -11,7 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 from pcformer.config import DriftConfig, ModelConfig
 from pcformer.config.reading import typed_layer_settings
+from pcformer.errors import UserError
 from pcformer.model.error_path import ErrorPath, ErrorTrace, FreeEnergy
+from pcformer.model.output_errors import Expectation, OutputErrorPath
 from pcformer.model.state import DecoderState, ForwardContext, LayerState, Source, real_positions
 from pcformer.model.strong import ShortConvolution, StrongAttention
 from pcformer.model.transformer import CrossAttention, FeedForward, Positions, SelfAttention, build_norm, full_precision
@@ -40,10 +42,10 @@ class PredictiveDecoderLayer(nn.Module):
         super().__init__()
         self.settings = typed_layer_settings(self.Settings, config.layer)
         self.config = config = replace(config, layer=asdict(self.settings)) if asdict(self.settings) else config
-        self.query = config.predictive.query if config.kind == "predictive" else "state"
+        self.query = config.predictive.query if config.kind == "predictive" and config.has_layer_errors else "state"
         self.attention_norm = build_norm(config)
         self.attention = StrongAttention(config, index) if config.is_strong else SelfAttention(config)
-        self.error_path = self.error_path_class(config, index) if config.has_error_path else None
+        self.error_path = self.error_path_class(config, index) if config.has_layer_errors else None
         self.cross_norm = build_norm(config) if cross_attention and self.query != "prediction" else None
         self.cross_attention = CrossAttention(config) if cross_attention else None
         self.ffn_norm = build_norm(config)
@@ -78,9 +80,8 @@ class PredictiveDecoderLayer(nn.Module):
 
     def carry_over(self, earlier: LayerState, state: LayerState) -> None:
         """Give a new window's state the last predictions of the one before, and the memories that outlive it."""
-        memories = {} if self.error_path is None else self.error_path.memories
         state.carried |= earlier.carried
-        state.memories |= {name: kept for name, kept in earlier.memories.items() if memories[name].outlives_window}
+        state.memories |= {} if self.error_path is None else self.error_path.lasting_memories(earlier)
 
     def _source_query(self, h: Tensor, trace: ErrorTrace | None) -> Tensor:
         parts = [] if self.cross_norm is None else [self.cross_norm(h)]
@@ -139,15 +140,25 @@ def start_at_zero(model: nn.Module, new_parameters: Iterable[str]) -> None:
             nn.init.zeros_(model.get_parameter(name))
 
 
+def _output_errors(config: ModelConfig, expectation: Expectation | None) -> OutputErrorPath | None:
+    if not (config.has_error_path and config.errors_at_output):
+        return None
+    if expectation is None:
+        raise UserError("model.predictive.place output needs a task with a vocabulary; set it to layers.")
+    return OutputErrorPath(config, expectation)
+
+
 def decoder_ffn_width(config: ModelConfig, layer: LayerClass, cross_attention: bool) -> int:
-    """The configured width; for a twin, the one that comes closest to the predictive layer's parameter count."""
+    """The configured width; for a twin, the one that comes closest to the predictive model's parameter count."""
     base = config.own_ffn_width
     if config.ffn_width or config.kind == "predictive":
         return base
 
     def parameters(variant: ModelConfig, ffn_width: int) -> int:
         with torch.device("meta"):
-            return count_parameters(layer(replace(variant, ffn_width=ffn_width), 0, cross_attention))
+            one = count_parameters(layer(replace(variant, ffn_width=ffn_width), 0, cross_attention))
+            above = _output_errors(variant, nn.Identity())
+            return variant.layers * one + (0 if above is None else count_parameters(above))
 
     own = parameters(config, base)
     missing = parameters(replace(config, kind="predictive"), base) - own
@@ -161,7 +172,7 @@ class DecoderOutput:
     hidden: Tensor
     """(B, T, D), after the final norm."""
     traces: list[ErrorTrace]
-    """One for each layer; none in a plain model."""
+    """One for each error path; none in a plain model."""
 
     def free_energy(self) -> FreeEnergy:
         return FreeEnergy.of(self.traces, like=full_precision(self.hidden))
@@ -231,10 +242,15 @@ class Encoder(Stack):
 
 class Decoder(Stack):
     def __init__(
-        self, config: ModelConfig, layer: LayerClass = PredictiveDecoderLayer, cross_attention: bool = False
+        self,
+        config: ModelConfig,
+        layer: LayerClass = PredictiveDecoderLayer,
+        cross_attention: bool = False,
+        expectation: Expectation | None = None,
     ) -> None:
         sized = replace(config, ffn_width=decoder_ffn_width(config, layer, cross_attention))
         super().__init__(sized, layer, cross_attention)
+        self.output_errors = _output_errors(sized, expectation)
         self.drift: DriftConfig | None = None
 
     def forward(
@@ -249,6 +265,13 @@ class Decoder(Stack):
             state.advance(x.shape[1], lengths)
         self.check_length(x.shape[1] if state is None else state.longest)
         return output
+
+    def run(self, span: ForwardContext, state: DecoderState | None = None) -> DecoderOutput:
+        output = super().run(span, state)
+        if self.output_errors is None:
+            return output
+        hidden, trace = output.hidden, self.output_errors(span.embedding, output.hidden, span, state and state.output)
+        return DecoderOutput(hidden if trace.correction is None else hidden + trace.correction, [trace])
 
     def in_windows(self, x: Tensor, lengths: Tensor | None = None) -> DecoderOutput:
         """Run on rows that are longer than the context, a window at a time. Only the layers' memories connect them."""
@@ -278,8 +301,10 @@ class Decoder(Stack):
         if after is not None:
             for layer, state, earlier in zip(layers, states, after.layers, strict=True):
                 layer.carry_over(earlier, state)
-        memories = {} if after is None else after.memories
-        return DecoderState(states, lengths, None if source is None else source.mask, room, memories)
+        memories, output = {} if after is None else after.memories, LayerState()
+        if after is not None and self.output_errors is not None:
+            output = LayerState(dict(after.output.carried), memories=self.output_errors.lasting_memories(after.output))
+        return DecoderState(states, lengths, None if source is None else source.mask, room, memories, output=output)
 
     @property
     def error_paths(self) -> list[ErrorPath]:
@@ -288,7 +313,7 @@ class Decoder(Stack):
     @property
     def predicted_horizons(self) -> list[int]:
         """How far ahead each layer's predictor looks. A twin has none."""
-        return [path.horizon for path in self.error_paths if path.predictor is not None]
+        return [path.horizon for path in self.error_paths if path.predicts]
 
     def control_drift(self, drift: DriftConfig | None) -> None:
         """Switch drift control on with these settings, or off."""

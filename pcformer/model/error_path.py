@@ -13,7 +13,7 @@ from pcformer.errors import require
 from pcformer.model.linear import Linear
 from pcformer.model.memory import ErrorRecall, Errors, Memory, MovingAverage, WorkingMemory
 from pcformer.model.recurrence import accumulated, delayed
-from pcformer.model.state import ForwardContext, LayerState
+from pcformer.model.state import ForwardContext, LayerState, MemoryState
 from pcformer.model.transformer import Standardiser, build_norm, full_precision
 
 
@@ -164,7 +164,7 @@ class ErrorPath(nn.Module):
             self.horizon = 1 + (settings.horizon - 1) * index // (config.layers - 1)
         self.standardise_observed = Standardiser(config.width) if settings.standardise else None
         self.standardise_state = Standardiser(config.width) if settings.standardise else None
-        self.predictor = Predictor(config) if config.kind == "predictive" else None
+        self.predictor = self.build_predictor()
         memories = self.build_memories()
         for name, memory in memories.items():
             self.add_module(name, memory)
@@ -222,6 +222,9 @@ class ErrorPath(nn.Module):
         # The task may not train the variance, but an attack on the finished model must see every gradient.
         return error * torch.exp(-(log_variance.detach() if self.training else log_variance) / 2)
 
+    def build_predictor(self) -> Predictor | None:
+        return Predictor(self.config) if self.config.kind == "predictive" else None
+
     def build_memories(self) -> dict[str, Memory[Errors, Any]]:
         """The memories, by the names under which their weights are stored."""
         settings = self.config.predictive
@@ -235,8 +238,17 @@ class ErrorPath(nn.Module):
         return memories
 
     @property
+    def predicts(self) -> bool:
+        """Whether its errors count as free energy."""
+        return self.predictor is not None
+
+    @property
     def memories(self) -> dict[str, Memory[Errors, Any]]:
         return {name: child for name, child in self._modules.items() if isinstance(child, Memory)}
+
+    def lasting_memories(self, state: LayerState) -> dict[str, MemoryState]:
+        """Those that a document's next window takes over."""
+        return {name: kept for name, kept in state.memories.items() if self.memories[name].outlives_window}
 
     def widen(self, x: Tensor) -> Tensor:
         """Pad the error's channels with zeros, up to the model's width."""

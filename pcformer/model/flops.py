@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from pcformer.model.memory import ErrorRecall
+from pcformer.model.output_errors import OutputErrorPath
 from pcformer.model.transformer import CrossAttention, SelfAttention
 
 
@@ -23,8 +24,15 @@ def linear_flops(module: nn.Module) -> int:
 
 def attention_flops(stack: nn.Module, lengths: Tensor, causal: bool = True) -> float:
     """Of the products between queries, keys and values, in self-attention and recall: 12 * width * length^2 each."""
-    width = sum(part.output.in_features for part in stack.modules() if isinstance(part, SelfAttention | ErrorRecall))
+    width = sum(part.query_width for part in stack.modules() if isinstance(part, SelfAttention))
+    width += sum(part.cue.out_features for part in stack.modules() if isinstance(part, ErrorRecall))
     return (6 if causal else 12) * width * float(lengths.square().sum())
+
+
+def expectation_flops(stack: nn.Module, output_weight: Tensor) -> int:
+    """For one position: an error path above the stack takes two products with the vocabulary, forward only."""
+    paths = sum(isinstance(part, OutputErrorPath) and part.predicts for part in stack.modules())
+    return 4 * output_weight.numel() * paths
 
 
 def stack_flops(stack: nn.Module, lengths: Tensor, source_lengths: Tensor | None = None, causal: bool = True) -> float:

@@ -122,7 +122,7 @@ class ErrorRecall(Memory[Errors, FiledErrors]):
         self.cue = Linear(config.width, config.error_width, bias=False)
         self.sharpness = nn.Parameter(torch.full((config.error_width,), INITIAL_SHARPNESS))
         self.gate = Linear(config.width, heads)
-        self.output = Linear(config.error_width, config.width, bias=False)
+        self.output: nn.Module = Linear(config.error_width, config.width, bias=False)
 
     def write(self, errors: Errors, span: ForwardContext, state: MemoryState | None) -> FiledErrors:
         normed = self.norm(errors.cue)

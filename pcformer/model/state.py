@@ -188,6 +188,8 @@ class DecoderState:
     longest: int = 0
     ragged: bool = False
     """Whether any pass has had padding, so that rows may stand at different positions."""
+    output: LayerState = field(default_factory=LayerState)
+    """That of the error path above the stack."""
 
     def advance(self, size: int, lengths: Tensor | None) -> None:
         self.lengths = self.lengths + (size if lengths is None else lengths)
@@ -211,8 +213,8 @@ class DecoderState:
             layer.source = layer.source and (layer.source[0].detach(), layer.source[1].detach())
 
     def _parts(self) -> list[MemoryState]:
-        in_layers = [memory for layer in self.layers for memory in layer.memories.values()]
-        return [*self.layers, *in_layers, *self.memories.values()]
+        layers = *self.layers, self.output
+        return [*layers, *(memory for layer in layers for memory in layer.memories.values()), *self.memories.values()]
 
     def _select_sources(self, rows: Tensor) -> None:
         if self.source_mask is None or not len(rows):

@@ -5,12 +5,15 @@ Each is the identity while its weights are zero, so a trained model can be given
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from pcformer.config import ModelConfig
 from pcformer.model.linear import Linear
 from pcformer.model.recurrence import with_history
 from pcformer.model.state import ForwardContext, LayerState
 from pcformer.model.transformer import SelfAttention
+
+INDUCTION_SHARPNESS = 1.5
 
 
 class ShortConvolution(nn.Module):
@@ -31,14 +34,16 @@ class ShortConvolution(nn.Module):
 
 
 class StrongAttention(SelfAttention):
-    """Self-attention after a short convolution, with three more changes.
+    """Self-attention after a short convolution, with five more changes.
 
     k[t] and v[t] are mixed with k[t-1] and v[t-1], so one layer can copy    KV shifting, arXiv 2411.19574
     within a stack, v[t] is mixed with the first layer's v[t]                value residual, arXiv 2410.17897
+    v[t] gains the normalised embedding of its token                         value embeddings
     each head's output is scaled by 2 * sigmoid(gate(x[t]))
+    the first head starts as an induction head                               Olsson et al. 2022
     """
 
-    starts_at_zero = ("value_residual",)
+    starts_at_zero = ("value_residual", "value_embedding", "shift")
 
     def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__(config)
@@ -47,6 +52,17 @@ class StrongAttention(SelfAttention):
         self.value_residual = nn.Parameter(torch.full((self.kv_width,), 0.5)) if index else None
         self.gate = Linear(config.width, config.heads, bias=False)
         nn.init.zeros_(self.gate.weight)
+        self.value_embedding = nn.Parameter(torch.full((min(self.kv_width, config.width),), 0.5))
+        self._start_an_induction_head()
+
+    @torch.no_grad()
+    def _start_an_induction_head(self) -> None:
+        """Its key is the previous position's query, so that it attends to what followed a similar place."""
+        head, projection = slice(self.head_width), self.query_key_value.weight
+        projection[self.query_width :][head] = projection[head]
+        self.shift.taps[0][head], self.shift.taps[1][head] = -1, 1
+        if isinstance(self.query_norm, nn.LayerNorm | nn.RMSNorm):
+            nn.init.constant_(self.query_norm.weight, INDUCTION_SHARPNESS)
 
     def project(self, x: Tensor, span: ForwardContext, state: LayerState | None = None) -> tuple[Tensor, ...]:
         projected = self.query_key_value(self.convolution(x, span, state))
@@ -56,6 +72,9 @@ class StrongAttention(SelfAttention):
             span.first_layer.values = values
         elif span.first_layer.values is not None:
             values = values.lerp(span.first_layer.values, self.value_residual.type_as(values))
+        tokens = F.layer_norm(span.embedding, span.embedding.shape[2:])[..., : self.kv_width] * self.value_embedding
+        missing = self.kv_width - tokens.shape[2]
+        values = values + (F.pad(tokens, (0, missing)) if missing else tokens).type_as(values)
         return self.split_heads(queries, keys, values, span)
 
     def merge_heads(self, mixed: Tensor, x: Tensor) -> Tensor:

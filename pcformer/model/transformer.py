@@ -227,7 +227,7 @@ class FeedForward(nn.Module):
         hidden = added_units or min(inherited, config.own_ffn_width)
         pre_activations = 2 * hidden if self.gated else hidden
         self.up = Linear(config.width, pre_activations, config.bias)
-        self.up_error = Linear(config.error_width, pre_activations, bias=False) if config.has_error_path else None
+        self.up_error = Linear(config.error_width, pre_activations, bias=False) if config.has_layer_errors else None
         self.down = Linear(hidden, config.width, config.bias and not added_units)
         missing = 0 if added_units else config.own_ffn_width - hidden
         self.added = FeedForward(config, missing) if missing else None

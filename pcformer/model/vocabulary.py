@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from pcformer.config import ModelConfig
 from pcformer.model import processor
@@ -33,6 +34,8 @@ class Vocabulary(nn.Module):
         self.untied_output = None if config.tie_embeddings else TokenEmbedding(config, vocab_size)
         self.packed_output: nn.Module | None = None
         """The output layer in int8, once the model has been packed for decoding."""
+        self.packed_observations: Tensor | None = None
+        """`observations`, kept once the weights no longer change."""
 
     @property
     def output_weight(self) -> Tensor:
@@ -42,6 +45,19 @@ class Vocabulary(nn.Module):
         if self.packed_output is not None:
             return self.packed_output(hidden)
         return full_precision(linear(hidden, self.output_weight))
+
+    def observations(self) -> Tensor:
+        """(vocabulary, D): each token's embedding as an error path observes it."""
+        if self.packed_observations is not None:
+            return self.packed_observations
+        vectors = self.embedding.weight.detach() * self.embedding.scale
+        return F.layer_norm(vectors, vectors.shape[1:])
+
+    def expected_observation(self, hidden: Tensor) -> Tensor:
+        """softmax(logits) @ observations. As attention over the vocabulary, it never holds all the logits."""
+        keys, values = self.output_weight.detach()[None, None], self.observations()[None, None]
+        queries = hidden.reshape(1, 1, -1, hidden.shape[-1])
+        return F.scaled_dot_product_attention(queries, keys, values, scale=1.0).reshape(hidden.shape)
 
     def summed_loss(self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
         return summed_cross_entropy(hidden, self._scored_weight(), targets, smoothing)

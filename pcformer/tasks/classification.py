@@ -19,7 +19,7 @@ from pcformer.data.module import Split
 from pcformer.errors import require
 from pcformer.model import Decoder, DecoderOutput
 from pcformer.model.decoder import LayerClass
-from pcformer.model.flops import attention_flops, linear_flops, stack_flops, weight_flops
+from pcformer.model.flops import attention_flops, expectation_flops, linear_flops, stack_flops, weight_flops
 from pcformer.model.state import real_positions
 from pcformer.model.transformer import Standardiser, full_precision
 from pcformer.model.vocabulary import IGNORE, Vocabulary
@@ -63,7 +63,7 @@ class Classifier(TaskModel):
         super().__init__()
         self.label_smoothing, self.defence = config.objective.label_smoothing, config.model.defence
         self.vocabulary = Vocabulary(replace(config.model, tie_embeddings=True), vocab_size)
-        self.decoder = Decoder(config.model, layer)
+        self.decoder = Decoder(config.model, layer, expectation=self.vocabulary.expected_observation)
         self.standardise = Standardiser(config.model.width) if config.model.predictive.standardise else nn.Identity()
         self.head = nn.Linear(config.model.width, classes)
         nn.init.normal_(self.head.weight, std=1 / config.model.width)
@@ -89,6 +89,7 @@ class Classifier(TaskModel):
         """Each step of FreeLB adds a whole pass, and a pass back that leaves out the weights' gradients."""
         lengths, steps = batch.row_lengths(), self.defence.freelb_steps if self.defence.freelb else 0
         one_pass = stack_flops(self.decoder, lengths) + linear_flops(self.head) * len(lengths)
+        one_pass += expectation_flops(self.decoder, self.vocabulary.output_weight) * float(lengths.sum())
         to_inputs = (one_pass + attention_flops(self.decoder, lengths)) / 3
         language = weight_flops([self.vocabulary.output_weight]) * float(lengths.sum()) if self.defence.language else 0
         return one_pass + steps * (one_pass + to_inputs) + language

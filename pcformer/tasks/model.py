@@ -12,7 +12,7 @@ from pcformer.decoding.sampling import draw
 from pcformer.model import Decoder, DecoderOutput
 from pcformer.model.decoder import LayerClass
 from pcformer.model.error_path import FreeEnergy, layer_mean
-from pcformer.model.flops import linear_flops, stack_flops, weight_flops
+from pcformer.model.flops import expectation_flops, linear_flops, stack_flops, weight_flops
 from pcformer.model.vocabulary import IGNORE, Vocabulary, chunk_rows
 
 
@@ -113,7 +113,7 @@ class TokenModel(TaskModel):
         super().__init__()
         self.label_smoothing = config.objective.label_smoothing
         self.vocabulary = Vocabulary(config.model, vocab_size)
-        self.decoder = Decoder(config.model, layer, cross_attention)
+        self.decoder = Decoder(config.model, layer, cross_attention, self.vocabulary.expected_observation)
 
     def decode(self, batch: Batch) -> DecoderOutput:
         x, config = self.vocabulary.embedding(batch.inputs), self.decoder.config
@@ -129,6 +129,7 @@ class TokenModel(TaskModel):
 
     def flops(self, batch: Batch) -> float:
         lengths, output = batch.row_lengths(), weight_flops([self.vocabulary.output_weight])
+        output += expectation_flops(self.decoder, self.vocabulary.output_weight)
         if batch.source_lengths is None:
             context, windows = self.decoder.config.context, self.decoder.config.carry
             lengths = torch.cat([(lengths - window * context).clamp(0, context) for window in range(windows)])

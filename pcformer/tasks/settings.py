@@ -32,6 +32,7 @@ _excused: ContextVar[tuple[str, ...]] = ContextVar("excused", default=())
 
 _FREE_ENERGY = "objective.beta", "objective.gamma", "objective.floor", "objective.predictor_penalty"
 _OF_THE_PREDICTOR = tuple(f"model.predictive.{name}" for name in ("window", "precision", "query"))
+_OF_A_LAYER = "observation", "error_width", "entry", "query", "window", "horizon", "precision"
 _RESETS = "model.drift.reset_every", "model.drift.reset_above"
 
 
@@ -43,12 +44,16 @@ def unused_by_model(config: Config, keeps_standardiser: bool) -> Unused:
     model, predictive, drift = config.model, config.model.predictive, config.model.drift
     if not model.has_error_path:
         # A twin is still sized against the predictive layer that these describe.
-        sizing = "backbone", "error_width", "entry", "query", "window", "memory", "precision", "working_memory"
+        sizing = "place", "backbone", "error_width", "entry", "query", "window", "memory", "precision", "working_memory"
         kept = (*sizing * (model.ffn_width is None), *["standardise"] * keeps_standardiser)
         idle = (f"model.predictive.{name}" for name in vars(predictive) if name not in kept)
         yield (*idle, "model.drift.", *_FREE_ENERGY), f"a {model.kind} model has no prediction error"
     elif model.kind != "predictive":
         yield (*_FREE_ENERGY, *_OF_THE_PREDICTOR * bool(model.ffn_width)), f"a {model.kind} twin has no predictor"
+    if model.errors_at_output:
+        idle = (f"model.predictive.{name}" for name in (*_OF_A_LAYER, *["standardise"] * (not keeps_standardiser)))
+        yield (*idle, "model.drift.gain"), "model.predictive.place is output"
+        yield _FREE_ENERGY, "the task loss trains the only predictor: model.predictive.place is output"
     if predictive.memory != "average":
         alpha = ("model.predictive.alpha",) * (drift.gain == 1)
         yield (*_RESETS, *alpha), f"model.predictive.memory is {predictive.memory}, not average"

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from pcformer.config import Config, TrainConfig
-from pcformer.model import PredictiveDecoderLayer
+from pcformer.model import ErrorPath, PredictiveDecoderLayer
 from pcformer.model.linear import product, suits_onednn
 from pcformer.training.distributed import local, local_part, whole
 
@@ -95,7 +95,7 @@ class MuonAdamW(torch.optim.Optimizer):
 
 def _parameter_groups(model: nn.Module, config: TrainConfig, new_parts: Collection[str]) -> list[dict[str, Any]]:
     """One group for each rate and rule; Muon's are split by shape too, so that each is one batched iteration."""
-    layers = [module for module in model.modules() if isinstance(module, PredictiveDecoderLayer)]
+    layers = [module for module in model.modules() if isinstance(module, PredictiveDecoderLayer | ErrorPath)]
     layer_matrices = {id(part.weight) for layer in layers for part in layer.modules() if isinstance(part, nn.Linear)}
     groups = defaultdict(list)
     for name, parameter in model.named_parameters():
