@@ -41,8 +41,6 @@ def lessons(line: int, messages: int) -> dict[str, tuple[int, int]]:
         ranges = {"news, in order": (max(messages, line - rng.randrange(1, 2 * SHORT_JOB)), line)}
         far = line - messages > NEWS_LINES // 2
         ranges["unrelated"] = (0, line - NEWS_LINES // 3) if far else (line + NEWS_LINES // 3, messages + NEWS_LINES)
-        first = messages if far else messages + NEWS_LINES - 2 * SHORT_JOB
-        ranges["a few unrelated"] = first, first + 1 + line % (2 * SHORT_JOB)
     if rng.random() < REPEATED_SHARE:
         ranges["repeated"] = rng.randrange(line + 1), rng.randint(line + 1, messages + NEWS_LINES)
     return ranges

@@ -28,8 +28,6 @@ KERNELS = len(SHARPNESSES) + 1
 SAME_CONTEXT = 0.9
 """Above this cosine, two entries are about the same thing. If other tokens came there, only the later one counts."""
 EXACT_MATCH = 0.995
-FAMILIAR = 0.7
-"""Where no entry has this cosine, the memory is silent: on validation data it changed as many tokens for the worse."""
 EXACT_SEARCH, UNINDEXED = 2**15, 2**12
 """Up to the first number of entries, search is exact. Beyond it, at most the second wait outside the index."""
 _KEY_STEP = 1 / 384
@@ -107,7 +105,7 @@ class SentenceStore(Store):
         of_position = [neighbours.nearest, top.values[:, 0], torch.special.entr(top.values.exp()).sum(1)]
         return Evidence(
             tokens,
-            own.where(real & (neighbours.nearest[:, None] >= FAMILIAR), -math.inf),
+            own.where(real & (neighbours.weights[:, :1].sum(-1) > 0), -math.inf),
             torch.cat([*of_token, surprise / (came + 1e-2) / 5], 1).mT,
             torch.cat([scaled(neighbours.weights.sum(-1), 1e-8), torch.stack(of_position, 1)], 1),
             neighbours,
