@@ -69,6 +69,6 @@ if __name__ == "__main__":
     parser.add_argument("--nltk", type=Path, default=Path.home() / "nltk_data")
     arguments = parser.parse_args()
     if arguments.corpus == "prose":
-        write_splits(prose(arguments.nltk), arguments.out, held_out=40)
+        write_splits(prose(arguments.nltk), arguments.out, held_out=120)
     else:
-        write_splits(code(), arguments.out, held_out=100)
+        write_splits(code(), arguments.out, held_out=300)

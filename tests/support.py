@@ -27,6 +27,7 @@ def randomise(module, seed=0):
 
 predictive_configs = st.builds(
     PredictiveConfig,
+    place=st.sampled_from(["layers", "layers", "output"]),
     backbone=st.sampled_from(["plain", "strong"]),
     observation=st.sampled_from(["input", "embedding"]),
     error_width=st.sampled_from([None, 8]),

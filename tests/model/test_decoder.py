@@ -16,7 +16,7 @@ many = settings(max_examples=60)
 def build(config, cross, rows=3):
     """A random decoder, an input, and the source of given rows."""
     torch.manual_seed(0)
-    decoder = randomise(Decoder(config, cross_attention=cross))
+    decoder = randomise(Decoder(config, cross_attention=cross, expectation=torch.tanh))
     decoder.control_drift(config.drift)
     encoder = randomise(Encoder(config))
     source, lengths = torch.randn(rows, 7, config.width), torch.tensor([7, 2, 5])[:rows]

@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional as F
 
 from pcformer.config import ModelConfig
-from pcformer.model import Decoder
+from pcformer.model import Decoder, ForwardContext
 from tests.support import randomise
 
 CONFIG = ModelConfig(kind="strong", width=8, heads=2, layers=3, positions="none", qk_norm=False)
@@ -29,7 +29,7 @@ def test_the_strong_twin_follows_its_equations():
             first_values = values
         else:
             values = (1 - attention.value_residual) * values + attention.value_residual * first_values
-        mixed = torch.zeros(7, 8)
+        values, mixed = values + attention.value_embedding * F.layer_norm(x[0], [8]), torch.zeros(7, 8)
         for t in range(7):
             for head, part in enumerate([slice(0, 4), slice(4, 8)]):
                 weights = (keys[: t + 1, part] @ projected[t, part] / 2).softmax(0)
@@ -45,3 +45,12 @@ def test_the_value_residual_survives_activation_checkpointing():
     for decoder.recompute_layers in False, True:
         gradients.append(torch.autograd.grad(decoder(x).hidden[..., 0].sum(), list(decoder.parameters())))
     torch.testing.assert_close(*gradients)
+
+
+@torch.no_grad()
+def test_an_untrained_first_head_attends_to_what_followed_the_same_token():
+    torch.manual_seed(0)
+    layer = Decoder(ModelConfig(kind="strong", width=64, heads=2, layers=1, positions="none")).layers[0]
+    x = torch.randn(1, 10, 64).repeat(1, 2, 1)
+    queries, keys, _ = layer.attention.project(x, ForwardContext(x, torch.arange(20)[None]))
+    assert (queries[0, 0, 10:] @ keys[0, 0, :11].T).argmax(1).tolist() == list(range(1, 11))

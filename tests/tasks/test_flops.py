@@ -16,6 +16,7 @@ CASES = [
     ("language", {"model.kind": "plain", "model.kv_heads": 1, "model.activation": "swiglu"}),
     ("language", {P + "memory": "recall", P + "window": 2, P + "precision": True}),
     ("language", {"model.kind": "strong"}),
+    ("language", {P + "place": "output", P + "memory": "recall"}),
     ("language", {"model.carry": 4}),
     ("translation", {"model.encoder_layers": 1}),
     ("translation", {"data.prefix": "say this in {target}:"}),

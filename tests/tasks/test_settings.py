@@ -204,6 +204,12 @@ def test_settings_that_others_make_idle(beside, files, capsys):
     assert list(faults(base | beside, suffix, [*chosen, "objective.predictor_penalty"], first_step, capsys)) == []
 
 
+def test_settings_that_errors_at_the_output_make_idle(files, capsys):
+    base, suffix = files("language")
+    chosen = [key for key in keys(of_the_loop=False) if key.startswith((P, "model.drift.", "objective.predictor"))]
+    assert list(faults(base | {P + "place": "output"}, suffix, chosen, first_step, capsys)) == []
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [({"train.select": "bleu"}, "language task has no bleu"), ({"model.defence.typos": 0.1}, "is for classifiers")],
