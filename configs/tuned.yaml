@@ -1,4 +1,4 @@
-# The best predictive layer found so far, at the largest size that docs/results.md measures: 3 million parameters.
+# The best way found to predict inside the layers, at 3 million parameters. `recommended` does better.
 # Every layer predicts two thirds of the next token's embedding, and recalls how it erred in similar places.
 out: runs/tuned
 model:

@@ -1,3 +1,4 @@
+# Kept so that its runs resume. For a new run, use wmt14-recommended.
 # WMT14 English-German with the shape and schedule of Transformer base. The rate is untuned: this recipe has only
 # been run scaled down. For German-English, add --data.source de --data.target en.
 #

@@ -43,7 +43,7 @@ class Prepare(ReadsConfig, Measures):
     """Download and tokenise the data, so that later commands work offline."""
 
     uses = (
-        "--config wikitext103",
+        "--config wikitext103-recommended",
         "--data.train corpus.txt --data.vocab_size 8192",
     )
 

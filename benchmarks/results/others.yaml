@@ -1,0 +1,12 @@
+# With protocol.yaml: what else the recommended layer has to beat. Each has about as many parameters.
+predictive:
+strong:
+plain:
+tuned:
+  model.ffn_ratio: 2.21
+  model.predictive: {place: layers, observation: embedding, error_width: 24}
+  objective.beta: 1.0
+tuned-beta-0:
+  model.ffn_ratio: 2.21
+  model.predictive: {place: layers, observation: embedding, error_width: 24}
+  objective.beta: 0.0

@@ -1,0 +1,20 @@
+# The best layer found so far, at the largest size that docs/results.md measures: five minutes on one core.
+# The model remembers the errors of its own next-token predictions, and recalls them in similar places.
+# Its baseline is --model.kind strong, and its control without prediction --model.kind observe.
+out: runs/recommended
+data:
+  vocab_size: 1024
+model:
+  width: 64
+  heads: 2
+  layers: 3
+  context: 256
+  activation: swiglu
+  norm: rms
+  rotary_share: 0.5
+  predictive: {place: output, backbone: strong, memory: recall}
+train:
+  steps: 1640
+  batch_tokens: 2048
+  lr: 0.024
+  eval_tokens: 16384
