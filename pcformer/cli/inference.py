@@ -112,7 +112,7 @@ class Evaluate(Remembers, Decodes, Measures):
         periods = {"inject_every": self.inject_every} if self.inject_every else {}
         length = options.pop("rollout", None)
         rollout = [] if length is None else task.rollout(self.data, self.split, length, **periods)
-        with self.opened_memory(task) as memory:
+        with self.opened_memory(task, scored=True) as memory:
             metrics = task.evaluate(self.data, self.split, **options, **memory)
         title = self.data or {"valid": "Validation", "test": "Test"}[self.split]
         tables = Table.of_metrics(metrics, title)

@@ -21,23 +21,30 @@ class Remembers(OpensRun):
     memory_file: Path | None = flag(None, metavar="FILE")
     """use the memory in this file if it exists, and save it there at the end"""
     memory_size: int | None = None
-    """the most tokens that the memory holds (default: 32768; in translation 8388608)"""
+    """the most tokens that the memory holds (default: its file's, or 32768; in translation 8388608)"""
 
     @property
     def remembers(self) -> bool:
         return self.memory or self.memory_file is not None or self.memory_size is not None
 
     @contextmanager
-    def opened_memory(self, task: Any, save: bool = True) -> Iterator[dict[str, Any]]:
+    def opened_memory(self, task: Any, save: bool = True, scored: bool = False) -> Iterator[dict[str, Any]]:
         """The `memory` argument for the task's methods, if there is to be one. It is saved if all goes well."""
         if not self.remembers:
             yield {}
             return
+        from pcformer.memory.store import require_writable
+
         require(hasattr(task, "open_memory"), f"--memory does not apply to a {task.config.task} run.")
         options = {} if self.memory_size is None else {"size": self.memory_size}
         if "per_document" in signature(task.open_memory).parameters:
             options["per_document"] = self.memory_file is None
         memory = task.open_memory(self.memory_file, **options)
+        save = save and (memory.saves_evaluated_text or not scored)
+        if save and self.memory_file is not None:
+            require_writable(self.memory_file)
+        if scored and len(memory):
+            warn(f"the memory starts with {len(memory):,} tokens. If it has read this data before, its gain is false.")
         yield {"memory": memory}
         if memory.forgotten:
             warn(f"the memory is full, and has forgotten {memory.forgotten:,} tokens; --memory_size holds more.")
@@ -82,6 +89,8 @@ class Chat(Remembers, Decodes):
                 print(flush=True)
                 for remark in remarks:
                     say(remark)
+                if self.memory_file is not None:  # A chat often ends by closing the terminal.
+                    memory["memory"].save()
 
 
 def _turns(encoding: str) -> Iterator[str]:

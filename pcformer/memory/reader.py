@@ -1,11 +1,11 @@
 """A language model that reads and writes one text of any length, with its memory."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -41,26 +41,32 @@ def context_vectors(decoder: Decoder, run: Callable[[], DecoderOutput]) -> tuple
 class ModelMemory:
     """One model's memory of errors, and the file that it lasts in, if any."""
 
+    saves_evaluated_text: ClassVar[bool] = True
+    """Whether what `evaluate` has read belongs in the memory's file."""
+
     def __init__(
         self,
         decoder: Decoder,
         vocabulary: Vocabulary,
         file: Path | None = None,
-        size: int = CAPACITY,
+        size: int | None = None,
         per_document: bool = False,
     ) -> None:
-        """Loads `file` if it exists. `size` bounds the tokens held. With `per_document`, each text starts afresh."""
-        weight = vocabulary.output_weight
-        self.network = ErrorMemory(2 * decoder.config.width, len(weight), size).to(weight.device)
-        self._open(fingerprint(decoder, vocabulary), file, per_document)
+        """Loads `file` if it exists. With `per_document`, each text starts afresh.
 
-    def _open(self, model: str, file: Path | None, per_document: bool = False) -> None:
+        `size` bounds the tokens held. By default it is the one that the file was saved with.
+        """
+        weight, capacity = vocabulary.output_weight, CAPACITY if size is None else size
+        self.network = ErrorMemory(2 * decoder.config.width, len(weight), capacity).to(weight.device)
+        self._open(fingerprint(decoder, vocabulary), file, size is not None, per_document)
+
+    def _open(self, model: str, file: Path | None, resized: bool, per_document: bool = False) -> None:
         require(file is None or not per_document, "per_document would empty the memory's file; leave one out.")
         self.store, self.model = self.network.start(), model
         self.file, self.per_document = file, per_document
         self._forgotten_earlier = 0
         if file is not None and file.exists():
-            self.store.load(file, self.model)
+            self.store.load(file, self.model, resized)
         elif file is not None:
             require_writable(file)
 
@@ -150,18 +156,17 @@ class Reader:
         self.window, self._written = list(window), 0
 
     @torch.inference_mode()
-    def read(self, ids: Sequence[int]) -> Iterator[tuple[Pass, Scores | None]]:
+    def read(self, ids: Iterable[int]) -> Iterator[tuple[Pass, Scores | None]]:
         """Read these tokens, a window at a time. With a memory, each is scored and then remembered."""
-        done = self._written = 0
-        while done < len(ids):
+        self._written, unread = 0, iter(ids)
+        for first in unread:
             self._make_room()
-            part = ids[done : done + self.context + 1 - len(self.window)]
-            done += len(part)
+            part = [first, *islice(unread, self.context - len(self.window))]
             made = self._decode(part[:-1])
             self.window.append(part[-1])
             yield made, None if self.memory is None else self._observe(self.memory, made, part)
 
-    def score(self, ids: Sequence[int]) -> Iterator[Scores]:
+    def score(self, ids: Iterable[int]) -> Iterator[Scores]:
         """As `read`, for the scores alone."""
         return (scores for _, scores in self.read(ids) if scores is not None)
 

@@ -120,7 +120,7 @@ class SentenceStore(Store):
         return Neighbours(found, weights, F.pad(cosines, (0, 1)).amax(1), self.count - index)
 
     def _search(self, queries: Tensor, reach: Tensor | None) -> tuple[Tensor, Tensor]:
-        """(T, M) each: the highest products with keys, and their entries. One out of reach has -inf."""
+        """(T, M) each: the highest products with keys, and their entries. With too few in reach, the rest are -inf."""
         first = len(self.index or ())
         if self._unindexed is None:
             self._unindexed = self.entries.keys[first:].float()
@@ -133,6 +133,8 @@ class SentenceStore(Store):
             indexed, found = self.index.search(queries, self.entries.keys)
             products, index = torch.cat([indexed, products], 1), torch.cat([found, index], 1)
         products, places = products.topk(min(NEIGHBOURS, products.shape[1]), sorted=False)
+        if reach is not None and places.shape[1]:  # Even with no weight, an entry would make its token a candidate.
+            places = places.where(products.isfinite(), places.gather(1, products.argmax(1, keepdim=True)))
         return products, index.gather(1, places)
 
     def tensors(self) -> dict[str, Tensor]:

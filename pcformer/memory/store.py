@@ -106,6 +106,7 @@ class Store(MemoryState):
         """`model` is the `fingerprint` of the model whose errors these are."""
         tensors = self.tensors()
         metadata = {"format": FORMAT, "version": VERSION, "model": model, "count": str(self.count)}
+        metadata["capacity"] = str(self.capacity)
         require_writable(path)
         try:
             with replacing(path.resolve()) as file:  # A link to a shared memory stays a link.
@@ -115,7 +116,8 @@ class Store(MemoryState):
         except OSError as error:
             raise UserError(f"Cannot write {path} ({error.strerror}); choose another memory file.") from None
 
-    def load(self, path: Path, model: str) -> None:
+    def load(self, path: Path, model: str, resized: bool = True) -> None:
+        """Unless `resized`, the file's capacity replaces this one's."""
         try:
             with safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
@@ -123,6 +125,7 @@ class Store(MemoryState):
                 tensors = {name: file.get_tensor(name).to(self.device, copy=True) for name in file.keys()}  # noqa: SIM118
             self.restore(tensors)
             self.count = int(metadata["count"])
+            self.capacity = self.capacity if resized else int(metadata["capacity"])
         except (SafetensorError, OSError, KeyError) as error:
             detail = in_one_line(error)
             raise UserError(f"{path} is damaged or no memory file ({detail:.100}); name another file.") from None
@@ -132,14 +135,11 @@ class Store(MemoryState):
         )
 
 
-def is_writable(path: Path) -> bool:
+def require_writable(path: Path) -> None:
     """The file, if it exists, and the folder in which its successor is made."""
     folder = next(parent for parent in path.resolve().parents if parent.exists())
-    return folder.is_dir() and os.access(folder, os.W_OK) and (not path.exists() or os.access(path, os.W_OK))
-
-
-def require_writable(path: Path) -> None:
-    require(is_writable(path), f"Cannot write {path}; choose another memory file.")
+    writable = folder.is_dir() and os.access(folder, os.W_OK) and (not path.exists() or os.access(path, os.W_OK))
+    require(writable, f"Cannot write {path}; choose another memory file.")
 
 
 def _check_origin(metadata: dict[str, str], path: Path, model: str) -> None:

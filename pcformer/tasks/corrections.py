@@ -50,15 +50,17 @@ class TranslationMemory(ModelMemory):
 
     network: SentenceMemory
     store: SentenceStore
+    saves_evaluated_text = False  # A test set's references are no translator's corrections.
 
     def __init__(
-        self, model: TokenModel, codec: Tokenizer, config: Config, file: Path | None = None, size: int = CAPACITY
+        self, model: TokenModel, codec: Tokenizer, config: Config, file: Path | None = None, size: int | None = None
     ) -> None:
         self.translator, self.codec, self.config = model, codec, config
         self.device = model.vocabulary.output_weight.device
         self.skipped, self.unknown = Counter[str](), set[str]()
-        self.network = SentenceMemory(config.model.width, codec.vocab_size, size).to(self.device)
-        self._open(f"{fingerprint(model)} {source_prefix(config.data)}", file)
+        capacity = CAPACITY if size is None else size
+        self.network = SentenceMemory(config.model.width, codec.vocab_size, capacity).to(self.device)
+        self._open(f"{fingerprint(model)} {source_prefix(config.data)}", file, resized=size is not None)
         if not len(self):
             self.store.calibrate(self._probe())
 
@@ -123,9 +125,9 @@ class TranslationMemory(ModelMemory):
             all(isinstance(side, str) for side in pair), "A correction is two strings: a source, and its translation."
         )
         data, context = self.config.data, self.config.model.context
-        source, target = _hash(f"{data.source} {data.target} {pair[0]}"), _hash(pair[1])
         sides = split_sentences(pair[0], data.source), split_sentences(pair[1], data.target)
         apart = not whole_lines and len(sides[0]) == len(sides[1]) > 1
+        source, target = _hash(f"{data.source} {data.target} {pair[0]}"), _hash(f"{apart} {pair[1]}")
         sentences = self.encoded(list(zip(*sides, strict=True)) if apart else [pair])
         if not all(side.strip() for side in pair):
             self.skipped["with a blank side"] += 1

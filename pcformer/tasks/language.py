@@ -20,7 +20,7 @@ from pcformer.decoding.chat import Chat
 from pcformer.decoding.sampling import PROMPT_TOKENS, Sampling, roll_out, sample_steps
 from pcformer.decoding.text import TextStream
 from pcformer.errors import require
-from pcformer.memory import CAPACITY, ModelMemory, Reader, Scores
+from pcformer.memory import ModelMemory, Reader, Scores
 from pcformer.model.decoder import LayerClass
 from pcformer.report.memory import Corrections
 from pcformer.report.surprise import MAX_CHARACTERS, Surprise, SurpriseReport, TextSurprise
@@ -62,7 +62,7 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
                 yield ("data.text_column", "data.rows"), "the data is plain text and no table"
 
     def open_memory(
-        self, file: str | Path | None = None, size: int = CAPACITY, per_document: bool = False
+        self, file: str | Path | None = None, size: int | None = None, per_document: bool = False
     ) -> ModelMemory:
         """A memory of at most `size` tokens, from `file` if that exists, for any method's `memory` argument.
 

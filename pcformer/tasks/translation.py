@@ -29,7 +29,6 @@ from pcformer.data.tokenizer import Tokenizer, load_tokenizer
 from pcformer.data.translation import TranslationData, pair_batch, source_prefix
 from pcformer.decoding.beam import Search, beam_search
 from pcformer.errors import require
-from pcformer.memory.sentences import CAPACITY
 from pcformer.model import DecoderOutput, Encoder, Source
 from pcformer.model.decoder import LayerClass
 from pcformer.model.flops import stack_flops
@@ -166,7 +165,7 @@ class TranslationTask(Task[Tokenizer, TranslationData, TranslationModel]):
         translated.warn(self.config.model.context)
         return translated.lines
 
-    def open_memory(self, file: str | Path | None = None, size: int = CAPACITY) -> TranslationMemory:
+    def open_memory(self, file: str | Path | None = None, size: int | None = None) -> TranslationMemory:
         """A memory of at most `size` tokens, from `file` if that exists. Its `save` writes the file."""
         path = None if file is None else expand_home(str(file))
         return TranslationMemory(self.model, self.codec, self.config, path, size)

@@ -83,6 +83,11 @@ def test_a_file_serves_the_packed_model_but_not_one_that_has_changed(folder, tmp
             task.open_memory(file)
 
 
+def test_a_file_keeps_its_size_unless_given_another(task, tmp_path):
+    task.open_memory(tmp_path / "memory", size=100_000).save()
+    assert [task.open_memory(tmp_path / "memory", size).store.room for size in (None, 64)] == [100_000, 64]
+
+
 def test_saving_keeps_a_link_and_the_files_privacy(task, tmp_path):
     task.open_memory(shared := tmp_path / "shared").save()
     shared.chmod(0o600)

@@ -62,6 +62,17 @@ def test_the_evidence_is_the_sums_of_a_plain_loop():
         assert features[1 + sentences.KERNELS] == pytest.approx(math.log1p(expected / 3e-4) / 5, abs=2e-3)
 
 
+def test_entries_out_of_reach_change_nothing():
+    memory, shifted = sentences.SentenceMemory(8, 20), []
+    for later in [], [observations(30, 2)]:
+        store = memory.start()
+        store.calibrate(observations(12, 0).contexts.vectors)
+        for sentence in observations(3, 0), *later:
+            store.add(store.entries_of(sentence))
+        shifted.append(memory.shifted(observations(5, 1).contexts, store, torch.tensor([[0, 3]] * 5)))
+    torch.testing.assert_close(*shifted)
+
+
 def test_the_index_finds_the_nearest_key_among_few_candidates():
     generator = torch.Generator().manual_seed(0)
     topics = torch.randn(60, 32, generator=generator).repeat(150, 1)
@@ -118,6 +129,10 @@ def test_corrections_add_up_in_a_file(run, tmp_path, capsys, monkeypatch):
     assert output(capsys, *translate, "--corrections", monday).out == "groß rot Meer\neins zwei Hund\n"
     assert "1 correction that it knew already" in output(capsys, *translate, "--corrections", tuesday).err
     assert output(capsys, *translate).out == "groß rot zwei\neins zwei Hund\n"
+    saved = (tmp_path / "memory").read_bytes()
+    said = output(capsys, "evaluate", run, "--data", monday, "--memory_file", tmp_path / "memory").err
+    assert "the memory starts with" in said
+    assert (tmp_path / "memory").read_bytes() == saved
 
 
 def test_what_cannot_be_learned_is_named(task, capsys):
