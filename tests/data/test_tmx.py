@@ -61,3 +61,10 @@ def test_alternatives_and_unused_dates_are_named(tmp_path, capsys):
     said = capsys.readouterr().err
     assert "only the last is used" in said
     assert "have no date" in said
+
+
+def test_a_placeholder_keeps_words_apart_and_merged_variants_are_named(tmp_path, capsys):
+    unit = '<tu><tuv lang="en"><seg>a<ph>br</ph>b <ph/>c<ph/>.</seg></tuv><tuv lang="de-{}"><seg>d</seg></tuv></tu>'
+    (tmp_path / "a.tmx").write_text(f"<tmx><body>{unit.format('DE')}{unit.format('CH')}</body></tmx>")
+    assert read(tmp_path / "a.tmx") == [("a b c.", "d")] * 2
+    assert "all count as de" in " ".join(capsys.readouterr().err.split())

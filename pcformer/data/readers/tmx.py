@@ -1,5 +1,6 @@
 """TMX, the XML format in which translators' tools exchange translation memories."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
@@ -13,11 +14,13 @@ from pcformer.errors import UserError, require
 _XML_LANGUAGE = "{http://www.w3.org/XML/1998/namespace}lang"
 _FORMATTING = {"bpt", "ept", "it", "ph", "ut"}
 """These hold the codes of the original document, such as <b>, and no text."""
+_PLACEHOLDER = "\0"  # XML cannot hold it.
 
 
 def read_tmx(path: Path, config: DataConfig) -> list[Pair]:
     """The units that have both languages. If each has a date, the one changed last comes last."""
     dated, languages, units, formatted, repeated = [], set[str](), 0, 0, 0
+    used = set[str](), set[str]()
     for unit in _units(path):
         variants = {_language(one): one for one in unit.iterfind("{*}tuv")}
         source, target = (_variant(variants, language, path) for language in (config.source, config.target))
@@ -25,6 +28,8 @@ def read_tmx(path: Path, config: DataConfig) -> list[Pair]:
         if source is not None and target is not None:
             require(source is not target, f"In {path}, {config.source} and {config.target} name the same text.")
             wanted = _language(source), _language(target)
+            for names, name in zip(used, wanted, strict=True):
+                names.add(name)
             repeated += sum(_language(one) in wanted for one in unit.iterfind("{*}tuv")) > len(wanted)
             dates = (one.get(name, "") for one in (unit, target) for name in ("creationdate", "changedate"))
             dated.append((max(dates), (_segment(source), _segment(target))))
@@ -34,6 +39,9 @@ def read_tmx(path: Path, config: DataConfig) -> list[Pair]:
     require(dated, f"{path} has no unit with {both}. {found if units else 'Is it a TMX file?'}")
     if len(dated) < units:
         say(f"Left out {units - len(dated):,} of the {units:,} units of {path}, which do not have {both}.")
+    for language, names in zip((config.source, config.target), used, strict=True):
+        if len(names) > 1:
+            say(f"In {path}, {listed(sorted(names))} all count as {language}. To take only one, name it in full.")
     if formatted:
         say(f"Left out the formatting codes in {formatted:,} units of {path}.")
     if repeated:
@@ -70,12 +78,14 @@ def _variant(variants: dict[str, ElementTree.Element], language: str, path: Path
 
 
 def _segment(variant: ElementTree.Element) -> str:
-    return "".join(map(_text, variant.iterfind("{*}seg")))
+    """A placeholder may stand for a line break, so it keeps the words on its two sides apart."""
+    text = "".join(map(_text, variant.iterfind("{*}seg")))
+    return re.sub(rf"(?<=[^\s{_PLACEHOLDER}]){_PLACEHOLDER}+(?=\w)", " ", text).replace(_PLACEHOLDER, "")
 
 
 def _text(element: ElementTree.Element) -> str:
     if _name(element) in _FORMATTING:
-        return ""
+        return _PLACEHOLDER * (_name(element) == "ph")
     return (element.text or "") + "".join(_text(child) + (child.tail or "") for child in element)
 
 
