@@ -59,7 +59,8 @@ class Attack(ABC):
     def signature(self) -> str:
         """What a reader needs in order to run the same attack."""
         identity = self.identity if isinstance(self.identity, dict) else {}
-        parts = {"protocol": self.options.protocol} | identity | {"seed": self.options.seed}
+        sides = None if self.options.sides == Options(protocol=self.options.protocol).sides else self.options.sides
+        parts = {"protocol": self.options.protocol, "sides": sides} | identity | {"seed": self.options.seed}
         return "|".join([self.name, *(f"{name}:{value}" for name, value in parts.items() if value is not None)])
 
     def obstacle(self, victim: VictimModel) -> str | None:

@@ -10,7 +10,7 @@ import pcformer
 from pcformer.console import progress
 from pcformer.data.cache import digest_of
 from pcformer.experiments.runner import Job
-from pcformer.robustness.attacks import WORST_CASE, Attack, TextAttack, Trial, worst_case
+from pcformer.robustness.attacks import WORST_CASE, Attack, TextAttack, Trial
 from pcformer.robustness.checks import Check, check_model, check_trials
 from pcformer.robustness.defences import Voting
 from pcformer.robustness.detection import detect
@@ -86,7 +86,7 @@ class Evaluation:
             self.spec,
             self._trial("clean", None, self.clean),
             trials=[*trials, self._replay(fixed)] if fixed else trials,
-            worst=worst_case(on_text),
+            on_text=on_text,
             signatures=self._signatures(attacks),
             checks=[*checks, *check_trials(trials, self.lineup.facts[self.spec].measure)],
             detection=self._detection([trial for trial in on_text if trial.budget == self.options.headline]),

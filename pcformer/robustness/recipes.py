@@ -87,7 +87,8 @@ class Recipe(RankedSearch):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.ingredients = self.load()
-        needed = options.similarity and (self.keeps_similar or options.protocol or options.encoder)
+        asked = options.protocol or options.encoder or options.similarity != Options().similarity
+        needed = options.similarity and (self.keeps_similar or asked)
         self.encoder = SentenceEncoder.named(options.encoder or ENCODER, "--encoder") if needed else None
         self.models = [*self.models, self.encoder] if self.encoder else self.models
 

@@ -113,6 +113,7 @@ def _headline_table(results: Results) -> Table:
             cells[row["attack"]] = row[measure.metric]
     examples = results.summary["examples"]
     title = f"The {measure.description} at budget {budget:g}, on {examples:,} examples, with 95% intervals"
+    title += " over examples, averaged over seeds" * any(len(runs) > 1 for runs in results.models.values())
     return Table.of_records(list(rows.values()), title=title)
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 from scipy.stats import binomtest
 
 from pcformer.experiments.statistics import Interval, paired_bootstrap, t_interval
-from pcformer.robustness.attacks import WORST_CASE, Trial
+from pcformer.robustness.attacks import WORST_CASE, Trial, worst_case
 from pcformer.robustness.checks import Check
 from pcformer.robustness.defences import CERTIFIED_WORDS
 from pcformer.robustness.lineup import VictimSpec
@@ -41,9 +41,19 @@ def compare_damage(variant: np.ndarray, baseline: np.ndarray) -> dict[str, Any]:
         if (level := theirs.mean()) > 0:
             ratio = ours.mean() / level
             relative = paired_bootstrap(ratio + (ours - ratio * theirs) / level, np.ones_like(ours))
-    verdict = VERDICTS[difference.sign if difference and counted >= FEWEST_EXAMPLES else 0]
+    enough = counted >= FEWEST_EXAMPLES and _passes_sign_test(*(side[..., 0] for side in sides))
+    verdict = VERDICTS[difference.sign if difference and enough else 0]
     ends = dict(zip(["mean", "low", "high"], _named("", difference).values(), strict=True))
     return ends | _named("relative", relative) | {"verdict": verdict}
+
+
+def _passes_sign_test(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    """Where each harm is 0 or 1, a bootstrap is too sure of a few differing examples. McNemar's exact test is not."""
+    if not np.isin([ours, theirs], [0, 1]).all():
+        return True
+    differences = (ours - theirs).sum(0)
+    differing = np.count_nonzero(differences)
+    return bool(differing and binomtest(int((differences > 0).sum()), int(differing)).pvalue < 0.05)
 
 
 def _per_example(harms: np.ndarray) -> np.ndarray:
@@ -71,13 +81,12 @@ def _named(name: str, interval: Interval | None) -> dict[str, float | None]:
     return dict(zip([name, f"{name}_low", f"{name}_high"], ends, strict=True))
 
 
-def metrics_of(attempts: Sequence[Attempt], measure: Measure) -> dict[str, float | None]:
+def metrics_of(attempts: Sequence[Attempt], measure: Measure, judged: bool) -> dict[str, float | None]:
     """The measure's metrics and what the attack spent, each with the ends of its 95% interval over examples."""
     metrics, harms = measure.metrics(attempts), measure.harms(attempts)
     counted = [attempt for attempt, weight in zip(attempts, harms[:, 1], strict=True) if weight]
     harmed = [attempt for attempt, harm in zip(attempts, harms[:, 0], strict=True) if harm > 0]
     if isinstance(measure, Accuracy):
-        judged = any(attempt.attacked.valid is not None for attempt in attempts)
         valid = [bool(after.valid and not after.quality) for *_, after in counted if judged]
         metrics |= _named("accuracy", share_interval([attempt.attacked.quality for attempt in attempts]))
         metrics |= _named(measure.metric, share_interval([not after.quality for *_, after in counted]))
@@ -96,13 +105,18 @@ class Findings:
     victim: VictimSpec
     clean: Trial
     trials: list[Trial]
-    worst: list[Trial]
-    """For each budget, each example's worst case over the text attacks."""
+    on_text: list[Trial]
+    """Those of the trials whose attacks change the text."""
     signatures: dict[str, str]
     checks: list[Check]
     detection: list[dict[str, Any]]
     certified: list[int]
     """Under voting, how many changed words each example is certified against."""
+
+    @cached_property
+    def worst(self) -> list[Trial]:
+        """For each budget, each example's worst case over the text attacks."""
+        return worst_case(self.on_text)
 
     @property
     def every_trial(self) -> list[Trial]:
@@ -178,7 +192,7 @@ class Results:
         def rows(trials: Sequence[Trial]) -> list[dict[str, Any]]:
             return [
                 {"name": name, "budget": budget}
-                | metrics_of(attempts, self.measure)
+                | metrics_of(attempts, self.measure, judged=bool(self.options.entailment) and name != "pgd")
                 | {"signature": run.signatures[name]}
                 for name, budget, attempts in trials
             ]
@@ -194,7 +208,8 @@ class Results:
             "attacks": rows(run.trials),
             "worst_case": rows(run.worst),
             "certified": [{"words": n} | _named("accuracy", share_interval(hits)) for n, hits in certified.items()],
-            "checks": [check._asdict() for check in run.checks],
+            "checks": [check._asdict() for check in run.checks if check.passed is not None],
+            "checks_not_run": [{"name": name, "detail": why} for name, passed, why in run.checks if passed is None],
             "detection": run.detection,
         }
 
@@ -211,11 +226,18 @@ class Results:
 
     def _differences(self) -> Iterator[dict[str, Any]]:
         for variant, baseline in self._pairs:
-            for name, budget, _ in self.models[variant][0].every_trial:
-                if self.trials(baseline, name, budget):
+            alike = self._attacked_alike(variant, baseline)
+            for name, budget, _ in alike.models[variant][0].every_trial:
+                if alike.trials(baseline, name, budget):
                     row = {"variant": variant, "baseline": baseline, "attack": name, "budget": budget}
-                    harms = (self.harms(model, name, budget) for model in (variant, baseline))
+                    harms = (alike.harms(model, name, budget) for model in (variant, baseline))
                     yield row | {"metric": self.measure.metric} | compare_damage(*harms)
+
+    def _attacked_alike(self, *models: str) -> "Results":
+        """These models, with worst cases over the attacks that all had: one that was spared is no more robust."""
+        runs = [run for model in models for run in self.models[model]]
+        shared = set.intersection(*({trial.name for trial in run.on_text} for run in runs))
+        return replace(self, runs=[replace(run, on_text=[t for t in run.on_text if t.name in shared]) for run in runs])
 
     def _warnings(self, rows: Sequence[dict[str, Any]]) -> Iterator[str]:
         for run in self.runs:

@@ -230,7 +230,7 @@ class RunVictim(WhiteBoxVictim):
         self.tokenizer = getattr(task.codec, "tokenizer", task.codec)
         self.embedding, self.parameters = self.model.vocabulary.embedding, count_parameters(self.model)
         self.context: int = task.config.model.context
-        self.digest = digest_of([self.tokenizer.digest, asdict(task.config.model)])
+        self.digest = digest_of([self.tokenizer.digest, asdict(task.config.model), task.config.data.prefix])
 
     @property
     def problem(self) -> tuple[str, Any]:

@@ -127,3 +127,9 @@ def test_detection_averages_only_the_layers_that_predicted():
     near, far = task.model.decode(task.batch(["the film is fine"])).squared_errors()[:, 0, 1:].tolist()
     expected = [*near[:2], *((a + b) / 2 for a, b in zip(near[2:], far[2:], strict=True))]
     assert reading.signals["prediction error"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("fooled", "verdict"), [(5, "no clear difference"), (6, "more robust")])
+def test_a_verdict_needs_the_differing_examples_that_mcnemars_test_does(fooled, verdict):
+    never, sometimes = (np.stack([np.arange(100) < count, np.ones(100)], 1)[None] for count in (0, fooled))
+    assert compare_damage(never, sometimes)["verdict"] == verdict

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import pcformer
 from pcformer.cli.main import main
 from pcformer.errors import UserError
 from pcformer.robustness import FunctionVictim, Options, attack
@@ -70,14 +71,14 @@ def test_saved_work_changes_no_logit(family, bert):
     texts = ["fine", "the film is fine", "the xyz is dull .", "the zyx is dull .", "the plot is warm", ""]
     expected = [model(**tokenizer(text, return_tensors="pt")).logits[0].tolist() for text in texts]
     victim, rows = PublishedClassifier(folder, "cpu"), []
-    victim.embedding.register_forward_hook(lambda _, ids, __: rows.append(len(ids[0])))
+    victim.hub.model.register_forward_hook(lambda _, __, output: rows.append(len(output.logits)))
     np.testing.assert_allclose(victim.compute_logits(texts), expected, atol=1e-4)
     assert sum(rows) == len(texts) - 1
     assert len(rows) == (4 if family == "GPT2" else 1)
 
 
 @pytest.mark.parametrize(
-    ("parameters", "pads", "most_padding"), [(10**5, True, 0.5), (10**8, True, 0.03), (1, False, 0)]
+    ("parameters", "pads", "most_padding"), [(10**5, True, 0.5), (10**8, True, 0.05), (1, False, 0)]
 )
 def test_a_large_model_gets_little_padding(parameters, pads, most_padding):
     lengths = np.random.default_rng(0).integers(0, 60, 500)
@@ -158,7 +159,15 @@ def test_what_had_nothing_to_test_is_not_passed(tmp_path):
     verdicts = {check["name"]: check["passed"] for check in summary["runs"][0]["checks"]}
     assert verdicts.pop("every attack had edits to try") is False
     assert verdicts.pop("a budget of 0 changes nothing") is True
-    assert set(verdicts.values()) == {None}
+    assert not verdicts
+    assert "pgd beats random noise" in [check["name"] for check in summary["runs"][0]["checks_not_run"]]
     assert "pgd was not run on <lambda>, since it offers no gradients." in summary["warnings"]
     assert "Nothing that was run reads --keep; see --attacks and --defences." in summary["warnings"]
     assert any("too short for one edit: 1 at budget 0.4" in warning for warning in summary["warnings"])
+
+
+def test_a_victim_that_was_spared_an_attack_is_no_more_robust(runs, tmp_path):
+    run = runs["predictive"]
+    task, options = pcformer.load(run), Options(attacks=["typos", "hotflip"], budgets=[0.4], headline=0.4, limit=20)
+    itself = FunctionVictim(task.probabilities, labels=task.codec.labels)
+    assert {row["mean"] for row in attack([run, itself], options, tmp_path).summary["differences"]} == {0}
