@@ -20,6 +20,7 @@ from pcformer.errors import UserError, in_one_line, require
 from pcformer.model.decoder import Decoder, LayerClass, PredictiveDecoderLayer, count_parameters
 from pcformer.model.error_path import ErrorPath
 from pcformer.model.state import Source, real_positions
+from pcformer.model.vocabulary import Vocabulary
 
 
 def find_layer(layer: LayerClass | str | None) -> LayerClass:
@@ -95,7 +96,7 @@ _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[1],
 _CAUSAL_TOLERANCE = 1e-4
 _TOLERANCE = 2e-3
 _PARAMETERS_TIMES_POSITIONS = 2e8  # Bounds the trial's time, whatever the model's size.
-_SHORTEST, _LONGEST, _SINGLE_STEPS = 16, 256, 4
+_SHORTEST, _LONGEST, _SINGLE_STEPS, _TOKENS = 16, 256, 4, 8
 _CURE = "Look back only through delayed, with_history and accumulated, from pcformer.model.recurrence."
 
 
@@ -116,7 +117,8 @@ class _Trial:
 
     @cached_property
     def decoder(self) -> Decoder:
-        decoder = Decoder(self.config, self.layer, self.cross_attention, expectation=torch.tanh)
+        vocabulary = Vocabulary(self.config, _TOKENS).to(self.device)
+        decoder = Decoder(self.config, self.layer, self.cross_attention, vocabulary)
         for weight in decoder.parameters():
             if weight.ndim < 2 or not weight.any():
                 weight.add_(torch.randn_like(weight), alpha=0.3 if weight.ndim < 2 else weight.shape[-1] ** -0.5)

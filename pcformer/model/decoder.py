@@ -13,10 +13,11 @@ from pcformer.config import DriftConfig, ModelConfig
 from pcformer.config.reading import typed_layer_settings
 from pcformer.errors import UserError
 from pcformer.model.error_path import ErrorPath, ErrorTrace, FreeEnergy
-from pcformer.model.output_errors import Expectation, OutputErrorPath
+from pcformer.model.output_errors import OutputErrorPath
 from pcformer.model.state import DecoderState, ForwardContext, LayerState, Source, real_positions
 from pcformer.model.strong import ShortConvolution, StrongAttention
 from pcformer.model.transformer import CrossAttention, FeedForward, Positions, SelfAttention, build_norm, full_precision
+from pcformer.model.vocabulary import Vocabulary
 
 
 @dataclass
@@ -140,12 +141,12 @@ def start_at_zero(model: nn.Module, new_parameters: Iterable[str]) -> None:
             nn.init.zeros_(model.get_parameter(name))
 
 
-def _output_errors(config: ModelConfig, expectation: Expectation | None) -> OutputErrorPath | None:
+def _output_errors(config: ModelConfig, vocabulary: Vocabulary | None) -> OutputErrorPath | None:
     if not (config.has_error_path and config.errors_at_output):
         return None
-    if expectation is None:
+    if vocabulary is None:
         raise UserError("model.predictive.place output needs a task with a vocabulary; set it to layers.")
-    return OutputErrorPath(config, expectation)
+    return OutputErrorPath(config, vocabulary)
 
 
 def decoder_ffn_width(config: ModelConfig, layer: LayerClass, cross_attention: bool) -> int:
@@ -157,7 +158,7 @@ def decoder_ffn_width(config: ModelConfig, layer: LayerClass, cross_attention: b
     def parameters(variant: ModelConfig, ffn_width: int) -> int:
         with torch.device("meta"):
             one = count_parameters(layer(replace(variant, ffn_width=ffn_width), 0, cross_attention))
-            above = _output_errors(variant, nn.Identity())
+            above = _output_errors(variant, Vocabulary(variant, 1))
             return variant.layers * one + (0 if above is None else count_parameters(above))
 
     own = parameters(config, base)
@@ -246,11 +247,11 @@ class Decoder(Stack):
         config: ModelConfig,
         layer: LayerClass = PredictiveDecoderLayer,
         cross_attention: bool = False,
-        expectation: Expectation | None = None,
+        vocabulary: Vocabulary | None = None,
     ) -> None:
         sized = replace(config, ffn_width=decoder_ffn_width(config, layer, cross_attention))
         super().__init__(sized, layer, cross_attention)
-        self.output_errors = _output_errors(sized, expectation)
+        self.output_errors = _output_errors(sized, vocabulary)
         self.drift: DriftConfig | None = None
 
     def forward(
@@ -271,7 +272,8 @@ class Decoder(Stack):
         if self.output_errors is None:
             return output
         hidden, trace = output.hidden, self.output_errors(span.embedding, output.hidden, span, state and state.output)
-        return DecoderOutput(hidden if trace.correction is None else hidden + trace.correction, [trace])
+        scale = self.config.width**-0.5 if self.config.scale_output else 1
+        return DecoderOutput(hidden if trace.correction is None else hidden.add(trace.correction, alpha=scale), [trace])
 
     def in_windows(self, x: Tensor, lengths: Tensor | None = None) -> DecoderOutput:
         """Run on rows that are longer than the context, a window at a time. Only the layers' memories connect them."""

@@ -178,7 +178,7 @@ class ErrorPath(nn.Module):
         """Compare the layer's input x with what was predicted for it, and predict the next one from the state h."""
         h = h if self.standardise_state is None else self.standardise_state(h)
         observation = self.observe(x, span)
-        prediction, log_variance = self.predict(h, observation)
+        prediction, log_variance = self._predict(h, observation, state)
         expected = delayed("prediction", prediction, self.horizon, span, state)
         if log_variance is not None:
             log_variance = delayed("log-variance", log_variance, self.horizon, span, state)
@@ -254,6 +254,9 @@ class ErrorPath(nn.Module):
         """Pad the error's channels with zeros, up to the model's width."""
         missing = self.config.width - x.shape[-1]
         return F.pad(x, (0, missing)) if missing else x
+
+    def _predict(self, h: Tensor, observation: Tensor, state: LayerState | None) -> tuple[Tensor, Tensor | None]:
+        return self.predict(h, observation)
 
     def _remember(self, errors: Errors, span: ForwardContext, state: LayerState | None) -> Tensor | None:
         reads = []

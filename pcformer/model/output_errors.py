@@ -1,20 +1,17 @@
 """One error path above the stack, whose predictor is the language model itself."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pcformer.config import ModelConfig, PredictiveConfig
 from pcformer.model.error_path import ErrorPath
-from pcformer.model.memory import ErrorRecall, Errors, Memory
+from pcformer.model.memory import ErrorRecall
 from pcformer.model.state import LayerState
-
-Expectation = Callable[[Tensor], Tensor]
-"""From the decoder's output to the embedding that the model expects next."""
+from pcformer.model.transformer import Standardiser
+from pcformer.model.vocabulary import Vocabulary
 
 INITIAL_GAIN = 0.3
 INITIAL_INVERSE_TEMPERATURE = 14.0
@@ -31,12 +28,15 @@ class Gain(nn.Module):
 
 
 class OutputRecall(ErrorRecall):
-    """One head as wide as the model, and a gain for an output map: these errors already lie in the output's space."""
+    """One head as wide as the model. With tied embeddings, errors lie in the output's space and need only a gain."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, standardise: bool) -> None:
         super().__init__(replace(config, head_dim=config.width))
         nn.init.constant_(self.sharpness, INITIAL_INVERSE_TEMPERATURE / math.sqrt(config.width))
-        self.output = Gain(config.width)
+        if config.tie_embeddings:
+            self.output = Gain(config.width)
+        if standardise:  # Or a published model's few huge channels would make all cues alike.
+            self.norm = nn.Sequential(Standardiser(config.width), self.norm)
 
 
 class OutputErrorPath(ErrorPath):
@@ -50,11 +50,12 @@ class OutputErrorPath(ErrorPath):
     The task loss trains the predictor already, so free energy is measured here but has no gradient.
     """
 
-    def __init__(self, config: ModelConfig, expectation: Expectation) -> None:
-        settings = config.predictive
-        memories = {name: getattr(settings, name) for name in ("memory", "alpha", "working_memory")}
-        super().__init__(replace(config, predictive=PredictiveConfig(observation="embedding", **memories)), 0)
-        self.expectation = expectation
+    def __init__(self, config: ModelConfig, vocabulary: Vocabulary) -> None:
+        kept = {name: getattr(config.predictive, name) for name in ("place", "memory", "alpha", "working_memory")}
+        super().__init__(replace(config, predictive=PredictiveConfig(observation="embedding", **kept)), 0)
+        if "recall" in self.memories:
+            self.recall = OutputRecall(self.config, config.predictive.standardise)
+        self._vocabulary = [vocabulary]  # In a list, so that its weights are not stored a second time.
 
     @property
     def predicts(self) -> bool:
@@ -63,15 +64,17 @@ class OutputErrorPath(ErrorPath):
     def build_predictor(self) -> None:
         return None
 
-    def predict(self, h: Tensor, observation: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _predict(self, h: Tensor, observation: Tensor, state: LayerState | None) -> tuple[Tensor, Tensor | None]:
+        [vocabulary] = self._vocabulary
         if not self.predicts:
-            return super().predict(h, observation)
+            return self.predict(h, observation)
         # Training through p gains nothing and costs time, but an attack on the finished model must see every gradient.
-        return self.expectation(h.detach() if self.training else h), None
-
-    def build_memories(self) -> dict[str, Memory[Errors, Any]]:
-        memories = super().build_memories()
-        return memories | {"recall": OutputRecall(self.config)} if "recall" in memories else memories
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.training):
+            if state is None or torch.is_grad_enabled():
+                return vocabulary.expectation(h, vocabulary.normalised_embeddings()), None
+            if state.embeddings is None:
+                state.embeddings = vocabulary.normalised_embeddings()
+            return vocabulary.expectation(h, state.embeddings), None
 
     def _penalty(self, state: LayerState | None) -> Tensor | None:
         return torch.zeros_like(self.drift.reference) if self.predicts else None

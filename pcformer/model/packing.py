@@ -6,7 +6,6 @@ from torch.nn import functional as F
 
 from pcformer.errors import require
 from pcformer.model.linear import Linear
-from pcformer.model.output_errors import OutputErrorPath
 from pcformer.model.vocabulary import Vocabulary
 
 LEAST_INT8_WEIGHTS = 2**16
@@ -19,9 +18,6 @@ def pack_for_decoding(model: nn.Module, int8: bool = False) -> None:
     require(on_a_processor or not int8, "int8 weights are for decoding on a processor; add --device cpu.")
     if on_a_processor:
         (_quantise if int8 else _store_by_columns)(model)
-    if any(isinstance(part, OutputErrorPath) and part.predicts for part in model.modules()):
-        for vocabulary in (part for part in model.modules() if isinstance(part, Vocabulary)):
-            vocabulary.packed_observations = vocabulary.observations()
 
 
 def _store_by_columns(model: nn.Module) -> None:

@@ -171,6 +171,8 @@ class LayerState(MemoryState):
     source_mask: Tensor | None = None
     penalty: Tensor | None = None
     """The predictor's R, which costs as much as a step of decoding and is the same at each."""
+    embeddings: Tensor | None = None
+    """Likewise the normalised embeddings, for an error path above the stack."""
 
 
 @dataclass

@@ -53,7 +53,8 @@ class StrongAttention(SelfAttention):
         self.gate = Linear(config.width, config.heads, bias=False)
         nn.init.zeros_(self.gate.weight)
         self.value_embedding = nn.Parameter(torch.full((min(self.kv_width, config.width),), 0.5))
-        self._start_an_induction_head()
+        if self.kv_width > self.head_width:  # With one key for all heads, none would be left for other uses.
+            self._start_an_induction_head()
 
     @torch.no_grad()
     def _start_an_induction_head(self) -> None:

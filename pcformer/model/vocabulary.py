@@ -34,8 +34,6 @@ class Vocabulary(nn.Module):
         self.untied_output = None if config.tie_embeddings else TokenEmbedding(config, vocab_size)
         self.packed_output: nn.Module | None = None
         """The output layer in int8, once the model has been packed for decoding."""
-        self.packed_observations: Tensor | None = None
-        """`observations`, kept once the weights no longer change."""
 
     @property
     def output_weight(self) -> Tensor:
@@ -46,18 +44,15 @@ class Vocabulary(nn.Module):
             return self.packed_output(hidden)
         return full_precision(linear(hidden, self.output_weight))
 
-    def observations(self) -> Tensor:
-        """(vocabulary, D): each token's embedding as an error path observes it."""
-        if self.packed_observations is not None:
-            return self.packed_observations
-        vectors = self.embedding.weight.detach() * self.embedding.scale
+    def normalised_embeddings(self) -> Tensor:
+        """(vocabulary, D): each token as an error path observes it."""
+        vectors = full_precision(self.embedding.weight) * self.embedding.scale
         return F.layer_norm(vectors, vectors.shape[1:])
 
-    def expected_observation(self, hidden: Tensor) -> Tensor:
-        """softmax(logits) @ observations. As attention over the vocabulary, it never holds all the logits."""
-        keys, values = self.output_weight.detach()[None, None], self.observations()[None, None]
-        queries = hidden.reshape(1, 1, -1, hidden.shape[-1])
-        return F.scaled_dot_product_attention(queries, keys, values, scale=1.0).reshape(hidden.shape)
+    def expectation(self, hidden: Tensor, values: Tensor) -> Tensor:
+        """softmax(logits) @ values, a chunk of rows at a time."""
+        chunks = hidden.flatten(0, -2).split(chunk_rows(self.output_weight))
+        return torch.cat([linear(self.logits(chunk).softmax(-1), values.T) for chunk in chunks]).view_as(hidden)
 
     def summed_loss(self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
         return summed_cross_entropy(hidden, self._scored_weight(), targets, smoothing)

@@ -92,13 +92,14 @@ def _narrow_margins(run: History) -> Iterator[str]:
     """From the same numbers as the table. The baselines are squared errors, which free energy may not be."""
     valid = run.validation()
     error = valid.get("prediction_error")
+    or_beta = "" if run.config.model.errors_at_output else ", or raise objective.beta"
     for name, baseline in BASELINES.items():
         if error is None or not (score := valid.get(name)) or (margin := 1 - error / score) >= LEAST_MARGIN:
             continue
         verdict, side = ("barely better", "below") if margin > 0 else ("no better", "above")
         yield (
             f"The layers of {run.name} do {verdict} than {baseline}: their prediction error of {format_cell(error)} is "
-            f"{abs(margin):.2%} {side} its {format_cell(score)}. Train longer, or raise objective.beta."
+            f"{abs(margin):.2%} {side} its {format_cell(score)}. Train longer{or_beta}."
         )
 
 

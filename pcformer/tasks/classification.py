@@ -63,7 +63,11 @@ class Classifier(TaskModel):
         super().__init__()
         self.label_smoothing, self.defence = config.objective.label_smoothing, config.model.defence
         self.vocabulary = Vocabulary(replace(config.model, tie_embeddings=True), vocab_size)
-        self.decoder = Decoder(config.model, layer, expectation=self.vocabulary.expected_observation)
+        self.decoder = Decoder(config.model, layer, vocabulary=self.vocabulary)
+        require(
+            self.decoder.output_errors is None or self.defence.language or config.model.pretrained,
+            "model.predictive.place output needs a model that predicts tokens; set model.defence.language as well.",
+        )
         self.standardise = Standardiser(config.model.width) if config.model.predictive.standardise else nn.Identity()
         self.head = nn.Linear(config.model.width, classes)
         nn.init.normal_(self.head.weight, std=1 / config.model.width)

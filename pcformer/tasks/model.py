@@ -113,7 +113,7 @@ class TokenModel(TaskModel):
         super().__init__()
         self.label_smoothing = config.objective.label_smoothing
         self.vocabulary = Vocabulary(config.model, vocab_size)
-        self.decoder = Decoder(config.model, layer, cross_attention, self.vocabulary.expected_observation)
+        self.decoder = Decoder(config.model, layer, cross_attention, self.vocabulary)
 
     def decode(self, batch: Batch) -> DecoderOutput:
         x, config = self.vocabulary.embedding(batch.inputs), self.decoder.config

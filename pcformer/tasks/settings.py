@@ -51,7 +51,8 @@ def unused_by_model(config: Config, keeps_standardiser: bool) -> Unused:
     elif model.kind != "predictive":
         yield (*_FREE_ENERGY, *_OF_THE_PREDICTOR * bool(model.ffn_width)), f"a {model.kind} twin has no predictor"
     if model.errors_at_output:
-        idle = (f"model.predictive.{name}" for name in (*_OF_A_LAYER, *["standardise"] * (not keeps_standardiser)))
+        standardises = keeps_standardiser or predictive.memory == "recall"
+        idle = (f"model.predictive.{name}" for name in (*_OF_A_LAYER, *["standardise"] * (not standardises)))
         yield (*idle, "model.drift.gain"), "model.predictive.place is output"
         yield _FREE_ENERGY, "the task loss trains the only predictor: model.predictive.place is output"
     if predictive.memory != "average":

@@ -163,6 +163,7 @@ class Schedule:
 
     def __init__(self, config: Config, length: int | None = None) -> None:
         self.train, self.objective, self.stages = config.train, config.objective, config.curriculum.stages
+        self.trains_free_energy = not config.model.errors_at_output
         self.length = length or config.train.steps
         *shares, total = accumulate(stage.share for stage in self.stages)
         self.stage_starts = [0, *(round(self.length * share / total) for share in shares)]
@@ -188,4 +189,4 @@ class Schedule:
         for stage, stage_start in zip(self.stages[: current_stage + 1], self.stage_starts, strict=False):
             if stage.beta is not None:
                 beta, start = stage.beta, stage_start
-        return beta * max(self.objective.floor, self.objective.gamma ** (step - start))
+        return self.trains_free_energy * beta * max(self.objective.floor, self.objective.gamma ** (step - start))

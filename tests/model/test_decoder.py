@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from pcformer.config import ModelConfig
 from pcformer.model import Decoder, Encoder
 from pcformer.model.decoder import count_parameters
+from pcformer.model.vocabulary import Vocabulary
 from tests.support import model_configs, randomise
 
 LENGTH = 40
@@ -16,7 +17,7 @@ many = settings(max_examples=60)
 def build(config, cross, rows=3):
     """A random decoder, an input, and the source of given rows."""
     torch.manual_seed(0)
-    decoder = randomise(Decoder(config, cross_attention=cross, expectation=torch.tanh))
+    decoder = randomise(Decoder(config, cross_attention=cross, vocabulary=randomise(Vocabulary(config, 9))))
     decoder.control_drift(config.drift)
     encoder = randomise(Encoder(config))
     source, lengths = torch.randn(rows, 7, config.width), torch.tensor([7, 2, 5])[:rows]

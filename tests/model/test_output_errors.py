@@ -10,7 +10,6 @@ from pcformer.config import Config, ModelConfig, PredictiveConfig
 from pcformer.errors import UserError
 from pcformer.model import Decoder, PredictiveDecoderLayer, start_at_zero
 from pcformer.model.decoder import count_parameters
-from pcformer.model.packing import pack_for_decoding
 from pcformer.tasks.model import TokenModel
 from tests.support import randomise
 
@@ -48,19 +47,17 @@ def test_it_follows_its_equations(kind, tied):
     for t, state in enumerate(hidden):
         weights = (keys[: t + 1] @ (recall.sharpness * cues[t]) / 8**0.5).softmax(0)
         gate = 2 * recall.gate(recall.norm(state)).sigmoid()
-        corrected.append(state + recall.output.weight * gate * (weights @ errors[: t + 1]))
+        output = recall.output.weight.diag() if tied else recall.output.weight
+        corrected.append(state + output @ (gate * (weights @ errors[: t + 1])))
     torch.testing.assert_close(decoded(model).hidden[0], torch.stack(corrected))
     if kind == "predictive":
         torch.testing.assert_close(decoded(model).free_energy().mean(1.0), errors[1:].square().mean())
-    pack_for_decoding(model)
-    torch.testing.assert_close(decoded(model).hidden[0], torch.stack(corrected))
 
 
 def test_free_energy_trains_nothing_but_an_attack_sees_through_the_prediction():
     model = randomise(build()).double()
     assert not decoded(model.train()).free_energy().mean(1.0).requires_grad
-    x = model.eval().vocabulary.embedding(IDS).detach().requires_grad_()
-    assert torch.autograd.gradcheck(lambda x: model.decoder(x).hidden[0, -1], x)
+    assert torch.autograd.gradcheck(lambda _: decoded(model.eval()).hidden[0, -1], model.vocabulary.embedding.weight)
 
 
 @torch.no_grad()
