@@ -195,7 +195,7 @@ class _Formatter(argparse.HelpFormatter):
     def add_usage(self, usage: Any, actions: Iterable[argparse.Action], groups: Any, prefix: Any = None) -> None:
         """Only what has to be given: the other flags follow, with their meanings."""
         needed = sorted(
-            (one for one in actions if one.required or not one.option_strings), key=lambda one: one.option_strings
+            (one for one in actions if one.required or not one.option_strings), key=lambda one: list(one.option_strings)
         )
         words = [" ".join([*one.option_strings, self._format_args(one, "")]) for one in needed]
         super().add_usage(" ".join(["%(prog)s", *words, "[options]"]), actions, groups, prefix)

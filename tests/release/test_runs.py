@@ -24,7 +24,7 @@ def assert_figures(measured, recorded):
     figures = flat(measured)
     for name, value in flat(recorded).items():
         if not name.endswith("signature"):  # It names sacreBLEU's version.
-            assert figures[name] == (value and pytest.approx(value, rel=1e-4)), name
+            assert figures[name] == (pytest.approx(value, rel=1e-4) if isinstance(value, float) else value), name
 
 
 def assert_results(command, results, but=()):
