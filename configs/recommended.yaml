@@ -16,5 +16,5 @@ model:
 train:
   steps: 1640
   batch_tokens: 2048
-  lr: 0.024
+  lr: 0.012
   eval_tokens: 16384
