@@ -36,11 +36,8 @@ class Cases(NamedTuple):
 
 
 def cases(path, capacity=CAPACITY, store_class=Store):
-    return cases_of(*replay(path), capacity, store_class)
-
-
-def cases_of(contexts, tokens, capacity=CAPACITY, store_class=Store):
-    """A document, a block at a time, through a new store."""
+    """A cached document, a block at a time, through a new store."""
+    contexts, tokens = replay(path)
     store = store_class(contexts.vectors.shape[1], contexts.log_probabilities.shape[1], capacity, tokens.device)
     for block in blocks(contexts, tokens, store):
         positions, came = store.count + torch.arange(len(block.tokens)), block.tokens[:, None]

@@ -56,15 +56,13 @@ def output_layer(folder):
     return load_file(folder / OUTPUT_LAYER)["weight"]
 
 
-def replay(path, tokens=None, whole_vocabulary=False):
+def replay(path):
     """A document's contexts and next tokens, as the model gave them.
 
-    By default the vocabulary is cut to the tokens that come or are ever among the likeliest, as the memory needs.
+    The vocabulary is cut to the tokens that come or are ever among the likeliest, as the memory needs.
     """
     kept = load_file(path)
-    if tokens is not None:
-        kept = {name: values[: tokens + (name == "ids")] for name, values in kept.items()}
-    likeliest = torch.arange(len(output_layer(path.parent))) if whole_vocabulary else kept["top_tokens"].flatten()
+    likeliest = kept["top_tokens"].flatten()
     vocabulary, ids = torch.cat([kept["ids"], likeliest]).unique(return_inverse=True)
     ids, hidden = ids[: len(kept["ids"])], kept["hidden"]
     log_probabilities = (hidden @ output_layer(path.parent)[vocabulary].T).sub_(kept["normaliser"][:, None])
