@@ -34,7 +34,7 @@ def main(corpus: Path, out: Path) -> None:
     splits = {f"data.{split}": corpus / f"{split}.txt" for split in ("train", "valid", "test")}
     large = read_changes(str(PROTOCOL / "sizes.yaml"))["large"] or {}
     config = pcformer.load_config(PROTOCOL / "protocol.yaml", {**splits, **large, "out": out})
-    if not (timed := out / "time-ratios.json").exists():
+    if not (timed := out.with_name(f"{out.name}-time-ratios.json")).exists():
         write_json(timed, [speed(config, "strong") / speed(config, "predictive") for _ in range(ROUNDS)])
     steps = round(config.train.steps * median(ratios := read_json(timed)))
     print(f"The predictive model takes {median(ratios):.2f} times as long ({min(ratios):.2f} to {max(ratios):.2f}).")
