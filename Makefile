@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Modules are compiled when first used, not at the install. Unless that is kept, every process compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test quick benchmark
 
 demo: .venv/installed
