@@ -26,7 +26,7 @@ REPEATS = 3
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 12, 256, 128
 CHAT_MODEL, DISTANCE, REPLY_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 4000, 24
 QUESTIONS = "What is my {}?", "Remind me of the {} that I told you."
-"""The first echoes the fact's words, and the second does not. Facts take them in turn."""
+"""The first echoes the fact's words, and the second does not."""
 FACTS = {
     "cat's name": "Biscuit",
     "favourite city": "Lisbon",
@@ -138,25 +138,32 @@ def repetition():
             print(f"  temperature {sampling.temperature}: {means}; difference {paired_t(remembering, alone)}")
 
 
-def recall(facts=FACTS, distance=DISTANCE, task=None):
-    """One greedy conversation: the facts, then news to pass the distance, then a question about each fact."""
-    task = task or open_model(CHAT_MODEL)
+def conversation(task, memory):
+    """The facts, and then news to pass the distance."""
+    chat, passed = task.chat(max_tokens=REPLY_TOKENS, temperature=0, memory=memory), 0
+    for name, value in FACTS.items():
+        chat.ask(f"My {name} is {value}.")
+    for story in news("en"):
+        for lines in story.splitlines()[:8], story.splitlines()[8:16]:
+            if passed < DISTANCE and lines:
+                chat.ask(" ".join(lines))
+                passed += len(task.codec.encode(" ".join(lines)))
+    return chat
+
+
+@torch.inference_mode()
+def recall():
+    """Each question goes to its own copy of the conversation, since a small model copies its last reply."""
+    task = open_model(CHAT_MODEL)
+    shared = {id(part): part for part in (*task.model.modules(), task.codec)}
     for memory in (True, False):
-        chat, passed = task.chat(max_tokens=1, temperature=0, memory=memory), 0
-        for name, value in facts.items():
-            chat.ask(f"My {name} is {value}.")
-        for story in news("en"):
-            for turn in story.splitlines()[:8], story.splitlines()[8:16]:
-                if passed < distance and turn:
-                    chat.ask(" ".join(turn))
-                    passed += len(task.codec.encode(" ".join(turn)))
-        chat.max_tokens = REPLY_TOKENS
-        for turn, question in reversed(list(enumerate(QUESTIONS))):
-            asked = list(facts.items())[turn :: len(QUESTIONS)]
-            replies = {value: chat.ask(question.format(name)) for name, value in asked}
+        chat = conversation(task, memory)
+        for question in QUESTIONS:
+            replies = {
+                value: copy.deepcopy(chat, dict(shared)).ask(question.format(name)) for name, value in FACTS.items()
+            }
             right = sum(value.lower() in reply.lower() for value, reply in replies.items())
-            print(*replies.items(), sep="\n")
-            print(f"memory={memory}, {question!r}: {right} of {len(asked)} after {passed} tokens", flush=True)
+            print(*replies.items(), f"memory={memory}, {question!r}: {right} of {len(FACTS)}", sep="\n", flush=True)
 
 
 if __name__ == "__main__":
