@@ -17,8 +17,8 @@ from pcformer.model.vocabulary import Vocabulary
 # The window is encoded anew whenever turns leave it, so enough of them go for that to be rare.
 _SHARE_KEPT = 0.75
 # A reply is in another voice than the turns that the memory has read, and correcting all of it ruins it. So the memory
-# speaks only when this many tokens of the reply echo the user's.
-_CUE = 2
+# speaks only when this many tokens of the reply echo the user's. Two come together by chance too often.
+_CUE = 3
 
 
 class Chat:

@@ -75,10 +75,11 @@ class ErrorMemory(Memory[Observations, Evidence]):
         return Scores.joined([self._observe(block, store) for block in blocks(contexts, tokens, store)])
 
     @torch.no_grad()
-    def correct(self, contexts: Contexts, store: Store) -> Tensor:
+    def correct(self, contexts: Contexts, store: Store, strongest: bool = False) -> Tensor:
         """(T, vocabulary): ln p' in contexts that are independent, such as beams. Nothing is remembered."""
         evidence = store.look_up(contexts)
-        gains = store.trust.mix(gains_by_strength(evidence, self.read(evidence)))
+        gains = gains_by_strength(evidence, self.read(evidence))
+        gains = gains[..., -1] if strongest else store.trust.mix(gains)
         others, candidates = gains[:, :1], gains[:, 1:]
         return (contexts.log_probabilities + others).scatter_add_(1, evidence.tokens, candidates - others)
 

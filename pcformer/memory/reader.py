@@ -178,14 +178,15 @@ class Reader:
     def write(self, choose: Callable[[Tensor], Tensor], cue: int = 0) -> int:
         """Add the token that `choose` takes from the (1, vocabulary) logits.
 
-        The memory takes part only if it has read the last `cue` tokens together before.
+        With a `cue`, the memory takes part only if it has read that many of the last tokens together before. It then
+        has its full strength: the trust that it earned on the latest text says nothing of an old passage being quoted.
         """
         self._make_room()
         made = self._decode([])
         logits = self.vocabulary.logits(made.hidden)
         if self.memory is not None and self.memory.has_read(made.recent[0, :cue]):
             contexts = Contexts(made.vectors, made.recent, logits.log_softmax(-1))
-            corrected = self.memory.network.correct(contexts, self.memory.store)
+            corrected = self.memory.network.correct(contexts, self.memory.store, strongest=cue > 0)
             logits = without_echoes(corrected, contexts.log_probabilities, self.window, self._written)
         self.window.append(token := int(choose(logits)))
         self._written += 1

@@ -193,6 +193,22 @@ def test_a_reply_that_echoes_nothing_is_the_models_own(task):
     assert remembering == alone != ""
 
 
+def test_a_cue_recalls_even_if_the_memory_has_lately_been_wrong(task):
+    ids, memory = task.codec.prompt_ids(TEXT.strip()), task.open_memory()
+    task.corrections(TEXT.strip(), memory)
+
+    def chance_of_what_followed(memory, cue):
+        reader, offered = Reader(task.model.decoder, task.model.vocabulary, ids[:4], memory), []
+        if memory is not None:
+            memory.store.trust.update(torch.tensor([[0.0, -9, -9, -9]]))
+        reader.write(lambda logits: offered.append(logits.softmax(-1)) or logits.argmax(-1), cue)
+        return offered[0][0, ids[4]].item()
+
+    alone = chance_of_what_followed(None, 0)
+    assert chance_of_what_followed(memory, 0) < 2 * alone
+    assert chance_of_what_followed(memory, 3) > 10 * alone
+
+
 def test_a_remark_on_a_reply_has_a_line_of_its_own(folder, capsys, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"the fox\n")))
     monkeypatch.setattr(sys, "stderr", sys.stdout)
