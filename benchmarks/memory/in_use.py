@@ -23,7 +23,7 @@ from pcformer.memory.entries import Entries
 from pcformer.memory.reader import without_echoes
 
 REPEATS = 3
-PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 12, 256, 128
+BATCH, PROMPT_TOKENS, NEW_TOKENS = 12, 256, 128
 CHAT_MODEL, DISTANCE, REPLY_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 4000, 24
 QUESTIONS = "What is my {}?", "Remind me of the {} that I told you."
 """The first echoes the fact's words, and the second does not."""
@@ -90,14 +90,10 @@ def cost():
             )
 
 
-@torch.inference_mode()
-def repetition():
-    """The share of new tokens that end a run of four seen before, in the prompt or since. All rows decode together."""
-    task, samplings = open_model(MODELS[0]), [Sampling(temperature=1), Sampling(temperature=0.7)]
-    decoder, vocabulary = task.model.decoder, task.model.vocabulary
-    texts = articles("test")[-PROMPTS:]
-    true = torch.tensor([document_ids(task, Document(text, PROMPT_TOKENS + NEW_TOKENS - 1)) for text in texts])
-    ids, state = true[:, :PROMPT_TOKENS], decoder.start(PROMPTS, room=true.shape[1])
+def continuations(task, ids, arms):
+    """(arms, prompts, tokens). The arms take turns without the memory and with it, and all rows decode together."""
+    decoder, vocabulary, count = task.model.decoder, task.model.vocabulary, len(ids)
+    state = decoder.start(count, room=PROMPT_TOKENS + NEW_TOKENS)
 
     def predict(new, so_far):
         output, vectors = context_vectors(decoder, lambda: decoder(vocabulary.embedding(new), state=state))
@@ -110,30 +106,38 @@ def repetition():
         memory.network.observe(
             Contexts(vectors, recent, vocabulary.logits(hidden).log_softmax(-1)), tokens, memory.store
         )
-    # Each prompt has a row without the memory and one with it, for each way of sampling.
-    rows = torch.arange(PROMPTS).repeat(2 * len(samplings))
-    state.select(rows)
-    ids, arms = ids[rows], [(one, one.generator(ids.device)) for one in samplings for _ in range(2)]
+    state.select(rows := torch.arange(count).repeat(len(arms)))
+    ids = ids[rows]
     for written in range(NEW_TOKENS):
         vectors, recent, hidden = (tensor[:, 0] for tensor in predict(ids[:, -1:], ids))
         logits = vocabulary.logits(hidden).log_softmax(-1)
         for prompt, memory in enumerate(memories):
-            own = slice(PROMPTS + prompt, None, 2 * PROMPTS)
+            own = slice(count + prompt, None, 2 * count)
             corrected = memory.network.correct(Contexts(vectors, recent, logits).part(own), memory.store)
             for row, alone, window in zip(corrected, logits[own], ids[own].tolist(), strict=True):
                 alone.copy_(without_echoes(row, alone, window, written))
-        chosen = [
-            one.choose(part, generator) for (one, generator), part in zip(arms, logits.split(PROMPTS), strict=True)
-        ]
+        chosen = [choose(part) for choose, part in zip(arms, logits.split(count), strict=True)]
         ids = torch.cat([ids, torch.cat(chosen)[:, None]], 1)
+    return ids.unflatten(0, (len(arms), count))
+
+
+@torch.inference_mode()
+def repetition():
+    """The share of new tokens that end a run of four seen before, in the prompt or since."""
+    task, samplings = open_model(MODELS[0]), [Sampling(temperature=1), Sampling(temperature=0.7)]
+    true = torch.tensor(
+        [document_ids(task, Document(text, PROMPT_TOKENS + NEW_TOKENS - 1)) for text in articles("test")]
+    )
+    arms = [partial(one.choose, generator=one.generator(true.device)) for one in samplings for _ in range(2)]
+    written = torch.cat([continuations(task, ids, arms) for ids in true[:, :PROMPT_TOKENS].split(BATCH)], 1)
 
     def shares(rows, first=0):
         return [fmean(repeats(row[first:])[-NEW_TOKENS:]) for row in rows.tolist()]
 
     for first, what in [(0, "the prompt or itself"), (PROMPT_TOKENS, "itself")]:
         print(f"Repeats {what}: the article {fmean(shares(true, first)):.3f}")
-        for sampling, pair in zip(samplings, ids.split(2 * PROMPTS), strict=True):
-            alone, remembering = (shares(part, first) for part in pair.split(PROMPTS))
+        for sampling, pair in zip(samplings, written.split(2), strict=True):
+            alone, remembering = (shares(rows, first) for rows in pair)
             means = f"{fmean(alone):.3f} alone, {fmean(remembering):.3f} with the memory"
             print(f"  temperature {sampling.temperature}: {means}; difference {paired_t(remembering, alone)}")
 

@@ -100,12 +100,17 @@ class ModelMemory:
 def without_echoes(corrected: Tensor, alone: Tensor, window: Sequence[int], written: int) -> Tensor:
     """Take back what the memory adds to a token that the model has just written, or that would repeat a pair in view.
 
-    Below temperature 1 a model already copies too much of what it sees, and any help tips it into a loop.
+    Below temperature 1 a model already copies too much of what it sees, and any help tips it into a loop. The other
+    tokens share what is taken back, or normalising would return it to the echoes.
     """
     pairs = (token for before, token in pairwise(window) if before == window[-1])
-    echoes = list({*pairs, *window[max(0, len(window) - written) :]})
-    corrected[..., echoes] = corrected[..., echoes].minimum(alone[..., echoes])
-    return corrected
+    echoes = torch.zeros(alone.shape[-1], dtype=torch.bool, device=alone.device)
+    echoes[list({*pairs, *window[max(0, len(window) - written) :]})] = True
+    if echoes.all():
+        return alone
+    capped = corrected.minimum(alone)
+    left = (1 - capped[..., echoes].exp().sum(-1, keepdim=True)).clamp(min=1e-7).log()
+    return capped.where(echoes, corrected.masked_fill(echoes, -torch.inf).log_softmax(-1) + left)
 
 
 class Pass(NamedTuple):

@@ -152,9 +152,11 @@ def test_generating_remembers_the_prompt_and_not_its_own_samples(task, monkeypat
 
 
 def test_the_memory_may_lower_an_echo_but_not_raise_it():
-    alone, window = torch.zeros(1, 8), [0, 1, 2, 3, 1, 4, 5, 6, 1]
-    assert without_echoes(alone + 1, alone, window, written=2).tolist() == [[1, 0, 0, 1, 0, 1, 0, 1]]
-    assert without_echoes(alone - 1, alone, window, written=2).equal(alone - 1)
+    alone, corrected = torch.full((1, 5), 0.2).log(), torch.tensor([[0.03, 0.1, 0.8, 0.06, 0.01]]).log()
+    window = [0, 1, 2, 4, 3, 1]  # 3 and 1 were just written, and 2 followed 1 before.
+    chances = without_echoes(corrected, alone, window, written=2).softmax(-1)
+    assert chances[0].tolist() == pytest.approx([0.48, 0.1, 0.2, 0.06, 0.16])
+    assert without_echoes(corrected, alone, window, written=6).equal(alone)
 
 
 def test_a_reader_writes_what_generate_does_past_the_window(folder):
