@@ -5,6 +5,7 @@ python benchmarks/memory/in_use.py cost|repetition|recall
 
 import argparse
 import copy
+import re
 import tempfile
 import time
 from functools import partial
@@ -166,7 +167,7 @@ def recall():
             replies = {
                 value: copy.deepcopy(chat, dict(shared)).ask(question.format(name)) for name, value in FACTS.items()
             }
-            right = sum(value.lower() in reply.lower() for value, reply in replies.items())
+            right = sum(bool(re.search(rf"(?i)\b{value}\b", reply)) for value, reply in replies.items())
             print(*replies.items(), f"memory={memory}, {question!r}: {right} of {len(FACTS)}", sep="\n", flush=True)
 
 
