@@ -121,7 +121,7 @@ class TrainConfig:
     """On several devices: replicate the model, or shard it with FSDP2."""
     precision: Literal["auto", "float32", "bf16"] = "auto"
     """Of the products in training. auto is bf16 on a GPU that has it, and from width 128 on a processor that has
-    it; otherwise float32. A resumed run keeps its first choice."""
+    it, unless it would spoil a pretrained model; otherwise float32. A resumed run keeps its first choice."""
     compile: bool = False
     """Compile the model with torch.compile. It takes minutes, and pays off in long runs on a GPU."""
     cuda_graph: bool = True

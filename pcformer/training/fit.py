@@ -144,9 +144,9 @@ class _Job:
             with locked(folder.path):
                 if (start := start_run(self.config, folder, self.parts)) is None:
                     return self._already_finished()
-                settle_precision(start.module.config, start.module.state, device)
                 if start.module.step == 0:
                     self.parts.try_layer(start.module.config, device)
+                settle_precision(start.module, device)
                 with self._explaining_failed_writes():
                     open_folder(folder, start)
                 announce(folder, start, device)
@@ -165,7 +165,7 @@ class _Job:
             start = start_run(self.config, self.folder, self.parts)
             if start is None or start.module.state.has_trained(self.config.train.steps):
                 return
-            settle_precision(start.module.config, start.module.state, trainer.strategy.root_device)
+            settle_precision(start.module, trainer.strategy.root_device)
             early_end = self._train(trainer, start, stop)
             # A launcher needs the status. For our own workers, rank 0 speaks.
             if early_end and not isinstance(cluster, OneMachine):

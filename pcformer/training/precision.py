@@ -4,17 +4,23 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import MixedPrecision
 
-from pcformer.config import Config
 from pcformer.console import say, warn
 from pcformer.model import processor
-from pcformer.training.checkpoints import TrainState
+from pcformer.model.state import Source
+from pcformer.model.vocabulary import TokenEmbedding
+from pcformer.tasks.model import TaskModel
+from pcformer.training.module import TrainingModule
 
 LEAST_BF16_WIDTH = 128
 """On a processor, a narrower model spends more on converting to bf16 than its products save."""
+MOST_BF16_ERROR = 0.1
+"""GPT-2 and SmolLM2 are off by 0.01 to 0.02, and the small Pythias by 0.35 and more."""
+_PROBE_TOKENS = 32
 
 
-def settle_precision(config: Config, state: TrainState, device: torch.device) -> None:
+def settle_precision(module: TrainingModule, device: torch.device) -> None:
     """`auto` is settled once, at a run's first start. The state then remembers it."""
+    config, state = module.config, module.state
     asked = config.train.precision
     if asked != "auto":
         if state.precision not in (None, asked):
@@ -24,9 +30,30 @@ def settle_precision(config: Config, state: TrainState, device: torch.device) ->
         # A checkpoint that names no precision is of format 1, which never chose bf16 on a processor.
         pays = device.type != "cpu" or (config.model.width >= LEAST_BF16_WIDTH and not state.step)
         state.precision = "bf16" if pays and has_bf16(device) else "float32"
+    starts_from_weights = config.model.pretrained and not state.step
+    if state.precision == "bf16" and starts_from_weights and (error := bf16_error(module.model)) > MOST_BF16_ERROR:
+        cure = "so the run is in float32" if asked == "auto" else "which may spoil it; set train.precision float32"
+        warn(f"In bf16 this model's output changes by {error:.0%}, {cure}.")
+        state.precision = "float32" if asked == "auto" else asked
     if state.precision == "bf16" and not has_bf16(device):
         cure = " To go on in float32, set train.precision float32." * (asked == "auto")
         warn(f"This run is in bf16, which this device can only emulate, up to 50 times more slowly.{cure}")
+
+
+@torch.no_grad()
+def bf16_error(model: TaskModel) -> float:
+    """How far bf16 moves the decoder's output for a few random tokens, as a share of its spread."""
+    embedding = next((part for part in model.modules() if isinstance(part, TokenEmbedding)), None)
+    if embedding is None:
+        return 0.0
+    shape, decoder = (1, min(_PROBE_TOKENS, model.decoder.config.context)), model.decoder
+    x = embedding(torch.randint(embedding.num_embeddings, shape, generator=torch.Generator().manual_seed(0)))
+    blank, training = Source(torch.zeros_like(x), torch.ones(shape, dtype=torch.bool)[:, None, None]), decoder.training
+    exact = decoder.eval()(x, source=blank).hidden
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = decoder(x, source=blank).hidden
+    decoder.train(training)
+    return float((rounded - exact).norm() / (exact - exact.mean(1)).norm())
 
 
 def has_bf16(device: torch.device) -> bool:

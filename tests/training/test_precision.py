@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from pcformer import RunStopped, UserError, lightning_parts, load
+from pcformer import RunStopped, UserError, fit, lightning_parts, load, load_config
 from pcformer.model import processor
 from pcformer.training import precision
+from tests.loading.checkpoints import save_checkpoint, settings_from
 from tests.support import tiny_config
 from tests.training.runs import After, Run, terminate
 
@@ -53,6 +54,21 @@ def test_a_narrow_model_and_a_setting_keep_float32(tmp_path, monkeypatch):
     wide = {"model.width": precision.LEAST_BF16_WIDTH, "train.steps": 0}
     for asked, used in ("auto", "bf16"), ("float32", "float32"):
         assert Run(tmp_path, wide).fit({"train.precision": asked, "out": tmp_path / asked})["precision"] == used
+
+
+@pytest.mark.parametrize(
+    ("offset", "asked", "used"), [(0, "auto", "bf16"), (1000, "auto", "float32"), (1000, "bf16", "bf16")]
+)
+def test_a_published_model_that_bf16_would_spoil_is_noticed(tmp_path, machine, capsys, offset, asked, used):
+    """An offset that all keys share changes no attention weight, until rounding loses the keys beside it."""
+    machine(has_bf16=True)
+    model = save_checkpoint(tmp_path / "source", "gpt2")
+    for layer in model.transformer.h:
+        layer.attn.c_attn.bias.data.chunk(3)[1].add_(offset)
+    model.save_pretrained(tmp_path / "source")
+    settings = settings_from(tmp_path / "source", tmp_path, AUTO | {"train.precision": asked})
+    assert fit(load_config(overrides=settings))["precision"] == used
+    assert ("In bf16 this model's output changes" in capsys.readouterr().err) == bool(offset)
 
 
 @pytest.mark.parametrize("began_with_bf16", [False, True])
