@@ -65,7 +65,7 @@ class HarnessLM(LM):
         if self.memory is None:
             return list(scoring.likelihoods(self.decoder, self.vocabulary, asked, self.batch_tokens))
         readers = self._readers([one.prompt for one in asked])
-        return [scoring.likelihood_of_writing(reader, one) for reader, one in zip(readers, asked, strict=True)]
+        return [scoring.likelihood_of_following(reader, one) for reader, one in zip(readers, asked, strict=True)]
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
         """Of each request's whole text, in windows that follow each other."""

@@ -84,19 +84,14 @@ def _score_batch(
     return {one: Likelihood.joined([next(tokens) for _ in one.ids]) for one in states}
 
 
-def likelihood_of_writing(reader: Reader, continuation: Continuation) -> Likelihood:
-    """Under the distribution from which the reader would write: its memory does not take these tokens in."""
+def likelihood_of_following(reader: Reader, continuation: Continuation) -> Likelihood:
+    """The reader's memory corrects each prediction, but does not take these tokens in."""
     tokens: list[Likelihood] = []
-
-    def force(logits: Tensor) -> Tensor:
-        token = torch.tensor([continuation.ids[len(tokens)]], device=logits.device)
-        tokens.extend(Likelihood.of_tokens(logits, token))
-        return token
-
     for window in continuation.windows(reader.context):
         reader.move_to(window.prompt)
-        for _ in window.ids:
-            reader.write(force)
+        for token in window.ids:
+            logits = reader.follow(token)
+            tokens.extend(Likelihood.of_tokens(logits, torch.tensor([token], device=logits.device)))
     return Likelihood.joined(tokens)
 
 

@@ -186,16 +186,28 @@ class Reader:
         With a `cue`, the memory takes part only if it has read that many of the last tokens together before. It then
         has its full strength: the trust that it earned on the latest text says nothing of an old passage being quoted.
         """
-        self._make_room()
-        made = self._decode([])
-        logits = self.vocabulary.logits(made.hidden)
-        if self.memory is not None and self.memory.has_read(made.recent[0, :cue]):
-            contexts = Contexts(made.vectors, made.recent, logits.log_softmax(-1))
-            corrected = self.memory.network.correct(contexts, self.memory.store, strongest=cue > 0)
-            logits = without_echoes(corrected, contexts.log_probabilities, self.window, self._written)
+        alone, corrected = self._predict(cue)
+        logits = alone if corrected is None else without_echoes(corrected, alone, self.window, self._written)
         self.window.append(token := int(choose(logits)))
         self._written += 1
         return token
+
+    @torch.inference_mode()
+    def follow(self, token: int) -> Tensor:
+        """Add a token that is not to be remembered, such as an answer, and return the logits that predicted it."""
+        alone, corrected = self._predict(cue=0)
+        self.window.append(token)
+        return alone if corrected is None else corrected
+
+    def _predict(self, cue: int) -> tuple[Tensor, Tensor | None]:
+        """The next token's (1, vocabulary) logits, alone and, if the memory takes part, with it."""
+        self._make_room()
+        made = self._decode([])
+        logits = self.vocabulary.logits(made.hidden)
+        if self.memory is None or not self.memory.has_read(made.recent[0, :cue]):
+            return logits, None
+        contexts = Contexts(made.vectors, made.recent, logits.log_softmax(-1))
+        return contexts.log_probabilities, self.memory.network.correct(contexts, self.memory.store, strongest=cue > 0)
 
     def _make_room(self) -> None:
         while len(self.window) > self.context:
