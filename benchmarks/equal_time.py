@@ -1,4 +1,4 @@
-"""The largest size of docs/results.md at equal wall time. It resumes, in the folder of that comparison.
+"""The third size of docs/results.md at equal wall time. It resumes, in the folder of that comparison.
 
     python -m benchmarks.equal_time prose runs/sizes/large
 
