@@ -129,11 +129,11 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, s
 
 
 MOST_KEYS_PER_CHANNEL = 16
-"""Up to here, a layer's attention weights take no more memory than its other activations."""
+"""Up to here, a layer's attention weights take about as much memory as its other activations."""
 
 
 def _suits_products(queries: Tensor, keys: Tensor) -> bool:
-    """In bf16 on a processor, torch's fused kernel takes two to five times as long to train as plain products."""
+    """In bf16 on a processor, torch's fused kernel takes up to five times as long to train as plain products."""
     short = keys.shape[2] <= MOST_KEYS_PER_CHANNEL * keys.shape[3]
     return queries.is_cpu and queries.dtype == torch.bfloat16 and torch.is_grad_enabled() and short
 

@@ -32,9 +32,12 @@ def settle_precision(module: TrainingModule, device: torch.device) -> None:
         state.precision = "bf16" if pays and has_bf16(device) else "float32"
     starts_from_weights = config.model.pretrained and not state.step
     if state.precision == "bf16" and starts_from_weights and (error := bf16_error(module.model)) > MOST_BF16_ERROR:
-        cure = "so the run is in float32" if asked == "auto" else "which may spoil it; set train.precision float32"
-        warn(f"In bf16 this model's output changes by {error:.0%}, {cure}.")
-        state.precision = "float32" if asked == "auto" else asked
+        finding = f"In bf16 this model's output changes by {error:.0%}"
+        if asked == "auto":
+            state.precision = "float32"
+            warn(f"{finding}, so the run is in float32.")
+        else:
+            warn(f"{finding}, which may spoil it; set train.precision float32.")
     if state.precision == "bf16" and not has_bf16(device):
         cure = " To go on in float32, set train.precision float32." * (asked == "auto")
         warn(f"This run is in bf16, which this device can only emulate, up to 50 times more slowly.{cure}")
