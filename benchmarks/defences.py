@@ -24,8 +24,9 @@ from pcformer.robustness.defences import Reading, Spelling, Voting
 from pcformer.robustness.reading import Lexicon, PredictiveReader, Prior
 from pcformer.robustness.recipes import DeepWordBug, TextFooler
 from pcformer.robustness.resources import WordList
+from pcformer.robustness.task_victims import victim_class
+from pcformer.robustness.victim import Case, VictimModel
 from pcformer.runs.files import write_text
-from pcformer.tasks.victim import Case, VictimModel
 
 DATA = Path(os.environ["PCFORMER_DATA"])
 NEIGHBOURS = DATA / "robustness/counterfitted_neighbors.json"
@@ -72,7 +73,7 @@ def train(work: Path, names: list[str]) -> None:
 
 def victim_of(run: Path) -> VictimModel:
     task = pcformer.load(run)
-    return task.victim_class(task)
+    return victim_class(type(task))(task)
 
 
 def accuracy(victim: VictimModel, cases: list[Case]) -> float:

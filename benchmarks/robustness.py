@@ -24,8 +24,8 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 import pcformer
-from pcformer.data.cache import digest_of
 from pcformer.data.readers.lines import read_lines
+from pcformer.fingerprint import digest_of
 from pcformer.report.table import Table
 from pcformer.robustness import Options, attack, compare_damage
 from pcformer.runs.files import read_json, write_json, write_text

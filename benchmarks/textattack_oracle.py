@@ -35,10 +35,10 @@ from pcformer.robustness.lineup import find_victims
 from pcformer.robustness.options import ENCODER, MASKED_MODEL, RECIPES
 from pcformer.robustness.protocol import ATTACKS
 from pcformer.robustness.resources import SentenceEncoder as OurEncoder
+from pcformer.robustness.victim import Case
 from pcformer.robustness.victims import PublishedClassifier
 from pcformer.robustness.words import FUNCTION_WORDS
 from pcformer.runs.files import read_json, write_json
-from pcformer.tasks.victim import Case
 
 CANDIDATES, SHARE = 8, 0.3
 LONGEST_SENTENCE = 64

@@ -3,11 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from pcformer.moved import keep_released_paths
 from pcformer.threads import limit_spinning
 
 if TYPE_CHECKING:
     from pcformer.config import Config, ModelConfig, load_config
+    from pcformer.data.named import WikiText103DataModule, WMT14DataModule
     from pcformer.errors import RunStopped, UserError
     from pcformer.loading.export import export
     from pcformer.loading.run import load
@@ -26,6 +26,8 @@ __all__ = [
     "RunStopped",
     "TrainingModule",
     "UserError",
+    "WMT14DataModule",
+    "WikiText103DataModule",
     "check_layer",
     "export",
     "fit",
@@ -38,6 +40,7 @@ __all__ = [
 
 _HOMES = {
     "config": ["Config", "ModelConfig", "load_config"],
+    "data.named": ["WikiText103DataModule", "WMT14DataModule"],
     "errors": ["RunStopped", "UserError"],
     "loading.export": ["export"],
     "loading.run": ["load"],
@@ -47,7 +50,6 @@ _HOMES = {
     "training.module": ["TrainingModule"],
 }
 
-keep_released_paths()
 limit_spinning()
 
 

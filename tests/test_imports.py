@@ -8,18 +8,20 @@ import pcformer
 ROOT = Path(pcformer.__file__).parent
 ORDER = [
     *(
-        "moved",
         "threads",
         "errors",
         "console",
+        "fingerprint",
         "config",
         "runs",
         "report",
+        "kernels",
         "model",
         "memory",
         "data",
         "decoding",
         "tasks",
+        "learning",
         "loading",
         "training",
     ),

@@ -15,7 +15,7 @@ from benchmarks.speed import decoding, layer_cost, losses, training
 from benchmarks.speed.harness import Contender, Result, race, side_by_side
 from benchmarks.speed.shapes import DEVICE, OURS, PRECISIONS, SHAPES, peak_rate
 from pcformer.console import say
-from pcformer.model import processor
+from pcformer.kernels import cpu
 from pcformer.report.table import Cell, Table
 from pcformer.training.hardware import describe_device
 
@@ -34,7 +34,7 @@ class Benchmark:
         self.args, self.scratch, self.shape = args, scratch, SHAPES[args.shape]
         self.steps = args.steps or (20 if DEVICE.type == "cuda" else 1)
         self.targets: list[list[Cell]] = []
-        machine = {"processor": processor.NAME, "device": describe_device(DEVICE), "precisions": PRECISIONS}
+        machine = {"processor": cpu.NAME, "device": describe_device(DEVICE), "precisions": PRECISIONS}
         self.record: dict[str, Any] = machine | {"torch": torch.__version__, "shape": vars(self.shape)}
         print(self.record, flush=True)
 
@@ -49,7 +49,7 @@ class Benchmark:
     def ours(self) -> None:
         entries = training.among_ours(self.shape, self.steps, self.scratch, self.args.release)
         results = self._race("ours", "Training our models", entries, self.steps * self.shape.batch_tokens)
-        goal = 2 if DEVICE.type == "cpu" and processor.HAS_BF16 else 1
+        goal = 2 if DEVICE.type == "cpu" and cpu.HAS_BF16 else 1
         self._target("training / the release", goal, results, "pcformer predictive, Muon$", "release")
         self._target("training, predictive / plain twin", 1 / 1.08, results, ".*predictive$", ".*plain twin")
 

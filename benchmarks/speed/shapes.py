@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from pcformer import Config, PredictiveDecoderLayer, load_config
 from pcformer.data.batches import Batch
-from pcformer.model.linear import product
+from pcformer.kernels.matmul import matmul
 from pcformer.tasks.model import TokenModel
 from pcformer.training.hardware import peak_flops
 from pcformer.training.precision import has_bf16
@@ -84,7 +84,7 @@ def autocast(precision: str) -> torch.autocast:
 def peak_rate(size: int = 2048) -> float:
     """FLOP/s: a known GPU's from its data sheet, and otherwise the best of a large product at the fastest precision."""
     matrix = torch.randn(size, size, dtype=torch.bfloat16 if "bf16" in PRECISIONS else torch.float32, device=DEVICE)
-    multiply = partial(product, matrix, matrix.T)
+    multiply = partial(matmul, matrix, matrix.T)
     return peak_flops(DEVICE) or 2 * size**3 / min(timeit.repeat(lambda: multiply()[0, 0].item(), number=1, repeat=10))
 
 

@@ -10,9 +10,10 @@ from pcformer.cli.analysis import Attack, Bound, Meta
 from pcformer.cli.benchmark import Benchmark
 from pcformer.cli.command import Command
 from pcformer.cli.experiments import Compare, Probe, Sweep
-from pcformer.cli.inference import Classify, Evaluate, Generate, Surprise, Translate
+from pcformer.cli.inference import Evaluate, Generate, Surprise
 from pcformer.cli.memory import Chat
 from pcformer.cli.training import Export, Fit, Prepare, Report
+from pcformer.cli.translation import Classify, Translate
 from pcformer.console import mentioning_once, say
 from pcformer.errors import RunStopped, UserError, did_you_mean, require
 

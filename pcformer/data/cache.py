@@ -1,10 +1,8 @@
 """Work that is done once and kept under a hash of what it was made from."""
 
-import hashlib
-import json
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +10,8 @@ from filelock import AcquireReturnProxy, Timeout
 
 from pcformer.config import DataConfig, expand_home
 from pcformer.console import say
-from pcformer.data.readers.files import reading
 from pcformer.errors import UserError
+from pcformer.fingerprint import digest_of
 from pcformer.runs.files import PARTIAL_SUFFIX, acquire_lock
 
 FORMAT_VERSION = 1  # Raise it whenever the same key would give other contents.
@@ -41,20 +39,6 @@ def cached(config: DataConfig, kind: str, key: Any, build: Callable[[Path], None
 
 def cache_folder(config: DataConfig) -> Path:
     return expand_home(config.cache or os.environ.get("PCFORMER_CACHE") or "~/.cache/pcformer")
-
-
-def digest_of(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-def digest_of_files(paths: Iterable[Path]) -> str:
-    """A hash of the files' bytes. Names and times play no part: a file can change and keep both."""
-    return digest_of([sha256_of(path) for path in paths])
-
-
-def sha256_of(path: Path) -> str:
-    with reading(path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _wait_for(lock: Path) -> AcquireReturnProxy:

@@ -15,7 +15,6 @@ from pcformer.config import Config
 from pcformer.config.data import DataConfig
 from pcformer.console import mention, say
 from pcformer.data.batches import Batch, LazyBatches, pad_rows, shuffled, sorted_batches
-from pcformer.data.cache import digest_of
 from pcformer.data.classes import class_numbers, find_classes, is_unlabelled, with_classes
 from pcformer.data.holdout import held_out
 from pcformer.data.labelled import Example, join_pair, read_examples, text_columns
@@ -27,6 +26,7 @@ from pcformer.data.subwords import given_tokenizer, train_tokenizer
 from pcformer.data.tokenizer import Tokenizer, load_tokenizer
 from pcformer.data.typos import Speller, cut_words, with_deletions, with_typos
 from pcformer.errors import UserError, require
+from pcformer.fingerprint import digest_of
 from pcformer.model.vocabulary import IGNORE
 from pcformer.runs.files import read_json, write_json
 

@@ -12,11 +12,11 @@ import numpy as np
 from pcformer.config import DataConfig
 from pcformer.console import warn
 from pcformer.data.batches import Batch, LazyBatches, shuffled
-from pcformer.data.cache import digest_of, digest_of_files
 from pcformer.data.holdout import held_out
 from pcformer.data.module import Split, TaskData
 from pcformer.data.splits import Splits
 from pcformer.errors import require
+from pcformer.fingerprint import digest_of, digest_of_files
 
 
 class NoCodec:

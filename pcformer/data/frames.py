@@ -12,13 +12,13 @@ import torch
 
 from pcformer.config import DataConfig
 from pcformer.data.batches import Batch, LazyBatches, shuffled
-from pcformer.data.cache import digest_of, digest_of_files
 from pcformer.data.holdout import held_out
 from pcformer.data.module import Split, TaskData
 from pcformer.data.readers.recordings import Layout, Recording, blocks, cut, frame_count, frame_files, read_recordings
 from pcformer.data.readers.sources import own_path
 from pcformer.data.splits import Splits
 from pcformer.errors import UserError, did_you_mean, require
+from pcformer.fingerprint import digest_of, digest_of_files
 from pcformer.runs.files import read_json, write_json
 
 FILE_NAME = "streams.json"

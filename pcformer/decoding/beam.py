@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from pcformer.errors import require
+from pcformer.kernels.cross_entropy import exponentiate_
 from pcformer.model import Decoder, Source
-from pcformer.model.vocabulary import Vocabulary, exponentiate_
+from pcformer.model.vocabulary import Vocabulary
 
 MAX_BEAM = 1000
 MAX_LENGTH_PENALTY = 5

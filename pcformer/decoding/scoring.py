@@ -8,9 +8,10 @@ from torch import Tensor
 
 from pcformer.console import progress
 from pcformer.data.batches import pad_rows
+from pcformer.kernels.cross_entropy import chunk_rows
 from pcformer.memory import Reader
 from pcformer.model import Decoder
-from pcformer.model.vocabulary import Vocabulary, chunk_rows
+from pcformer.model.vocabulary import Vocabulary
 
 
 class Continuation(NamedTuple):

@@ -12,10 +12,10 @@ import torch
 
 from pcformer.config import Config, expand_home, load_config
 from pcformer.config.paths import WITHHELD
-from pcformer.data.cache import digest_of_files
 from pcformer.data.subwords import warn_if_lossy
 from pcformer.data.tokenizer import JSON_FILE, MODEL_FILE, JsonTokenizer
 from pcformer.errors import UserError, in_one_line, require, require_extra
+from pcformer.fingerprint import digest_of_files
 from pcformer.loading.families import FAMILIES
 from pcformer.loading.families.family import Weights, require_placed
 from pcformer.loading.origin import Origin

@@ -25,7 +25,8 @@ from pcformer.tasks import Task
 from pcformer.tasks.classification import ClassificationTask, Classifier
 from pcformer.tasks.language import LanguageTask
 from pcformer.tasks.model import TokenModel
-from pcformer.tasks.translation import TranslationModel, TranslationTask
+from pcformer.tasks.translation import TranslationTask
+from pcformer.tasks.translation_model import TranslationModel
 
 
 class PcformerConfig(PreTrainedConfig):

@@ -61,10 +61,10 @@ class ErrorMemory(Memory[Observations, Evidence]):
     def start(self) -> Store:
         return Store(self.width, self.vocab_size, self.capacity, self.of_token.weight.device)
 
-    def write(self, errors: Observations, span: object, state: Store) -> Evidence:  # type: ignore[override]
+    def write(self, errors: Observations, ctx: object, state: Store) -> Evidence:  # type: ignore[override]
         return state.write(errors)
 
-    def read(self, contents: Evidence, span: object = None) -> Tensor:
+    def read(self, contents: Evidence, ctx: object = None) -> Tensor:
         """(T, C): the shift of each candidate's logit."""
         hidden = self.of_token(contents.token_features) + self.of_position(contents.position_features)[:, None]
         return self.shift(hidden)[..., 0].where(contents.log_probabilities.isfinite(), 0)

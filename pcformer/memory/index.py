@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from pcformer.model.linear import product
+from pcformer.kernels.matmul import matmul
 
 CELL_SIZE = 192
 PROBED_CELLS = 16
@@ -49,7 +49,7 @@ class Index:
 
     def search(self, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
         """(T, CANDIDATES) each: products with keys, -inf where the cells hold too few; and which keys those are."""
-        cells = product(queries, self.centroids.T).topk(min(PROBED_CELLS, len(self.centroids))).indices
+        cells = matmul(queries, self.centroids.T).topk(min(PROBED_CELLS, len(self.centroids))).indices
         ends = self._sizes[cells].cumsum(1)
         slots = torch.arange(CANDIDATES, device=keys.device).repeat(len(queries), 1)
         filled, slots = slots < ends[:, -1:], slots.minimum(ends[:, -1:] - 1)
@@ -62,7 +62,7 @@ class Index:
 
 
 def _nearest(keys: Tensor, centroids: Tensor) -> Tensor:
-    return torch.cat([product(part.float(), centroids.T).argmax(1) for part in keys.split(_KEYS_AT_ONCE)])
+    return torch.cat([matmul(part.float(), centroids.T).argmax(1) for part in keys.split(_KEYS_AT_ONCE)])
 
 
 def _centroids(keys: Tensor, count: int) -> Tensor:

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 from pcformer.config import expand_home
 from pcformer.errors import require
+from pcformer.kernels.cross_entropy import chunk_rows
 from pcformer.memory.correction import CAPACITY, ErrorMemory, Scores
 from pcformer.memory.entries import RECENT_TOKENS, Contexts, recent_tokens
 from pcformer.memory.store import fingerprint, require_writable
 from pcformer.memory.trust import Trust
 from pcformer.model import Decoder, DecoderOutput, DecoderState
-from pcformer.model.vocabulary import Vocabulary, chunk_rows
+from pcformer.model.vocabulary import Vocabulary
 
 _EXPECTED_TOKENS = 1024
 

@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from pcformer.errors import require
+from pcformer.kernels.matmul import matmul
 from pcformer.memory.correction import ErrorMemory
 from pcformer.memory.entries import Contexts, Entries, Moments
 from pcformer.memory.evidence import Evidence, Neighbours, scaled, sums
 from pcformer.memory.index import Index
 from pcformer.memory.store import Observations, Store
-from pcformer.model.linear import product
 
 CONSTANTS = Path(__file__).with_name("sentence_constants.json")
 CAPACITY = 2**23
@@ -125,7 +125,7 @@ class SentenceStore(Store):
         if self._unindexed is None:
             self._unindexed = self.entries.keys[first:].float()
         skipped = 0 if reach is None else max(0, int(reach[:, 0].min()) - first)
-        products, index = product(queries, self._unindexed[skipped:].T), self.entries.positions[first + skipped :]
+        products, index = matmul(queries, self._unindexed[skipped:].T), self.entries.positions[first + skipped :]
         if reach is not None:
             products.masked_fill_((index < reach[:, :1]) | (index >= reach[:, 1:]), -math.inf)
         index = index.expand_as(products)

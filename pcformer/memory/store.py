@@ -13,11 +13,11 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from pcformer.errors import UserError, in_one_line, require
+from pcformer.kernels.int8 import Int8Linear
 from pcformer.memory.entries import HORIZONS, STORED_PREDICTIONS, Contexts, Entries, Moments
 from pcformer.memory.evidence import Evidence, Queries, gather_evidence, recency, sums
 from pcformer.memory.trust import Trust
 from pcformer.model import MemoryState
-from pcformer.model.packing import Int8Linear
 from pcformer.runs.files import replacing
 
 FORMAT, VERSION = "pcformer-memory", "1"

@@ -12,11 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from pcformer.config import DriftConfig, ModelConfig
 from pcformer.config.reading import typed_layer_settings
 from pcformer.errors import UserError
+from pcformer.kernels.matmul import full_precision
 from pcformer.model.error_path import ErrorPath, ErrorTrace, FreeEnergy
 from pcformer.model.output_errors import OutputErrorPath
 from pcformer.model.state import DecoderState, ForwardContext, LayerState, Source, real_positions
 from pcformer.model.strong import ShortConvolution, StrongAttention
-from pcformer.model.transformer import CrossAttention, FeedForward, Positions, SelfAttention, build_norm, full_precision
+from pcformer.model.transformer import CrossAttention, FeedForward, Positions, SelfAttention, build_norm
 from pcformer.model.vocabulary import Vocabulary
 
 
@@ -54,22 +55,22 @@ class PredictiveDecoderLayer(nn.Module):
         self.ffn = FeedForward(config)
 
     def forward(
-        self, x: Tensor, span: ForwardContext | None = None, state: LayerState | None = None
+        self, x: Tensor, ctx: ForwardContext | None = None, state: LayerState | None = None
     ) -> tuple[Tensor, ErrorTrace | None]:
-        """(B, T, D) -> (B, T, D), and the errors. Without a span, x has no padding."""
-        span = span or self._unpadded(x, state)
+        """(B, T, D) -> (B, T, D), and the errors. Without a ctx, x has no padding."""
+        ctx = ctx or self._unpadded(x, state)
         path, normed, trace = self.error_path, self.attention_norm(x), None
         if path is not None and path.attention_gate is not None:  # With `entry: attention`, the error comes first.
-            trace = path(x, x, span, state)
+            trace = path(x, x, ctx, state)
             normed = normed + path.widen(path.attention_gate * trace.signal)
-        h = x + self._dropout(self.attention(normed, span, state))
+        h = x + self._dropout(self.attention(normed, ctx, state))
         if path is not None and trace is None:
-            trace = path(x, h, span, state)
+            trace = path(x, h, ctx, state)
         if self.cross_attention is not None:
-            h = h + self._dropout(self.cross_attention(self._source_query(h, trace), span, state))
+            h = h + self._dropout(self.cross_attention(self._source_query(h, trace), ctx, state))
         normed = self.ffn_norm(x if self.config.parallel_ffn else h)
         if self.ffn_convolution is not None:
-            normed = self.ffn_convolution(normed, span, state)
+            normed = self.ffn_convolution(normed, ctx, state)
         y = h + self._dropout(self.ffn(normed, None if trace is None else trace.signal))
         return (y if trace is None or trace.correction is None else y + trace.correction), trace
 
@@ -98,9 +99,9 @@ class PredictiveDecoderLayer(nn.Module):
         state = state or LayerState()
         cache, size = state.caches["attention"], x.shape[1]
         if cache.ragged:
-            raise ValueError("This state has seen padded rows, so the layer needs the span that says where each is.")
+            raise ValueError("This state has seen padded rows, so the layer needs the ctx that says where each is.")
         if self.config.positions == "relative":
-            raise ValueError("Relative positions belong to the stack, so the layer needs the span with their bias.")
+            raise ValueError("Relative positions belong to the stack, so the layer needs the ctx with their bias.")
         positions = torch.arange(cache.used, cache.used + size, device=x.device)[None]
         mask = causal_mask(positions, cache.used + size) if cache.used and size > 1 else None
         rotation = (
@@ -203,13 +204,13 @@ class Stack(nn.Module):
         self.norm = build_norm(config)
         self.recompute_layers = False
 
-    def run(self, span: ForwardContext, state: DecoderState | None = None) -> DecoderOutput:
-        x, traces = self.dropout(self.positions(span.embedding, span.positions)), []
+    def run(self, ctx: ForwardContext, state: DecoderState | None = None) -> DecoderOutput:
+        x, traces = self.dropout(self.positions(ctx.embedding, ctx.positions)), []
         for index, layer in enumerate(self.layers):
             if self.recompute_layers and state is None and torch.is_grad_enabled():
-                x, trace = checkpoint(layer, x, span, use_reentrant=False)
+                x, trace = checkpoint(layer, x, ctx, use_reentrant=False)
             else:
-                x, trace = layer(x, span, None if state is None else state.layers[index])
+                x, trace = layer(x, ctx, None if state is None else state.layers[index])
             if trace is not None:
                 traces.append(trace)
         hidden = self.norm(x)
@@ -235,10 +236,10 @@ class Encoder(Stack):
         positions = torch.arange(x.shape[1], device=x.device)[None]
         # An empty row keeps one key: some kernels give NaN for a query that sees none.
         mask = real_positions(lengths.clamp(min=1), x.shape[1])[:, None, None]
-        span = ForwardContext(x, positions, lengths, self.positions.rotation(positions), mask)
+        ctx = ForwardContext(x, positions, lengths, self.positions.rotation(positions), mask)
         if self.positions.relative is not None:
-            span = replace(span, position_bias=self.positions.relative.between(positions, mask))
-        return Source(self.run(span).hidden, mask)
+            ctx = replace(ctx, position_bias=self.positions.relative.between(positions, mask))
+        return Source(self.run(ctx).hidden, mask)
 
 
 class Decoder(Stack):
@@ -261,17 +262,17 @@ class Decoder(Stack):
 
         With a state, x continues the sequences that the state has seen, and the state advances in place.
         """
-        output = self.run(self._span(x, lengths, state, source), state)
+        output = self.run(self._context(x, lengths, state, source), state)
         if state is not None:
             state.advance(x.shape[1], lengths)
         self.check_length(x.shape[1] if state is None else state.longest)
         return output
 
-    def run(self, span: ForwardContext, state: DecoderState | None = None) -> DecoderOutput:
-        output = super().run(span, state)
+    def run(self, ctx: ForwardContext, state: DecoderState | None = None) -> DecoderOutput:
+        output = super().run(ctx, state)
         if self.output_errors is None:
             return output
-        hidden, trace = output.hidden, self.output_errors(span.embedding, output.hidden, span, state and state.output)
+        hidden, trace = output.hidden, self.output_errors(ctx.embedding, output.hidden, ctx, state and state.output)
         scale = self.config.width**-0.5 if self.config.scale_output else 1
         return DecoderOutput(hidden if trace.correction is None else hidden.add(trace.correction, alpha=scale), [trace])
 
@@ -283,9 +284,9 @@ class Decoder(Stack):
             outputs.append(self(window, None if lengths is None else (lengths - start).clamp(0, context), state))
             state.detach()
         # A window's first positions were predicted too, at the end of the one before.
-        span, layers = self._span(x, lengths, None, None), zip(*(output.traces for output in outputs), strict=True)
+        ctx, layers = self._context(x, lengths, None, None), zip(*(output.traces for output in outputs), strict=True)
         traces = [
-            _joined(windows)._replace(scored=span.scored(path.horizon))
+            _joined(windows)._replace(scored=ctx.scored(path.horizon))
             for windows, path in zip(layers, self.error_paths, strict=True)
         ]
         return DecoderOutput(torch.cat([output.hidden for output in outputs], 1), traces)
@@ -321,20 +322,20 @@ class Decoder(Stack):
         """Switch drift control on with these settings, or off."""
         self.drift = None if drift == DriftConfig() else drift
 
-    def _span(
+    def _context(
         self, x: Tensor, lengths: Tensor | None, state: DecoderState | None, source: Source | None
     ) -> ForwardContext:
         size = x.shape[1]
         positions, mask = torch.arange(size, device=x.device)[None], None
-        (source_states, source_mask), seats, room = source or (None, None), None, 0
+        (source_states, source_mask), beams, room = source or (None, None), None, 0
         if state is not None:
-            source_mask, seats, room = state.source_mask, state.seats, state.room
+            source_mask, beams, room = state.source_mask, state.beams, state.room
             positions = positions + (state.lengths[:, None] if state.ragged else state.longest)
             if state.ragged or (state.longest and size > 1):
                 mask = causal_mask(positions, state.longest + size)
         rotation, drift = self.positions.rotation(positions), None if self.training else self.drift
-        span = ForwardContext(x, positions, lengths, rotation, mask, source_states, source_mask, drift, seats, room)
+        ctx = ForwardContext(x, positions, lengths, rotation, mask, source_states, source_mask, drift, beams, room)
         if self.positions.relative is None:
-            return span
+            return ctx
         seen = causal_mask(positions, size + (state.longest if state else 0))
-        return replace(span, position_bias=self.positions.relative.between(positions, seen))
+        return replace(ctx, position_bias=self.positions.relative.between(positions, seen))

@@ -10,11 +10,11 @@ from torch.nn import functional as F
 
 from pcformer.config import ModelConfig
 from pcformer.errors import require
-from pcformer.model.linear import Linear
+from pcformer.kernels.matmul import Linear, full_precision
 from pcformer.model.memory import ErrorRecall, Errors, Memory, MovingAverage, WorkingMemory
 from pcformer.model.recurrence import accumulated, delayed
 from pcformer.model.state import ForwardContext, LayerState, MemoryState
-from pcformer.model.transformer import Standardiser, build_norm, full_precision
+from pcformer.model.transformer import Standardiser, build_norm
 
 
 class ErrorTrace(NamedTuple):
@@ -132,21 +132,21 @@ class DriftControl(nn.Module):
         self.register_buffer("reference", torch.tensor(math.inf))
 
     def forward(
-        self, error: Tensor, span: ForwardContext, state: LayerState | None
+        self, error: Tensor, ctx: ForwardContext, state: LayerState | None
     ) -> tuple[Tensor | None, Tensor | None]:
         """Dynamic beta, 1 + (g - 1) * clamp(m[t] / m_ref - 1, 0, 1), and where to reset the memory: both (B, T, 1).
 
         m[t] is the moving average of the squared error. It is never reset.
         """
-        if span.drift is None:
+        if ctx.drift is None:
             return None, None
         intake = (1 - self.alpha) * error.square().mean(-1, keepdim=True)
         log_alpha = error.new_full((1, 1, 1), self.alpha).log()
-        excess = accumulated("error level", intake, log_alpha, span, state) / self.reference
-        reset = excess > (span.drift.reset_above or math.inf)
-        if span.drift.reset_every:
-            reset = reset | (span.positions % span.drift.reset_every == 0)[..., None]
-        return 1 + (span.drift.gain - 1) * (excess - 1).clamp(0, 1), reset
+        excess = accumulated("error level", intake, log_alpha, ctx, state) / self.reference
+        reset = excess > (ctx.drift.reset_above or math.inf)
+        if ctx.drift.reset_every:
+            reset = reset | (ctx.positions % ctx.drift.reset_every == 0)[..., None]
+        return 1 + (ctx.drift.gain - 1) * (excess - 1).clamp(0, 1), reset
 
 
 class ErrorPath(nn.Module):
@@ -174,16 +174,16 @@ class ErrorPath(nn.Module):
             require(isinstance(memory, Memory), f"The memory {name!r} has to be a subclass of pcformer.model.Memory.")
             require(name in self.memories, f"An ErrorPath has a part called {name!r}; give the memory another name.")
 
-    def forward(self, x: Tensor, h: Tensor, span: ForwardContext, state: LayerState | None) -> ErrorTrace:
+    def forward(self, x: Tensor, h: Tensor, ctx: ForwardContext, state: LayerState | None) -> ErrorTrace:
         """Compare the layer's input x with what was predicted for it, and predict the next one from the state h."""
         h = h if self.standardise_state is None else self.standardise_state(h)
-        observation = self.observe(x, span)
+        observation = self.observe(x, ctx)
         prediction, log_variance = self._predict(h, observation, state)
-        expected = delayed("prediction", prediction, self.horizon, span, state)
+        expected = delayed("prediction", prediction, self.horizon, ctx, state)
         if log_variance is not None:
-            log_variance = delayed("log-variance", log_variance, self.horizon, span, state)
+            log_variance = delayed("log-variance", log_variance, self.horizon, ctx, state)
         error = self.compare(observation, expected)
-        boost, reset = self.drift(error, span, state)
+        boost, reset = self.drift(error, ctx, state)
         return ErrorTrace(
             observation=observation,
             prediction=prediction,
@@ -191,16 +191,16 @@ class ErrorPath(nn.Module):
             log_variance=log_variance,
             error=error,
             signal=self.signal(error if boost is None else error * boost, log_variance),
-            correction=self._remember(Errors(error, h, reset), span, state),
-            scored=span.scored(self.horizon),
-            window_energy=self._window_energy(h, observation, span, state),
+            correction=self._remember(Errors(error, h, reset), ctx, state),
+            scored=ctx.scored(self.horizon),
+            window_energy=self._window_energy(h, observation, ctx, state),
             penalty=self._penalty(state),
             objective_error=self.compare(observation.detach(), expected) if observation.requires_grad else error,
         )
 
-    def observe(self, x: Tensor, span: ForwardContext) -> Tensor:
+    def observe(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         """What is predicted: o = layer_norm(x), with no learned scale or shift that could make it easy to predict."""
-        observed = full_precision(span.embedding if self.config.predictive.observation == "embedding" else x)
+        observed = full_precision(ctx.embedding if self.config.predictive.observation == "embedding" else x)
         if self.standardise_observed is not None:
             observed = self.standardise_observed(observed)
         return F.layer_norm(observed, (self.config.width,))[..., : self.config.error_width]
@@ -258,22 +258,22 @@ class ErrorPath(nn.Module):
     def _predict(self, h: Tensor, observation: Tensor, state: LayerState | None) -> tuple[Tensor, Tensor | None]:
         return self.predict(h, observation)
 
-    def _remember(self, errors: Errors, span: ForwardContext, state: LayerState | None) -> Tensor | None:
+    def _remember(self, errors: Errors, ctx: ForwardContext, state: LayerState | None) -> Tensor | None:
         reads = []
         for name, memory in self.memories.items():
             if state is not None and name not in state.memories:
                 state.memories[name] = memory.start()
-            reads.append(self.widen(memory(errors, span, None if state is None else state.memories[name])))
+            reads.append(self.widen(memory(errors, ctx, None if state is None else state.memories[name])))
         return sum(reads[1:], reads[0]) if reads else None
 
     def _window_energy(
-        self, h: Tensor, observation: Tensor, span: ForwardContext, state: LayerState | None
+        self, h: Tensor, observation: Tensor, ctx: ForwardContext, state: LayerState | None
     ) -> Tensor | None:
         predictions = [] if self.predictor is None else self.predictor.further_predictions(h)
         energies = []
         for ahead, prediction in enumerate(predictions, self.horizon + 1):
-            expected = delayed(f"prediction {ahead} ahead", prediction, ahead, span, state)
-            energies.append(self.compare(observation.detach(), expected).square().mean(-1) * span.scored(ahead))
+            expected = delayed(f"prediction {ahead} ahead", prediction, ahead, ctx, state)
+            energies.append(self.compare(observation.detach(), expected).square().mean(-1) * ctx.scored(ahead))
         return torch.stack(energies).mean(0) if energies else None
 
     def _penalty(self, state: LayerState | None) -> Tensor | None:

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pcformer.config import ModelConfig
-from pcformer.model.linear import Linear
+from pcformer.kernels.attention import attend
+from pcformer.kernels.matmul import Linear, full_precision
 from pcformer.model.recurrence import accumulated, delayed, with_history
 from pcformer.model.state import ForwardContext, MemoryState
-from pcformer.model.transformer import attend, build_norm, full_precision, rotate
+from pcformer.model.transformer import build_norm, rotate
 
 Written = TypeVar("Written")
 Contents = TypeVar("Contents")
@@ -33,13 +34,13 @@ class Memory(nn.Module, ABC, Generic[Written, Contents]):
         return MemoryState()
 
     @abstractmethod
-    def write(self, errors: Written, span: ForwardContext, state: MemoryState | None) -> Contents: ...
+    def write(self, errors: Written, ctx: ForwardContext, state: MemoryState | None) -> Contents: ...
 
     @abstractmethod
-    def read(self, contents: Contents, span: ForwardContext) -> Tensor: ...
+    def read(self, contents: Contents, ctx: ForwardContext) -> Tensor: ...
 
-    def forward(self, errors: Written, span: ForwardContext, state: MemoryState | None) -> Tensor:
-        return self.read(self.write(errors, span, state), span)
+    def forward(self, errors: Written, ctx: ForwardContext, state: MemoryState | None) -> Tensor:
+        return self.read(self.write(errors, ctx, state), ctx)
 
 
 class Errors(NamedTuple):
@@ -68,11 +69,11 @@ class MovingAverage(Memory[Errors, Tensor]):
         )
         self.gain = nn.Parameter(torch.zeros(config.error_width))
 
-    def write(self, errors: Errors, span: ForwardContext, state: MemoryState | None) -> Tensor:
+    def write(self, errors: Errors, ctx: ForwardContext, state: MemoryState | None) -> Tensor:
         log_decay = self.log_alpha if errors.reset is None else torch.where(errors.reset, -math.inf, self.log_alpha)
-        return accumulated("sum", errors.error, log_decay, span, state)
+        return accumulated("sum", errors.error, log_decay, ctx, state)
 
-    def read(self, contents: Tensor, span: ForwardContext) -> Tensor:
+    def read(self, contents: Tensor, ctx: ForwardContext) -> Tensor:
         # The scan is linear, so (1 - alpha) can join the gain and save a pass over the errors.
         return self.gain * self.intake * contents
 
@@ -84,10 +85,10 @@ class WorkingMemory(Memory[Errors, Tensor]):
         super().__init__()
         self.filter = nn.Parameter(torch.zeros(config.predictive.working_memory, config.error_width))
 
-    def write(self, errors: Errors, span: ForwardContext, state: MemoryState | None) -> Tensor:
-        return with_history("recent errors", errors.error, len(self.filter), span, state)
+    def write(self, errors: Errors, ctx: ForwardContext, state: MemoryState | None) -> Tensor:
+        return with_history("recent errors", errors.error, len(self.filter), ctx, state)
 
-    def read(self, contents: Tensor, span: ForwardContext) -> Tensor:
+    def read(self, contents: Tensor, ctx: ForwardContext) -> Tensor:
         length = contents.shape[1] - len(self.filter)
         total = torch.zeros_like(contents[:, -length:])
         for start, weight in enumerate(self.filter.unbind(), 1):
@@ -124,23 +125,23 @@ class ErrorRecall(Memory[Errors, FiledErrors]):
         self.gate = Linear(config.width, heads)
         self.output: nn.Module = Linear(config.error_width, config.width, bias=False)
 
-    def write(self, errors: Errors, span: ForwardContext, state: MemoryState | None) -> FiledErrors:
+    def write(self, errors: Errors, ctx: ForwardContext, state: MemoryState | None) -> FiledErrors:
         normed = self.norm(errors.cue)
         cues = self.cue(normed)
         dtype = cues.dtype
         cues = F.layer_norm(full_precision(cues).unflatten(-1, self.head_shape), self.head_shape[1:]).flatten(2)
-        queries = self._heads(self.sharpness * cues, span).to(dtype)
-        keys = self._heads(delayed("cue", cues, 1, span, state), span).to(dtype)
+        queries = self._heads(self.sharpness * cues, ctx).to(dtype)
+        keys = self._heads(delayed("cue", cues, 1, ctx, state), ctx).to(dtype)
         values = self._heads(errors.error).to(dtype)
         if state is not None:
-            keys, values = state.caches["errors"].extend(keys, values, span)
+            keys, values = state.caches["errors"].extend(keys, values, ctx)
         return FiledErrors(queries, keys, values, 2 * self.gate(normed).sigmoid()[..., None])
 
-    def read(self, contents: FiledErrors, span: ForwardContext) -> Tensor:
-        recalled = attend(contents.queries, contents.keys, contents.errors, span.attention_mask)
+    def read(self, contents: FiledErrors, ctx: ForwardContext) -> Tensor:
+        recalled = attend(contents.queries, contents.keys, contents.errors, ctx.attention_mask)
         return self.output((recalled * contents.gates).flatten(2))
 
-    def _heads(self, x: Tensor, span: ForwardContext | None = None) -> Tensor:
-        """(B, T, K) -> (B, H, T, E). Rotated by the span's positions, cues can prefer recent matches."""
+    def _heads(self, x: Tensor, ctx: ForwardContext | None = None) -> Tensor:
+        """(B, T, K) -> (B, H, T, E). Rotated by the ctx's positions, cues can prefer recent matches."""
         heads = x.unflatten(-1, self.head_shape)
-        return (heads if span is None or span.rotation is None else rotate(heads, span.rotation)).transpose(1, 2)
+        return (heads if ctx is None or ctx.rotation is None else rotate(heads, ctx.rotation)).transpose(1, 2)

@@ -11,40 +11,40 @@ from torch.nn import functional as F
 from pcformer.model.state import ForwardContext, MemoryState
 
 
-def with_history(name: str, x: Tensor, size: int, span: ForwardContext | None, state: MemoryState | None) -> Tensor:
+def with_history(name: str, x: Tensor, size: int, ctx: ForwardContext | None, state: MemoryState | None) -> Tensor:
     """(B, T, K) -> (B, size + T, K): x after the `size` values that came before it, which are zero at the start."""
     earlier = None if state is None else state.carried.get(name)
     joined = F.pad(x, (0, 0, size, 0)) if earlier is None else torch.cat([earlier, x], 1)
     if state is not None:
-        state.carried[name] = _last_real(joined, size, None if span is None else span.lengths)
+        state.carried[name] = _last_real(joined, size, None if ctx is None else ctx.lengths)
     return joined
 
 
-def delayed(name: str, x: Tensor, delay: int, span: ForwardContext | None, state: MemoryState | None) -> Tensor:
+def delayed(name: str, x: Tensor, delay: int, ctx: ForwardContext | None, state: MemoryState | None) -> Tensor:
     """y[t] = x[t - delay]"""
-    if delay == 1 and state is not None and name in state.carried and _is_one_step(x, span):
+    if delay == 1 and state is not None and name in state.carried and _is_one_step(x, ctx):
         earlier, state.carried[name] = state.carried[name], x
         return earlier
-    return with_history(name, x, delay, span, state)[:, : x.shape[1]]
+    return with_history(name, x, delay, ctx, state)[:, : x.shape[1]]
 
 
 def accumulated(
-    name: str, inputs: Tensor, log_decay: Tensor, span: ForwardContext | None, state: MemoryState | None
+    name: str, inputs: Tensor, log_decay: Tensor, ctx: ForwardContext | None, state: MemoryState | None
 ) -> Tensor:
     """M[t] = exp(log_decay[t]) * M[t-1] + inputs[t]. One decay for all has the shape (1, 1, 1); see `decay_scan`."""
     if state is None:
         return decay_scan(inputs, log_decay)
     memory = decay_scan(inputs, log_decay, state.carried.get(name))
-    if _is_one_step(memory, span):
+    if _is_one_step(memory, ctx):
         state.carried[name] = memory
     else:
-        with_history(name, memory, 1, span, state)
+        with_history(name, memory, 1, ctx, state)
     return memory
 
 
-def _is_one_step(x: Tensor, span: ForwardContext | None) -> bool:
+def _is_one_step(x: Tensor, ctx: ForwardContext | None) -> bool:
     """A step of decoding, whose time goes into the number of operations rather than their size."""
-    return x.shape[1] == 1 and (span is None or span.lengths is None)
+    return x.shape[1] == 1 and (ctx is None or ctx.lengths is None)
 
 
 def _last_real(joined: Tensor, size: int, lengths: Tensor | None) -> Tensor:

@@ -17,7 +17,7 @@ class Source(NamedTuple):
     mask: Tensor  # (B, 1, 1, S), true at real positions
 
 
-class Seats(NamedTuple):
+class BeamIndex(NamedTuple):
     """Where each row sits in a table with one line for each source, as the beams of a sentence share theirs."""
 
     sources: Tensor  # (B,)
@@ -25,7 +25,7 @@ class Seats(NamedTuple):
     per_source: int
 
     @classmethod
-    def of(cls, sources: Tensor) -> "Seats":
+    def of(cls, sources: Tensor) -> "BeamIndex":
         ordered, order = sources.sort()
         places = torch.arange(len(sources), device=sources.device) - torch.searchsorted(ordered, ordered)
         return cls(sources, places[order.argsort()], int(places.max()) + 1)
@@ -44,7 +44,7 @@ class FirstLayer:
 
 @dataclass(frozen=True)
 class ForwardContext:
-    """What the stack tells each layer about one pass. A layer receives it as `span`."""
+    """What the stack tells each layer about one pass. A layer receives it as `ctx`."""
 
     embedding: Tensor
     """(B, T, D): the stack's input, before positions and dropout."""
@@ -58,7 +58,7 @@ class ForwardContext:
     source_states: Tensor | None = None
     source_mask: Tensor | None = None
     drift: DriftConfig | None = None
-    seats: Seats | None = None
+    beams: BeamIndex | None = None
     """Which source each row reads; None if row i reads source i."""
     room: int = 0
     """The positions for which a new cache makes room."""
@@ -91,22 +91,22 @@ class KVCache:
         self.ragged = False
         """Whether padding has been stored, so that rows may stand at different positions."""
 
-    def extend(self, keys: Tensor, values: Tensor, span: ForwardContext) -> tuple[Tensor, Tensor]:
+    def extend(self, keys: Tensor, values: Tensor, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
         """Store this pass's (B, H, T, E) keys and values, and return all so far.
 
         Padding is stored too. It lies after the row's real tokens, where later tokens overwrite it.
         """
-        new, start, mask = torch.cat([keys, values], 1), self.used, span.attention_mask
+        new, start, mask = torch.cat([keys, values], 1), self.used, ctx.attention_mask
         self.used = start + new.shape[2] if mask is None else mask.shape[-1]
-        self.ragged |= span.lengths is not None
-        buffer = self._with_room(new, span.room)
+        self.ragged |= ctx.lengths is not None
+        buffer = self._with_room(new, ctx.room)
         if buffer.requires_grad or new.requires_grad:  # An earlier pass's backward needs the buffer as it was.
             buffer = self.buffer = buffer.clone()
         if mask is None:
             buffer[:, :, start : self.used] = new
         else:
             buffer[:, :, start : self.used] = 0  # Shorter rows leave this unwritten, and a mask does not hide NaN.
-            buffer.scatter_(2, span.positions[:, None, :, None].expand_as(new), new)
+            buffer.scatter_(2, ctx.positions[:, None, :, None].expand_as(new), new)
         keys, values = buffer[:, :, : self.used].chunk(2, 1)
         return keys, values
 
@@ -186,7 +186,7 @@ class DecoderState:
     room: int = 0
     memories: dict[str, MemoryState] = field(default_factory=dict)
     """The states of memories above the stack, which follow their rows as the layers' do."""
-    seats: Seats | None = None
+    beams: BeamIndex | None = None
     longest: int = 0
     ragged: bool = False
     """Whether any pass has had padding, so that rows may stand at different positions."""
@@ -221,10 +221,10 @@ class DecoderState:
     def _select_sources(self, rows: Tensor) -> None:
         if self.source_mask is None or not len(rows):
             return
-        sources = rows if self.seats is None else self.seats.sources[rows]
+        sources = rows if self.beams is None else self.beams.sources[rows]
         in_use, renumbered = sources.unique(return_inverse=True)
         if len(in_use) < _LEAST_SHARE_IN_USE * len(self.source_mask):
             sources, self.source_mask = renumbered, self.source_mask[in_use]
             for layer in self.layers:
                 layer.source = layer.source and (layer.source[0][in_use], layer.source[1][in_use])
-        self.seats = Seats.of(sources)
+        self.beams = BeamIndex.of(sources)

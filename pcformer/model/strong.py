@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pcformer.config import ModelConfig
-from pcformer.model.linear import Linear
+from pcformer.kernels.matmul import Linear
 from pcformer.model.recurrence import with_history
 from pcformer.model.state import ForwardContext, LayerState
 from pcformer.model.transformer import SelfAttention
@@ -25,9 +25,9 @@ class ShortConvolution(nn.Module):
         # Vectors, not a matrix, so that weight decay leaves them alone as it does other gains.
         self.taps = nn.ParameterList(torch.zeros(width) for _ in range(taps))
 
-    def forward(self, x: Tensor, span: ForwardContext, state: LayerState | None) -> Tensor:
+    def forward(self, x: Tensor, ctx: ForwardContext, state: LayerState | None) -> Tensor:
         reach, length = len(self.taps) - 1, x.shape[1]
-        recent, y = with_history(self.name, x, reach, span, state), x * (1 + self.taps[0]).type_as(x)
+        recent, y = with_history(self.name, x, reach, ctx, state), x * (1 + self.taps[0]).type_as(x)
         for age in range(1, reach + 1):
             y = torch.addcmul(y, self.taps[age].type_as(x), recent[:, reach - age : reach - age + length])
         return y
@@ -65,18 +65,18 @@ class StrongAttention(SelfAttention):
         if isinstance(self.query_norm, nn.LayerNorm | nn.RMSNorm):
             nn.init.constant_(self.query_norm.weight, INDUCTION_SHARPNESS)
 
-    def project(self, x: Tensor, span: ForwardContext, state: LayerState | None = None) -> tuple[Tensor, ...]:
-        projected = self.query_key_value(self.convolution(x, span, state))
+    def project(self, x: Tensor, ctx: ForwardContext, state: LayerState | None = None) -> tuple[Tensor, ...]:
+        projected = self.query_key_value(self.convolution(x, ctx, state))
         queries, keys_and_values = projected.split([self.query_width, 2 * self.kv_width], -1)
-        keys, values = self.shift(keys_and_values, span, state).chunk(2, -1)
+        keys, values = self.shift(keys_and_values, ctx, state).chunk(2, -1)
         if self.value_residual is None:
-            span.first_layer.values = values
-        elif span.first_layer.values is not None:
-            values = values.lerp(span.first_layer.values, self.value_residual.type_as(values))
-        tokens = F.layer_norm(span.embedding, span.embedding.shape[2:])[..., : self.kv_width] * self.value_embedding
+            ctx.first_layer.values = values
+        elif ctx.first_layer.values is not None:
+            values = values.lerp(ctx.first_layer.values, self.value_residual.type_as(values))
+        tokens = F.layer_norm(ctx.embedding, ctx.embedding.shape[2:])[..., : self.kv_width] * self.value_embedding
         missing = self.kv_width - tokens.shape[2]
         values = values + (F.pad(tokens, (0, missing)) if missing else tokens).type_as(values)
-        return self.split_heads(queries, keys, values, span)
+        return self.split_heads(queries, keys, values, ctx)
 
     def merge_heads(self, mixed: Tensor, x: Tensor) -> Tensor:
         return super().merge_heads(mixed * (2 * self.gate(x).sigmoid())[..., None], x)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pcformer.config import ModelConfig
-from pcformer.model.linear import Linear
+from pcformer.kernels.attention import attend
+from pcformer.kernels.matmul import Linear, full_precision
 from pcformer.model.state import ForwardContext, LayerState, Rotation
 
 
@@ -32,11 +33,6 @@ def build_norm(config: ModelConfig, width: int | None = None) -> nn.Module:
     if config.norm == "rms":
         return nn.RMSNorm(width or config.width, config.norm_eps)
     return nn.LayerNorm(width or config.width, config.norm_eps, bias=config.bias)
-
-
-def full_precision(x: Tensor) -> Tensor:
-    """Raise half precision to float32; float64 stays as it is."""
-    return x if x.dtype == torch.float64 else x.float()
 
 
 class RelativeBias(nn.Embedding):
@@ -117,41 +113,6 @@ def _materialised(table: Tensor) -> Tensor:
 _materialised.register_fake(torch.empty_like)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None = None) -> Tensor:
-    """(B, H, T, E) queries -> (B, T, H, E). The scale is by default 1 / sqrt(E)."""
-    if _suits_products(queries, keys):
-        return _attend_by_products(queries, keys, values, mask, scale).transpose(1, 2)
-    grouped = keys.shape[1] != queries.shape[1]
-    mix = partial(F.scaled_dot_product_attention, queries, keys, values, scale=scale, enable_gqa=grouped)
-    # With no mask, either queries and keys are the same positions, or one query follows all the keys.
-    mixed = mix(is_causal=True) if mask is None and queries.shape[2] > 1 else mix(mask)
-    return mixed.transpose(1, 2)
-
-
-MOST_KEYS_PER_CHANNEL = 16
-"""Up to here, a layer's attention weights take about as much memory as its other activations."""
-
-
-def _suits_products(queries: Tensor, keys: Tensor) -> bool:
-    """In bf16 on a processor, torch's fused kernel takes up to five times as long to train as plain products."""
-    short = keys.shape[2] <= MOST_KEYS_PER_CHANNEL * keys.shape[3]
-    return queries.is_cpu and queries.dtype == torch.bfloat16 and torch.is_grad_enabled() and short
-
-
-def _attend_by_products(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None
-) -> Tensor:
-    (rows, heads, length, width), seen = queries.shape, keys.shape[2]
-    if (group := heads // keys.shape[1]) > 1:
-        keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
-    if mask is None:
-        mask = queries.new_ones(length, seen, dtype=torch.bool).tril(seen - length)
-    bias = mask if mask.is_floating_point() else torch.where(mask, 0, -math.inf)
-    bias = bias.type_as(queries).expand(rows, heads, -1, -1).flatten(0, 1)
-    scores = torch.baddbmm(bias, queries.flatten(0, 1), keys.flatten(0, 1).mT, alpha=scale or width**-0.5)
-    return (scores.softmax(-1) @ values.flatten(0, 1)).unflatten(0, (rows, heads))
-
-
 class Attention(nn.Module):
     """All but the input projections, which differ with where the keys come from."""
 
@@ -181,21 +142,21 @@ class SelfAttention(Attention):
             config.width, self.query_width + 2 * self.kv_width, config.bias or config.qkv_bias
         )
 
-    def forward(self, x: Tensor, span: ForwardContext, state: LayerState | None) -> Tensor:
-        queries, keys, values = self.project(x, span, state)
+    def forward(self, x: Tensor, ctx: ForwardContext, state: LayerState | None) -> Tensor:
+        queries, keys, values = self.project(x, ctx, state)
         if state is not None:
-            keys, values = state.caches["attention"].extend(keys, values, span)
-        mask = span.attention_mask if span.position_bias is None else span.position_bias
+            keys, values = state.caches["attention"].extend(keys, values, ctx)
+        mask = ctx.attention_mask if ctx.position_bias is None else ctx.position_bias
         return self.merge_heads(attend(queries, keys, values, mask, self.scale), x)
 
-    def project(self, x: Tensor, span: ForwardContext, state: LayerState | None = None) -> tuple[Tensor, ...]:
+    def project(self, x: Tensor, ctx: ForwardContext, state: LayerState | None = None) -> tuple[Tensor, ...]:
         queries, keys, values = self.query_key_value(x).split([self.query_width, self.kv_width, self.kv_width], -1)
-        return self.split_heads(queries, keys, values, span)
+        return self.split_heads(queries, keys, values, ctx)
 
-    def split_heads(self, queries: Tensor, keys: Tensor, values: Tensor, span: ForwardContext) -> tuple[Tensor, ...]:
+    def split_heads(self, queries: Tensor, keys: Tensor, values: Tensor, ctx: ForwardContext) -> tuple[Tensor, ...]:
         return (
-            self.heads(queries, self.query_norm, span.rotation),
-            self.heads(keys, self.key_norm, span.rotation),
+            self.heads(queries, self.query_norm, ctx.rotation),
+            self.heads(keys, self.key_norm, ctx.rotation),
             self.heads(values),
         )
 
@@ -217,16 +178,16 @@ class CrossAttention(Attention):
         keys, values = self.key_value(source_states).chunk(2, -1)
         return self.heads(keys, self.key_norm), self.heads(values)
 
-    def forward(self, x: Tensor, span: ForwardContext, state: LayerState | None) -> Tensor:
-        keys, values = state.source if state and state.source else self.project_source(span.source_states)
+    def forward(self, x: Tensor, ctx: ForwardContext, state: LayerState | None) -> Tensor:
+        keys, values = state.source if state and state.source else self.project_source(ctx.source_states)
         queries = self.heads(self.query(x), self.query_norm)
-        if span.seats is None:
-            return self.output(attend(queries, keys, values, span.source_mask, self.scale).flatten(2))
+        if ctx.beams is None:
+            return self.output(attend(queries, keys, values, ctx.source_mask, self.scale).flatten(2))
         # The rows of one source ask together, as one longer row, so that its keys and values are read once.
-        sources, places, per_source = span.seats
+        sources, places, per_source = ctx.beams
         table = queries.new_zeros(len(keys), queries.shape[1], per_source, *queries.shape[2:])
         table[sources, :, places] = queries
-        mixed = attend(table.flatten(2, 3), keys, values, span.source_mask, self.scale)
+        mixed = attend(table.flatten(2, 3), keys, values, ctx.source_mask, self.scale)
         return self.output(mixed.unflatten(1, (per_source, -1))[sources, places].flatten(2))
 
 

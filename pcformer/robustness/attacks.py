@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 
 from pcformer.robustness.options import Options
 from pcformer.robustness.resources import HubModel, WordList
+from pcformer.robustness.victim import Attempt, Case, Outcome, VictimModel
 from pcformer.robustness.words import Edit, Words, is_unspaced, slip
-from pcformer.tasks.victim import Attempt, Case, Outcome, VictimModel
 
 WORST_CASE = "worst case"
 

@@ -17,9 +17,9 @@ from pcformer.data.readers.sources import find_files
 from pcformer.data.readers.tables import is_table, open_table, read_table, text_column
 from pcformer.errors import require
 from pcformer.robustness.options import Options
+from pcformer.robustness.task_victims import ClassifierVictim
+from pcformer.robustness.victim import Case, RunVictim, VictimModel, WhiteBoxVictim
 from pcformer.robustness.words import WORD
-from pcformer.tasks.victim import Case, RunVictim, VictimModel, WhiteBoxVictim
-from pcformer.tasks.victims import ClassifierVictim
 
 T = TypeVar("T")
 

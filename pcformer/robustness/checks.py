@@ -12,8 +12,8 @@ from pcformer.data.batches import Batch
 from pcformer.robustness.attacks import Attack, Trial
 from pcformer.robustness.gradients import PGD, HotFlip
 from pcformer.robustness.options import Options
+from pcformer.robustness.victim import Case, Measure, VictimModel, WhiteBoxVictim
 from pcformer.tasks.classification import on_sphere, radii
-from pcformer.tasks.victim import Case, Measure, VictimModel, WhiteBoxVictim
 
 UNBOUNDED_RADII = 1.0, 4.0
 NUDGE = 0.02

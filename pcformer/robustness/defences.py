@@ -8,15 +8,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pcformer.data.cache import digest_of
 from pcformer.data.typos import Speller
 from pcformer.errors import require
+from pcformer.fingerprint import digest_of
 from pcformer.robustness.options import Options
 from pcformer.robustness.reading import Lexicon, PredictiveReader, Prior
 from pcformer.robustness.resources import neighbours_of
+from pcformer.robustness.task_victims import ClassifierVictim
+from pcformer.robustness.victim import Case, Memo, Outcome, VictimModel, WhiteBoxVictim
 from pcformer.robustness.words import WORD, Edit, Words
-from pcformer.tasks.victim import Case, Memo, Outcome, VictimModel, WhiteBoxVictim
-from pcformer.tasks.victims import ClassifierVictim
 
 CERTIFIED_WORDS = 1, 2
 TEXTS_AT_ONCE = 256

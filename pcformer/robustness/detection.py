@@ -12,10 +12,10 @@ from scipy.stats import rankdata
 from pcformer.data.batches import Batch
 from pcformer.robustness.attacks import Trial
 from pcformer.robustness.reading import PredictiveReader
+from pcformer.robustness.task_victims import ClassifierVictim
+from pcformer.robustness.victim import Case, Outcome, RunVictim, VictimModel
 from pcformer.robustness.words import differences, locate
 from pcformer.tasks.classification import text_positions
-from pcformer.tasks.victim import Case, Outcome, RunVictim, VictimModel
-from pcformer.tasks.victims import ClassifierVictim
 
 
 class Tokens(NamedTuple):

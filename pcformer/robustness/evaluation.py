@@ -8,8 +8,8 @@ from typing import Any
 
 import pcformer
 from pcformer.console import progress
-from pcformer.data.cache import digest_of
 from pcformer.experiments.runner import Job
+from pcformer.fingerprint import digest_of
 from pcformer.robustness.attacks import WORST_CASE, Attack, TextAttack, Trial
 from pcformer.robustness.checks import Check, check_model, check_trials
 from pcformer.robustness.defences import Voting
@@ -17,8 +17,8 @@ from pcformer.robustness.detection import detect
 from pcformer.robustness.lineup import Lineup, VictimSpec
 from pcformer.robustness.resources import Validity
 from pcformer.robustness.results import Findings
+from pcformer.robustness.victim import Attempt, Case, Outcome, VictimModel
 from pcformer.runs.files import read_json, write_json
-from pcformer.tasks.victim import Attempt, Case, Outcome, VictimModel
 
 CASES_AT_ONCE = {"cpu": 128}
 ACCELERATOR_CASES_AT_ONCE = 1024

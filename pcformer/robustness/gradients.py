@@ -13,9 +13,9 @@ from pcformer.data.batches import Batch
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.robustness.attacks import Attack
 from pcformer.robustness.search import Search, Trail
+from pcformer.robustness.victim import Case, Outcome, VictimModel, WhiteBoxVictim
 from pcformer.robustness.words import WORD, Edit, is_unspaced, locate
 from pcformer.tasks.classification import ascend, on_sphere, radii
-from pcformer.tasks.victim import Case, Outcome, VictimModel, WhiteBoxVictim
 
 FLIPS_PER_ROUND = 16
 FLIPS_PER_TOKEN = 4

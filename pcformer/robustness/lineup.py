@@ -9,19 +9,20 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from pcformer.config import Config, expand_home, flatten
-from pcformer.data.cache import digest_of, digest_of_files
 from pcformer.errors import UserError, require
 from pcformer.experiments.compare import chosen_runs, is_comparison
+from pcformer.fingerprint import digest_of, digest_of_files
 from pcformer.loading.run import SavedRun, is_published, load
 from pcformer.model.decoder import LayerClass
 from pcformer.report.history import read_histories
 from pcformer.robustness.cases import MOST_WORDS, Examples
 from pcformer.robustness.defences import Defences
 from pcformer.robustness.options import Options
+from pcformer.robustness.task_victims import victim_class
+from pcformer.robustness.victim import Measure, RunVictim, VictimModel
 from pcformer.robustness.victims import FunctionVictim, Probabilities, PublishedClassifier, match_labels
 from pcformer.runs.folder import RunFolder
 from pcformer.tasks import task_class
-from pcformer.tasks.victim import Measure, RunVictim, VictimModel
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +50,9 @@ class VictimSpec:
         if self.config is None:
             return PublishedClassifier(str(self.source), device)
         task = load(self.source, device, SavedRun(self.source).layer_among(layers), overrides)
-        assert task.victim_class
-        victim: RunVictim = task.victim_class(task)
+        adapter = victim_class(type(task))
+        assert adapter
+        victim: RunVictim = adapter(task)
         victim.digest = digest_of([victim.digest, digest_of_files([RunFolder(self.source).weights])])
         return victim
 
@@ -136,7 +138,7 @@ def find_victims(given: Sequence[str | Path | Probabilities | FunctionVictim]) -
     runs = {key: value for key, value in found.items() if isinstance(key, Path)}
     histories = read_histories([run.folder for run, _ in runs.values()])
     for (key, (run, variant)), history in zip(runs.items(), histories, strict=True):
-        attackable = task_class(run.config.task).victim_class
+        attackable = victim_class(task_class(run.config.task))
         require(attackable, f"{run.name} is a {run.config.task} run; only a model that reads text can be attacked.")
         found[key] = VictimSpec(run.folder.path, history.name, variant or history.name, history.config)
     specs = _grouped(list(found.values()))

@@ -20,11 +20,11 @@ from pcformer.robustness.recipes import PWWS, Adaptive, BertAttack, Bugs, DeepWo
 from pcformer.robustness.report import write_files
 from pcformer.robustness.resources import MissingResource, Validity, WordNet
 from pcformer.robustness.results import Results
+from pcformer.robustness.task_victims import ClassifierVictim
+from pcformer.robustness.victim import VictimModel, WhiteBoxVictim
 from pcformer.robustness.victims import FunctionVictim, Probabilities
 from pcformer.robustness.words import Words
 from pcformer.runs.folder import locked
-from pcformer.tasks.victim import VictimModel, WhiteBoxVictim
-from pcformer.tasks.victims import ClassifierVictim
 
 _RECIPES = TextFooler, PWWS, BertAttack, TextBugger, DeepWordBug
 ATTACKS: dict[str, type[Attack]] = {

@@ -15,15 +15,15 @@ from rapidfuzz.process import cdist
 from torch import Tensor
 
 from pcformer.data.batches import pad_rows
-from pcformer.data.cache import digest_of, digest_of_files
 from pcformer.data.typos import MAX_WORDS
 from pcformer.errors import require
+from pcformer.fingerprint import digest_of, digest_of_files
 from pcformer.loading.run import SavedRun, load, open_model, tokenizer_of
 from pcformer.model.decoder import LayerClass, count_parameters
 from pcformer.robustness.options import PRECISION
 from pcformer.robustness.resources import WordList
+from pcformer.robustness.victim import Memo, thrifty_batches
 from pcformer.robustness.words import WORD, Edit, Words, bare, in_place_of, is_content, is_unspaced
-from pcformer.tasks.victim import Memo, thrifty_batches
 
 # These two and the precision were chosen on held-out training sentences, by `benchmarks/defences.py tune`.
 SWAP_COST = 0.5

@@ -10,8 +10,8 @@ from pcformer.config import expand_home
 from pcformer.robustness.options import ENCODER, Options
 from pcformer.robustness.resources import MaskedModel, SentenceEncoder, WordList, WordNet, neighbours_of
 from pcformer.robustness.search import Agenda, RankedSearch, Trail, by_masking, by_saliency
+from pcformer.robustness.victim import VictimModel
 from pcformer.robustness.words import Edit, Words, bare, character_slips, in_place_of, is_content, is_unspaced, slip
-from pcformer.tasks.victim import VictimModel
 
 BUGS_PER_WORD = SUBSTITUTES_PER_WORD = 12
 SHORTEST_WORD = 3

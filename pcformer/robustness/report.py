@@ -13,8 +13,8 @@ from pcformer.report.results import write_results
 from pcformer.report.table import Table, format_cell
 from pcformer.robustness.attacks import WORST_CASE
 from pcformer.robustness.results import Findings, Results
+from pcformer.robustness.victim import Attempt
 from pcformer.robustness.words import Words, differences
-from pcformer.tasks.victim import Attempt
 
 Row = Mapping[str, Any]
 PAGE = "robustness.html"

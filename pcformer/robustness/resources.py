@@ -17,14 +17,14 @@ from torch.nn import functional as F
 from pcformer.config import expand_home
 from pcformer.console import say
 from pcformer.data.batches import pad_rows
-from pcformer.data.cache import digest_of
 from pcformer.data.readers.files import format_of
 from pcformer.data.readers.lines import read_lines
 from pcformer.errors import UserError, require, require_extra
+from pcformer.fingerprint import digest_of
 from pcformer.loading.published import Checkpoint
 from pcformer.robustness.options import Options
+from pcformer.robustness.victim import Memo, thrifty_batches
 from pcformer.robustness.words import Words, bare, differences, in_place_of, is_unspaced
-from pcformer.tasks.victim import Memo, thrifty_batches
 
 MOST_NEIGHBOURS, LOWEST_COSINE = 50, 0.5
 MOST_PIECES = 4

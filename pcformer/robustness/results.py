@@ -16,9 +16,9 @@ from pcformer.robustness.checks import Check
 from pcformer.robustness.defences import CERTIFIED_WORDS
 from pcformer.robustness.lineup import VictimSpec
 from pcformer.robustness.options import Options
+from pcformer.robustness.task_victims import Accuracy
+from pcformer.robustness.victim import Attempt, Measure
 from pcformer.robustness.words import share_changed
-from pcformer.tasks.victim import Attempt, Measure
-from pcformer.tasks.victims import Accuracy
 
 EQUAL_ACCURACY = 0.01
 TELLING_SUCCESS = 0.4, 0.8

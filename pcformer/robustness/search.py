@@ -10,8 +10,8 @@ from scipy.special import expit, softmax
 
 from pcformer.robustness.attacks import TextAttack, assess_texts
 from pcformer.robustness.options import QUERIES_PER_WORD
+from pcformer.robustness.victim import Case, Outcome, VictimModel
 from pcformer.robustness.words import Edit, Words
-from pcformer.tasks.victim import Case, Outcome, VictimModel
 
 Scored = list[tuple[float, Edit]]
 Agenda = list[list[Edit]]

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from pcformer.console import say
 from pcformer.data.batches import Batch
-from pcformer.data.cache import digest_of
 from pcformer.data.classes import label_key
 from pcformer.data.tokenizer import JsonTokenizer
 from pcformer.errors import require
+from pcformer.fingerprint import digest_of
 from pcformer.loading.run import usable_device
 from pcformer.robustness.resources import SequenceClassifier
-from pcformer.tasks.victim import Case, Row, WhiteBoxVictim, thrifty_batches
-from pcformer.tasks.victims import ClassifierVictim, WhiteBoxClassifier
+from pcformer.robustness.task_victims import ClassifierVictim, WhiteBoxClassifier
+from pcformer.robustness.victim import Case, Row, WhiteBoxVictim, thrifty_batches
 
 Probabilities = Callable[[list[Any]], Any]
 TEXTS_PER_CALL = 256

@@ -17,18 +17,17 @@ from pcformer.data.batches import Batch, pad_rows, sorted_batches
 from pcformer.data.classification import ClassificationData, LabelledCodec, TextOrPair, mention_cut
 from pcformer.data.module import Split
 from pcformer.errors import require
+from pcformer.kernels.matmul import full_precision
 from pcformer.model import Decoder, DecoderOutput
 from pcformer.model.decoder import LayerClass
 from pcformer.model.flops import attention_flops, expectation_flops, linear_flops, stack_flops, weight_flops
 from pcformer.model.state import real_positions
-from pcformer.model.transformer import Standardiser, full_precision
+from pcformer.model.transformer import Standardiser
 from pcformer.model.vocabulary import IGNORE, Vocabulary
 from pcformer.tasks.measurement import Measurement
 from pcformer.tasks.model import Counts, Losses, TaskModel
 from pcformer.tasks.settings import TEXT_SETTINGS
 from pcformer.tasks.task import Metric, Metrics, Task
-from pcformer.tasks.units import LabelledTexts
-from pcformer.tasks.victims import RunClassifier
 
 _TINY = 1e-30
 
@@ -150,8 +149,6 @@ SAMPLES = 6
 
 class ClassificationTask(Task[LabelledCodec, ClassificationData, Classifier]):
     data_class = ClassificationData
-    victim_class = RunClassifier
-    units = LabelledTexts
     purpose = "text classification"
     judged_by: ClassVar = {
         "accuracy": Metric("accuracy", higher_is_better=True),

@@ -23,11 +23,12 @@ from pcformer.data.tokenizer import Tokenizer
 from pcformer.data.translation import pair_batch, source_prefix
 from pcformer.decoding.beam import Correction
 from pcformer.errors import require
+from pcformer.kernels.cross_entropy import chunk_rows
 from pcformer.memory import Contexts, ModelMemory, recent_tokens
 from pcformer.memory.entries import Entries
 from pcformer.memory.sentences import CAPACITY, SentenceMemory, SentenceStore
 from pcformer.memory.store import Observations, fingerprint
-from pcformer.model.vocabulary import IGNORE, chunk_rows
+from pcformer.model.vocabulary import IGNORE
 from pcformer.tasks.model import TokenModel
 
 Encoded = tuple[list[int], list[int]]

@@ -30,10 +30,10 @@ from pcformer.data.readers.sources import find_files
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.decoding.frames import PROMPT_FRAMES, FrameStream, roll_out
 from pcformer.errors import UserError, require
+from pcformer.kernels.matmul import full_precision
 from pcformer.model import Decoder, DecoderOutput
 from pcformer.model.decoder import LayerClass
 from pcformer.model.state import real_positions
-from pcformer.model.transformer import full_precision
 from pcformer.report.frame_surprise import FrameSurprise
 from pcformer.report.surprise import SurpriseReport
 from pcformer.tasks.measurement import Measurement, layer_errors

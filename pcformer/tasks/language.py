@@ -29,8 +29,6 @@ from pcformer.tasks.model import TokenModel
 from pcformer.tasks.remembering import Gains
 from pcformer.tasks.settings import TEXT_SETTINGS, Unused
 from pcformer.tasks.task import Metric, Metrics, Task
-from pcformer.tasks.units import Passages
-from pcformer.tasks.victims import LanguageVictim
 
 ROLLOUT_ROWS = 32
 _MOST_BYTES_PER_WORD = 25
@@ -38,8 +36,6 @@ _MOST_BYTES_PER_WORD = 25
 
 class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
     data_class = LanguageData
-    victim_class = LanguageVictim
-    units = Passages
     purpose = "language modelling"
     judged_by: ClassVar = {
         "loss": Metric("loss (nats per token)"),

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from pcformer.config import Config
 from pcformer.data.batches import Batch
 from pcformer.decoding.sampling import draw
+from pcformer.kernels.cross_entropy import chunk_rows
 from pcformer.model import Decoder, DecoderOutput
 from pcformer.model.decoder import LayerClass
 from pcformer.model.error_path import FreeEnergy, layer_mean
 from pcformer.model.flops import expectation_flops, linear_flops, stack_flops, weight_flops
-from pcformer.model.vocabulary import IGNORE, Vocabulary, chunk_rows
+from pcformer.model.vocabulary import IGNORE, Vocabulary
 
 
 class Losses(NamedTuple):

@@ -21,8 +21,6 @@ from pcformer.model.packing import pack_for_decoding
 from pcformer.tasks import settings
 from pcformer.tasks.measurement import Measurement
 from pcformer.tasks.model import TaskModel
-from pcformer.tasks.units import Units
-from pcformer.tasks.victim import RunVictim
 
 ModelT = TypeVar("ModelT", bound=TaskModel)
 DataT = TypeVar("DataT", bound=TaskData)
@@ -56,16 +54,12 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
     """
 
     data_class: ClassVar[type[TaskData]]
-    victim_class: ClassVar[type[RunVictim] | None] = None
-    """What an attack changes and lowers. Without one, the task cannot be attacked."""
     purpose: ClassVar[str] = "a task of its own"
     """Completes "trained for ..." on the model card."""
     judged_by: ClassVar[Mapping[str, Metric]] = {"loss": Metric("loss")}
     """The metrics that can rank runs. The first is the default, and `loss` is always among them."""
     reads: ClassVar[tuple[str, ...]] = ()
     """Which of `settings.PER_TASK` it reads. A user who sets another is told that it has no effect."""
-    units: ClassVar[type[Units] | None] = None
-    """How a certificate cuts the data into independent units. None if the loss cannot be bounded."""
     input_encoding = "utf-8"
     """Of the files that are given to the trained model. `data.encoding` describes only those of its own splits."""
 

@@ -29,19 +29,15 @@ from pcformer.data.tokenizer import Tokenizer, load_tokenizer
 from pcformer.data.translation import TranslationData, pair_batch, source_prefix
 from pcformer.decoding.beam import Search, beam_search
 from pcformer.errors import require
-from pcformer.model import DecoderOutput, Encoder, Source
 from pcformer.model.decoder import LayerClass
-from pcformer.model.flops import stack_flops
 from pcformer.report.surprise import Surprise, SurpriseReport, TextSurprise
 from pcformer.tasks.bleu import bleu_metrics, score_hypotheses, translation_metrics
 from pcformer.tasks.corrections import TranslationMemory, read_corrections
 from pcformer.tasks.measurement import Measurement, layer_errors
-from pcformer.tasks.model import TokenModel
 from pcformer.tasks.post_editing import document_starts, post_editing_metrics
 from pcformer.tasks.settings import TEXT_SETTINGS
 from pcformer.tasks.task import Metric, Metrics, Task
-from pcformer.tasks.units import SentencePairs
-from pcformer.tasks.victims import TranslatorVictim
+from pcformer.tasks.translation_model import TranslationModel
 
 VALIDATION_PAIRS = 512
 SAMPLE_PAIRS = 8
@@ -82,43 +78,8 @@ def _some(sentences: list[str]) -> str:
     return f'"{sentences[0].strip():.40}"' + (f" and {len(sentences) - 1:,} more" if sentences[1:] else "")
 
 
-class TranslationModel(TokenModel):
-    """Both languages share one embedding."""
-
-    prefix: Tensor
-    """The tokens that the encoder reads before each source. They do not count against the context."""
-
-    def __init__(self, config: Config, vocab_size: int, layer: LayerClass, prefix: Sequence[int] = ()) -> None:
-        super().__init__(config, vocab_size, layer, cross_attention=True)
-        self.encoder = Encoder(config.model)
-        self.register_buffer("prefix", torch.tensor(prefix, dtype=torch.long), persistent=False)
-        require(
-            not prefix or config.model.positions != "learned", "data.prefix needs other model.positions than learned."
-        )
-
-    def encode(self, ids: Tensor, lengths: Tensor) -> Source:
-        return self.encode_vectors(self.vocabulary.embedding(ids), lengths)
-
-    def encode_vectors(self, x: Tensor, lengths: Tensor) -> Source:
-        if len(self.prefix):
-            x = torch.cat([self.vocabulary.embedding(self.prefix).expand(len(x), -1, -1), x], 1)
-        return self.encoder(x, lengths + len(self.prefix))
-
-    def decode(self, batch: Batch) -> DecoderOutput:
-        assert batch.source is not None and batch.source_lengths is not None  # noqa: PT018
-        source = self.encode(batch.source, batch.source_lengths)
-        return self.decoder(self.vocabulary.embedding(batch.inputs), batch.lengths, source=source)
-
-    def flops(self, batch: Batch) -> float:
-        assert batch.source_lengths is not None
-        lengths = batch.source_lengths + len(self.prefix)
-        return super().flops(batch._replace(source_lengths=lengths)) + stack_flops(self.encoder, lengths, causal=False)
-
-
 class TranslationTask(Task[Tokenizer, TranslationData, TranslationModel]):
     data_class = TranslationData
-    victim_class = TranslatorVictim
-    units = SentencePairs
     purpose = "translation"
     judged_by: ClassVar = {
         "bleu": Metric("BLEU", higher_is_better=True),

@@ -19,7 +19,6 @@ from pcformer.report.results import REPORT, Results, results_folder, write_resul
 from pcformer.runs.files import replacing
 from pcformer.runs.folder import RunFolder
 from pcformer.tasks import task_class
-from pcformer.tasks.units import Rows, Unit
 from pcformer.theory.arithmetic import certificate_bound, holdout_bound
 from pcformer.theory.diagnostics import describe_heads, heuristics, kl_breakdown
 from pcformer.theory.evidence import PRIOR_SET, SAMPLE_UNITS, Evidence, from_config, from_run
@@ -27,6 +26,7 @@ from pcformer.theory.losses import FlatModel, Loss, loss_of, units_of
 from pcformer.theory.options import BoundOptions
 from pcformer.theory.posterior import CHECK, FINAL, SMOOTHINGS, Layout, Posterior, Search, grid_size
 from pcformer.theory.report import bound_claim, certificate_findings
+from pcformer.theory.units import Rows, Unit, adapter_of
 
 __all__ = ["BoundOptions", "certify", "certify_run"]
 
@@ -108,7 +108,7 @@ def _certify(evidence: Evidence, checked: list[Unit], options: BoundOptions, fol
     task, n = evidence.task, len(evidence.units)
     if options.block_size != BoundOptions.block_size and evidence.kind != "block":
         warn(f"--block_size has no effect, since the unit is the {evidence.kind}.")
-    heads, rows = _heads(evidence, options), task.units.rows(task, evidence.units)
+    heads, rows = _heads(evidence, options), adapter_of(task).rows(task, evidence.units)
     types = {row["head"]: row["type"] for row in heads}
     layout = Layout(FlatModel(task.model, options.random_positions), task.config.model, types)
 
@@ -155,7 +155,9 @@ def _heads(evidence: Evidence, options: BoundOptions) -> list[Results]:
         evidence.sample or options.own_scales != "head_type",
         "--own_scales head_type finds the types on the prior set, and none is at hand; use --own_scales role.",
     )
-    sample = evidence.task.units.rows(evidence.task, evidence.sample or evidence.units[:SAMPLE_UNITS], whole=False)
+    sample = adapter_of(evidence.task).rows(
+        evidence.task, evidence.sample or evidence.units[:SAMPLE_UNITS], whole=False
+    )
     return describe_heads(evidence.task.model, (batch for batch, _ in sample.each_once()))
 
 
@@ -195,7 +197,7 @@ def _checkpoint_risks(task: Any, rows: Rows, losses: list[Loss]) -> dict[Loss, f
 
 
 def _measure(task: Any, search: Search, posterior: Posterior, holdout_loss: Loss, units: list[Unit]) -> Results:
-    rows = task.units.rows(task, units)
+    rows = adapter_of(task).rows(task, units)
     randomised = search.risk(posterior, min(CHECK_DRAWS, search.options.draws), CHECK, rows)
     return {
         "kind": "diagnostic",
@@ -214,7 +216,7 @@ def _assumptions(evidence: Evidence, options: BoundOptions) -> list[str]:
         lines.append("Assumes that the names of the classes were known in advance.")
     if not task.classes:
         lines.append(f"The risk is the smoothed model's teacher-forced loss per token, averaged over {kind}s.")
-    lines += task.units.caveats
+    lines += adapter_of(task).caveats
     lines.append("Assumes that no setting was chosen by looking at the bound set, or at an earlier bound on it.")
     return lines + [f"Declared, not checked: {declaration}" for declaration in evidence.declarations]
 

@@ -18,20 +18,20 @@ from pcformer.theory.posterior import RHOS, SCALES, SHARED, Posterior, head_name
 COUPLING = 0.5
 
 
-def attention_rows(module: Attention, x: Tensor, span: ForwardContext) -> tuple[Tensor, Tensor]:
+def attention_rows(module: Attention, x: Tensor, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
     """The weights (B, H, T, keys), and how many keys each query sees (B, T), which is 0 for padding."""
     if isinstance(module, CrossAttention):
-        queries, mask = module.heads(module.query(x), module.query_norm), span.source_mask
-        keys, _ = module.project_source(span.source_states)
+        queries, mask = module.heads(module.query(x), module.query_norm), ctx.source_mask
+        keys, _ = module.project_source(ctx.source_states)
     else:
         assert isinstance(module, SelfAttention)
-        (queries, keys, _), mask = module.project(x, span), span.attention_mask
+        (queries, keys, _), mask = module.project(x, ctx), ctx.attention_mask
     rows, heads, length, width = queries.shape
     if mask is None:
         mask = torch.ones(1, 1, length, length, dtype=torch.bool, device=x.device).tril()
     scores = queries @ keys.repeat_interleave(heads // keys.shape[1], 1).mT / width**0.5
     visible = mask.sum(-1)[:, 0].expand(rows, length)
-    real = 1 if span.lengths is None else real_positions(span.lengths, length)
+    real = 1 if ctx.lengths is None else real_positions(ctx.lengths, length)
     return scores.masked_fill(~mask, -torch.inf).softmax(-1), visible * real
 
 

@@ -13,16 +13,16 @@ import numpy as np
 from pcformer.config import Config, override
 from pcformer.config.paths import without_lost_cache
 from pcformer.console import say
-from pcformer.data.cache import sha256_of
 from pcformer.errors import UserError, require
+from pcformer.fingerprint import sha256_of
 from pcformer.loading.run import load, usable_device
 from pcformer.model.decoder import LayerClass
 from pcformer.runs.files import write_text
 from pcformer.runs.folder import RunFolder
-from pcformer.tasks.units import Unit, Units
 from pcformer.theory.arithmetic import FEWEST_UNITS
 from pcformer.theory.losses import units_of, untrained_task
 from pcformer.theory.options import BoundOptions
+from pcformer.theory.units import Unit, Units
 from pcformer.training.fit import fit
 
 PRIOR_RUN, PRIOR_SET = "prior", "prior-set"

@@ -25,10 +25,10 @@ from pcformer.data.readers.tables import Column, read_table
 from pcformer.errors import require
 from pcformer.model import PredictiveDecoderLayer
 from pcformer.tasks.model import TokenModel
-from pcformer.tasks.units import Unit
 from pcformer.theory.arithmetic import FEWEST_UNITS, Smoothing
 from pcformer.theory.losses import FlatModel, Loss, Scores, loss_of, units_of, untrained_task
 from pcformer.theory.options import MetaOptions
+from pcformer.theory.units import Unit, adapter_of
 
 SHIFTS = (0.0, 0.1, 0.3, 0.5, 0.8, 1.0)
 TRAINING_TASKS = 500
@@ -302,5 +302,5 @@ def _split(groups: list[Group], options: MetaOptions) -> tuple[list[Group], list
 
 def _episode(task: Any, group: Group, rng: Generator, m: int) -> Episode:
     units = [group[index] for index in rng.permutation(len(group))[: 2 * m]]
-    rows = task.units.rows(task, units, whole=False)
+    rows = adapter_of(task).rows(task, units, whole=False)
     return Episode(rows.batch(np.arange(m)), rows.batch(np.arange(m, len(units))))

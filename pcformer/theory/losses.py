@@ -17,8 +17,8 @@ from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
 from pcformer.model.transformer import Positions
 from pcformer.model.vocabulary import IGNORE
 from pcformer.tasks import task_class
-from pcformer.tasks.units import Unit, Units
 from pcformer.theory.arithmetic import Smoothing
+from pcformer.theory.units import Unit, Units, units_class
 
 
 class Scores(NamedTuple):
@@ -75,7 +75,7 @@ def loss_of(task: Any, smoothing: float) -> Loss:
 
 
 def units_of(config: Config, codec: Any = None) -> Units:
-    if (units := task_class(config.task).units) is None:
+    if (units := units_class(task_class(config.task))) is None:
         raise UserError("Bounds need a loss from 0 to 1: use a classifier, language model or translator.")
     return units(config.data, codec)
 

@@ -16,7 +16,6 @@ from torch.nn import functional as F
 
 from pcformer.config import ModelConfig
 from pcformer.console import progress
-from pcformer.tasks.units import Rows
 from pcformer.theory.arithmetic import (
     certificate_bound,
     certificate_complexity,
@@ -26,6 +25,7 @@ from pcformer.theory.arithmetic import (
 )
 from pcformer.theory.losses import FlatModel, Loss
 from pcformer.theory.options import BoundOptions
+from pcformer.theory.units import Rows
 
 SHARED = "weights"
 _GATE_LOGIT_STEP = 10.0  # Gates have further to go than weights, which are counted in prior deviations.

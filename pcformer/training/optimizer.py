@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from pcformer.config import Config, TrainConfig
+from pcformer.kernels.matmul import matmul, suits_onednn
 from pcformer.model import ErrorPath, PredictiveDecoderLayer
-from pcformer.model.linear import product, suits_onednn
 from pcformer.training.distributed import local, local_part, whole
 
 ADAM_BETAS = (0.9, 0.95)
@@ -125,9 +125,9 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     x = matrices.bfloat16() if matrices.is_cuda and torch.cuda.is_bf16_supported(False) else matrices
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
     if x.dtype != torch.bfloat16 and x.shape[2] >= _OBLONG_FROM * x.shape[1]:
-        return product(_all_steps(product(x, x.mT)), x)
+        return matmul(_all_steps(matmul(x, x.mT)), x)
     for _ in range(STEPS):
-        x = product(_polynomial(product(x, x.mT)), x)
+        x = matmul(_polynomial(matmul(x, x.mT)), x)
     return x
 
 
@@ -135,16 +135,16 @@ def _all_steps(gram: Tensor) -> Tensor:
     """The product of every step's P, from A <- P A P alone: all on the short side, but too inexact in bf16."""
     steps = step = _polynomial(gram)
     for _ in range(STEPS - 1):
-        gram = product(product(step, gram), step)
+        gram = matmul(matmul(step, gram), step)
         step = _polynomial(gram)
-        steps = product(step, steps)
+        steps = matmul(step, steps)
     return steps
 
 
 def _polynomial(gram: Tensor) -> Tensor:
     a, b, c = COEFFICIENTS
     if suits_onednn(gram[0], gram[0]):
-        polynomial = product(gram, gram).mul_(c).add_(gram, alpha=b)
+        polynomial = matmul(gram, gram).mul_(c).add_(gram, alpha=b)
     else:
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
     polynomial.diagonal(dim1=1, dim2=2).add_(a)

@@ -5,7 +5,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import MixedPrecision
 
 from pcformer.console import say, warn
-from pcformer.model import processor
+from pcformer.kernels import cpu
 from pcformer.model.state import Source
 from pcformer.model.vocabulary import TokenEmbedding
 from pcformer.tasks.model import TaskModel
@@ -62,7 +62,7 @@ def bf16_error(model: TaskModel) -> float:
 def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and processor.HAS_BF16
+    return device.type == "cpu" and cpu.HAS_BF16
 
 
 def use_precision(trainer: Trainer, precision: str | None) -> None:
@@ -71,5 +71,5 @@ def use_precision(trainer: Trainer, precision: str | None) -> None:
 
 
 def describe_products(precision: str | None, device: torch.device) -> str:
-    by_onednn = processor.HAS_BF16 if precision == "bf16" else processor.PREFERS_ONEDNN
+    by_onednn = cpu.HAS_BF16 if precision == "bf16" else cpu.PREFERS_ONEDNN
     return f"{precision} products" + " by oneDNN" * (device.type == "cpu" and by_onednn)

@@ -11,7 +11,7 @@ from pcformer.data.translation import pair_batch
 from pcformer.decoding.beam import Search, _likeliest, beam_search
 from pcformer.errors import UserError
 from pcformer.model import PredictiveDecoderLayer
-from pcformer.tasks.translation import TranslationModel
+from pcformer.tasks.translation_model import TranslationModel
 from tests.support import model_configs, randomise
 
 END = 1

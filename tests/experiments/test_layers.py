@@ -34,13 +34,13 @@ class Wide(PredictiveDecoderLayer):
         width, units = config.width, self.settings.units
         self.extra = nn.Sequential(nn.Linear(width, units), nn.Linear(units, width))
 
-    def forward(self, x, span=None, state=None):
-        return super().forward(x + self.extra(x), span, state)
+    def forward(self, x, ctx=None, state=None):
+        return super().forward(x + self.extra(x), ctx, state)
 
 
 class Peeking(PredictiveDecoderLayer):
-    def forward(self, x, span=None, state=None):
-        return super().forward(x + x.roll(-1, 1), span, state)
+    def forward(self, x, ctx=None, state=None):
+        return super().forward(x + x.roll(-1, 1), ctx, state)
 """
 BUILT_IN = "PredictiveDecoderLayer"
 

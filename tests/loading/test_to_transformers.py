@@ -41,8 +41,8 @@ class Doubling(pcformer.PredictiveDecoderLayer):
         super().__init__(*arguments)
         self.register_buffer("factor", torch.tensor(2.0), persistent=False)
 
-    def forward(self, x, span=None, state=None):
-        return super().forward(self.factor * x, span, state)
+    def forward(self, x, ctx=None, state=None):
+        return super().forward(self.factor * x, ctx, state)
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from pcformer.kernels.attention import MOST_KEYS_PER_CHANNEL, attend
 from pcformer.model.decoder import causal_mask
-from pcformer.model.transformer import MOST_KEYS_PER_CHANNEL, attend
 
 ROWS, HEADS, KEYS, WIDTH = 2, 4, 7, 8
 MASKS = {

@@ -3,8 +3,9 @@ import torch
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from pcformer.model import processor, vocabulary
-from pcformer.model.vocabulary import IGNORE, summed_cross_entropy, token_losses
+from pcformer.kernels import cpu, cross_entropy
+from pcformer.kernels.cross_entropy import summed_cross_entropy, token_losses
+from pcformer.model.vocabulary import IGNORE
 
 
 def problem():
@@ -17,8 +18,8 @@ def problem():
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("hardware", ["mkl", "onednn", "gpu"])
 def test_the_chunked_loss_equals_torchs_in_value_and_gradient(smoothing, compiled, hardware, monkeypatch):
-    monkeypatch.setattr(vocabulary, "_on_a_processor", lambda _: hardware != "gpu")
-    monkeypatch.setattr(processor, "PREFERS_ONEDNN", hardware == "onednn")
+    monkeypatch.setattr(cross_entropy, "_on_a_processor", lambda _: hardware != "gpu")
+    monkeypatch.setattr(cpu, "PREFERS_ONEDNN", hardware == "onednn")
     torch.compiler.reset()
     hidden, weight, targets = problem()
     ours = (
@@ -41,7 +42,7 @@ def test_a_frozen_output_layer_passes_the_same_gradient_on(compiled):
 
 
 def test_a_frozen_output_layer_takes_two_products_and_not_three(monkeypatch):
-    monkeypatch.setattr(processor, "PREFERS_ONEDNN", True)  # The counter misses MKL's product in place.
+    monkeypatch.setattr(cpu, "PREFERS_ONEDNN", True)  # The counter misses MKL's product in place.
     hidden, weight, targets = problem()
     with FlopCounterMode(display=False) as counter:
         summed_cross_entropy(hidden, weight.detach(), targets).backward()

@@ -21,10 +21,10 @@ class Echo(Memory):
         super().__init__()
         self.delay, self.gain = config.layer["delay"], nn.Parameter(torch.ones(config.error_width))
 
-    def write(self, errors, span, state):
-        return delayed("echo", errors.error, self.delay, span, state)
+    def write(self, errors, ctx, state):
+        return delayed("echo", errors.error, self.delay, ctx, state)
 
-    def read(self, contents, span):
+    def read(self, contents, ctx):
         return self.gain * contents
 
 
@@ -56,8 +56,8 @@ def adding(term):
             super().__init__(config, index, cross_attention)
             self.gain = nn.Parameter(torch.zeros(config.width))
 
-        def forward(self, x, span=None, state=None):
-            y, trace = super().forward(x, span, state)
+        def forward(self, x, ctx=None, state=None):
+            y, trace = super().forward(x, ctx, state)
             return y + self.gain * term(self, x), trace
 
     return Added
@@ -153,11 +153,11 @@ def test_a_memory_is_never_left_out_in_silence(name, build, message, monkeypatch
 @pytest.mark.parametrize(
     ("part", "hook", "body", "message"),
     [
-        (Clipped, "observe", lambda _, x, span: x[..., :5], r"Clipped.observe returns \(2, 24, 5\), .* \(2, 24, 16\)"),
+        (Clipped, "observe", lambda _, x, ctx: x[..., :5], r"Clipped.observe returns \(2, 24, 5\), .* \(2, 24, 16\)"),
         (Clipped, "predict", lambda _, h, observation: h, r"predict returns \(2, 24, 16\), .* 16\), None\)"),
         (Clipped, "compare", lambda _, seen, expected: None, "Clipped.compare returns None"),
         (Clipped, "signal", lambda _, error, variance: error.mean(-1), r"Clipped.signal returns \(2, 24\)"),
-        (Echo, "read", lambda _, contents, span: contents[:, 1:], r"Echo.read returns \(2, 23, 16\)"),
+        (Echo, "read", lambda _, contents, ctx: contents[:, 1:], r"Echo.read returns \(2, 23, 16\)"),
         (Clipped, "signal", lambda _, error, variance: error.absolut(), r"absolut.*\nSee .*test_custom.py, line \d"),
     ],
 )

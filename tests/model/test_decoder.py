@@ -98,14 +98,14 @@ def test_a_layer_on_its_own_continues_from_its_state(config):
     layer = decoder.layers[-1]
     state = layer.start()
     if config.positions == "relative":
-        with pytest.raises(ValueError, match="needs the span"):
+        with pytest.raises(ValueError, match="needs the ctx"):
             layer(x)
         return
     assert_same(torch.cat([layer(part, state=state)[0] for part in x.split([4, 1, 9, 26], 1)], 1), layer(x)[0])
 
     padded = decoder.start(3)
     decoder(x[:, :4], torch.tensor([4, 2, 1]), padded)
-    with pytest.raises(ValueError, match="needs the span"):
+    with pytest.raises(ValueError, match="needs the ctx"):
         layer(x[:, 4:5], state=padded.layers[-1])
 
 

@@ -21,8 +21,8 @@ def make(kind="predictive", **predictive):
 
 def by_the_equations(layer, x, drift):
     path, settings, zero = layer.error_path, layer.config.predictive, torch.zeros(WIDTH)
-    span = ForwardContext(x, torch.arange(LENGTH)[None])
-    states = (x + layer.attention(layer.attention_norm(x), span, None))[0]
+    ctx = ForwardContext(x, torch.arange(LENGTH)[None])
+    states = (x + layer.attention(layer.attention_norm(x), ctx, None))[0]
     predictions, errors, memory, level, outputs, terms = [], [], zero, 0.0, [], []
     for t, h in enumerate(states):
         o = F.layer_norm(x[0, t], [WIDTH])

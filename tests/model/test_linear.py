@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pcformer.model import processor
-from pcformer.model.linear import linear, product
+from pcformer.kernels import cpu
+from pcformer.kernels.matmul import linear, matmul
 
 
 @pytest.fixture(autouse=True)
@@ -42,8 +42,8 @@ def onednn(monkeypatch):
     """As on an AMD processor with AVX-512, and for products of any size."""
     if not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(processor, "PREFERS_ONEDNN", True)
-    monkeypatch.setattr("pcformer.model.linear.LEAST_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(cpu, "PREFERS_ONEDNN", True)
+    monkeypatch.setattr("pcformer.kernels.matmul.LEAST_MULTIPLICATIONS", 1)
 
 
 @pytest.mark.parametrize("outputs", [5, 40])
@@ -76,4 +76,4 @@ def test_onednn_has_second_derivatives_and_multiplies_stacks(onednn):
         curvatures.append(torch.autograd.grad(slope.square().sum(), weight))
     torch.testing.assert_close(*curvatures, atol=1e-4, rtol=1e-4)
     stack = torch.randn(3, 5, 9)
-    torch.testing.assert_close(product(stack, stack.mT), stack @ stack.mT)
+    torch.testing.assert_close(matmul(stack, stack.mT), stack @ stack.mT)

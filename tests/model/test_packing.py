@@ -7,8 +7,9 @@ from torch.nn import functional as F
 from pcformer import PredictiveDecoderLayer, UserError, load_config
 from pcformer.data.batches import Batch
 from pcformer.decoding.sampling import Sampling, generate_ids
+from pcformer.kernels.int8 import GROUP, Int8Linear
 from pcformer.model import packing
-from pcformer.model.packing import GROUP, Int8Linear, pack_for_decoding
+from pcformer.model.packing import pack_for_decoding
 from pcformer.tasks.model import TokenModel
 
 
@@ -16,7 +17,7 @@ from pcformer.tasks.model import TokenModel
 @pytest.mark.parametrize("outputs", [GROUP, 3 * GROUP + 5])
 @torch.no_grad()
 def test_an_int8_product_is_exact_for_its_rounded_weights(leading, outputs, monkeypatch):
-    monkeypatch.setattr(packing, "_UNPACKED_AT_ONCE", 1)
+    monkeypatch.setattr("pcformer.kernels.int8._UNPACKED_AT_ONCE", 1)
     torch.manual_seed(0)
     x, weight, bias = torch.randn(*leading, 48), torch.randn(outputs, 48), torch.randn(outputs)
     layer = Int8Linear(weight, bias)
@@ -29,7 +30,7 @@ def test_an_int8_product_is_exact_for_its_rounded_weights(leading, outputs, monk
 def model(monkeypatch):
     monkeypatch.setattr(packing, "LEAST_INT8_WEIGHTS", 1)
     monkeypatch.setattr(packing, "LEAST_UNCACHED_WEIGHTS", 1)
-    monkeypatch.setattr("pcformer.model.linear.LEAST_WEIGHTS", 1)
+    monkeypatch.setattr("pcformer.kernels.matmul.LEAST_WEIGHTS", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     torch.manual_seed(0)
     settings = {"model": {"layers": 2, "width": 32, "heads": 2, "context": 16, "tie_embeddings": False, "bias": True}}

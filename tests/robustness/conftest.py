@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import pcformer
+from pcformer.robustness.task_victims import victim_class
 from tests.robustness.reviews import WORDS, review_settings, reviews
 from tests.support import TINY, tiny_config
 
@@ -33,7 +34,7 @@ def runs(tmp_path_factory):
 @pytest.fixture(scope="session")
 def victims(runs):
     tasks = {name: pcformer.load(run, "cpu") for name, run in runs.items()}
-    return {name: task.victim_class(task) for name, task in tasks.items()}
+    return {name: victim_class(type(task))(task) for name, task in tasks.items()}
 
 
 @pytest.fixture(scope="session")

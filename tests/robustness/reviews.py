@@ -8,8 +8,8 @@ from pcformer.config import load_config
 from pcformer.data.classification import LabelledCodec
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.model import DecoderOutput
+from pcformer.robustness.task_victims import RunClassifier
 from pcformer.tasks.classification import ClassificationTask
-from pcformer.tasks.victims import RunClassifier
 from tests.support import TINY, randomise
 
 ADJECTIVES = {"Good": ["fine", "warm", "sharp"], "Bad": ["dull", "flat", "limp"]}

@@ -14,9 +14,9 @@ from pcformer.robustness import FunctionVictim, Options
 from pcformer.robustness.attacks import Typos, WordOrder
 from pcformer.robustness.gradients import PGD, HotFlip
 from pcformer.robustness.recipes import Bugs, Synonyms
+from pcformer.robustness.task_victims import RunClassifier
+from pcformer.robustness.victim import Case
 from pcformer.robustness.words import Edit, Words
-from pcformer.tasks.victim import Case
-from pcformer.tasks.victims import RunClassifier
 from tests.robustness.reviews import WORDS, linear_victim, random_classifier
 
 ANSWERS = {"predictive": "Good", "language": " sees Zoë .", "translation": "THE FILM IS FINE"}

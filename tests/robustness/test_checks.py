@@ -8,8 +8,8 @@ from pcformer.robustness.attacks import Trial, Typos, worst_case
 from pcformer.robustness.checks import check_model, check_trials
 from pcformer.robustness.detection import _read, area_under_curve, detect
 from pcformer.robustness.gradients import PGD
-from pcformer.tasks.victim import Attempt, Case, Outcome
-from pcformer.tasks.victims import Accuracy, RunClassifier
+from pcformer.robustness.task_victims import Accuracy, RunClassifier
+from pcformer.robustness.victim import Attempt, Case, Outcome
 from tests.robustness.reviews import random_classifier, reviews
 
 CASES = [Case(*row) for row in reviews(12, 1)]

@@ -12,7 +12,7 @@ from pcformer.robustness import Options, attack
 from pcformer.robustness.gradients import PGD
 from pcformer.robustness.lineup import counterparts, find_victims
 from pcformer.robustness.recipes import Bugs
-from pcformer.tasks.victims import Accuracy
+from pcformer.robustness.task_victims import Accuracy
 from tests.robustness.reviews import reviews, write_table
 
 QUICK = ["--budgets", "0.5", "--headline", "0.25", "--radii", "0.1", "--steps", "3", "--restarts", "1"]

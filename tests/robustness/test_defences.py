@@ -14,7 +14,7 @@ from pcformer.robustness.defences import Reading, Spelling, Voting
 from pcformer.robustness.reading import CONTEXT_SHARE, Lexicon, Prior
 from pcformer.robustness.recipes import Adaptive, Bugs
 from pcformer.robustness.resources import WordList
-from pcformer.tasks.victim import Case
+from pcformer.robustness.victim import Case
 
 CLEAN = ["the film is fine"] * 20 + ["the plot is dull", "the hall is full", "the cast is full"]
 

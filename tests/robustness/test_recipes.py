@@ -11,8 +11,8 @@ from pcformer.errors import UserError
 from pcformer.robustness import FunctionVictim, Options, attack
 from pcformer.robustness.recipes import PWWS, BertAttack, DeepWordBug, Synonyms, TextBugger, TextFooler
 from pcformer.robustness.resources import MissingResource, Validity, WordList, WordNet, WordVectors
+from pcformer.robustness.victim import Case
 from pcformer.robustness.words import Words
-from pcformer.tasks.victim import Case
 from tests.robustness.reviews import WORDS, linear_victim, reviews, write_table
 
 NEAR = {"fine": ["warm", "sharp", "limp"], "warm": ["fine", "flat"], "dull": ["flat", "fine"], "film": ["plot", "is"]}

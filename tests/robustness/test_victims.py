@@ -8,8 +8,8 @@ import pcformer
 from pcformer.cli.main import main
 from pcformer.errors import UserError
 from pcformer.robustness import FunctionVictim, Options, attack
+from pcformer.robustness.victim import Case, thrifty_batches
 from pcformer.robustness.victims import PublishedClassifier, match_labels
-from pcformer.tasks.victim import Case, thrifty_batches
 from tests.robustness.reviews import reviews, write_table
 
 pytestmark = pytest.mark.usefixtures("no_figures")

@@ -8,12 +8,12 @@ from torch import nn
 from pcformer import theory
 from pcformer.config import ModelConfig
 from pcformer.data.batches import Batch
-from pcformer.tasks.units import Rows
 from pcformer.theory.families import Regressor, linear_episodes
 from pcformer.theory.losses import FlatModel, Loss
 from pcformer.theory.maml import HYPER_DEVIATION, MetaLearner, log_density_ratio, measure
 from pcformer.theory.options import BoundOptions, MetaOptions
 from pcformer.theory.posterior import FINAL, SHARED, Layout, Posterior, Prior, Search
+from pcformer.theory.units import Rows
 
 REPETITIONS, DELTA = 200, 0.05
 

@@ -11,11 +11,11 @@ from pcformer import theory
 from pcformer.config import load_config
 from pcformer.model.transformer import Attention
 from pcformer.model.vocabulary import IGNORE
-from pcformer.tasks.units import Unit
 from pcformer.theory.diagnostics import attention_rows, describe_heads
 from pcformer.theory.losses import FlatModel, Loss, loss_of, units_of, untrained_task
 from pcformer.theory.options import BoundOptions
 from pcformer.theory.posterior import FINAL, SHARED, Layout, Posterior, Prior, Search, grid_size
+from pcformer.theory.units import Unit, adapter_of
 from tests.support import randomise
 
 UNITS = [Unit("one two", "0"), Unit("a text that is longer than the context\n", "1"), Unit("three", "1")]
@@ -30,7 +30,7 @@ def new_task(task="language", **model):
 
 
 def layout_of(task, with_frequencies=False):
-    heads = describe_heads(task.model, [task.units.rows(task, UNITS).batch(np.arange(3))])
+    heads = describe_heads(task.model, [adapter_of(task).rows(task, UNITS).batch(np.arange(3))])
     types = {row["head"]: row["type"] for row in heads}
     return Layout(FlatModel(task.model, with_frequencies), task.config.model, types)
 
@@ -63,7 +63,7 @@ def test_the_kl_is_exact_and_its_groups_add_up():
 def test_a_head_owns_the_weights_that_act_through_it():
     """With one head's output cut off, just its own query, key and value weights stop mattering."""
     task = new_task(qk_norm=False)
-    layout, batch = layout_of(task), task.units.rows(task, UNITS).batch(np.arange(3))
+    layout, batch = layout_of(task), adapter_of(task).rows(task, UNITS).batch(np.arange(3))
     posterior = Posterior(layout, Prior({SHARED: 1e-4}, keep=0.5))
     posterior.gate_shift.data = torch.tensor([9.0 if head != "decoder.1.2" else -9.0 for head in layout.head_types])
     weights = posterior.draw(torch.Generator().manual_seed(0)).detach().requires_grad_()
@@ -96,7 +96,11 @@ def test_draws_follow_the_posterior():
 
 def test_fixed_positions_cost_nothing_unless_they_are_randomised():
     task = new_task()
-    plain, layout, batch = layout_of(task), layout_of(task, True), task.units.rows(task, UNITS).batch(np.arange(3))
+    plain, layout, batch = (
+        layout_of(task),
+        layout_of(task, True),
+        adapter_of(task).rows(task, UNITS).batch(np.arange(3)),
+    )
     assert "positions" not in plain.totals(plain.model.weights, "module")
     weights, positions = layout.model.weights, layout.spread(lambda piece: float(piece.module == "positions"))
     torch.testing.assert_close(layout.model.logits(weights, batch), task.model.logits(batch))
@@ -126,7 +130,7 @@ def test_the_risk_is_a_mean_over_units_of_token_means():
             losses.append(smoothing.loss(task.model.vocabulary.logits(hidden)[0, -1].softmax(-1)[ids[place]].item()))
         expected.append(np.mean(losses))
     task.model.train()
-    rows, loss, layout = task.units.rows(task, UNITS), loss_of(task, 0.1), layout_of(task)
+    rows, loss, layout = adapter_of(task).rows(task, UNITS), loss_of(task, 0.1), layout_of(task)
     exact = sum(loss(task.model.logits(b), b.targets).bounded.double() @ weights for b, weights in rows.each_once())
     assert exact.item() == pytest.approx(np.mean(expected), abs=1e-5)
 
@@ -140,7 +144,7 @@ def test_the_risk_is_a_mean_over_units_of_token_means():
 @torch.no_grad()
 def test_a_units_loss_does_not_depend_on_its_batch(task):
     made = new_task(task)
-    rows, loss, model = made.units.rows(made, UNITS), loss_of(made, 0.1), FlatModel(made.model)
+    rows, loss, model = adapter_of(made).rows(made, UNITS), loss_of(made, 0.1), FlatModel(made.model)
     batches = map(rows.batch, [[0], [2], [0, 1, 2]])
     first, last, together = (loss(model.logits(model.weights, batch), batch.targets).surrogate for batch in batches)
     torch.testing.assert_close(torch.cat([first, last]), together[::2])
@@ -158,26 +162,24 @@ def test_the_diagnostics_read_the_attention_that_the_model_uses():
     task, compared = new_task("translation", kv_heads=2), []
 
     def compare(module, arguments, output):
-        x, span = arguments[:2]
-        weights, visible = attention_rows(module, x, span)
-        values = (
-            module.project_source(span.source_states)[1] if hasattr(module, "query") else module.project(x, span)[2]
-        )
+        x, ctx = arguments[:2]
+        weights, visible = attention_rows(module, x, ctx)
+        values = module.project_source(ctx.source_states)[1] if hasattr(module, "query") else module.project(x, ctx)[2]
         mixed = module.output((weights @ values.repeat_interleave(2, 1)).transpose(1, 2).flatten(2))
         torch.testing.assert_close(mixed[visible > 0], output[visible > 0], atol=1e-4, rtol=1e-4)
-        compared.append(int((visible > 0).sum()) == int(span.lengths.sum()))
+        compared.append(int((visible > 0).sum()) == int(ctx.lengths.sum()))
 
     for module in task.model.modules():
         if isinstance(module, Attention):
             module.register_forward_hook(compare)
-    task.model.decode(task.units.rows(task, [Unit("ab", "cde fg"), Unit("hij klm", "n")]).batch([0, 1]))
+    task.model.decode(adapter_of(task).rows(task, [Unit("ab", "cde fg"), Unit("hij klm", "n")]).batch([0, 1]))
     assert compared == [True] * 6
 
 
 def test_uniform_attention_has_known_diagnostics():
     task = new_task(layers=1)
     task.model.decoder.layers[0].attention.query_key_value.weight.data.zero_()
-    head, *_ = describe_heads(task.model, [task.units.rows(task, [Unit("xyzxy"), Unit("xyz")]).batch([0, 1])])
+    head, *_ = describe_heads(task.model, [adapter_of(task).rows(task, [Unit("xyzxy"), Unit("xyz")]).batch([0, 1])])
     keys = np.array([2, 3, 4, 5, 2, 3])
     assert [head["dispersion"], head["distance"]] == pytest.approx([keys.mean(), (keys.mean() - 1) / 2])
     assert head["dispersion_share"] == pytest.approx(1)

@@ -6,9 +6,9 @@ import unicodedata
 import pytest
 
 from pcformer.config import DataConfig
-from pcformer.tasks.units import Passages, Unit
 from pcformer.theory import evidence
 from pcformer.theory.evidence import seen_in_running_text, seen_whole
+from pcformer.theory.units import Passages, Unit
 
 WORDS = [f"w{number}" for number in range(400)]
 

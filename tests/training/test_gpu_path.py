@@ -13,7 +13,7 @@ import pcformer
 from pcformer.data.batches import Batch
 from pcformer.data.translation import pair_batch
 from pcformer.runs.folder import RunFolder
-from pcformer.tasks.translation import TranslationModel
+from pcformer.tasks.translation_model import TranslationModel
 from pcformer.training import hardware
 from pcformer.training.module import TrainingModule
 from tests.fixtures.make_runs import COMMON, TASKS

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from pcformer import RunStopped, UserError, fit, lightning_parts, load, load_config
-from pcformer.model import processor
+from pcformer.kernels import cpu
 from pcformer.training import precision
 from tests.loading.checkpoints import save_checkpoint, settings_from
 from tests.support import tiny_config
@@ -15,7 +15,7 @@ AUTO = {"train.precision": "auto", "log.progress": True}
 def machine(monkeypatch):
     """Says whether the processor has bf16. Where it has none, torch emulates it."""
     monkeypatch.setattr(precision, "LEAST_BF16_WIDTH", 1)
-    return lambda has_bf16: monkeypatch.setattr(processor, "HAS_BF16", has_bf16)
+    return lambda has_bf16: monkeypatch.setattr(cpu, "HAS_BF16", has_bf16)
 
 
 def products_of(run, overrides=None, *callbacks):
@@ -49,7 +49,7 @@ def test_a_processor_with_bf16_trains_in_it_and_scores_in_float32(tmp_path, mach
 
 
 def test_a_narrow_model_and_a_setting_keep_float32(tmp_path, monkeypatch):
-    monkeypatch.setattr(processor, "HAS_BF16", True)
+    monkeypatch.setattr(cpu, "HAS_BF16", True)
     assert Run(tmp_path, AUTO).fit()["precision"] == "float32"
     wide = {"model.width": precision.LEAST_BF16_WIDTH, "train.steps": 0}
     for asked, used in ("auto", "bf16"), ("float32", "float32"):
@@ -111,10 +111,10 @@ def test_errors_and_free_energy_stay_in_float32(tmp_path):
 def test_a_run_through_onednn_has_the_same_losses_and_resumes_exactly(tmp_path, monkeypatch):
     if not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr("pcformer.model.linear.LEAST_MULTIPLICATIONS", 1)
+    monkeypatch.setattr("pcformer.kernels.matmul.LEAST_MULTIPLICATIONS", 1)
     runs = {}
     for onednn in False, True:
-        monkeypatch.setattr(processor, "PREFERS_ONEDNN", onednn)
+        monkeypatch.setattr(cpu, "PREFERS_ONEDNN", onednn)
         runs[onednn] = Run(tmp_path / str(onednn), AUTO)
         runs[onednn].fit()
     assert runs[True].column("valid/loss") == pytest.approx(runs[False].column("valid/loss"), rel=1e-4)

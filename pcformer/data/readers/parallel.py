@@ -15,7 +15,7 @@ import numpy as np
 
 from pcformer.config import DataConfig, expand_home
 from pcformer.console import progress
-from pcformer.data.cache import cached, digest_of, digest_of_files
+from pcformer.data.cache import cached
 from pcformer.data.holdout import held_out
 from pcformer.data.readers.columns import Column, TableFile
 from pcformer.data.readers.delimited import DelimitedFile
@@ -45,6 +45,7 @@ from pcformer.data.readers.tables import (
 )
 from pcformer.data.sentences import spaced, target_spacing
 from pcformer.errors import UserError, require
+from pcformer.fingerprint import digest_of, digest_of_files
 from pcformer.runs.files import read_json, write_json
 
 Pair = tuple[str, str]

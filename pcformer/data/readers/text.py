@@ -15,12 +15,13 @@ from typing import NamedTuple, Self
 
 from pcformer.config.data import DataConfig
 from pcformer.console import mention, progress
-from pcformer.data.cache import cached, digest_of, digest_of_files
+from pcformer.data.cache import cached
 from pcformer.data.holdout import held_out_blocks
 from pcformer.data.readers.files import format_of, mention_left_out_rows, name_of
 from pcformer.data.readers.lines import read_lines
 from pcformer.data.readers.tables import holds_table, is_table, mention_unused, open_table, table_rows, text_column
 from pcformer.errors import UserError, require
+from pcformer.fingerprint import digest_of, digest_of_files
 from pcformer.runs.files import read_json, write_json
 
 HELD_OUT_BYTES = 1_000_000

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from pcformer.config.data import DataConfig
 from pcformer.data.batches import Batch
-from pcformer.data.cache import digest_of
 from pcformer.data.tokenizer import Tokenizer
+from pcformer.fingerprint import digest_of
 from pcformer.model import DecoderOutput
 from pcformer.model.decoder import count_parameters
 from pcformer.tasks.measurement import layer_errors

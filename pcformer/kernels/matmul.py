@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.flop_counter import register_flop_formula
 
-from pcformer.model import processor
+from pcformer.kernels import cpu
 
 # A call of oneDNN costs as much as MKL takes for about this many multiplications.
 LEAST_MULTIPLICATIONS = 2**22
@@ -17,6 +17,11 @@ BLOCK_OUTPUTS = 64
 MOST_SHARES = 8
 FEW_ROWS = 256
 LEAST_WEIGHTS = 2**16
+
+
+def full_precision(x: Tensor) -> Tensor:
+    """Raise half precision to float32; float64 stays as it is."""
+    return x if x.dtype == torch.float64 else x.float()
 
 
 class Linear(nn.Linear):
@@ -51,19 +56,19 @@ def _by_shares_of_inputs(x: Tensor, weight: Tensor) -> Tensor:
     )
 
 
-def product(a: Tensor, b: Tensor, scratch: Tensor | None = None) -> Tensor:
+def matmul(a: Tensor, b: Tensor, scratch: Tensor | None = None) -> Tensor:
     """a @ b for two matrices or two stacks of them, outside autograd. It may be written over `scratch`."""
     if a.ndim == 3:
-        return torch.stack(list(map(product, a, b))) if suits_onednn(a[0], b[0].T) else a @ b
+        return torch.stack(list(map(matmul, a, b))) if suits_onednn(a[0], b[0].T) else a @ b
     if suits_onednn(a, b.T):
         return torch.ops.pcformer.linear(a, b.T, None)
     return a @ b if scratch is None else torch.mm(a, b, out=scratch[: len(a) * b.shape[1]].view(len(a), -1))
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+def add_matmul_(total: Tensor, a: Tensor, b: Tensor) -> None:
     """total += a @ b, where the total may be more precise than the factors."""
     if total.dtype != a.dtype or suits_onednn(a, b.T):
-        total += product(a, b)
+        total += matmul(a, b)
     else:
         total.addmm_(a, b)
 
@@ -82,7 +87,7 @@ def _is_thin(x: Tensor, weight: Tensor) -> bool:
 
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
-        processor.PREFERS_ONEDNN
+        cpu.PREFERS_ONEDNN
         and x.is_cpu
         and x.numel() * weight.shape[0] >= LEAST_MULTIPLICATIONS
         and x.dtype == weight.dtype == torch.float32

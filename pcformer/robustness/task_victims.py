@@ -29,8 +29,22 @@ from pcformer.model import DecoderOutput
 from pcformer.model.decoder import count_parameters
 from pcformer.model.state import real_positions
 from pcformer.model.vocabulary import IGNORE
+from pcformer.robustness.victim import (
+    Attempt,
+    Case,
+    Measure,
+    Memo,
+    Outcome,
+    Row,
+    RunVictim,
+    VictimModel,
+    WhiteBoxVictim,
+)
+from pcformer.tasks import Task
 from pcformer.tasks.bleu import translation_metrics
-from pcformer.tasks.victim import Attempt, Case, Measure, Memo, Outcome, Row, RunVictim, VictimModel, WhiteBoxVictim
+from pcformer.tasks.classification import ClassificationTask
+from pcformer.tasks.language import LanguageTask
+from pcformer.tasks.translation import TranslationTask
 
 PASSAGE_TOKENS = 80
 
@@ -295,3 +309,15 @@ class TranslatorVictim(TokenVictim):
 
 def _text_positions(ids: Tensor, lengths: Tensor, boundary: int) -> Tensor:
     return real_positions(lengths, ids.shape[1]) & (ids != boundary)
+
+
+VICTIMS: dict[type[Task], type[RunVictim]] = {
+    LanguageTask: LanguageVictim,
+    TranslationTask: TranslatorVictim,
+    ClassificationTask: RunClassifier,
+}
+
+
+def victim_class(task: type[Task]) -> type[RunVictim] | None:
+    """None for a task that cannot be attacked."""
+    return next((VICTIMS[base] for base in task.__mro__ if base in VICTIMS), None)

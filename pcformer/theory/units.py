@@ -17,7 +17,6 @@ from torch import Tensor
 from pcformer.config import DataConfig
 from pcformer.console import mention
 from pcformer.data.batches import Batch, pad_rows
-from pcformer.data.cache import digest_of
 from pcformer.data.classes import class_numbers, find_classes, with_classes
 from pcformer.data.classification import LabelledCodec, LabelledSplits
 from pcformer.data.corpus import TextCorpus
@@ -32,7 +31,12 @@ from pcformer.data.sentences import spaced
 from pcformer.data.subwords import given_tokenizer, train_tokenizer
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.errors import require
+from pcformer.fingerprint import digest_of
 from pcformer.model.vocabulary import IGNORE
+from pcformer.tasks import Task
+from pcformer.tasks.classification import ClassificationTask
+from pcformer.tasks.language import LanguageTask
+from pcformer.tasks.translation import TranslationTask
 
 FEWEST_DOCUMENTS = 16
 PASS_ROWS, PASS_TOKENS = 32, 4096
@@ -297,3 +301,21 @@ def _documents(path: Path, data: DataConfig) -> Iterator[str]:
 
 def _whole_text(path: Path, data: DataConfig) -> str:
     return "".join(f"{line}\n" for line in file_lines(path, data))
+
+
+UNITS_BY_TASK: dict[type[Task], type[Units]] = {
+    LanguageTask: Passages,
+    TranslationTask: SentencePairs,
+    ClassificationTask: LabelledTexts,
+}
+
+
+def units_class(task: type[Task]) -> type[Units] | None:
+    """None for a task whose loss cannot be bounded."""
+    return next((UNITS_BY_TASK[base] for base in task.__mro__ if base in UNITS_BY_TASK), None)
+
+
+def adapter_of(task: Task) -> type[Units]:
+    units = units_class(type(task))
+    assert units is not None
+    return units

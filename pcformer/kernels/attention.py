@@ -1,0 +1,43 @@
+"""Scaled dot-product attention, by the kernel that is fastest for its device and precision."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None = None) -> Tensor:
+    """(B, H, T, E) queries -> (B, T, H, E). The scale is by default 1 / sqrt(E)."""
+    if _suits_matmuls(queries, keys):
+        return _attend_by_matmuls(queries, keys, values, mask, scale).transpose(1, 2)
+    grouped = keys.shape[1] != queries.shape[1]
+    mix = partial(F.scaled_dot_product_attention, queries, keys, values, scale=scale, enable_gqa=grouped)
+    # With no mask, either queries and keys are the same positions, or one query follows all the keys.
+    mixed = mix(is_causal=True) if mask is None and queries.shape[2] > 1 else mix(mask)
+    return mixed.transpose(1, 2)
+
+
+MOST_KEYS_PER_CHANNEL = 16
+"""Up to here, a layer's attention weights take about as much memory as its other activations."""
+
+
+def _suits_matmuls(queries: Tensor, keys: Tensor) -> bool:
+    """In bf16 on a processor, torch's fused kernel takes up to five times as long to train as plain products."""
+    short = keys.shape[2] <= MOST_KEYS_PER_CHANNEL * keys.shape[3]
+    return queries.is_cpu and queries.dtype == torch.bfloat16 and torch.is_grad_enabled() and short
+
+
+def _attend_by_matmuls(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None
+) -> Tensor:
+    (rows, heads, length, width), seen = queries.shape, keys.shape[2]
+    if (group := heads // keys.shape[1]) > 1:
+        keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
+    if mask is None:
+        mask = queries.new_ones(length, seen, dtype=torch.bool).tril(seen - length)
+    bias = mask if mask.is_floating_point() else torch.where(mask, 0, -math.inf)
+    bias = bias.type_as(queries).expand(rows, heads, -1, -1).flatten(0, 1)
+    scores = torch.baddbmm(bias, queries.flatten(0, 1), keys.flatten(0, 1).mT, alpha=scale or width**-0.5)
+    return (scores.softmax(-1) @ values.flatten(0, 1)).unflatten(0, (rows, heads))

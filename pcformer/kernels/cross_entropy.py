@@ -1,0 +1,132 @@
+"""A fused linear layer and cross-entropy that never holds all the logits."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pcformer.kernels import cpu
+from pcformer.kernels.matmul import add_matmul_, full_precision, linear, matmul
+
+IGNORE = -100
+"""A target that counts for nothing."""
+
+# Logits in one chunk: few enough to stay near a processor's cache, or enough to fill a GPU.
+_CHUNK_LOGITS = {"cpu": 2**21}
+_ACCELERATOR_CHUNK_LOGITS = 2**28
+_MIN_CHUNK_ROWS = 256
+
+
+def summed_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+    """`cross_entropy(hidden @ weight.T, targets, reduction="sum", label_smoothing=smoothing)`; first-order only."""
+    hidden, targets = hidden.flatten(0, -2), targets.flatten()
+    if torch.is_grad_enabled():
+        return _GradientsInForward.apply(hidden, weight, targets, smoothing)
+    return token_losses(hidden, weight, targets, smoothing).sum()
+
+
+def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+    """The loss at each position, shaped like `targets`, and 0 where the target is ignored."""
+    rows = chunk_rows(weight)
+    chunks = zip(_logits(hidden.flatten(0, -2).split(rows), weight), targets.flatten().split(rows), strict=True)
+    losses = [_softmax_loss(logits, wanted, smoothing)[0] for logits, wanted in chunks]
+    return torch.cat(losses).view_as(targets)
+
+
+def chunk_rows(weight: Tensor) -> int:
+    return max(_MIN_CHUNK_ROWS, _CHUNK_LOGITS.get(weight.device.type, _ACCELERATOR_CHUNK_LOGITS) // len(weight))
+
+
+class _GradientsInForward(torch.autograd.Function):
+    """Each chunk's gradients are taken while its logits are at hand; the backward pass only scales them."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        compute = _opaque if torch.compiler.is_compiling() and _on_a_processor(weight) else _loss_and_gradients
+        device = weight.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        loss, *gradients = compute(hidden, weight, targets, smoothing, dtype, not weight.requires_grad)
+        ctx.save_for_backward(*gradients)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        (hidden_gradient, weight_gradient), scale = ctx.saved_tensors, gradients[0]
+        return hidden_gradient * scale, weight_gradient * scale if ctx.needs_input_grad[1] else None, None, None
+
+
+def _loss_and_gradients(
+    hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float, dtype: torch.dtype, frozen: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradient of a frozen weight is empty."""
+    rows, weight_gradient = chunk_rows(weight), _zero_gradient(weight, frozen)
+    cast_weight, hidden_gradients, losses = weight.to(dtype), [], []
+    # oneDNN would copy a first factor into row order for every chunk.
+    columns = cast_weight.T.contiguous() if weight.is_cpu and cpu.PREFERS_ONEDNN else None
+    parts = hidden.to(dtype).split(rows)
+    for part, logits, wanted in zip(parts, _logits(parts, cast_weight), targets.split(rows), strict=True):
+        loss, odds, totals = _softmax_loss(logits, wanted, smoothing)
+        losses.append(loss.sum())
+        # Dividing by the totals after the products, where rows are narrow, saves a pass over the logits.
+        excess = _less_targets(odds, totals, wanted, smoothing).to(dtype)
+        scale = (wanted != IGNORE)[:, None] / totals
+        hidden_gradients.append((excess @ cast_weight if columns is None else matmul(columns, excess.T).T) * scale)
+        if not frozen:
+            add_matmul_(weight_gradient, excess.T, (part * scale).to(dtype))
+    return torch.stack(losses).sum(), torch.cat(hidden_gradients).to(hidden.dtype).contiguous(), weight_gradient
+
+
+def _zero_gradient(weight: Tensor, frozen: bool) -> Tensor:
+    return weight.new_zeros(0) if frozen else torch.zeros_like(weight)
+
+
+# On a processor, the compiler would only slow it down.
+_opaque = torch.library.custom_op("pcformer::loss_and_gradients", _loss_and_gradients, mutates_args=())
+_opaque.register_fake(
+    lambda hidden, weight, *rest: (*map(hidden.new_empty, [(), hidden.shape]), _zero_gradient(weight, rest[-1]))
+)
+
+
+def _on_a_processor(weight: Tensor) -> bool:
+    return weight.is_cpu
+
+
+def _logits(parts: Sequence[Tensor], weight: Tensor) -> Iterator[Tensor]:
+    """part @ weight.T for each part. Each may overwrite the one before."""
+    if torch.is_grad_enabled() or not _on_a_processor(weight) or parts[0].dtype != weight.dtype:
+        yield from (full_precision(linear(part, weight)) for part in parts)
+        return
+    # A processor is up to twice as fast when the vocabulary comes first, and in memory that it has touched before.
+    scratch = weight.new_empty(len(weight) * len(parts[0]))
+    for part in parts:
+        yield full_precision(matmul(weight, part.T, scratch).T)
+
+
+def _softmax_loss(logits: Tensor, targets: Tensor, smoothing: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's loss, its odds against the likeliest token, and their total: softmax is odds / total."""
+    wanted = logits.gather(1, targets.clamp(min=0)[:, None])
+    if smoothing:
+        wanted = wanted.lerp(logits.mean(-1, keepdim=True), smoothing)
+    highest = logits.detach().amax(-1, keepdim=True)
+    # Autograd needs the logits as they were. Without it, they are the only large tensor.
+    odds = exponentiate_(logits - highest if logits.requires_grad else logits.sub_(highest))
+    totals = odds.sum(-1, keepdim=True)
+    return (totals.log() + (highest - wanted))[:, 0] * (targets != IGNORE), odds, totals
+
+
+def exponentiate_(x: Tensor) -> Tensor:
+    """On a processor, `exp_` goes to MKL, which can take three times as long."""
+    return x.mul_(math.log2(math.e)).exp2_()
+
+
+def _less_targets(odds: Tensor, totals: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+    """totals * (softmax - smoothed one-hot target). Overwrites the odds."""
+    index, vocabulary = targets.clamp(min=0)[:, None], odds.shape[1]
+    if smoothing:
+        odds -= smoothing / vocabulary * totals
+    if torch.compiler.is_compiling():
+        # A comparison fuses into the softmax's kernel; a scatter would need the float32 logits written out.
+        return odds - (1 - smoothing) * totals * (torch.arange(vocabulary, device=index.device) == index)
+    return odds.scatter_add_(1, index, (smoothing - 1) * totals)
