@@ -42,6 +42,9 @@ DATA = {
 }
 P, D = "model.predictive.", "model.defence."
 SAMPLING = {"curriculum.stages": [{"share": 0.25, "teacher_forcing": 1.0}, {"share": 0.75, "teacher_forcing": 0.5}]}
+OUTPUT = {P + "place": "output"}
+RECOMMENDED = OUTPUT | {P + "backbone": "strong", P + "memory": "recall"}
+RECOMMENDED |= {"model.activation": "swiglu", "model.norm": "rms", "model.rotary_share": 0.5, "model.layers": 3}
 CURVES = {
     "language": {},
     "language-no-memory": {P + "memory": "none"},
@@ -70,6 +73,14 @@ CURVES = {
     "frames": {"data.frames.observed": "action"},
     "frames-gaussian": {"data.frames.loss": "gaussian"},
     "frames-sampling": SAMPLING | {"data.frames.observed": "action"},
+    # Recorded at 9fc3974, and those above at 6d23e2b.
+    "language-strong": {"model.kind": "strong", "model.layers": 3},
+    "language-strong-backbone": {P + "backbone": "strong"},
+    "language-output": OUTPUT,
+    "language-recommended": RECOMMENDED,
+    "language-recommended-observe": RECOMMENDED | {"model.kind": "observe"},
+    "translation-strong": {"model.kind": "strong"},
+    "classification-strong": {"model.kind": "strong"},
 }
 COLUMNS = ("train/loss", "train/task_loss", "train/free_energy", "grad_norm", "valid/loss", "valid/free_energy")
 LINES = ["the warm fox sees the snow today", "old aunt paints"]

@@ -1,6 +1,7 @@
-"""Record the release. It must be run with the package of commit 6d23e2b, or the records would prove nothing:
+"""Record a release. Run it with that release's package, or the records would prove nothing:
 
-PYTHONPATH=CHECKOUT_OF_6d23e2b python -P tests/release/record.py [folders] [curves] [outputs] [manual]
+PYTHONPATH=CHECKOUT_OF_6d23e2b python -P tests/release/record.py folders outputs
+PYTHONPATH=CHECKOUT_OF_9fc3974 python -P tests/release/record.py curves memories exports manual
 """
 
 import json
@@ -20,7 +21,7 @@ import tests
 tests.__path__ = [str(Path(__file__).resolve().parents[1])]
 
 from tests.fixtures import made_up  # noqa: E402
-from tests.release import cases  # noqa: E402
+from tests.release import cases, stored  # noqa: E402
 
 KEPT = {"out": "run", "train.steps": 8, "train.decay": "constant"}
 ONE_LAYER = KEPT | {"model.layers": 1}
@@ -32,6 +33,7 @@ RUNS = {
     "interrupted": ONE_LAYER | {"train.decay": "linear", "model.dropout": 0.1, "log.every": 1} | cases.SAMPLING,
     "fluent": LONGER | {"task": "translation"},
 }
+TRANSLATOR = {"model.width": 24, "train.steps": 500, "train.batch_tokens": 768, "train.decay": "linear"}
 
 
 class Interrupt(Callback):
@@ -107,8 +109,9 @@ def folders():
 
 
 def curves():
-    recorded = {}
-    for name in cases.CURVES:
+    """Adds the missing curves, and keeps those of earlier releases."""
+    recorded = cases.read(cases.HERE / "curves.json")
+    for name in [name for name in cases.CURVES if name not in recorded]:
         with TemporaryDirectory() as scratch, chdir(scratch):
             recorded[name] = cases.curve(name)
     write(cases.HERE / "curves.json", recorded)
@@ -116,6 +119,32 @@ def curves():
 
 def outputs():
     write(cases.HERE / "outputs.json", cases.outputs())
+
+
+def translator(out):
+    """One that translates well, so that a correction changes one word and no near tie decides the rest."""
+    with TemporaryDirectory() as scratch, chdir(scratch):
+        settings = cases.TINY | cases.write_data("translation") | ONE_LAYER | TRANSLATOR
+        made_up.parallel(Path("train"), 2000)
+        pcformer.fit(pcformer.load_config(overrides=settings))
+        pcformer.export("run", out)
+
+
+def memories():
+    with kept_in(stored.MEMORIES):
+        translator(Path("translator").resolve())
+        for name in stored.READERS:
+            stored.write_document_memory(name)
+        stored.write_corrections()
+        behaviour = {name: stored.with_document_memory(name) for name in stored.READERS}
+        write("behaviour.json", behaviour | {"corrections": stored.with_corrections()})
+
+
+def exports():
+    with kept_in(stored.EXPORTS):
+        for name, (run, _) in stored.EXPORTED.items():
+            pcformer.export(run, name, "transformers")
+        write("behaviour.json", {name: stored.in_transformers(name) for name in stored.EXPORTED})
 
 
 def manual():
@@ -126,6 +155,6 @@ def manual():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (folders, curves, outputs, manual)}
-    for part in sys.argv[1:] or parts:
+    parts = {part.__name__: part for part in (folders, curves, outputs, memories, exports, manual)}
+    for part in sys.argv[1:]:
         parts[part]()
