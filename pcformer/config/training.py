@@ -70,7 +70,9 @@ class TrainConfig:
     """The optimiser, the devices and the length of the run."""
 
     steps: int = 600
-    """Optimiser steps. Raise it to continue a finished run at its final rate."""
+    """Optimiser steps. Raise it to continue a finished run at its final learning rate."""
+    epochs: float | None = None
+    """Passes over the training data, instead of `train.steps`."""
     batch_tokens: int = 2048
     """Tokens in one optimiser step, over all devices and micro-batches."""
     accumulation: int = 1
@@ -81,9 +83,9 @@ class TrainConfig:
     """The peak learning rate of the layers' matrices; with `adamw`, of everything. With `model.pretrained`,
     by default about 0.1 / width."""
     adamw_lr_ratio: float = 1.0
-    """Beside Muon, AdamW's rate as a multiple of `train.lr`."""
+    """Beside Muon, AdamW's learning rate as a multiple of `train.lr`."""
     new_parts_lr: float | None = None
-    """With `model.pretrained`, the peak rate of the parameters that the checkpoint lacks. By default `train.lr`."""
+    """With `model.pretrained`, the peak learning rate of the parameters that it lacks. By default `train.lr`."""
     new_parts_only: bool = False
     """With `model.pretrained`, freeze the checkpoint's own parameters."""
     weight_decay: float = 0.1
@@ -91,13 +93,13 @@ class TrainConfig:
     clip: float = 1.0
     """The largest gradient norm."""
     warmup: int = 50
-    """Steps over which the rate rises to its peak."""
+    """Steps over which the learning rate rises to its peak."""
     decay: Literal["linear", "cosine", "inverse_sqrt", "constant"] = "linear"
-    """How the rate falls after the warm-up."""
+    """How the learning rate falls after the warm-up."""
     final_lr_ratio: float = 0.05
     """Where linear and cosine decay end, as a share of the peak."""
     eval_every: int = 200
-    """Validate every this many steps, and at the last."""
+    """Validate every this many steps, and also before the first and after the last."""
     eval_tokens: int | None = 65536
     """Validate on an even sample of about this many tokens during training; null for all. Final figures use all."""
     select: str = "loss"
@@ -120,8 +122,8 @@ class TrainConfig:
     strategy: Literal["ddp", "fsdp"] = "ddp"
     """On several devices: replicate the model, or shard it with FSDP2."""
     precision: Literal["auto", "float32", "bf16"] = "auto"
-    """Of the products in training. auto is bf16 on a GPU that has it, and from width 128 on a processor that has
-    it, unless it would spoil a pretrained model; otherwise float32. A resumed run keeps its first choice."""
+    """Of the matmuls in training. auto is bf16 on a GPU that has it, and from width 128 on a CPU that has it,
+    unless it would spoil a pretrained model; otherwise float32. A resumed run keeps its first choice."""
     compile: bool = False
     """Compile the model with torch.compile. It takes minutes, and pays off in long runs on a GPU."""
     cuda_graph: bool = True
@@ -134,7 +136,7 @@ class TrainConfig:
         checks.at_least(1, self, "train.", "batch_tokens", "accumulation", "eval_every", "eval_tokens", "average_last")
         checks.at_least(1, self, "train.", "checkpoint_every", "devices", "nodes")
         checks.at_least(2, self, "train.", "keep_checkpoints")
-        checks.positive(self, "train.", "lr", "adamw_lr_ratio", "new_parts_lr", "clip")
+        checks.positive(self, "train.", "epochs", "lr", "adamw_lr_ratio", "new_parts_lr", "clip")
         checks.share(self, "train.", "final_lr_ratio")
         require(
             self.max_time is None or re.fullmatch(r"(\d+:){0,3}\d+(\.\d+)?", self.max_time),
@@ -158,13 +160,21 @@ class LogConfig:
     progress: bool = True
     """Show progress: a live bar on a terminal, a line at each validation elsewhere."""
     report: bool = True
-    """Draw report.html when the run ends."""
+    """Draw report.html as the run goes, and when it ends or stops."""
+    tensorboard: bool = False
+    """Also write the metrics for TensorBoard, into the run's folder `tensorboard`."""
     wandb: Literal["disabled", "offline", "online"] = "disabled"
     """Also send the metrics to Weights & Biases."""
-    wandb_project: str = "pcformer"
-    """The wandb project."""
+    wandb_project: str | None = None
+    """The wandb project. By default wandb's own setting, such as WANDB_PROJECT, or else pcformer."""
+    wandb_entity: str | None = None
+    """The wandb user or team. By default wandb's own setting."""
+    wandb_name: str | None = None
+    """The run's name in wandb. By default WANDB_NAME, or else the name of its folder."""
     wandb_group: str | None = None
-    """The wandb group."""
+    """The wandb group. By default wandb's own setting."""
+    wandb_tags: list[str] | None = None
+    """The run's tags in wandb. By default wandb's own setting."""
 
     def __post_init__(self) -> None:
         checks.at_least(1, self, "log.", "every")
