@@ -4,17 +4,16 @@ import io
 import json
 import re
 from contextlib import redirect_stdout, suppress
-from functools import reduce
-from importlib import import_module
-from inspect import signature
 from pathlib import Path
 
-import torch
 import yaml
 
 import pcformer
 from pcformer.cli.main import main
 from tests.fixtures import made_up
+from tests.release.programs.fading import FadingLayer
+from tests.release.programs.lookback import Lookback
+from tests.release.programs.soft_errors import MyLayer
 
 HERE = Path(__file__).parent
 FOLDERS = HERE.parent / "fixtures" / "format-1"
@@ -81,6 +80,14 @@ CURVES = {
     "language-recommended-observe": RECOMMENDED | {"model.kind": "observe"},
     "translation-strong": {"model.kind": "strong"},
     "classification-strong": {"model.kind": "strong"},
+    "language-own-errors": {},
+    "language-own-memory": {},
+    "lookback": {},
+}
+OWN_CLASSES = {
+    "language-own-errors": {"layer": MyLayer},
+    "language-own-memory": {"layer": FadingLayer},
+    "lookback": {"task": Lookback},
 }
 COLUMNS = ("train/loss", "train/task_loss", "train/free_energy", "grad_norm", "valid/loss", "valid/free_energy")
 LINES = ["the warm fox sees the snow today", "old aunt paints"]
@@ -94,8 +101,7 @@ EXPERIMENTS = {
     "compare": ("--variants=predictive,plain --rates=1 --seeds=1", _ON_FRAMES),
     "sweep": ("--grid objective.beta=0,0.3 --seeds=1", _ON_FRAMES),
     "probe": (
-        "parity --variants=predictive --rates=1 --seeds=1 --no_report --train_lengths=2-6 --test_lengths=7-9"
-        " --examples=2",
+        "parity --variants=predictive --rates=1 --seeds=1 --train_lengths=2-6 --test_lengths=7-9 --examples=2",
         _PROBE,
     ),
 }
@@ -124,6 +130,9 @@ def experiment(command):
 
 
 def write_data(task):
+    if task == "lookback":
+        made_up.write_lines(Path("digits.txt"), [str(7**power) for power in range(12, 44)])
+        return {"data.train": "digits.txt", "data.valid": "digits.txt"}
     write, suffix = DATA[task]
     write(Path(f"train{suffix}"), 32)
     write(Path(f"valid{suffix}"), 4)
@@ -133,8 +142,10 @@ def write_data(task):
 def curve(name):
     """Trains in the working directory."""
     every_step = {"out": "run", "log.every": 1, "train.eval_every": 1}
-    pcformer.fit(pcformer.load_config(overrides=TINY | write_data(name.split("-")[0]) | every_step | CURVES[name]))
+    settings = TINY | write_data(name.split("-")[0]) | every_step | CURVES[name]
+    pcformer.fit(pcformer.load_config(overrides=settings), **OWN_CLASSES.get(name, {}))
     rows = [json.loads(line) for line in Path("run/metrics.jsonl").read_text(encoding="utf-8").splitlines()]
+    rows = [row for row in rows if row["step"] > 0]  # The releases did not validate before training.
     figures = {column: [row[column] for row in rows if column in row] for column in COLUMNS}
     if "drift" in name:  # It acts on the finished model only.
         figures["evaluated"] = [pcformer.load("run", "cpu").evaluate()["loss"]]
@@ -152,53 +163,6 @@ def outputs():
         texts[name] = [task.translate(LINES, beam=beam) for beam in (1, 4)]
     texts["classification"] = pcformer.load(FOLDERS / "classification" / "run", "cpu").classify(LINES)
     return texts
-
-
-def documented():
-    """Each name of the manual with its object. `<name>` is an instance: the manual does not say where its class is."""
-    found = {}
-    for line in (HERE / "names.txt").read_text(encoding="utf-8").splitlines():
-        home, names = line.split(": ")
-        owner = _instance(home[1:-1]) if home.startswith("<") else import_module(home)
-        found |= {f"{home}:{name}": reduce(getattr, name.split("."), owner) for name in names.split()}
-    return found
-
-
-def _instance(name):
-    if name in DATA:
-        return pcformer.load(FOLDERS / name / "run", "cpu")
-    if name == "stream":
-        return _instance("frames").stream()
-    if name == "forecast":
-        return _instance("stream").step({"state": torch.zeros(2).numpy(), "action": torch.zeros(2).numpy()})
-    if name in ("corpus", "parallel"):
-        corpus, config = import_module("pcformer.data.corpus"), import_module("pcformer.config.data").DataConfig
-        if name == "corpus":
-            return corpus.TextCorpus(config(train=str(FOLDERS / "language" / "train.txt"), vocab_size=320))
-        return corpus.ParallelCorpus(config(train=str(FOLDERS / "translation" / "train"), vocab_size=320))
-    if name == "tokens":
-        return _instance("corpus").tokens("valid")
-    if name == "source":
-        return import_module("pcformer.loading.pretrained").open_source(str(FOLDERS / "language" / "run"))
-    if name == "probe task":
-        return import_module("pcformer.theory.probes").TASKS["dyck2"]
-    layer = pcformer.PredictiveDecoderLayer if name == "trace" else pcformer.Decoder
-    result = layer(pcformer.ModelConfig(width=8, heads=2))(torch.zeros(1, 2, 8))
-    return result[1] if name == "trace" else result
-
-
-def parameters(thing):
-    """Names that may be given by position, in order, and those that go by keyword only."""
-    if not callable(thing) or isinstance(thing, torch.nn.Module):
-        return None
-    try:
-        found = [one for one in signature(thing).parameters.values() if one.name != "self"]
-    except ValueError:  # Exceptions have no signature.
-        return None
-    return {
-        "positional": [one.name for one in found if one.kind <= one.POSITIONAL_OR_KEYWORD],
-        "keyword": [one.name for one in found if one.kind == one.KEYWORD_ONLY],
-    }
 
 
 def flags(command):

@@ -149,9 +149,8 @@ def exports():
 
 def manual():
     commands = re.findall(r"^  (\w+) ", cases.printed("--help"), re.MULTILINE)
-    names = {name: cases.parameters(thing) for name, thing in cases.documented().items()}
     flags = {command: " ".join(cases.flags(command)) for command in commands}
-    write(cases.HERE / "manual.json", {"names": names, "commands": flags, "settings": cases.defaults()})
+    write(cases.HERE / "manual.json", {"commands": flags, "settings": cases.defaults()})
 
 
 if __name__ == "__main__":
