@@ -10,24 +10,14 @@ from pcformer.config import Config, DataConfig
 from pcformer.console import mention
 from pcformer.data.batches import NO_PAIR, Batch, Buckets, LazyBatches, pad_rows, sorted_batches
 from pcformer.data.corpus import ParallelCorpus
+from pcformer.data.languages import LANGUAGES, language_code
 from pcformer.data.module import CorpusData, Split
-from pcformer.data.readers.parallel import Pair, language_code
+from pcformer.data.readers.parallel import Pair
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.errors import require
 from pcformer.model.vocabulary import IGNORE
 
 Ids = Sequence[int] | np.ndarray
-
-LANGUAGES = {
-    "en": "English",
-    "de": "German",
-    "fr": "French",
-    "ro": "Romanian",
-    "es": "Spanish",
-    "it": "Italian",
-    "pt": "Portuguese",
-    "nl": "Dutch",
-}
 
 
 def source_prefix(config: DataConfig) -> str:

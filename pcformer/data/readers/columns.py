@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pcformer.data.languages import names_language
 from pcformer.data.readers.files import listed
 from pcformer.errors import UserError, require
 
@@ -23,6 +24,8 @@ class Column:
     """Whether each line of JSON may offer another of the names."""
     paired: bool = False
     """Whether a later name counts only if the other paired columns also go by theirs."""
+    language: bool = False
+    """Whether the first name is a language, which a header may spell otherwise: de-DE or German for de."""
 
 
 @dataclass
@@ -54,6 +57,8 @@ def names_all(columns: Sequence[Column], header: Sequence[str], where: str) -> b
 def position(column: Column, header: Sequence[str], where: str) -> int | None:
     for name in column.names:
         alike = [index for index, cell in enumerate(header) if cell.strip().casefold() == name.casefold()]
+        if column.language and name == column.names[0] and not alike:
+            alike = [index for index, cell in enumerate(header) if names_language(cell, name)]
         matches = [index for index in alike if header[index] == name] or alike
         require(len(matches) < 2, f"{where} has {len(matches)} columns named {name}; rename all but one.")
         if matches:

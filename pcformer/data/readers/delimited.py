@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
+from pcformer.data.languages import is_language_header
 from pcformer.data.readers.columns import Column, TableFile, missing, names_all, position, positions, unused_columns
 from pcformer.data.readers.files import format_of
 from pcformer.data.readers.lines import MAX_LINE_LENGTH, read_lines
@@ -108,9 +109,8 @@ class DelimitedFile(TableFile):
         cells = _cells(line, separator)
         cells = cells if any(cells[len(columns) :]) else cells[: len(columns)]
         half_named = any(position(column, cells, str(self.path)) is not None for column in columns)
-        if not self.headerless or len(cells) != len(columns) or half_named:
+        if not self.headerless or len(cells) != len(columns) or half_named or is_language_header(cells):
             return None
-        # A header such as "German, English" cannot be told from data.
         names = " and ".join(f"{column.names[0]} ({column.setting})" for column in columns)
         note = f"no header names {names}, so its first row is read as {' to '.join(repr(cell[:40]) for cell in cells)}"
         return _Layout(separator, first - 1, [""] * len(cells), list(range(len(cells))), note=note)

@@ -39,8 +39,8 @@ def text_column(config: DataConfig) -> Column:
 def pair_columns(config: DataConfig) -> list[Column]:
     """Beside a column `de`, one called `source` more likely says where a sentence came from."""
     return [
-        Column("data.source", (config.source, "source"), paired=True),
-        Column("data.target", (config.target, "target"), paired=True),
+        Column("data.source", (config.source, "source"), paired=True, language=True),
+        Column("data.target", (config.target, "target"), paired=True, language=True),
     ]
 
 
