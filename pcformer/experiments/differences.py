@@ -9,7 +9,7 @@ import numpy as np
 
 from pcformer.experiments.arm import SAME_TIME, Arm
 from pcformer.experiments.runs import Run, Split, timing_fault
-from pcformer.experiments.statistics import Interval, paired_t
+from pcformer.experiments.statistics import Interval, difference_within_range, paired_t
 
 SAME_SIZE = 0.02
 SAME_TRAINED_TIME = 0.1
@@ -99,6 +99,7 @@ class Pair:
         interval = paired_t(*(np.array([side[seed] for seed in seeds]) for side in sides))
         if interval.low is not None and math.isclose(interval.low, interval.mean):
             interval = Interval(interval.mean)  # Ties, as between accuracies, would pass for certainty.
+        interval = difference_within_range(interval, self.metric)
         winner = {1: self.variant, -1: self.baseline}.get(interval.sign * self.sign)
         obstacle = self._obstacle(interval, len(seeds)) or obstacle
         if handicapped and winner is not handicapped[0]:

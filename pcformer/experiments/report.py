@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from pcformer.config import Config, flatten, setting_text
 from pcformer.experiments.arm import Arm
-from pcformer.experiments.statistics import Interval, t_interval
+from pcformer.experiments.statistics import Interval, difference_within_range, t_interval
 from pcformer.model.custom import find_layer, layer_name
 from pcformer.report.figures import Series, Values, bars, heat_map, lines, numbers, scatter
 from pcformer.report.page import Page
@@ -245,7 +245,13 @@ def _comparison_figures(results: Results, arms: Sequence[Arm]) -> Iterator[Figur
                 _gaps(curves[arm.name], curves[baseline]),
                 arm.summary["tokens"] / arm.summary["step"],
             )
-            gains.append(gain.series(arm.name, {step * tokens_per_step / 1e6: gaps[step] for step in gaps}, colour))
+            gains.append(
+                gain.series(
+                    arm.name,
+                    {step * tokens_per_step / 1e6: difference_within_range(gaps[step], drawn) for step in gaps},
+                    colour,
+                )
+            )
     # The first validations differ by far more than the last, on which the verdict rests.
     settled = [numbers(values)[len(line.x) // 4 :] for line in gains for values in (line.y, *(line.band or ()))]
     yield gain.figure(gains, "Gain by tokens seen", "million tokens", y_range=_around([0], *settled))

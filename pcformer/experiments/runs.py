@@ -17,7 +17,7 @@ import pcformer
 from pcformer.config import Config, flatten
 from pcformer.errors import RunStopped
 from pcformer.experiments.runner import Job
-from pcformer.experiments.statistics import Interval, correlation, t_interval
+from pcformer.experiments.statistics import Interval, correlation, t_interval, within_range
 from pcformer.report.table import format_cell
 from pcformer.runs.files import read_json, write_json, write_text
 from pcformer.runs.folder import Row, RunFolder
@@ -189,7 +189,7 @@ class Run:
     @cached_property
     def seconds(self) -> float:
         """Training time at the run's median speed, which leaves out compiling and a process's slow first steps."""
-        return self.summary["tokens"] / median(row["tokens_per_second"] for row in self.rows)
+        return self.summary["tokens"] / median(filter(None, (row.get("tokens_per_second") for row in self.rows)))
 
     def record(self, metric: str) -> dict[str, Any]:
         train = self.config.train
@@ -220,6 +220,14 @@ def mean_metric(runs: Sequence[Run], name: str, split: Split = "valid") -> float
 def mean_metrics(runs: Sequence[Run], metric: str, split: Split = "valid") -> dict[str, float]:
     names = metric, "loss", "perplexity", "prediction_error"
     return {name: value for name in names if (value := mean_metric(runs, name, split)) is not None}
+
+
+def metric_interval(runs: Sequence[Run], name: str) -> Interval:
+    """Over seeds, of a validation metric that every run has."""
+    interval, config = within_range(t_interval([run.metric(name) for run in runs]), name), runs[0].config
+    # The frames task's loss may be a Gaussian log-likelihood, and a user's task may have any loss.
+    is_cross_entropy = name == "loss" and config.task in ("language", "translation", "classification")
+    return interval.clipped(0) if is_cross_entropy else interval
 
 
 def shortfall(runs: Sequence[Run], metric: str) -> tuple[float, float]:
@@ -256,8 +264,4 @@ def _curves(run: Run) -> list[list[float]]:
 def _mean(correlations: Sequence[Interval | None]) -> tuple[Interval | None, int]:
     """The mean over runs, with its t interval cut to the range of r."""
     values = [r.mean for r in correlations if r]
-    if not values:
-        return None, 0
-    r = t_interval(values)
-    cut = r if r.low is None or r.high is None else Interval(r.mean, max(r.low, -1.0), min(r.high, 1.0))
-    return cut, len(values)
+    return t_interval(values).clipped(-1, 1) if values else None, len(values)

@@ -1,13 +1,15 @@
-"""95% intervals for paired differences and for correlations."""
+"""95% intervals for means, paired differences and correlations.
 
-from dataclasses import dataclass
-from statistics import NormalDist
+scipy.stats is imported inside the functions, so that `--help` does not wait for it.
+"""
+
+import math
+from dataclasses import astuple, dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-_UPPER = 0.975
 _DRAWS_AT_ONCE = 1 << 22
 
 
@@ -26,13 +28,36 @@ class Interval:
             return 0
         return (self.low > 0) - (self.high < 0)
 
+    def clipped(self, lowest: float, highest: float = math.inf) -> "Interval":
+        """Cut to the values that are possible. The true value is among them, so no coverage is lost."""
+        if self.low is None or self.high is None:
+            return self
+        return Interval(self.mean, max(self.low, lowest), min(self.high, highest))
+
+    def over_seeds(self, seed_means: ArrayLike) -> "Interval":
+        """Widen an interval over examples so that it also covers the choice of training seed.
+
+        Each margin is added in quadrature to that of the seeds' t interval (Banerjee's interval), so the result
+        contains both. Pooling the degrees of freedom instead (Satterthwaite) covers only 88% with two seeds.
+        """
+        mean, low, high = astuple(self)
+        seeds = t_interval(seed_means)
+        if low is None or high is None or seeds.high is None:
+            return self
+        margin = seeds.high - seeds.mean
+        return Interval(mean, mean - math.hypot(mean - low, margin), mean + math.hypot(high - mean, margin))
+
 
 def t_interval(values: ArrayLike) -> Interval:
     """mean +- t(0.975, n - 1) * s / sqrt(n)."""
+    from scipy.stats import t
+
     sample = np.asarray(values, dtype=float)
-    if len(sample) < 2:
-        return Interval(float(sample.mean()))
-    return _student(sample.mean(), sample.var(ddof=1) / len(sample), len(sample) - 1)
+    mean, n = float(sample.mean()), len(sample)
+    if n < 2:
+        return Interval(mean)
+    margin = float(t.ppf(0.975, n - 1) * sample.std(ddof=1) / math.sqrt(n))
+    return Interval(mean, mean - margin, mean + margin)
 
 
 def paired_t(variant: ArrayLike, baseline: ArrayLike) -> Interval:
@@ -49,37 +74,35 @@ def paired_bootstrap(
 ) -> Interval:
     """An interval for the mean of variant - baseline, given scores as [example] or as [seed, example].
 
-    Over examples alone it is the percentile bootstrap, and speaks only of these very models. Over seeds as well it
-    speaks of the way they were trained. Resampling a handful of seeds gives far too narrow an interval, so their
-    share is computed instead: mean +- t * sqrt(v_examples + v_seeds), where v_examples is the bootstrap's variance,
-    v_seeds = s^2 / n over the seeds' means, and t has Satterthwaite's degrees of freedom. Noise that belongs to one
-    seed on one example is in both terms, so the interval errs on the wide side. One seed counts as examples alone.
+    Over examples it is the percentile bootstrap, which describes these trained models only. Resampling a few seeds
+    would give too narrow an interval, so `Interval.over_seeds` adds their part. If every score is 0 or 1, the means
+    are rates, and the interval is cut to [-1, 1].
     """
+    from scipy.stats import bootstrap
+
     differences = np.atleast_2d(_differences(variant, baseline))
-    (seeds, examples), mean = differences.shape, float(differences.mean())
-    if examples < 2:
+    by_example, mean = differences.mean(0), float(differences.mean())
+    if len(by_example) < 2:
         return Interval(mean)
-    means = _resampled_means(differences.mean(0), resamples, np.random.default_rng(seed))
-    if over == "examples" or seeds == 1:
-        return Interval(mean, *np.quantile(means, [1 - _UPPER, _UPPER]).tolist())
-    of_examples, of_seeds = means.var(), differences.mean(1).var(ddof=1) / seeds
-    variance = of_examples + of_seeds
-    if not variance:
-        return Interval(mean, mean, mean)
-    return _student(mean, variance, variance**2 / (of_examples**2 / (examples - 1) + of_seeds**2 / (seeds - 1)))
+    batch, rng = max(1, _DRAWS_AT_ONCE // len(by_example)), np.random.default_rng(seed)
+    found = bootstrap([by_example], np.mean, n_resamples=resamples, batch=batch, method="percentile", rng=rng)
+    interval = Interval(mean, *map(float, found.confidence_interval))
+    if over != "examples":
+        interval = interval.over_seeds(differences.mean(1))
+    return interval.clipped(-1, 1) if np.isin([variant, baseline], [0, 1]).all() else interval
 
 
 def correlation(x: ArrayLike, y: ArrayLike) -> Interval | None:
-    """Pearson's r, with Fisher's tanh(atanh(r) +- 1.96 / sqrt(n - 3)). None for under three points, or a constant."""
+    """Pearson's r, with Fisher's interval. None for under three points, or a constant."""
+    from scipy.stats import pearsonr
+
     points = np.array([x, y], dtype=float)
-    count = points.shape[1]
-    if count < 3 or not np.ptp(points, axis=1).all():
+    if points.shape[1] < 3 or not np.ptp(points, axis=1).all():
         return None
-    r = float(np.corrcoef(points)[0, 1])
-    if count == 3 or abs(r) == 1:
-        return Interval(r)
-    margin = NormalDist().inv_cdf(_UPPER) / np.sqrt(count - 3)
-    return Interval(r, *np.tanh(np.arctanh(r) + np.array([-margin, margin])).tolist())
+    found = pearsonr(*points)
+    if points.shape[1] == 3 or abs(found.statistic) == 1:
+        return Interval(float(found.statistic))
+    return Interval(float(found.statistic), *map(float, found.confidence_interval()))
 
 
 def _differences(variant: ArrayLike, baseline: ArrayLike) -> NDArray:
@@ -89,14 +112,21 @@ def _differences(variant: ArrayLike, baseline: ArrayLike) -> NDArray:
     return first - second
 
 
-def _student(mean: float, variance: float, freedom: float) -> Interval:
-    from scipy.special import stdtrit  # Imported late, so that `--help` does not wait for it.
+_RANGES = {
+    **dict.fromkeys(["accuracy", "success_rate", "valid_success_rate"], (0.0, 1.0)),
+    **dict.fromkeys(["bleu", "chrf"], (0.0, 100.0)),
+    **dict.fromkeys(["mse", "bits_per_byte", "words_changed"], (0.0, math.inf)),
+    "mean_queries": (1.0, math.inf),
+    "sentence_chrf_fall": (-math.inf, 1.0),
+}
 
-    margin = stdtrit(freedom, _UPPER) * np.sqrt(variance)
-    return Interval(float(mean), float(mean - margin), float(mean + margin))
+
+def within_range(interval: Interval, metric: str) -> Interval:
+    """An interval for the mean of a metric, cut to the values that the metric can take."""
+    return interval.clipped(*_RANGES.get(metric, (-math.inf, math.inf)))
 
 
-def _resampled_means(values: NDArray, resamples: int, rng: np.random.Generator) -> NDArray:
-    rows = max(1, _DRAWS_AT_ONCE // len(values))
-    sizes = (min(rows, resamples - done) for done in range(0, resamples, rows))
-    return np.concatenate([rng.choice(values, (size, len(values))).mean(1) for size in sizes])
+def difference_within_range(interval: Interval, metric: str) -> Interval:
+    """The same for a difference between two means."""
+    lowest, highest = _RANGES.get(metric, (-math.inf, math.inf))
+    return interval.clipped(lowest - highest, highest - lowest)

@@ -14,8 +14,17 @@ from pcformer.config.paths import with_absolute_paths
 from pcformer.config.yaml_file import parse_yaml
 from pcformer.errors import UserError, require
 from pcformer.experiments.experiment import COMMON_SETTINGS, Experiment, Layer, Stage, check_size, runnable
-from pcformer.experiments.runs import Run, Setup, Training, error_and_loss, mean_metric, mean_metrics, shortfall
-from pcformer.experiments.statistics import Interval, paired_t, t_interval
+from pcformer.experiments.runs import (
+    Run,
+    Setup,
+    Training,
+    error_and_loss,
+    mean_metric,
+    mean_metrics,
+    metric_interval,
+    shortfall,
+)
+from pcformer.experiments.statistics import Interval, paired_t
 from pcformer.report.results import Results, write_results
 from pcformer.runs.files import write_text
 
@@ -125,10 +134,9 @@ class Sweep(Experiment):
 
     def _record(self, cell: Cell, runs: list[Run]) -> dict[str, Any]:
         complete = mean_metric(runs, self.metric) is not None
-        values = [run.metric(self.metric) for run in runs]
         return {
             "settings": cell.settings,
-            **(asdict(t_interval(values)) if complete else dict.fromkeys(asdict(Interval(0)))),
+            **(asdict(metric_interval(runs, self.metric)) if complete else dict.fromkeys(asdict(Interval(0)))),
             "valid": mean_metrics(runs, self.metric),
             "parameters": runs[0].summary.get("parameters", {}).get("total"),
             "status": next((status for run in runs if (status := run.job.status) != "finished"), "finished"),

@@ -12,7 +12,7 @@ from pcformer.report.page import Page, Span
 from pcformer.report.results import write_results
 from pcformer.report.table import Table, format_cell
 from pcformer.robustness.attacks import WORST_CASE
-from pcformer.robustness.results import Findings, Results
+from pcformer.robustness.results import Findings, Results, mean_over_seeds
 from pcformer.robustness.victim import Attempt
 from pcformer.robustness.words import Words, differences
 
@@ -77,14 +77,11 @@ def _by_model(rows: Iterable[Row], keys: Sequence[str]) -> list[Row]:
     for row in rows:
         groups[tuple(row[key] for key in keys), row["model"]].append(row)
 
-    def mean(values: list[float | None]) -> float | None:
-        return fmean(known) if (known := [value for value in values if value is not None]) else None
-
     order, names = list(dict.fromkeys(shared for shared, _ in groups)), ("run", "model", "signature", *keys)
     return [
         dict(zip(keys, shared, strict=True))
         | {"model": model}
-        | {name: mean([row[name] for row in group]) for name in group[0] if name not in names}
+        | mean_over_seeds([{name: row[name] for name in row if name not in names} for row in group])
         for (shared, model), group in sorted(groups.items(), key=lambda item: order.index(item[0][0]))
     ]
 
@@ -113,7 +110,8 @@ def _headline_table(results: Results) -> Table:
             cells[row["attack"]] = row[measure.metric]
     examples = results.summary["examples"]
     title = f"The {measure.description} at budget {budget:g}, on {examples:,} examples, with 95% intervals"
-    title += " over examples, averaged over seeds" * any(len(runs) > 1 for runs in results.models.values())
+    if any(len(runs) > 1 for runs in results.models.values()):
+        title += " over examples and seeds"
     return Table.of_records(list(rows.values()), title=title)
 
 

@@ -2,15 +2,16 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 from scipy.stats import binomtest
 
-from pcformer.experiments.statistics import Interval, paired_bootstrap, t_interval
+from pcformer.experiments.statistics import Interval, paired_bootstrap, t_interval, within_range
 from pcformer.robustness.attacks import WORST_CASE, Trial, worst_case
 from pcformer.robustness.checks import Check
 from pcformer.robustness.defences import CERTIFIED_WORDS
@@ -32,25 +33,25 @@ def compare_damage(variant: np.ndarray, baseline: np.ndarray) -> dict[str, Any]:
     Both arrays are (seeds, examples, 2): each example's harm and weight. Seeds pair up in order, as far as both go.
     """
     seeds = min(len(variant), len(baseline))
-    sides = variant[:seeds], baseline[:seeds]
+    sides = np.asarray(variant[:seeds], float), np.asarray(baseline[:seeds], float)
     counted = min(np.count_nonzero(side[..., 1], axis=1).min() for side in sides)
-    difference = relative = None
+    are_rates, difference, relative = np.isin(sides, [0, 1]).all(), None, None
     if counted:
         ours, theirs = map(_per_example, sides)
         difference = paired_bootstrap(ours, theirs)
         if (level := theirs.mean()) > 0:
             ratio = ours.mean() / level
             relative = paired_bootstrap(ratio + (ours - ratio * theirs) / level, np.ones_like(ours))
-    enough = counted >= FEWEST_EXAMPLES and _passes_sign_test(*(side[..., 0] for side in sides))
+        if are_rates:
+            difference, relative = difference.clipped(-1, 1), relative and relative.clipped(-1)
+    enough = counted >= FEWEST_EXAMPLES and (not are_rates or _passes_mcnemar(*(side[..., 0] for side in sides)))
     verdict = VERDICTS[difference.sign if difference and enough else 0]
     ends = dict(zip(["mean", "low", "high"], _named("", difference).values(), strict=True))
     return ends | _named("relative", relative) | {"verdict": verdict}
 
 
-def _passes_sign_test(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    """Where each harm is 0 or 1, a bootstrap is too sure of a few differing examples. McNemar's exact test is not."""
-    if not np.isin([ours, theirs], [0, 1]).all():
-        return True
+def _passes_mcnemar(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    """When few examples differ, a bootstrap is overconfident. McNemar's exact test is not."""
     differences = (ours - theirs).sum(0)
     differing = np.count_nonzero(differences)
     return bool(differing and binomtest(int((differences > 0).sum()), int(differing)).pvalue < 0.05)
@@ -77,8 +78,18 @@ def _mean_interval(values: Any) -> Interval | None:
 
 
 def _named(name: str, interval: Interval | None) -> dict[str, float | None]:
-    ends = (interval.mean, interval.low, interval.high) if interval else (None, None, None)
+    ends = astuple(within_range(interval, name)) if interval else (None, None, None)
     return dict(zip([name, f"{name}_low", f"{name}_high"], ends, strict=True))
+
+
+def mean_over_seeds(rows: Sequence[Mapping[str, Any]]) -> dict[str, float | None]:
+    """The mean of each metric over one row for each seed. Intervals then cover seeds as well as examples."""
+    known = {name: [row[name] for row in rows if row[name] is not None] for name in rows[0]}
+    means = {name: fmean(values) if values else None for name, values in known.items()}
+    for name in [name for name in means if known.get(f"{name}_low")]:
+        interval = Interval(*(fmean(known[name + end]) for end in ("", "_low", "_high")))
+        means |= _named(name, interval.over_seeds(known[name]))
+    return means
 
 
 def metrics_of(attempts: Sequence[Attempt], measure: Measure, judged: bool) -> dict[str, float | None]:

@@ -86,6 +86,15 @@ def test_higher_accuracy_wins_and_equal_differences_give_no_verdict(planted):
     ]
 
 
+def test_a_difference_in_accuracy_stays_possible(planted):
+    planted.valid = lambda config: {
+        "loss": 1,
+        "accuracy": 0.5 + (config.seed - 0.3) * (config.model.kind == "plain") / 3,
+    }
+    results = Comparison(planted.config({"task": "classification"}), seeds=2, rates=[1]).run()
+    assert (results["differences"][0]["low"], results["differences"][0]["high"]) == (-1, 1)
+
+
 def test_equal_time_trains_the_faster_variant_for_longer(planted):
     planted.valid = bowl({}, gain=0.2)
     planted.step_seconds = lambda config: 0.02 if config.model.kind == "predictive" else 0.01 + config.seed / 2e4

@@ -33,16 +33,22 @@ def test_bootstrap_over_examples_covers_a_difference_in_accuracy():
     assert coverage(intervals, 0.05) == pytest.approx(0.95, abs=0.03)
 
 
-def test_only_the_bootstrap_over_seeds_covers_when_seeds_differ():
+@pytest.mark.parametrize(("seeds", "seed_spread"), [(2, 0.3), (2, 1), (3, 0.2), (5, 0)])
+def test_an_interval_over_seeds_and_examples_covers_both(seeds, seed_spread):
     rng = np.random.default_rng(0)
-    shapes = {(400, 3, 1): 0.2, (400, 1, 100): 1, (400, 3, 100): 0.5}
+    shapes = {(300, seeds, 1): seed_spread, (300, 1, 100): 1, (300, seeds, 100): 0.5}
     trials = 0.3 + sum(rng.normal(0, spread, shape) for shape, spread in shapes.items())
-    both, examples = (
-        coverage([paired_bootstrap(trial, 0 * trial, over, resamples=200) for trial in trials], 0.3)
-        for over in ("seeds and examples", "examples")
-    )
-    assert both == pytest.approx(0.95, abs=0.03)
-    assert examples < 0.88
+    examples = [paired_bootstrap(trial, 0 * trial, "examples", resamples=200) for trial in trials]
+    both = [one.over_seeds(trial.mean(1)) for one, trial in zip(examples, trials, strict=True)]
+    assert both[0] == paired_bootstrap(trials[0], 0 * trials[0], resamples=200)
+    assert 0.925 <= coverage(both, 0.3) < 0.995
+    assert coverage(examples, 0.3) < 0.88 or not seed_spread
+
+
+def test_a_difference_of_rates_stays_between_minus_one_and_one():
+    variant, baseline = (np.arange(20) < np.array(counts)[:, None] for counts in ([2, 14], [12, 9]))
+    assert paired_t(variant.mean(1), baseline.mean(1)).low < -1
+    assert paired_bootstrap(variant, baseline) == Interval(pytest.approx(-0.125), -1, 1)
 
 
 def test_tuning_on_the_first_seed_costs_little_coverage():

@@ -44,6 +44,13 @@ def test_a_cell_with_a_diverged_seed_cannot_win(planted):
     assert not results["failures"]
 
 
+@pytest.mark.parametrize(("metric", "high"), [("accuracy", 1), ("loss", pytest.approx(0.5 + 12.706 * 0.2, abs=1e-3))])
+def test_the_interval_of_a_cell_stays_possible(planted, metric, high):
+    planted.valid = lambda config: dict.fromkeys(["loss", "accuracy"], 0.3 + 0.4 * config.seed)
+    best = Sweep(planted.config({"task": "classification"}), {BETA: [0]}, seeds=2, metric=metric).run()["best"]
+    assert (best["low"], best["high"]) == (0, high)
+
+
 def test_a_grid_with_no_result_is_a_failure(planted):
     planted.valid = lambda config: None
     results = Sweep(planted.config(), {BETA: [0, 1]}).run()

@@ -1,3 +1,5 @@
+from dataclasses import astuple
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from pcformer.robustness.attacks import Trial, Typos, worst_case
 from pcformer.robustness.checks import check_model, check_trials
 from pcformer.robustness.detection import _read, area_under_curve, detect
 from pcformer.robustness.gradients import PGD
+from pcformer.robustness.results import mean_over_seeds, share_interval
 from pcformer.robustness.task_victims import Accuracy, RunClassifier
 from pcformer.robustness.victim import Attempt, Case, Outcome
 from tests.robustness.reviews import random_classifier, reviews
@@ -101,13 +104,31 @@ def simulated(rng, rate, seeds, examples=150):
     return np.stack([right & (rng.random((seeds, examples)) < rate), right], -1).astype(float)
 
 
-@pytest.mark.parametrize("seeds", [1, 3])
-def test_intervals_cover_the_true_difference(seeds):
+@pytest.mark.parametrize(("seeds", "power"), [(1, 0.6), (3, 0.4), (5, 0.95)])
+def test_intervals_cover_the_true_difference(seeds, power):
     rng = np.random.default_rng(seeds)
     found = [compare_damage(simulated(rng, 0.42, seeds), simulated(rng, 0.6, seeds)) for _ in range(60)]
     assert np.mean([one["low"] < -0.18 < one["high"] for one in found]) >= 0.88
     assert np.mean([one["relative_low"] < -0.3 < one["relative_high"] for one in found]) >= 0.88
-    assert np.mean([one["verdict"] == "more robust" for one in found]) > 0.6
+    assert np.mean([one["verdict"] == "more robust" for one in found]) > power
+
+
+def test_intervals_of_rates_stay_possible():
+    variant, baseline = (np.arange(20) < np.array(counts)[:, None] for counts in ([2, 14], [12, 9]))
+    found = compare_damage(*(np.stack([side, np.ones_like(side)], -1) for side in (variant, baseline)))
+    assert (found["low"], found["high"], found["relative_low"]) == (-1, 1, -1)
+
+
+@pytest.mark.parametrize("seeds", [2, 4])
+def test_the_interval_of_a_model_covers_its_seeds(seeds):
+    """Each seed's true success rate is drawn around 0.5."""
+    rng, covered = np.random.default_rng(seeds), []
+    wilson = {hits: astuple(share_interval(np.arange(60) < hits)) for hits in range(61)}
+    for counts in rng.binomial(60, rng.uniform(0.2, 0.8, (300, seeds))):
+        names = "success_rate", "success_rate_low", "success_rate_high"
+        _, low, high = mean_over_seeds([dict(zip(names, wilson[hits], strict=True)) for hits in counts]).values()
+        covered.append(0 <= low < 0.5 < high <= 1)
+    assert np.mean(covered) >= 0.93
 
 
 def test_verdicts():
