@@ -5,7 +5,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -48,9 +48,18 @@ class SpecialTokens:
     """Tokens under the names that `transformers` gives them, such as `eos_token` and `pad_token`."""
     end_ids: list[int] = field(default_factory=list)
     """The tokens with which it ends a text or a turn."""
-    chat_template: str | None = None
+    chat_template: str | dict[str, str] | None = None
+    """One template, or several by name."""
     start_id: int | None = None
     """The token with which it starts a translation, if that is not the boundary."""
+    boundary_ends: bool = True
+    """Whether the boundary ends a text too. It does after any training here, where it separates documents."""
+    generation: dict[str, Any] = field(default_factory=dict)
+    """Its generation_config.json, without the ids of the start, end and padding tokens."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Settings of its tokenizer that only `transformers` reads, such as `padding_side`."""
+    embedding_rows: int = 0
+    """The size of its embedding table, if that has more rows than the tokenizer has tokens."""
 
 
 class Tokenizer(ABC):
@@ -75,8 +84,9 @@ class Tokenizer(ABC):
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
-        """Generation stops at these: the boundary, the model's end tokens, and any other token that is no text."""
-        return frozenset([self.boundary_id])
+        """The end tokens. Other special tokens, such as <think>, decode to nothing and do not stop generation."""
+        ends = frozenset(self.special.end_ids)
+        return ends | {self.boundary_id} if self.special.boundary_ends or not ends else ends
 
     @property
     def start_id(self) -> int:
@@ -192,10 +202,6 @@ class SentencePieceTokenizer(Tokenizer):
     def token_name(self, id_: int) -> str:
         return self._processor.id_to_piece(int(id_))
 
-    @cached_property
-    def stop_ids(self) -> frozenset[int]:
-        return frozenset([self.boundary_id, *filter(self._processor.is_control, range(self.vocab_size))])
-
     def save(self, folder: Path) -> None:
         with replacing(folder / MODEL_FILE) as file:
             file.write(self.model)
@@ -213,7 +219,7 @@ class JsonTokenizer(Tokenizer):
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._tokenizer.encode_special_tokens = True  # "<|endoftext|>" in a user's text is text.
-        self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
+        self.vocab_size = max(max(self._tokenizer.get_vocab().values()) + 1, self.special.embedding_rows)
         self.boundary_id = self._usual_boundary() if boundary_id is None else boundary_id
         self.unknown_id = self._tokenizer.token_to_id(self.special.roles.get("unk_token", "<unk>"))
         self.digest = hashlib.sha256(f"{self.boundary_id}\n{definition}".encode()).hexdigest()
@@ -232,9 +238,8 @@ class JsonTokenizer(Tokenizer):
     def token_name(self, id_: int) -> str:
         return self._tokenizer.id_to_token(id_) or ""
 
-    @cached_property
-    def stop_ids(self) -> frozenset[int]:
-        return frozenset([self.boundary_id, *self.special.end_ids, *self._special_texts])
+    def with_special(self, **changes: Any) -> "JsonTokenizer":
+        return JsonTokenizer(self._definition, self.boundary_id, replace(self.special, **changes))
 
     def chat_ids(self, messages: Sequence[Message], reply: bool = True) -> list[int]:
         if not self.special.chat_template:
@@ -253,7 +258,8 @@ class JsonTokenizer(Tokenizer):
 
         backend = Backend.from_str(self._definition)
         roles = self.special.roles or dict.fromkeys(["bos_token", "eos_token"], backend.id_to_token(self.boundary_id))
-        return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=self.special.chat_template, **roles)
+        settings = {"chat_template": self.special.chat_template, **roles, **self.special.options}
+        return PreTrainedTokenizerFast(tokenizer_object=backend, **settings)
 
     def save(self, folder: Path) -> None:
         write_text(folder / BOUNDARY_FILE, f"{self.boundary_id}\n")

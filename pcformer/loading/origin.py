@@ -1,16 +1,41 @@
 """What a pretrained model means for the settings of a run that starts from it."""
 
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, Self
 
-from pcformer.config import Config, ModelConfig, TrainConfig, flatten, override
+from pcformer.config import Config, ModelConfig, TrainConfig, expand_home, flatten, override
 from pcformer.config.reading import chosen_settings
 from pcformer.console import warn
 from pcformer.errors import require
+from pcformer.fingerprint import digest_of_files
+from pcformer.loading.hub_cache import CONFIG_FILE, cached_snapshot, is_hub_name
 from pcformer.runs.files import read_json, write_json
 from pcformer.runs.folder import RunFolder
 
 RATE_TIMES_WIDTH = 0.1
+_RUN_FILES = "model.safetensors", "tokenizer.*", "codec/tokenizer.*"
+_PUBLISHED_FILES = (
+    CONFIG_FILE,
+    "*.safetensors",
+    "pytorch_model*.bin",
+    "*token*",
+    "spiece.model",
+    "vocab.*",
+    "merges.txt",
+)
+
+
+def source_fingerprint(name: str | Path) -> str | None:
+    """The content hash of a model's weights and tokenizer, or its cached hub commit. None if it is not here."""
+    path = expand_home(name)
+    if path.is_file():
+        return digest_of_files([path])
+    if path.is_dir():
+        patterns = _RUN_FILES if RunFolder(path).config.is_file() else _PUBLISHED_FILES
+        return digest_of_files(sorted({file for pattern in patterns for file in path.glob(pattern) if file.is_file()}))
+    snapshot = cached_snapshot(str(name)) if is_hub_name(str(name)) else None
+    return None if snapshot is None else snapshot.name
 
 
 @dataclass(frozen=True)
@@ -27,6 +52,8 @@ class Origin:
     """The hub commit that the weights came from."""
     longest: int | None = None
     """The longest context that a published model was made for."""
+    fingerprint: str | None = None
+    """The `source_fingerprint` of the weights that the run started from. Format 2 did not record it."""
 
     @classmethod
     def load(cls, folder: RunFolder) -> Self | None:

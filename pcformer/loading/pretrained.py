@@ -15,9 +15,10 @@ from pcformer.data.classification import LabelledCodec
 from pcformer.data.module import TaskData
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.errors import require
-from pcformer.loading.families.family import Weights, require_placed
+from pcformer.loading.families.family import Weights, require_placed, within_context
+from pcformer.loading.origin import Origin, source_fingerprint
 from pcformer.loading.published import PublishedModel
-from pcformer.loading.run import SavedRun, Source, tokenizer_of, within_context
+from pcformer.loading.run import SavedRun, Source, tokenizer_of
 from pcformer.model import start_at_zero
 from pcformer.model.decoder import count_parameters
 from pcformer.model.state import real_positions
@@ -36,6 +37,12 @@ def open_source(name: str) -> Source:
 def resolved(config: Config) -> Config:
     """The settings as `fit` will use them: with the shape of `model.pretrained`, and its defaults for the unset."""
     return open_source(config.model.pretrained).origin.adopt(config) if config.model.pretrained else config
+
+
+def has_changed(origin: Origin, name: str) -> bool:
+    """Whether the model `name` is here, and differs from the one that a run with this origin started from."""
+    recorded = origin.fingerprint or origin.revision
+    return recorded is not None and source_fingerprint(name) not in (None, recorded)
 
 
 def data_for(source: Source, config: Config, kind: type[Task], given: TaskData | None = None) -> TaskData:

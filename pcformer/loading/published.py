@@ -1,11 +1,9 @@
 """A checkpoint in the format of `transformers`, from the Hugging Face hub or a folder. None of its code is run."""
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,22 +13,29 @@ from pcformer.config.paths import WITHHELD
 from pcformer.data.subwords import warn_if_lossy
 from pcformer.data.tokenizer import JSON_FILE, MODEL_FILE, JsonTokenizer
 from pcformer.errors import UserError, in_one_line, require, require_extra
-from pcformer.fingerprint import digest_of_files
+from pcformer.loading import hub_cache
+from pcformer.loading.agreement import require_same_model
 from pcformer.loading.families import FAMILIES
-from pcformer.loading.families.family import Weights, require_placed
-from pcformer.loading.origin import Origin
+from pcformer.loading.families.family import Weights, require_placed, within_context
+from pcformer.loading.hub_cache import CONFIG_FILE, is_hub_name  # noqa: F401
+from pcformer.loading.origin import Origin, source_fingerprint
+from pcformer.tasks import task_class
 
 LONGEST_DEFAULT_CONTEXT = 1024
-CONFIG_FILE = "config.json"
 _GENERATION_FILE = "generation_config.json"
+_ADAPTER_FILE = "adapter_config.json"
 _VOCABULARY_FILES = [JSON_FILE, MODEL_FILE, "spiece.model", "vocab.json", "vocab.txt"]
-_TOKENIZER_FILES = [*_VOCABULARY_FILES, "merges.txt", "tokenizer_config.json", "*_tokens*.json", "chat_template.jinja"]
+_USUAL_FILES = [
+    *(JSON_FILE, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", _GENERATION_FILE),
+]
+_SMALL_FILES = [*_USUAL_FILES, *_VOCABULARY_FILES, "merges.txt", "additional_chat_templates/*", _ADAPTER_FILE]
 # Of torch's format, only tensors are read.
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
 _PLAIN_SENTENCE = "Two words, and then 12 more."
 
 
-class Checkpoint:
+class TransformersCheckpoint:
     """Of any architecture. Opening one reads only its configuration, so a refusal comes before any download."""
 
     def __init__(self, name: str) -> None:
@@ -38,20 +43,24 @@ class Checkpoint:
         self.name, self.folder = name, expand_home(name)
         self.is_local = self.folder.is_dir()
         if not self.is_local:
-            self.folder = _cached_snapshot(name) or _snapshot(name, None, [CONFIG_FILE])
+            self.folder = hub_cache.cached_snapshot(name) or hub_cache.download(
+                name, None, [CONFIG_FILE, _ADAPTER_FILE]
+            )
         self.revision = None if self.is_local else self.folder.name
         self.their_config = self._read_config()
 
     @property
     def digest(self) -> str:
         """The hub's commit, or a hash of the folder's files."""
-        return self.revision or digest_of_files(path for path in sorted(self.folder.iterdir()) if path.is_file())
+        return self.revision or str(source_fingerprint(self.folder))
 
     def their_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
+        if self.revision is not None:
+            hub_cache.complete(self.name, self.folder, _SMALL_FILES, _USUAL_FILES)
         if not self._has_vocabulary():
-            self._fetch([*_TOKENIZER_FILES, _GENERATION_FILE])
+            self._fetch(_SMALL_FILES)
         # Without this, `transformers` makes up an empty tokenizer.
         require(self._has_vocabulary(), f"{self.name} has no {JSON_FILE}; save the model's tokenizer beside it.")
         with self._reading():
@@ -62,6 +71,7 @@ class Checkpoint:
         import transformers
 
         self.download()
+        self._refuse_adapter()
         with self._reading(), torch.random.fork_rng(devices=[]):
             return getattr(transformers, auto_class).from_pretrained(
                 self.folder,
@@ -84,6 +94,7 @@ class Checkpoint:
     def _read_config(self) -> Any:
         from transformers import AutoConfig
 
+        self._refuse_adapter()
         path = self.folder / CONFIG_FILE
         require(path.is_file(), f"{self.name} has neither a model's {CONFIG_FILE} nor a run's config.yaml.")
         with self._reading():
@@ -92,6 +103,13 @@ class Checkpoint:
             require(not settings.get("auto_map"), f"{self.name} needs its own code (auto_map), which is never run.")
             require(not settings.get("quantization_config"), f"{self.name} is quantised; choose the full weights.")
             return AutoConfig.for_model(**settings)
+
+    def _refuse_adapter(self) -> None:
+        require(
+            not (self.folder / _ADAPTER_FILE).exists(),
+            f"{self.name} holds a PEFT adapter ({_ADAPTER_FILE}), which pcformer does not apply. "
+            "Merge it with peft's `merge_and_unload()`, and save the result in a new folder.",
+        )
 
     def _has_vocabulary(self) -> bool:
         return any((self.folder / name).is_file() for name in _VOCABULARY_FILES)
@@ -106,7 +124,7 @@ class Checkpoint:
     def _fetch(self, patterns: list[str]) -> None:
         """Bring these files into the hub's own cache, all from one commit."""
         if not self.is_local:
-            _snapshot(self.name, self.revision, patterns)
+            hub_cache.download(self.name, self.revision, patterns)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -135,7 +153,10 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-class PublishedModel(Checkpoint):
+Checkpoint = TransformersCheckpoint
+
+
+class PublishedModel(TransformersCheckpoint):
     """Of a family that our own model can hold."""
 
     def __init__(self, name: str) -> None:
@@ -150,6 +171,7 @@ class PublishedModel(Checkpoint):
             positions=longest if shape["positions"] == "learned" else None,
             revision=self.revision,
             longest=longest,
+            fingerprint=self.digest,
         )
 
     @cached_property
@@ -161,11 +183,13 @@ class PublishedModel(Checkpoint):
 
     @cached_property
     def tokenizer(self) -> JsonTokenizer:
+        """For a run that starts from this model."""
         import transformers
 
         theirs = self.their_tokenizer()
+        require(theirs.is_fast, f"{self.name} has a {type(theirs).__name__}, which has no form as a {JSON_FILE}.")
         with self._reading():
-            ours = self.family.read_tokenizer(theirs, self.their_config, self._stop_ids())
+            ours = self.family.read_tokenizer(theirs, self.their_config, self._generation_settings())
         read_back = ours.decode(ours.encode(_PLAIN_SENTENCE)).lstrip()
         require(
             read_back == _PLAIN_SENTENCE,
@@ -176,9 +200,11 @@ class PublishedModel(Checkpoint):
             warn_if_lossy(ours, f"The tokenizer of {self.name}")
         return ours
 
-    @property
+    @cached_property
     def codec(self) -> JsonTokenizer:
-        return self.tokenizer
+        """For the model as published, which stops only at its own end tokens."""
+        ours = self.tokenizer
+        return ours if ours.boundary_id in ours.special.end_ids else ours.with_special(boundary_ends=False)
 
     def weights(self) -> Weights:
         model, loading = self.their_model(self.family.auto_class)
@@ -192,47 +218,28 @@ class PublishedModel(Checkpoint):
             or model.get_output_embeddings().weight is model.get_input_embeddings().weight,
             f"{self.name} has tie_word_embeddings, but its output layer differs from its embedding; set it to false.",
         )
-        return self.family.read_weights(model)
+        weights = self.family.read_weights(model)
+        self._check_against(model, weights)
+        return weights
+
+    def _check_against(self, theirs: Any, weights: Weights) -> None:
+        """Catches any setting in config.json that `transformers` obeys and the family does not know."""
+        from transformers.initialization import no_init_weights
+
+        with no_init_weights():  # The weights are shared with their model, so this takes next to no memory.
+            ours = task_class(self.config.task)(self.config, self.tokenizer)
+        ours.model.load_state_dict(within_context(weights, self.config.model.context), assign=True)
+        problem = f"The {CONFIG_FILE} of {self.name} describes a model that pcformer's layer does not reproduce"
+        require_same_model(ours, theirs, problem)
 
     def _check_kind(self, kind: str) -> None:
         require(kind in FAMILIES, f"{self.name} is a {kind:.40} model; pcformer loads {', '.join(FAMILIES)}.")
 
-    def _stop_ids(self) -> list[int]:
-        path = self.folder / _GENERATION_FILE
-        ids = (json.loads(path.read_bytes()) if path.is_file() else vars(self.their_config)).get("eos_token_id")
-        return [ids] if isinstance(ids, int) else ids or []
+    def _generation_settings(self) -> dict[str, Any]:
+        """Older checkpoints have no generation_config.json, and keep its settings in config.json."""
+        from transformers import GenerationConfig
 
-
-def is_hub_name(name: str) -> bool:
-    """Whether it could be OWNER/MODEL. One that starts in a folder here, as runs/typo does, is a mistyped path."""
-    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) is not None and not Path(name.partition("/")[0]).exists()
-
-
-def _cached_snapshot(name: str) -> Path | None:
-    """The hub is asked only for what the cache lacks: on a node without a network, asking fails or hangs."""
-    from huggingface_hub import errors, try_to_load_from_cache
-
-    try:
-        config = try_to_load_from_cache(name, CONFIG_FILE)
-    except errors.HFValidationError:
-        return None
-    return Path(config).parent if isinstance(config, str) else None
-
-
-def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
-    try:
-        with disable_progress_bars():
-            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except errors.HFValidationError:
-        raise UserError(f"{name} is neither a folder nor a hub model; check the name.") from None
-    except errors.RepositoryNotFoundError:
-        problem = "Nor is it a hub model that is open to you; check the name, or run `hf auth login`."
-    except Exception as error:
-        problem = (
-            f"It cannot be fetched from the Hugging Face hub either: {in_one_line(error.__cause__ or error):.200}\n"
-            f"Check the name. Without a network, run `hf download {name}` elsewhere and share $HF_HOME."
-        )
-    raise UserError(f"{name} is not a run folder: it does not exist. {problem}")
+        if (self.folder / _GENERATION_FILE).is_file():
+            return GenerationConfig.from_pretrained(self.folder).to_diff_dict()
+        settings = GenerationConfig.from_pretrained(self.folder, CONFIG_FILE, _from_model_config=True).to_diff_dict()
+        return {"eos_token_id": getattr(self.their_config, "eos_token_id", None)} | settings

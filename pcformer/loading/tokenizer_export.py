@@ -54,7 +54,7 @@ def _from_sentencepiece(ours: SentencePieceTokenizer) -> Any:
     backend.decoder = decoders.Sequence(
         [decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=int(spec.add_dummy_prefix))]
     )
-    backend.add_special_tokens([ours.token_name(id_) for id_ in sorted(ours.stop_ids)])
+    backend.add_special_tokens([piece.piece for piece in proto.pieces if piece.type == piece.CONTROL])
     backend.post_processor = _template(backend, ours.boundary_id, "BOUNDARY $A")
     boundary = ours.token_name(ours.boundary_id)
     theirs = PreTrainedTokenizerFast(

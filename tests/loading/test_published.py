@@ -36,6 +36,7 @@ from tests.loading.checkpoints import (
 )
 from tests.support import KINDS, flags
 
+SLIDING = {"use_sliding_window": True, "sliding_window": 4}
 EVERY_PATH = {
     "model.predictive": {"entry": "attention", "precision": True, "working_memory": 2, "window": 2, "error_width": 8}
 }
@@ -55,6 +56,8 @@ EVERY_PATH = {
         ("llama", {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 500.0}}, {}),
         ("llama", {"head_dim": 4}, {}),
         ("qwen2", {"tie_word_embeddings": True}, {}),
+        ("qwen2", SLIDING | {"max_window_layers": 2}, {}),
+        ("qwen2", SLIDING | {"max_window_layers": 0, "sliding_window": 32}, {}),
         ("qwen3", {}, {"model.predictive.memory": "recall"}),
         ("gpt_neox", {}, {"model.predictive.memory": "recall"}),
         ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "gelu_fast"}, {"model.kind": "plain"}),
@@ -133,7 +136,11 @@ def test_a_prompt_gets_the_start_token_only_if_the_tokenizer_adds_it(llama, tmp_
         ),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
-        ("llama", {"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window"),
+        ("llama", {"model_type": "qwen2"} | SLIDING | {"max_window_layers": 1}, "sliding_window of 4"),
+        ("llama", {"sliding_window": 4}, "sliding_window of 4"),
+        ("llama", {"is_causal": False}, "is_causal False"),
+        ("gpt2", {"is_causal": False}, "is_causal False"),
+        ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ("llama", {"model_type": "qwen3", "attention_bias": True}, "attention_bias"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act gelu"),
         ("llama", {"attention_bias": True}, "mlp_bias"),

@@ -30,6 +30,14 @@ GELUS = {"gelu": "gelu"} | dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch
 THEIR_GELUS = {"gelu": "gelu", "gelu_tanh": "gelu_new"}
 
 
+_SUPPORTED_IN_ALL: Settings = {
+    "is_causal": [True],
+    "use_bidirectional_attention": [False, None],
+}
+_WINDOWS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+_NOT_INHERITED = "bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "transformers_version"
+
+
 class Link:
     """A module of ours, and those of theirs whose rows are stacked in it. In a name, {} is any layer's number."""
 
@@ -81,10 +89,24 @@ class Family(ABC):
 
     def settings(self, config: Any) -> Settings:
         """From their configuration to our settings under `model`. Refuses what our layer would get wrong."""
-        for name, values in self.supported.items():
+        for name, values in {**_SUPPORTED_IN_ALL, **self.supported}.items():
             self.require(name, getattr(config, name, values[0]), *values)
+        require(not config.is_heterogeneous, "This model has a per_layer_config; pcformer's layers are all alike.")
+        self._require_full_attention(config)
         usual = {name: getattr(ModelConfig(), name) for name in SHAPE}
         return usual | self.constants | {ours: getattr(config, theirs) for ours, theirs in self.renamed.items()}
+
+    def _require_full_attention(self, config: Any) -> None:
+        """A window is harmless if no layer uses it, or if it spans the longest context."""
+        kinds = set(getattr(config, "layer_types", None) or _WINDOWS)
+        for kind in sorted(kinds - {"full_attention"}):
+            self.require("layer_types", kind, *_WINDOWS)
+            window = getattr(config, _WINDOWS[kind], None)
+            require(
+                window is None or window >= self.longest_context(config),
+                f"This {self.model_type} model has a {_WINDOWS[kind]} of {window} tokens, and pcformer's layer "
+                "computes only full attention; choose another model.",
+            )
 
     def their_settings(self, model: ModelConfig) -> Settings:
         """The inverse of `settings`."""
@@ -139,7 +161,8 @@ class Family(ABC):
                     target.copy_(values)
         require_placed([*ours, *theirs], f"a {self.model_type} checkpoint")
 
-    def read_tokenizer(self, theirs: Any, config: Any, stop_ids: Sequence[int]) -> JsonTokenizer:
+    def read_tokenizer(self, theirs: Any, config: Any, generation: Settings) -> JsonTokenizer:
+        """`generation` holds the settings of generation_config.json."""
         backend, rows = theirs.backend_tokenizer, config.vocab_size
         size = max(backend.get_vocab().values()) + 1
         require(size <= rows, f"The tokenizer has {size} tokens, but the model has only {rows}.")
@@ -147,11 +170,16 @@ class Family(ABC):
         backend.add_special_tokens([f"<|spare row {row}|>" for row in range(size, rows)])
         # Qwen's tokenizers name no start token, and their end token ends a turn.
         start = getattr(config, "bos_token_id", None)
-        boundaries = theirs.bos_token_id, start if start in theirs.all_special_ids else None, theirs.eos_token_id, start
+        named_start = start if start in theirs.all_special_ids else None
+        boundaries = _leading_token(backend), theirs.bos_token_id, named_start, theirs.eos_token_id, start
+        ends = generation.get("eos_token_id")
+        ends = [*(ends if isinstance(ends, list) else [ends]), theirs.eos_token_id]
         special = SpecialTokens(
             roles={role: token for role, token in theirs.special_tokens_map.items() if isinstance(token, str)},
-            end_ids=[id_ for id_ in dict.fromkeys([*stop_ids, theirs.eos_token_id]) if id_ in range(rows)],
-            chat_template=theirs.get_chat_template() if theirs.chat_template else None,
+            end_ids=[id_ for id_ in dict.fromkeys(ends) if id_ in range(rows)],
+            chat_template=theirs.chat_template or None,
+            generation={key: value for key, value in generation.items() if key not in _NOT_INHERITED and key[0] != "_"},
+            options={"padding_side": theirs.padding_side, "truncation_side": theirs.truncation_side},
         )
         return JsonTokenizer(backend.to_str(), next((id_ for id_ in boundaries if id_ in range(rows)), None), special)
 
@@ -187,6 +215,14 @@ class Family(ABC):
         )
 
 
+def _leading_token(backend: Any) -> int | None:
+    """The special token that the tokenizer puts before every text, if there is one."""
+    encoding = backend.encode("a")
+    count = sum(takewhile(bool, encoding.special_tokens_mask))
+    require(count <= 1, f"The tokenizer puts {count} tokens before every text, and pcformer supports only one.")
+    return encoding.ids[0] if count else None
+
+
 def _shape(model: ModelConfig) -> Settings:
     implied = {"kv_heads": model.kv_heads or model.heads, "head_dim": model.head_width}
     return {name: getattr(model, name) for name in SHAPE + ENCODER_SHAPE} | implied
@@ -195,3 +231,11 @@ def _shape(model: ModelConfig) -> Settings:
 def require_placed(names: Collection[str], where: str) -> None:
     """Without one of its weights, a model would run and be wrong."""
     require(not names, f"Some weights have no place in {where}: {', '.join(sorted(names)):.200}.")
+
+
+def within_context(weights: Weights, context: int) -> Weights:
+    """With each table of learned positions cut to the context."""
+    tables = {name: table for name, table in weights.items() if name.endswith(".positions.table.weight")}
+    for rows in map(len, tables.values()):
+        require(context <= rows, f"This model has learned {rows} positions; lower model.context from {context}.")
+    return weights | {name: table[:context] for name, table in tables.items()}

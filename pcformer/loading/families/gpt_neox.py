@@ -30,6 +30,8 @@ class GPTNeoX(Family):
     supported: ClassVar = {"hidden_act": list(GELUS), "attention_bias": [True]}
 
     def settings(self, config: Any) -> Settings:
+        head_dim = config.hidden_size // config.num_attention_heads
+        self.require("head_dim", getattr(config, "head_dim", None) or head_dim, head_dim)
         settings = super().settings(config) | self.rotary_settings(config)
         ffn_ratio = config.intermediate_size / config.hidden_size
         return settings | {"ffn_ratio": ffn_ratio, "activation": GELUS[config.hidden_act]}

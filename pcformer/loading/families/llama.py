@@ -10,7 +10,7 @@ class Llama(Family):
     model_type = "llama"
     renamed = Family.renamed | {"kv_heads": "num_key_value_heads", "norm_eps": "rms_norm_eps"}
     constants = Family.constants | {"activation": "swiglu", "norm": "rms", "positions": "rotary"}
-    supported: ClassVar = {"hidden_act": ["silu", "swish"], "rope_interleaved": [False], "use_sliding_window": [False]}
+    supported: ClassVar = {"hidden_act": ["silu", "swish"], "rope_interleaved": [False]}
 
     def settings(self, config: Any) -> Settings:
         rotary, head_dim = self.rotary_settings(config), getattr(config, "head_dim", None)

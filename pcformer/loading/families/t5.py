@@ -1,6 +1,5 @@
 """T5, and version 1.1 with Flan-T5, which have a gated FFN and an output layer of their own."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -109,14 +108,14 @@ class T5(Family):
     def write_weights(self, weights: Weights, model: Any) -> None:
         super().write_weights(weights, _untied_if_unscaled(model))
 
-    def read_tokenizer(self, theirs: Any, config: Any, stop_ids: Sequence[int]) -> JsonTokenizer:
+    def read_tokenizer(self, theirs: Any, config: Any, generation: Settings) -> JsonTokenizer:
         from tokenizers import Regex, pre_tokenizers
 
         # The special tokens are pieces of the vocabulary too, so a text that spells out </s> would end there.
         backend, cut = theirs.backend_tokenizer, pre_tokenizers.Split(Regex(_START_OF_A_SPECIAL_TOKEN), "isolated")
         backend.pre_tokenizer = pre_tokenizers.Sequence([backend.pre_tokenizer, cut])
-        special = super().read_tokenizer(theirs, config, stop_ids).special
-        start = getattr(config, "decoder_start_token_id", config.pad_token_id)
+        special = super().read_tokenizer(theirs, config, generation).special
+        start = generation.get("decoder_start_token_id", getattr(config, "decoder_start_token_id", config.pad_token_id))
         return JsonTokenizer(backend.to_str(), theirs.eos_token_id, replace(special, start_id=start))
 
     def write_tokenizer(self, ours: Tokenizer) -> Any:
