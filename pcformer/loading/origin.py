@@ -15,15 +15,7 @@ from pcformer.runs.folder import RunFolder
 
 RATE_TIMES_WIDTH = 0.1
 _RUN_FILES = "model.safetensors", "tokenizer.*", "codec/tokenizer.*"
-_PUBLISHED_FILES = (
-    CONFIG_FILE,
-    "*.safetensors",
-    "pytorch_model*.bin",
-    "*token*",
-    "spiece.model",
-    "vocab.*",
-    "merges.txt",
-)
+_PUBLISHED_FILES = CONFIG_FILE, "*.safetensors", "pytorch_model*.bin", "*token*", "*.model", "vocab.*", "merges.txt"
 
 
 def source_fingerprint(name: str | Path) -> str | None:

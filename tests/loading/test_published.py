@@ -322,16 +322,18 @@ def test_the_run_needs_its_source_for_no_command(llama, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("end", ["</s>", "<|end_of_turn|>"])
-def test_generation_stops_at_an_end_token_that_is_not_the_start_token(tmp_path, monkeypatch, end):
-    save_checkpoint(source := tmp_path / "model", "llama", vocab_size=VOCABULARY + 2)
+@pytest.mark.parametrize("end", ["</s>", TURN_END])
+def test_generation_stops_at_the_end_tokens_and_at_no_other_special_token(tmp_path, monkeypatch, end):
+    save_checkpoint(source := tmp_path / "model", "llama", vocab_size=VOCABULARY + 3, eos_token_id=VOCABULARY + 1)
     theirs = AutoTokenizer.from_pretrained(source)
     theirs.add_special_tokens({"bos_token": END, "eos_token": "</s>"})
-    theirs.add_tokens("<|end_of_turn|>", special_tokens=True)
+    theirs.add_tokens([TURN_END, "<think>"], special_tokens=True)
     theirs.save_pretrained(source)
     pcformer.fit(config_from(source, tmp_path))
     pcformer.export(tmp_path / "run", tmp_path / "exported")
 
-    script = iter(theirs.encode(f" sees  Zoë\n{end}a heron", add_special_tokens=False))
-    monkeypatch.setattr(Sampling, "choose", lambda *_: torch.tensor([next(script)]))
-    assert pcformer.load(tmp_path / "exported", "cpu").generate("the fox") == " sees  Zoë\n"
+    # Training here puts the start token between documents, so only then does it end a text.
+    for model, expected in (source, " sees  Zoë\n."), (tmp_path / "exported", " sees  Zoë\n"):
+        script = iter(theirs.encode(f"<think> sees  Zoë\n{END}.{end}a heron", add_special_tokens=False))
+        monkeypatch.setattr(Sampling, "choose", lambda *_, script=script: torch.tensor([next(script)]))
+        assert pcformer.load(model, "cpu").generate("the fox") == expected

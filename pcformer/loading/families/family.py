@@ -168,10 +168,6 @@ class Family(ABC):
         require(size <= rows, f"The tokenizer has {size} tokens, but the model has only {rows}.")
         # The spare rows of a padded embedding take part in the softmax, so each needs a token.
         backend.add_special_tokens([f"<|spare row {row}|>" for row in range(size, rows)])
-        # Qwen's tokenizers name no start token, and their end token ends a turn.
-        start = getattr(config, "bos_token_id", None)
-        named_start = start if start in theirs.all_special_ids else None
-        boundaries = _leading_token(backend), theirs.bos_token_id, named_start, theirs.eos_token_id, start
         ends = generation.get("eos_token_id")
         ends = [*(ends if isinstance(ends, list) else [ends]), theirs.eos_token_id]
         special = SpecialTokens(
@@ -181,7 +177,18 @@ class Family(ABC):
             generation={key: value for key, value in generation.items() if key not in _NOT_INHERITED and key[0] != "_"},
             options={"padding_side": theirs.padding_side, "truncation_side": theirs.truncation_side},
         )
-        return JsonTokenizer(backend.to_str(), next((id_ for id_ in boundaries if id_ in range(rows)), None), special)
+        return JsonTokenizer(backend.to_str(), self.boundary_id(theirs, config), special)
+
+    def boundary_id(self, theirs: Any, config: Any) -> int | None:
+        """The token that their tokenizer puts before every text; else the start token; else the end token."""
+        encoding = theirs.backend_tokenizer.encode("a")
+        leading = encoding.ids[: sum(takewhile(bool, encoding.special_tokens_mask))]
+        require(len(leading) <= 1, f"The tokenizer starts a text with {len(leading)} tokens; pcformer supports one.")
+        # Qwen's tokenizers name no start token, and their end token ends a turn.
+        start = getattr(config, "bos_token_id", None)
+        named_start = start if start in theirs.all_special_ids else None
+        candidates = *leading, theirs.bos_token_id, named_start, theirs.eos_token_id, start
+        return next((id_ for id_ in candidates if id_ in range(config.vocab_size)), None)
 
     def write_tokenizer(self, ours: Tokenizer) -> Any:
         from pcformer.loading.tokenizer_export import for_running_text
@@ -213,14 +220,6 @@ class Family(ABC):
             f"This {self.model_type} model has {name} {value}, and pcformer's layer computes only "
             f"{' or '.join(map(str, supported))}; choose another model.",
         )
-
-
-def _leading_token(backend: Any) -> int | None:
-    """The special token that the tokenizer puts before every text, if there is one."""
-    encoding = backend.encode("a")
-    count = sum(takewhile(bool, encoding.special_tokens_mask))
-    require(count <= 1, f"The tokenizer puts {count} tokens before every text, and pcformer supports only one.")
-    return encoding.ids[0] if count else None
 
 
 def _shape(model: ModelConfig) -> Settings:

@@ -1,14 +1,14 @@
 """T5, and version 1.1 with Flan-T5, which have a gated FFN and an output layer of their own."""
 
-from dataclasses import replace
 from typing import Any, ClassVar
 
 from torch import nn
 
 from pcformer.config import Config, ModelConfig
-from pcformer.console import warn
+from pcformer.console import mention, warn
 from pcformer.data.tokenizer import JsonTokenizer, Tokenizer
 from pcformer.data.translation import source_prefix
+from pcformer.decoding.generation_config import active_penalties
 from pcformer.errors import require
 from pcformer.loading.families.family import Family, Link, Settings, Weights
 
@@ -114,9 +114,13 @@ class T5(Family):
         # The special tokens are pieces of the vocabulary too, so a text that spells out </s> would end there.
         backend, cut = theirs.backend_tokenizer, pre_tokenizers.Split(Regex(_START_OF_A_SPECIAL_TOKEN), "isolated")
         backend.pre_tokenizer = pre_tokenizers.Sequence([backend.pre_tokenizer, cut])
-        special = super().read_tokenizer(theirs, config, generation).special
+        if ignored := active_penalties(generation):
+            mention(f"Translation does not apply these settings of the model's makers: {', '.join(ignored)}.")
         start = generation.get("decoder_start_token_id", getattr(config, "decoder_start_token_id", config.pad_token_id))
-        return JsonTokenizer(backend.to_str(), theirs.eos_token_id, replace(special, start_id=start))
+        return super().read_tokenizer(theirs, config, generation).with_special(start_id=start)
+
+    def boundary_id(self, theirs: Any, config: Any) -> int | None:
+        return theirs.eos_token_id
 
     def write_tokenizer(self, ours: Tokenizer) -> Any:
         from pcformer.loading.tokenizer_export import for_sentences
