@@ -6,6 +6,9 @@ from typing import Literal
 from pcformer.config import checks
 from pcformer.errors import UserError, require
 
+BYTES = "bytes"
+"""The value of `data.tokenizer` that is no path."""
+
 
 @dataclass(kw_only=True)
 class FramesConfig:
@@ -57,7 +60,7 @@ class DataConfig:
     """Test data. Nothing is ever trained or chosen on it."""
     hub: str | None = None
     """A Hugging Face data set such as Salesforce/wikitext, or a local folder in the hub's layout. It supplies
-    each split that has no path of its own."""
+    each split that has no path of its own. Giving `data.train` switches off a recipe's hub set."""
     subset: str | None = None
     """The hub set's configuration, such as wikitext-103-raw-v1."""
     revision: str | None = None
@@ -92,7 +95,8 @@ class DataConfig:
     seed: int = 0
     """Fixes the held-out split and the tokenizer, so that runs with different `seed` share both."""
     tokenizer: str | None = None
-    """A sentencepiece `.model` file, a `tokenizer.json` or a run folder, instead of training a tokenizer."""
+    """Instead of training a tokenizer: a sentencepiece `.model` file, a `tokenizer.json`, a run folder, or `bytes` for
+    one token per byte of UTF-8."""
     vocab_size: int = 2048
     """The size of the vocabulary to train. A small corpus may yield fewer pieces."""
     cache: str | None = None

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from pcformer.config.data import BYTES
 from pcformer.config.reading import expand_home, flatten, override
 from pcformer.config.schema import Config
 
@@ -28,7 +29,9 @@ def without_lost_cache(config: Config) -> Config:
 
 def without_local_paths(config: Config, pretrained_on_hub: bool) -> Config:
     """A hub name looks like a relative path, so only the run knows which of them `model.pretrained` was."""
-    values, keys = flatten(config), [*DATA_LOCATIONS, "data.tokenizer"]
+    values, keys = flatten(config), list(DATA_LOCATIONS)
+    if config.data.tokenizer != BYTES:
+        keys.append("data.tokenizer")
     if config.data.hub and Path(config.data.hub).is_absolute():
         keys.append("data.hub")
     if not pretrained_on_hub:

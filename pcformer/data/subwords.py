@@ -11,7 +11,7 @@ from typing import Any
 
 import sentencepiece
 
-from pcformer.config.data import DataConfig
+from pcformer.config.data import BYTES, DataConfig
 from pcformer.console import say, warn
 from pcformer.data.cache import cached
 from pcformer.data.tokenizer import SPACE_MARK, SentencePieceTokenizer, Tokenizer, load_tokenizer
@@ -26,9 +26,17 @@ SEGMENT_CHARACTERS = 1000  # The trainer skips lines of over 4,192 bytes without
 
 def given_tokenizer(path: str) -> Tokenizer:
     """The tokenizer that `data.tokenizer` names, with a warning if it loses some of the text."""
-    tokenizer = load_tokenizer(path)
+    tokenizer = byte_tokenizer() if path == BYTES else load_tokenizer(path)
     warn_if_lossy(tokenizer, path)
     return tokenizer
+
+
+def byte_tokenizer() -> Tokenizer:
+    """One token for each byte of UTF-8. A byte's id is its value, but for the space, which sentencepiece keeps apart.
+
+    The ids after the bytes are <unk>, which no text encodes to, the boundary, and the space.
+    """
+    return SentencePieceTokenizer(_train([" "], vocab_size=259, unk_id=256, eos_id=257))
 
 
 def warn_if_lossy(tokenizer: Tokenizer, name: str) -> None:
@@ -50,7 +58,10 @@ def train_tokenizer(config: DataConfig, lines: Iterable[str], key: Any) -> Token
     def build(entry: Path) -> None:
         say(f"Training a tokenizer of {config.vocab_size:,} pieces.")
         size = min(SAMPLE_CHARACTERS_PER_PIECE * config.vocab_size, MAX_SAMPLE_CHARACTERS)
-        SentencePieceTokenizer(_train(_sample(lines, size, config.seed), config.vocab_size)).save(entry)
+        sample = _within_alphabet(_sample(lines, size, config.seed), (config.vocab_size - FIXED_PIECES) // 2)
+        # The last sentence keeps the trainer going when the sample has nothing that it can use.
+        model = _train([*sample, " a"], vocab_size=config.vocab_size, eos_id=1, user_defined_symbols=["\n"])
+        SentencePieceTokenizer(model).save(entry)
 
     return load_tokenizer(cached(config, "tokenizers", [key, config.vocab_size, config.seed], build))
 
@@ -81,14 +92,12 @@ def _within_alphabet(sample: list[str], size: int) -> list[str]:
     return [part for segment in sample for part in outside.split(segment) if part]
 
 
-def _train(sample: list[str], vocab_size: int) -> bytes:
+def _train(sentences: list[str], **options: Any) -> bytes:
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        # The last sentence keeps the trainer going when the sample has nothing that it can use.
-        sentence_iterator=iter([*_within_alphabet(sample, (vocab_size - FIXED_PIECES) // 2), " a"]),
+        sentence_iterator=iter(sentences),
         model_writer=model,
         model_type="bpe",
-        vocab_size=vocab_size,
         hard_vocab_limit=False,
         character_coverage=0.9999,
         byte_fallback=True,
@@ -96,10 +105,9 @@ def _train(sample: list[str], vocab_size: int) -> bytes:
         remove_extra_whitespaces=False,
         add_dummy_prefix=False,
         allow_whitespace_only_pieces=True,
-        user_defined_symbols=["\n"],
         bos_id=-1,
-        eos_id=1,
         num_threads=1,  # The model records it, and must not differ between machines.
         minloglevel=2,
+        **options,
     )
     return model.getvalue()
