@@ -17,19 +17,23 @@ from pcformer.runs.files import PARTIAL_SUFFIX, acquire_lock
 FORMAT_VERSION = 1  # Raise it whenever the same key would give other contents.
 
 
-def cached(config: DataConfig, kind: str, key: Any, build: Callable[[Path], None]) -> Path:
+def cached(config: DataConfig, kind: str, key: Any, build: Callable[[Path], None], private: bool = True) -> Path:
     """The folder that `build` filled for this key, which is any JSON value.
 
     One job builds while the others wait. The folder gets its name only when it is whole, so a job that is killed
     leaves nothing that could be mistaken for an entry.
+
+    Tokens and vocabularies give away the text that they came from. So unless `private` is false, only its owner can
+    read an entry, and each user of a shared cache has their own.
     """
-    entry = cache_folder(config) / kind / digest_of([FORMAT_VERSION, key])[:32]
+    owner = f"-{os.getuid()}" if private and os.name == "posix" else ""
+    entry = cache_folder(config) / kind / f"{digest_of([FORMAT_VERSION, key])[:32]}{owner}"
     try:
         if not entry.is_dir():
             entry.parent.mkdir(parents=True, exist_ok=True)
             with _wait_for(entry.with_suffix(".lock")):
                 if not entry.is_dir():
-                    _build(entry, build)
+                    _build(entry, build, mode=0o700 if private else 0o777)
     except OSError as error:
         raise UserError(
             f"Cannot write to the cache {cache_folder(config)} ({error.strerror or error}); set data.cache."
@@ -49,10 +53,10 @@ def _wait_for(lock: Path) -> AcquireReturnProxy:
         return acquire_lock(lock)
 
 
-def _build(entry: Path, build: Callable[[Path], None]) -> None:
+def _build(entry: Path, build: Callable[[Path], None], mode: int) -> None:
     partial = entry.with_suffix(PARTIAL_SUFFIX)
     shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
+    partial.mkdir(mode)
     try:
         build(partial)
         for path in filter(Path.is_file, partial.rglob("*")):

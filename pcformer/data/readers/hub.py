@@ -34,8 +34,8 @@ def hub_files(config: DataConfig, split: str) -> list[Path]:
     if folder.is_dir():
         offered = _local_files(folder.resolve(), config.subset)
     else:
-        key = [hub, config.subset, config.revision]
-        manifest = read_json(cached(config, "hub", key, partial(_write_manifest, hub, config)) / MANIFEST)
+        key, build = [hub, config.subset, config.revision], partial(_write_manifest, hub, config)
+        manifest = read_json(cached(config, "hub", key, build, private=False) / MANIFEST)
         offered = manifest["splits"]
     known = [name for name in offered if config.reading_version > 1 or not name.endswith("_matched")]
     used = {ours: name for ours, names in SPLIT_NAMES.items() for name in reversed(names) if name in known}
@@ -104,7 +104,7 @@ def _download(hub: str, config: DataConfig, commit: str, name: str) -> Path:
         with _explained(hub):
             hf_hub_download(hub, name, repo_type="dataset", revision=commit, local_dir=entry)
 
-    return cached(config, "downloads", [hub, commit, name], build) / name
+    return cached(config, "downloads", [hub, commit, name], build, private=False) / name
 
 
 @contextmanager
