@@ -1,4 +1,4 @@
-# Predict the next frame of arrays or sound, with a model that trains in under a minute on one processor core.
+# Predict the next frame of arrays or sound, with a model that trains in under a minute on one CPU core.
 #
 #   pcformer fit --config frames --data.train episodes.npz --data.frames.observed action --out runs/world
 #   pcformer fit --config frames --data.train recordings/ --data.frames.loss gaussian --out runs/speech

@@ -1,6 +1,6 @@
 # GPT-2 with error paths added, fine-tuned on WikiText-103 on one GPU, for about one pass over the text.
-# It needs the extra [pretrained]. The rate has not been tuned at this length;
-# `pcformer compare --config gpt2-wikitext103` does that for each variant.
+# It needs the extra [pretrained]. The learning rate is untuned at this length;
+# `pcformer compare --config gpt2-wikitext103` tunes it for each variant.
 out: runs/gpt2-wikitext103
 data:
   hub: Salesforce/wikitext

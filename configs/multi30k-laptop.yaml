@@ -1,4 +1,4 @@
-# Multi30k English-German, sized for a processor. The files are in data/task1/raw of github.com/multi30k/dataset.
+# Multi30k English-German, sized for a CPU. The files are in data/task1/raw of github.com/multi30k/dataset.
 #
 #   pcformer fit --config multi30k-laptop --data.train multi30k/train --data.valid multi30k/val
 #   pcformer evaluate runs/multi30k-laptop --data multi30k/test_2016_flickr

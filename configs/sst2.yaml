@@ -1,4 +1,4 @@
-# Sentiment on SST-2, from scratch, in a few minutes on a processor. The rate suits the plain twin as well.
+# Sentiment on SST-2, from scratch, in a few minutes on a CPU. The learning rate suits the plain twin as well.
 task: classification
 out: runs/sst2
 data:

@@ -1,6 +1,6 @@
 # t5-small with error paths added to its decoder, fine-tuned on WMT14 English-German on one GPU, for about one pass.
-# It needs the extra [pretrained]. The rates have not been tuned at this length;
-# `pcformer compare --config t5-wmt14` does that for each variant.
+# It needs the extra [pretrained]. The learning rates are untuned at this length;
+# `pcformer compare --config t5-wmt14` tunes them for each variant.
 #
 #   pcformer fit --config t5-wmt14
 #   pcformer evaluate runs/t5-wmt14 --split test --whole_lines      # newstest2014, all 3,003 lines

@@ -1,6 +1,6 @@
 # Kept so that its runs resume. For a new run, use wikitext103-recommended.
 # WikiText-103 on one GPU: GPT-2-small's shape, for about 12 passes over the text.
-# The rate has not been tuned at this size; `pcformer compare --config wikitext103` does that for each variant.
+# The learning rate is untuned at this size; `pcformer compare --config wikitext103` tunes it for each variant.
 out: runs/wikitext103
 data:
   hub: Salesforce/wikitext

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, fields, is_dataclass, replace
 from difflib import get_close_matches
 from functools import cache
@@ -12,7 +12,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from jsonargparse import ArgumentError, ArgumentParser
 
-from pcformer.config.schema import Config
+from pcformer.config.schema import Choices, Config
 from pcformer.config.training import Stage
 from pcformer.config.yaml_file import dump_yaml, read_yaml_mapping
 from pcformer.errors import UserError, did_you_mean, require
@@ -25,6 +25,7 @@ def expand_home(path: str | Path) -> Path:
 
 FORMAT_VERSION = 2
 LAYER_PREFIX = "model.layer."
+HUB_SETTINGS = "data.hub", "data.subset", "data.revision"
 
 _PACKAGED_RECIPES = Path(__file__).with_name("recipes")
 RECIPES = _PACKAGED_RECIPES if _PACKAGED_RECIPES.is_dir() else Path(__file__).parents[2] / "configs"
@@ -32,18 +33,27 @@ RECIPES = _PACKAGED_RECIPES if _PACKAGED_RECIPES.is_dir() else Path(__file__).pa
 
 def load_config(source: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """Settings from a recipe's name or a YAML file, then from overrides such as `{"train.steps": 100}`."""
-    stored = {} if source is None else read_yaml_mapping(_locate(source))
+    path = None if source is None else _locate(source)
+    stored = read_yaml_mapping(path) if path else {}
     version = stored.pop("format_version", FORMAT_VERSION)
     require(
         isinstance(version, int) and version <= FORMAT_VERSION,
         f"{source} has format_version {version}, but this pcformer reads up to {FORMAT_VERSION}; upgrade pcformer.",
     )
-    return _build(_migrated(flatten(stored), version) | flatten(overrides or {}))
+    settings = _migrated(flatten(stored), version)
+    if path and path.resolve().parent == RECIPES.resolve():
+        return _overridden({}, settings, path.stem, overrides or {})
+    return _overridden(settings, {}, None, overrides or {})
 
 
 def read_as_version(config: Config, version: int) -> Config:
     """What these settings meant in an older format, so that the command that began a run still resumes it."""
-    return config if version == FORMAT_VERSION else override(config, _migrated(_unusual_settings(config), version))
+    return config if version == FORMAT_VERSION else override(config, _migration(config, version))
+
+
+def _migration(config: Config, version: int) -> dict[str, Any]:
+    before = _unusual_settings(config)
+    return {key: value for key, value in _migrated(dict(before), version).items() if (key, value) not in before.items()}
 
 
 def _migrated(settings: dict[str, Any], version: int) -> dict[str, Any]:
@@ -55,10 +65,20 @@ def _migrated(settings: dict[str, Any], version: int) -> dict[str, Any]:
     return settings
 
 
+def choices(config: Config) -> Choices:
+    """Who set what, counting as the user's any value that was changed after reading, as by `dataclasses.replace`."""
+    values, read = flatten(config), vars(config)["chosen"]
+    if read is None:
+        return Choices(frozenset(values))
+    unchanged = (flatten(Config()) | read.inherited).items()
+    by_user = frozenset(key for key, value in values.items() if key in read.by_user or (key, value) not in unchanged)
+    return replace(read, by_user=by_user)
+
+
 def chosen_settings(config: Config) -> dict[str, Any]:
-    """The settings that the user has set, when they were read or since. In a `Config` built by hand, that is all."""
-    chosen, unusual = vars(config)["chosen"], _unusual_settings(config)
-    return {key: value for key, value in flatten(config).items() if chosen is None or key in chosen or key in unusual}
+    """The settings that the user or the recipe has set."""
+    chosen = choices(config)
+    return _values(config, {*chosen.by_user, *chosen.inherited})
 
 
 def _unusual_settings(config: Config) -> dict[str, Any]:
@@ -68,7 +88,32 @@ def _unusual_settings(config: Config) -> dict[str, Any]:
 
 def override(config: Config, overrides: Mapping[str, Any]) -> Config:
     """A validated copy with some settings changed. Keys may be dotted or nested."""
-    return _build(chosen_settings(config) | flatten(overrides))
+    chosen = choices(config)
+    return _overridden(_values(config, chosen.by_user), chosen.inherited, chosen.recipe, overrides)
+
+
+def inheriting(config: Config, values: Mapping[str, Any]) -> Config:
+    """A copy with other values in place of the recipe's or the defaults. What the user has set stays."""
+    chosen = choices(config)
+    return _build(_values(config, chosen.by_user), chosen.inherited | dict(values), chosen.recipe)
+
+
+def _values(config: Config, keys: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in flatten(config).items() if key in keys}
+
+
+def _overridden(
+    by_user: dict[str, Any], inherited: dict[str, Any], recipe: str | None, overrides: Mapping[str, Any]
+) -> Config:
+    """`train.steps` replaces an earlier `train.epochs`, and the user's training data replaces the recipe's hub set."""
+    overrides = flatten(overrides)
+    if "train.steps" in overrides and (inherited | by_user | overrides).get("train.epochs") not in (None, "null"):
+        require("train.epochs" not in overrides, "Give either train.steps or train.epochs, not both.")
+        overrides["train.epochs"] = None
+    by_user = by_user | overrides
+    if by_user.get("data.train") and "data.hub" not in by_user:
+        inherited = inherited | {key: None for key in HUB_SETTINGS if key in inherited}
+    return _build(by_user, inherited, recipe)
 
 
 def dump_config(config: Config, version: int = FORMAT_VERSION) -> str:
@@ -111,7 +156,13 @@ def _parser(section: type = Config, prefix: str | None = None) -> ArgumentParser
     return parser
 
 
-def _build(settings: dict[str, Any]) -> Config:
+def _build(by_user: dict[str, Any], inherited: dict[str, Any], recipe: str | None) -> Config:
+    config = _validated(inherited | by_user)
+    typed = {key: value for key, value in flatten(config).items() if key in inherited and key not in by_user}
+    return replace(config, chosen=Choices(frozenset(by_user), inherited | typed, recipe))
+
+
+def _validated(settings: dict[str, Any]) -> Config:
     values = flatten(Config())
     sections = {key.rpartition(".")[0] for key in values}
     values["model.layer"] = {}  # Typed later, by the layer that declares them.
@@ -128,7 +179,7 @@ def _build(settings: dict[str, Any]) -> Config:
         elif value != values[key] or type(value) is not type(values[key]):
             values[key] = _typed(key, value, values[key])
     values["curriculum.stages"] = [Stage(**stage) for stage in values["curriculum.stages"]]
-    return replace(_construct(Config(), values, prefix=""), chosen=frozenset(settings))
+    return _construct(Config(), values, prefix="")
 
 
 def typed_layer_settings(declared: type, given: Mapping[str, Any]) -> Any:
@@ -179,7 +230,8 @@ def _construct(defaults: Any, values: dict[str, Any], prefix: str) -> Any:
 _NAMES_IN_OTHER_TOOLS = {
     "batch_size": "train.batch_tokens",
     "device": "train.accelerator",
-    "epochs": "train.steps",
+    "max_epochs": "train.epochs",
+    "max_steps": "train.steps",
     "learning_rate": "train.lr",
 }
 _VALUES: dict[Any, str] = {

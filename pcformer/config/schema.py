@@ -1,12 +1,24 @@
 """The root of the settings."""
 
 from dataclasses import InitVar, dataclass, field
+from typing import Any
 
 from pcformer.config import checks
 from pcformer.config.data import DataConfig
 from pcformer.config.model import ModelConfig
 from pcformer.config.training import CurriculumConfig, LogConfig, ObjectiveConfig, TrainConfig
 from pcformer.errors import require
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Who set what. A setting that is in neither field has its default."""
+
+    by_user: frozenset[str] = frozenset()
+    """The dotted keys that a flag, an override or the user's own file has set, even to their default."""
+    inherited: dict[str, Any] = field(default_factory=dict)
+    """The values that hold where the user has set none: those of the recipe, or of the run's first start."""
+    recipe: str | None = None
 
 
 @dataclass(kw_only=True)
@@ -26,11 +38,11 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
     log: LogConfig = field(default_factory=LogConfig)
 
-    # Not a setting: the dotted keys that a file or an override has set, so that `model.pretrained` leaves them alone
-    # even where they equal the default; None for all. As an InitVar it survives `dataclasses.replace`, unstored.
-    chosen: InitVar[frozenset[str] | None] = None
+    # Not a setting. None in a Config built by hand, where every value counts as the user's.
+    # As an InitVar it survives `dataclasses.replace`, but stays out of `asdict` and `==`.
+    chosen: InitVar[Choices | None] = None
 
-    def __post_init__(self, chosen: frozenset[str] | None) -> None:
+    def __post_init__(self, chosen: Choices | None) -> None:
         vars(self)["chosen"] = chosen
         checks.at_least(0, self, "", "seed")
         require(

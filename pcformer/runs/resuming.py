@@ -1,11 +1,22 @@
-"""What may change between two starts of one run."""
+"""What may change between two starts of one run.
 
+A recipe or a default may: the run keeps the value with which it started. A setting that the user gives may not, unless
+it is harmless. To tell the two apart, a run records which settings the user gave.
+"""
+
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pcformer.config import Config, flatten, setting_text
+from pcformer.config.length import SCHEDULES, in_steps, scaled
 from pcformer.config.paths import DATA_LOCATIONS
+from pcformer.config.reading import HUB_SETTINGS, LAYER_PREFIX, choices, inheriting, override, read_as_version
+from pcformer.console import mention
 from pcformer.errors import require
+from pcformer.runs.files import read_json, write_json
 from pcformer.runs.folder import RunFolder
+
+CHOICES_FILE = "choices.json"
 
 # The data may move, since it is recognised by its content.
 _HARMLESS = {
@@ -33,6 +44,53 @@ def essential_settings(config: Config) -> dict[str, Any]:
     return {key: value for key, value in flatten(config).items() if key not in _HARMLESS and not key.startswith("log.")}
 
 
+def record_choices(folder: RunFolder, config: Config) -> None:
+    """At a run's first start, note its recipe and which settings the user gave."""
+    if not folder.has_work():
+        chosen = choices(config)
+        write_json(folder.path / CHOICES_FILE, {"recipe": chosen.recipe, "set_by_user": sorted(chosen.by_user)})
+
+
+def resumed_config(
+    folder: RunFolder, wanted: Config, steps_per_epoch: Callable[[Config], float] | None = None
+) -> Config:
+    """The settings with which the run in the folder goes on. Refuses those that the user has changed.
+
+    `steps_per_epoch` is needed only with `train.epochs`. It is given the run's settings.
+    """
+    wanted = read_as_version(wanted, folder.format_version())
+    if steps_per_epoch:
+        wanted = in_steps(wanted, lambda: steps_per_epoch(as_started(folder, wanted)))
+    config = as_started(folder, wanted)
+    check_same_settings(folder, config)
+    if kept := _differences(flatten(scaled(wanted)), flatten(config)):
+        values = ", ".join(f"{key} {setting_text(value)}" for key, value in kept.items())
+        mention(f"The run keeps the settings with which it started: {values}.")
+    return config
+
+
+def as_started(folder: RunFolder, wanted: Config) -> Config:
+    """With the run's own value for each setting that the user gave neither then nor now."""
+    stored, chosen = flatten(folder.read_config()), choices(wanted)
+    candidates = {*essential_settings(wanted), *SCHEDULES, "data.hub"}
+    if (file := folder.path / CHOICES_FILE).exists():
+        record = read_json(file)
+        candidates -= set(record["set_by_user"])
+        if record["recipe"] != chosen.recipe:  # Naming another recipe is a change that the user has made.
+            candidates &= set(SCHEDULES)
+    else:  # Older runs have no record. There, a value that no recipe or scaling explains was the user's.
+        candidates &= {*chosen.inherited, *SCHEDULES}
+    kept = {key: stored[key] for key in candidates - chosen.by_user if not key.startswith(LAYER_PREFIX)}
+    if wanted.data.train and kept.get("data.hub"):  # Beside data.train, a hub set holds only if it is the user's.
+        wanted = override(wanted, {key: kept[key] for key in HUB_SETTINGS if key in kept})
+    # These schedules are already those of a run of this length, and are not to be scaled again.
+    return inheriting(wanted, {"train.steps": wanted.train.steps} | kept)
+
+
+def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in now.items() if value != before.get(key)}
+
+
 def check_same_settings(folder: RunFolder, wanted: Config) -> None:
     stored = folder.read_config()
     allowed = set(CURES_FOR_DIVERGENCE if folder.diverged.exists() else ())
@@ -43,8 +101,8 @@ def check_same_settings(folder: RunFolder, wanted: Config) -> None:
     before = flatten(stored)
     changes = [
         f"{key} was {setting_text(before.get(key))} and is now {setting_text(value)}"
-        for key, value in essential_settings(wanted).items()
-        if value != before.get(key) and key not in allowed
+        for key, value in _differences(before, essential_settings(wanted)).items()
+        if key not in allowed
     ]
     require(
         not changes,
@@ -53,10 +111,13 @@ def check_same_settings(folder: RunFolder, wanted: Config) -> None:
     )
 
 
-def check_same_data(folder: RunFolder, stored: dict[str, str], now: dict[str, str]) -> None:
-    changed = [f"data.{split}" for split in stored if stored[split] != now.get(split)]
+def check_same_data(folder: RunFolder, stored: Mapping[str, str], now: Mapping[str, str]) -> None:
+    """`stored` and `now` are fingerprints of a data module."""
+    changed = _differences(now, stored)
+    splits = " and ".join(f"data.{split}" for split in changed)
+    what = "The code of the data class" if "code" in changed else f"The content of {splits}"
     require(
         not changed,
-        f"The content of {' and '.join(changed)} has changed since {folder.path} was started.\n"
+        f"{what} has changed since {folder.path} was started.\n"
         "Restore it to continue the run, or choose another --out.",
     )
