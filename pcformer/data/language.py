@@ -25,7 +25,7 @@ class LanguageData(CorpusData[TextCorpus]):
     @cached_property
     def training_ids(self) -> np.ndarray:
         ids, model = self.corpus.tokens("train").ids, self.config.model
-        needed = f"model.context {model.context}" + f" times model.carry {model.carry}" * (model.carry > 1)
+        needed = f"model.context {model.context}" + (f" times model.carry {model.carry}" if model.carry > 1 else "")
         require(
             len(ids) > self.row_length,
             f"The training text has {len(ids) - 1} tokens, fewer than {needed}; add text or lower model.context.",
@@ -36,10 +36,22 @@ class LanguageData(CorpusData[TextCorpus]):
         counts = {"train_tokens": len(self.training_ids), "valid_tokens": len(self.corpus.tokens("valid").ids)}
         return counts | {"vocab_size": self.codec.vocab_size}
 
+    @property
+    def rows_per_step(self) -> int:
+        return max(1, self.config.train.batch_tokens // self.row_length)
+
+    @property
+    def rows_per_epoch(self) -> int:
+        """One fewer than would fit, which leaves room to shift them."""
+        return max(1, (len(self.training_ids) - 1) // self.row_length - 1)
+
+    def steps_per_epoch(self) -> float:
+        return self.rows_per_epoch / self.rows_per_step
+
     def training_rows(self, step: int) -> np.ndarray:
-        """Where each window starts. Every pass shifts the windows, so that the text is cut in new places."""
+        """Where each window starts. Every epoch shifts the windows, so that the text is cut in new places."""
         context, seed, last = self.row_length, self.config.seed, len(self.training_ids) - 1
-        rows, windows = max(1, self.config.train.batch_tokens // context), max(1, last // context - 1)
+        rows, windows = self.rows_per_step, self.rows_per_epoch
         passes, pass_of_row = np.unique(np.arange(step * rows, (step + 1) * rows) // windows, return_inverse=True)
         shifts = np.array([np.random.default_rng([seed, one]).integers(last - windows * context + 1) for one in passes])
         return shifts[pass_of_row] + context * shuffled(windows, seed, step * rows, rows)
