@@ -7,6 +7,7 @@ lengths is cut into boxes, always where a cut saves the most padding, and each b
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from sys import maxsize
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -139,11 +140,12 @@ class Buckets:
         return bucket, np.pad(pairs, (0, bucket.rows - len(pairs)), constant_values=NO_PAIR)
 
 
-def sorted_batches(lengths: np.ndarray, batch_tokens: int) -> list[np.ndarray]:
-    """Every index once, the longest first, in batches that hold at most `batch_tokens` with their padding."""
+def sorted_batches(lengths: np.ndarray, batch_tokens: int = maxsize, max_rows: int = maxsize) -> list[np.ndarray]:
+    """Every index once, longest first, in batches of at most `max_rows` rows and `batch_tokens` padded tokens."""
     order, batches = np.argsort(-lengths, kind="stable"), []
     while len(order):
-        batch, order = np.split(order, [max(1, batch_tokens // int(lengths[order[0]]))])
+        rows = min(max_rows, batch_tokens // max(1, int(lengths[order[0]])))
+        batch, order = np.split(order, [max(1, rows)])
         batches.append(batch)
     return batches
 

@@ -18,7 +18,7 @@ from pcformer.data.batches import Batch, LazyBatches, pad_rows, shuffled, sorted
 from pcformer.data.classes import class_numbers, find_classes, is_unlabelled, with_classes
 from pcformer.data.holdout import held_out
 from pcformer.data.labelled import Example, join_pair, read_examples, text_columns
-from pcformer.data.module import Split, TaskData
+from pcformer.data.module import Split, SplitData
 from pcformer.data.readers.sources import reading_config, split_name
 from pcformer.data.sentences import spaced
 from pcformer.data.splits import Splits
@@ -151,19 +151,22 @@ class LabelledSplits(Splits[list[Example]]):
         return bool(self.files(split)) and not all(is_unlabelled(row.label) for row in self.rows(split))
 
 
-class ClassificationData(TaskData[LabelledCodec]):
+class ClassificationData(SplitData[LabelledCodec]):
     """Given a bare tokenizer, as a pretrained model has, it takes the classes from the training split."""
 
     def __init__(self, config: Config, codec: LabelledCodec | Tokenizer | None = None) -> None:
         super().__init__(config, codec if isinstance(codec, LabelledCodec) else None)
         self.given_tokenizer = codec if isinstance(codec, Tokenizer) else None
-        self.splits = LabelledSplits(config.data, self.given_codec)
         self._lengths: dict[Split, np.ndarray] = {}
         self._epoch, self._batches = -1, list[np.ndarray]()
         require(
             all(stage.teacher_forcing == 1 for stage in config.curriculum.stages),
             "A classifier does not predict its own inputs; set every teacher_forcing in curriculum.stages to 1.",
         )
+
+    @cached_property
+    def splits(self) -> LabelledSplits:
+        return LabelledSplits(self.config.data, self.given_codec)
 
     @cached_property
     def codec(self) -> LabelledCodec:
@@ -177,9 +180,6 @@ class ClassificationData(TaskData[LabelledCodec]):
     def hashes(self) -> dict[str, str]:
         return {"train": digest_of(self.examples("train")), "valid": digest_of(self.examples("valid"))}
 
-    def has(self, split: Split) -> bool:
-        return self.splits.has(split)
-
     def examples(self, split: Split) -> list[Example]:
         """The split's labelled rows as (text, label) pairs, each label spelt as its class is."""
         return self.splits[split]
@@ -187,6 +187,9 @@ class ClassificationData(TaskData[LabelledCodec]):
     def prepare(self) -> dict[str, Any]:
         counts = {"valid_examples": len(self.examples("valid")), "train_examples": len(self._training_sizes)}
         return counts | {"classes": len(self.codec.labels), "vocab_size": self.codec.tokenizer.vocab_size}
+
+    def steps_per_epoch(self) -> int:
+        return self._batches_in_an_epoch
 
     def training_rows(self, step: int) -> np.ndarray:
         """Every epoch deals the examples of each size anew, and takes the batches in a new order."""

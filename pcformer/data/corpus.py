@@ -58,9 +58,14 @@ class TextCorpus(Corpus[Text]):
     text_class = Text
 
     def find(self, split: Split) -> list[Path]:
-        if self.config.train or self.config.hub or own_path(self.config, split):
-            return super().find(split)
-        return stdlib_files(self.config.seed)[split]
+        return stdlib_files(self.config.seed)[split] if self._is_built_in(split) else super().find(split)
+
+    def is_cut_from_training_data(self, split: Split) -> bool:
+        """The built-in corpus is split anew under another version of Python."""
+        return (self._is_built_in(split) and not self.config.valid) or super().is_cut_from_training_data(split)
+
+    def _is_built_in(self, split: Split) -> bool:
+        return not (self.config.train or self.config.hub or own_path(self.config, split))
 
     def tokens(self, split: Split) -> TokenStream:
         return token_stream(self.text(split), self.tokenizer)

@@ -13,7 +13,7 @@ from pcformer.config import DataConfig
 from pcformer.console import warn
 from pcformer.data.batches import Batch, LazyBatches, shuffled
 from pcformer.data.holdout import held_out
-from pcformer.data.module import Split, TaskData
+from pcformer.data.module import Split, SplitData
 from pcformer.data.splits import Splits
 from pcformer.errors import require
 from pcformer.fingerprint import digest_of, digest_of_files
@@ -26,7 +26,7 @@ class NoCodec:
         pass
 
 
-class ExampleData(TaskData[Any]):
+class ExampleData(SplitData[Any]):
     """Give `read` and `collate`. It finds the splits, holds one out, shuffles, and recognises changed files."""
 
     _warned_of_length = False
@@ -56,8 +56,15 @@ class ExampleData(TaskData[Any]):
     def prepare(self) -> dict[str, Any]:
         return {"train_examples": len(self.splits["train"]), "valid_examples": len(self.splits["valid"])}
 
+    @property
+    def rows_per_step(self) -> int:
+        return max(1, self.config.train.batch_tokens // self.config.model.context)
+
+    def steps_per_epoch(self) -> float:
+        return len(self.splits["train"]) / self.rows_per_step
+
     def training_rows(self, step: int) -> np.ndarray:
-        rows = max(1, self.config.train.batch_tokens // self.config.model.context)
+        rows = self.rows_per_step
         return shuffled(len(self.splits["train"]), self.config.seed, step * rows, rows)
 
     def training_batch(self, rows: np.ndarray, rng: np.random.Generator) -> Batch:

@@ -13,7 +13,7 @@ import torch
 from pcformer.config import DataConfig
 from pcformer.data.batches import Batch, LazyBatches, shuffled
 from pcformer.data.holdout import held_out
-from pcformer.data.module import Split, TaskData
+from pcformer.data.module import Split, SplitData
 from pcformer.data.readers.recordings import Layout, Recording, blocks, cut, frame_count, frame_files, read_recordings
 from pcformer.data.readers.sources import own_path
 from pcformer.data.splits import Splits
@@ -161,7 +161,7 @@ class RecordingSplits(Splits[list[Recording]]):
         return [cut(whole[0], 0, border)], [cut(whole[0], border)]
 
 
-class FramesData(TaskData[FrameCodec]):
+class FramesData(SplitData[FrameCodec]):
     @cached_property
     def splits(self) -> RecordingSplits:
         return RecordingSplits(self.config.data, self.given_codec.layout if self.given_codec else None)
@@ -193,10 +193,16 @@ class FramesData(TaskData[FrameCodec]):
             "predicted_channels": self.codec.predicted_channels,
         }
 
+    @property
+    def rows_per_step(self) -> int:
+        return max(1, self.config.train.batch_tokens // self._training_size)
+
+    def steps_per_epoch(self) -> float:
+        return len(self._slots) / self.rows_per_step
+
     def training_rows(self, step: int) -> np.ndarray:
         """(rows, 2): a sequence and a start. Starts wander about their slots, so that sequences are cut anew."""
-        size, seed = self._training_size, self.config.seed
-        rows = max(1, self.config.train.batch_tokens // size)
+        size, seed, rows = self._training_size, self.config.seed, self.rows_per_step
         sequence, start, last_start = self._slots[shuffled(len(self._slots), seed, step * rows, rows)].T
         shift = np.random.default_rng([seed, step]).integers(size, size=rows) - size // 2
         return np.stack([sequence, (start + shift).clip(0, last_start)], 1)

@@ -1,8 +1,8 @@
 """What the data modules of all tasks share: the global batch is a function of the step, and devices slice it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
@@ -15,7 +15,10 @@ from pcformer.config import Config
 from pcformer.data.batches import Batch, StepBatch
 from pcformer.data.corpus import Corpus
 from pcformer.data.readers.sources import Split
+from pcformer.data.splits import Splits
 from pcformer.data.tokenizer import Tokenizer
+from pcformer.errors import UserError
+from pcformer.fingerprint import digest_of_code
 
 
 class Codec(Protocol):
@@ -64,6 +67,33 @@ class TaskData(LightningDataModule, ABC, Generic[CodecT]):
     def has(self, split: Split) -> bool:
         return split != "test" or self.config.data.test is not None
 
+    def steps_per_epoch(self) -> float:
+        """How many steps make one pass over the training split. Only `train.epochs` needs it."""
+        raise UserError(f"{type(self).__name__} has no method steps_per_epoch; give train.steps, not train.epochs.")
+
+    @property
+    def fingerprint(self) -> dict[str, str]:
+        """What a run records of its data: `hashes`, and under `code` a hash of the class if it is a user's."""
+        code = digest_of_code(type(self))
+        return self.hashes | {"code": code} if code else self.hashes
+
+    def expect(self, fingerprint: Mapping[str, str]) -> None:
+        """Refuse a held-out part that is not the one with which this fingerprint's run was trained."""
+        if self.config.data.train and not self.config.data.valid:
+            self._check_held_out(fingerprint)
+
+    def _check_held_out(self, fingerprint: Mapping[str, str]) -> None:
+        now = self.fingerprint
+        cause = f"The training data ({self.config.data.train or self.config.data.hub or 'the built-in corpus'})"
+        if "code" in fingerprint and now.get("code") != fingerprint["code"]:
+            cause = f"The code of {type(self).__name__}"
+        elif now["valid"] == fingerprint.get("valid"):
+            return
+        raise UserError(
+            f"{cause}, or the way it is split, has changed since the run was trained, so the part that is held out "
+            "now may have been trained on.\nRestore it, or name unseen data with --data."
+        )
+
     @property
     def evaluation_batch_tokens(self) -> int:
         """The same on any number of devices. Without gradients it needs less memory than a micro-batch in training."""
@@ -95,7 +125,22 @@ class TaskData(LightningDataModule, ABC, Generic[CodecT]):
         return (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)
 
 
-class CorpusData(TaskData[Tokenizer], Generic[CorpusT]):
+class SplitData(TaskData[CodecT]):
+    """A data module that finds its splits, and holds one out, through `Splits`."""
+
+    @property
+    @abstractmethod
+    def splits(self) -> Splits: ...
+
+    def has(self, split: Split) -> bool:
+        return self.splits.has(split)
+
+    def expect(self, fingerprint: Mapping[str, str]) -> None:
+        # Deferred, since a command that reads no held-out part needs no training data.
+        self.splits.check_held_out = partial(self._check_held_out, fingerprint)
+
+
+class CorpusData(SplitData[Tokenizer], Generic[CorpusT]):
     """A data module whose splits and tokenizer are those of a corpus."""
 
     corpus_class: type[CorpusT]
@@ -105,15 +150,16 @@ class CorpusData(TaskData[Tokenizer], Generic[CorpusT]):
         return self.corpus_class(self.config.data, self.given_codec)
 
     @property
+    def splits(self) -> CorpusT:
+        return self.corpus
+
+    @property
     def codec(self) -> Tokenizer:
         return self.corpus.tokenizer
 
     @property
     def hashes(self) -> dict[str, str]:
         return self.corpus.hashes
-
-    def has(self, split: Split) -> bool:
-        return self.corpus.has(split)
 
 
 # Lightning would give a DataLoader a padding DistributedSampler; it leaves these two iterables alone.

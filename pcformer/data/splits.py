@@ -1,6 +1,7 @@
 """The training, validation and test data of a run, whatever it consists of."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, Generic, TypeVar
 
 from pcformer.config import DataConfig
@@ -17,6 +18,8 @@ class Splits(ABC, Generic[T]):
 
     def __init__(self, config: DataConfig) -> None:
         self.config = config
+        self.check_held_out: Callable[[], None] = _accept
+        """Called before a split that is cut from the training data is first handed out. It raises to refuse."""
         self._files: dict[Split, list[Any]] = {}
         self._contents: dict[Split, T] = {}
 
@@ -39,7 +42,20 @@ class Splits(ABC, Generic[T]):
                 self._contents["train"], self._contents["valid"] = self.hold_out(self.read("train"))
             else:
                 self._contents[split] = self.read(split)
+        if self.is_cut_from_training_data(split):
+            self._check()
         return self._contents[split]
+
+    def is_cut_from_training_data(self, split: Split) -> bool:
+        return split != "test" and not self.files("valid")
+
+    def _check(self) -> None:
+        check, self.check_held_out = self.check_held_out, _accept  # The check reads the splits too.
+        try:
+            check()
+        except BaseException:
+            self.check_held_out = check
+            raise
 
     def has(self, split: Split) -> bool:
         return split != "test" or bool(self.config.test or self.files(split))
@@ -52,3 +68,7 @@ class Splits(ABC, Generic[T]):
     def required_files(self, split: Split) -> list[Any]:
         require(self.files(split), f"There is no {split} split; set data.{split} to {self.cure}.")
         return self.files(split)
+
+
+def _accept() -> None:
+    pass

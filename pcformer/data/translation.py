@@ -78,10 +78,13 @@ class TranslationData(CorpusData[ParallelCorpus]):
             **{name: int(mask.sum()) for name, mask in self.dropped.items()},
             "valid_pairs": len(self.corpus.tokens("valid").lengths),
             "vocab_size": self.codec.vocab_size,
-            "steps_per_pass": len(self.buckets.batches),
+            "steps_per_pass": self.steps_per_epoch(),
             "batch_shapes": len(self.buckets.buckets),
             "padding": self.buckets.padding,
         }
+
+    def steps_per_epoch(self) -> int:
+        return len(self.buckets.batches)
 
     def training_rows(self, step: int) -> np.ndarray:
         """(rows, 3): a pair, and the sizes to which its source and target are padded."""
