@@ -4,11 +4,9 @@ Every rank takes the same branches, since most of them communicate. Only rank 0 
 """
 
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -23,13 +21,14 @@ from pcformer.runs.resuming import CURES_FOR_DIVERGENCE, essential_settings
 from pcformer.training import distributed
 from pcformer.training.checkpoints import Checkpoint, is_plain, save_checkpoint
 from pcformer.training.displays import Display, ProgressBar, WandbTracker
-from pcformer.training.distributed import SIGNAL_NAMES, SIGNALS, local, whole
+from pcformer.training.distributed import local, whole
 from pcformer.training.hardware import peak_flops
 from pcformer.training.module import TrainingModule
+from pcformer.training.signals import StopRequests
 
 
 def run_callbacks(
-    module: TrainingModule, folder: RunFolder, stop: "StopRequests", users: Sequence[Callback], is_writer: bool
+    module: TrainingModule, folder: RunFolder, stop: StopRequests, users: Sequence[Callback], is_writer: bool
 ) -> list[Callback]:
     """In the order in which they act. The user's come first, so that a checkpoint holds what they have done."""
     config, throughput = module.config, Throughput(module)
@@ -80,64 +79,6 @@ class RankAgreement(RunCallback):
             f"The processes disagree on {', '.join(differing)}.\n"
             "Every node needs the same command, the same data, and --out on a file system that they share.",
         )
-
-
-# Wrappers such as `timeout` pass on a signal that the terminal has already delivered.
-ECHO_SECONDS = 1.0
-
-BY_CALLBACK, _OUT_OF_TIME = "a callback", "train.max_time"
-_REASONS = [None, BY_CALLBACK, _OUT_OF_TIME, *SIGNAL_NAMES]
-
-
-class Interrupted(BaseException):
-    """A signal that is obeyed at once. As with KeyboardInterrupt, no `except Exception` may swallow it."""
-
-
-class StopRequests:
-    """While steps run, a signal only sets a flag, and all ranks act on it after the same step."""
-
-    def __init__(self, max_seconds: float) -> None:
-        self.deadline = time.monotonic() + max_seconds
-        self.signal: str | None = None
-        self.reason: str | None = None
-        """What the ranks last agreed on."""
-        self._signalled_at = 0.0
-        self._deferring = False
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        """Turn the signals into `Interrupted` for a while. Python lets only the main thread do so."""
-        signals = SIGNALS if threading.current_thread() is threading.main_thread() else []
-        previous = {number: signal.signal(number, self._on_signal) for number in signals}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-    @contextmanager
-    def deferring(self) -> Iterator[None]:
-        """While there is work to save, signals wait for `agree`. Only a second Ctrl-C does not."""
-        before, self._deferring = self._deferring, True
-        try:
-            yield
-        finally:
-            self._deferring = before
-
-    def agree(self, callback_asked: bool, device: torch.device) -> None:
-        """Find out why any rank wants to stop. Every rank has to ask at once."""
-        late = time.monotonic() > self.deadline
-        own = self.signal or (_OUT_OF_TIME if late else BY_CALLBACK if callback_asked else None)
-        self.reason = _REASONS[distributed.largest(_REASONS.index(own), device)]
-
-    def _on_signal(self, number: int, frame: object) -> None:
-        name, now = signal.Signals(number).name, time.monotonic()
-        if self.signal is None:
-            self.signal, self._signalled_at = name, now
-            if not self._deferring:
-                raise Interrupted(name)
-        elif name == "SIGINT" and now > self._signalled_at + ECHO_SECONDS:
-            raise Interrupted(name)
 
 
 class Stopper(RunCallback):

@@ -35,9 +35,9 @@ from pcformer.runs.resuming import check_same_data, check_same_settings
 from pcformer.tasks import Task, settings, task_class
 from pcformer.tasks.custom import check_task
 from pcformer.training import distributed
-from pcformer.training.callbacks import BY_CALLBACK, Interrupted, StopRequests, TrainingFailed, run_callbacks
+from pcformer.training.callbacks import TrainingFailed, run_callbacks
 from pcformer.training.checkpoints import Checkpoint, TrainState, newest_checkpoint, save_checkpoint
-from pcformer.training.distributed import SIGNAL_NAMES, OneMachine, find_cluster, pack, requeue_if_warned, workers
+from pcformer.training.cluster import OneMachine, find_cluster, requeue_if_warned
 from pcformer.training.hardware import (
     build_trainer,
     describe_devices,
@@ -47,7 +47,9 @@ from pcformer.training.hardware import (
     reuse_freed_memory,
 )
 from pcformer.training.module import TrainingModule
-from pcformer.training.precision import describe_products, settle_precision, use_precision
+from pcformer.training.precision import describe_matmuls, settle_precision, use_precision
+from pcformer.training.signals import BY_CALLBACK, SIGNAL_NAMES, Interrupted, StopRequests
+from pcformer.training.workers import pack, workers
 
 
 def fit(
@@ -335,7 +337,7 @@ def announce(folder: RunFolder, start: Start, device: torch.device) -> None:
     config = start.module.config
     if config.log.progress:
         size, place = count_parameters(start.module.model), describe_devices(device, config.train)
-        place += f" with {describe_products(start.module.state.precision, device)}"
+        place += f" with {describe_matmuls(start.module.state.precision, device)}"
         task = (start.module.state.own_classes or {}).get("task", config.task)
         say(f"{config.model.kind} {task} model, {size:,} parameters, on {place}, in {folder.path}")
     if start.module.step:

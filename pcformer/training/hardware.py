@@ -1,13 +1,11 @@
-"""The devices: Lightning's trainer for them, what is known of them, and CUDA graphs."""
+"""The devices: Lightning's Trainer for them, their names and peak FLOPs, and their errors."""
 
 import ctypes
-import gc
 import logging
 import platform
 import re
 import warnings
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,7 +18,6 @@ from torch._dynamo.exc import BackendCompilerFailed
 
 from pcformer.config import TrainConfig
 from pcformer.console import console
-from pcformer.data.batches import Batch
 from pcformer.errors import OutOfMemory, RunStopped, UserError, in_one_line
 from pcformer.loading.run import default_device
 
@@ -74,7 +71,7 @@ def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     threads = torch.get_num_threads()
-    return f"cpu ({threads} thread{'s' * (threads > 1)})" if device.type == "cpu" else device.type
+    return f"cpu ({threads} {'threads' if threads > 1 else 'thread'})" if device.type == "cpu" else device.type
 
 
 def describe_devices(device: torch.device, config: TrainConfig) -> str:
@@ -146,68 +143,3 @@ def quiet(completely: bool) -> Iterator[None]:
             console.quiet = was_quiet
             for logger, level in zip(loggers, levels, strict=True):
                 logger.setLevel(level)
-
-
-EAGER_STEPS = 2
-"""Steps of a shape that run as usual first, so that compilation and lazy allocations stay out of its graph."""
-MAX_GRAPHS = 256
-
-Update = Callable[[list[Batch], bool], None]
-
-
-class GraphedUpdate:
-    """Wraps an update that never waits for the GPU and leaves its results in tensors that outlive it.
-
-    Graphs keep their activations in a pool that ordinary steps cannot use, so each kind frees the other's memory first.
-    """
-
-    def __init__(self, update: Update) -> None:
-        self.update = update
-        self.stream = torch.cuda.Stream()
-        self.with_proposals: bool | None = None
-        self.sightings: Counter[Hashable] = Counter()
-        self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Batch]]] = {}
-
-    def __call__(self, batches: list[Batch], with_proposals: bool) -> None:
-        if with_proposals != self.with_proposals:
-            self._start_stage(with_proposals)
-        key = tuple(None if tensor is None else tensor.shape for batch in batches for tensor in batch)
-        self.sightings[key] += 1
-        if key not in self.graphs and self.sightings[key] > EAGER_STEPS and len(self.graphs) < MAX_GRAPHS:
-            self.graphs[key] = self._capture(batches, with_proposals)
-        if key in self.graphs:
-            self._replay(*self.graphs[key], batches)
-            return
-        # Autograd ties its nodes to a stream, so these steps use the one that captures.
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
-            self.update(batches, with_proposals)
-        torch.cuda.current_stream().wait_stream(self.stream)
-
-    def _start_stage(self, with_proposals: bool) -> None:
-        """The curriculum has changed what a step does, so the graphs so far are of no more use."""
-        torch.cuda.synchronize()
-        self.graphs.clear()
-        self.sightings.clear()
-        _release_gpu_memory()
-        self.with_proposals, self.pool = with_proposals, torch.cuda.graph_pool_handle()
-
-    def _capture(self, batches: list[Batch], with_proposals: bool) -> tuple[torch.cuda.CUDAGraph, list[Batch]]:
-        _release_gpu_memory()
-        graph, slots = torch.cuda.CUDAGraph(), [batch.map(torch.clone) for batch in batches]
-        with torch.cuda.graph(graph, pool=self.pool, stream=self.stream):
-            self.update(slots, with_proposals)
-            torch.clear_autocast_cache()
-        return graph, slots
-
-    def _replay(self, graph: torch.cuda.CUDAGraph, slots: list[Batch], batches: list[Batch]) -> None:
-        for slot, batch in zip(slots, batches, strict=True):
-            for target, tensor in zip(slot, batch, strict=True):
-                if target is not None and tensor is not None:
-                    target.copy_(tensor)
-        graph.replay()
-
-
-def _release_gpu_memory() -> None:
-    gc.collect()  # A cycle of references may still hold a step's tensors.
-    torch.cuda.empty_cache()

@@ -19,8 +19,8 @@ from pcformer.tasks.measurement import Measurement
 from pcformer.tasks.model import Counts, Objective, TaskModel, objective
 from pcformer.training import distributed
 from pcformer.training.checkpoints import TrainState
+from pcformer.training.cuda_graphs import GraphedUpdate, Update
 from pcformer.training.distributed import sharded_copy, whole
-from pcformer.training.hardware import GraphedUpdate, Update
 from pcformer.training.optimizer import MuonAdamW, Schedule
 
 _TERMS = Objective._fields[:-1]
@@ -137,7 +137,7 @@ class TrainingModule(LightningModule):
 
     def training_step(self, batch: StepBatch) -> None:
         point = self.schedule.at(batch.step)
-        self.optimizer.set_rate(point.lr_factor)
+        self.optimizer.set_lr_factor(point.lr_factor)
         self.beta.fill_(point.beta)
         self.teacher_forcing.fill_(point.teacher_forcing)
         self._reseed(batch.step)

@@ -1,4 +1,4 @@
-"""Muon for the layers' matrices with AdamW for the rest, and the schedules of the rate, beta and teacher forcing."""
+"""Muon for the layers' matrices, AdamW for the rest, and the schedules of learning rate, beta and teacher forcing."""
 
 import math
 from bisect import bisect_right
@@ -21,7 +21,7 @@ MUON_MOMENTUM = 0.95
 
 
 class MuonAdamW(torch.optim.Optimizer):
-    """Rates and step counts live on the device, so a step never waits for it and can be captured in a CUDA graph."""
+    """Learning rates and step counts are device tensors, so a step needs no host sync and fits in a CUDA graph."""
 
     def __init__(self, model: nn.Module, config: TrainConfig, new_parts: Collection[str] = ()) -> None:
         super().__init__(_parameter_groups(model, config, new_parts), defaults={})
@@ -33,7 +33,7 @@ class MuonAdamW(torch.optim.Optimizer):
                 if not group["muon"]:
                     state |= {"variance": torch.zeros_like(parameter), "step": torch.zeros((), device=device)}
 
-    def set_rate(self, factor: float) -> None:
+    def set_lr_factor(self, factor: float) -> None:
         for group in self.param_groups:
             group["lr"].fill_(factor * group["peak_lr"])
 
@@ -94,7 +94,7 @@ class MuonAdamW(torch.optim.Optimizer):
 
 
 def _parameter_groups(model: nn.Module, config: TrainConfig, new_parts: Collection[str]) -> list[dict[str, Any]]:
-    """One group for each rate and rule; Muon's are split by shape too, so that each is one batched iteration."""
+    """One group for each learning rate and algorithm. Muon's are also split by shape, so that they can be stacked."""
     layers = [module for module in model.modules() if isinstance(module, PredictiveDecoderLayer | ErrorPath)]
     layer_matrices = {id(part.weight) for layer in layers for part in layer.modules() if isinstance(part, nn.Linear)}
     groups = defaultdict(list)
@@ -102,13 +102,13 @@ def _parameter_groups(model: nn.Module, config: TrainConfig, new_parts: Collecti
         if not parameter.requires_grad:
             continue
         muon = config.optimizer == "muon" and id(parameter) in layer_matrices
-        rate = config.new_parts_lr if config.new_parts_lr and name in new_parts else config.lr
-        rate *= config.adamw_lr_ratio if config.optimizer == "muon" and not muon else 1
+        lr = config.new_parts_lr if config.new_parts_lr and name in new_parts else config.lr
+        lr *= config.adamw_lr_ratio if config.optimizer == "muon" and not muon else 1
         decay = config.weight_decay if parameter.ndim > 1 else 0.0
-        groups[muon, rate, decay, parameter.shape if muon else None].append((name, parameter))
+        groups[muon, lr, decay, parameter.shape if muon else None].append((name, parameter))
     return [
-        {"params": named, "muon": muon, "peak_lr": rate, "weight_decay": decay}
-        for (muon, rate, decay, _), named in groups.items()
+        {"params": named, "muon": muon, "peak_lr": lr, "weight_decay": decay}
+        for (muon, lr, decay, _), named in groups.items()
     ]
 
 
@@ -121,7 +121,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     """X <- P(X X^T) X, five times, with P(A) = a + b A + c A^2, for each matrix in a stack."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT).mT
-    # bf16 is precise enough, but a processor without it emulates it 50 times more slowly than it runs float32.
+    # bf16 is precise enough, but a CPU without it emulates it 50 times more slowly than it runs float32.
     x = matrices.bfloat16() if matrices.is_cuda and torch.cuda.is_bf16_supported(False) else matrices
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
     if x.dtype != torch.bfloat16 and x.shape[2] >= _OBLONG_FROM * x.shape[1]:
@@ -159,7 +159,7 @@ class SchedulePoint(NamedTuple):
 
 
 class Schedule:
-    """`length` is the run's length at its first start. Steps past it continue the last stage at the final rate."""
+    """`length` is the run's length at its first start. Later steps keep the final stage and learning rate."""
 
     def __init__(self, config: Config, length: int | None = None) -> None:
         self.train, self.objective, self.stages = config.train, config.objective, config.curriculum.stages

@@ -1,4 +1,4 @@
-"""The precision of a run's products. Weights, the optimiser, errors and scores are float32 whatever it is."""
+"""The precision of a run's matmuls. Weights, the optimiser, errors and scores are float32 whatever it is."""
 
 import torch
 from lightning.pytorch import Trainer
@@ -12,7 +12,7 @@ from pcformer.tasks.model import TaskModel
 from pcformer.training.module import TrainingModule
 
 LEAST_BF16_WIDTH = 128
-"""On a processor, a narrower model spends more on converting to bf16 than its products save."""
+"""On a CPU, a narrower model spends more on converting to bf16 than its matmuls save."""
 MOST_BF16_ERROR = 0.1
 """GPT-2 and SmolLM2 are off by 0.01 to 0.02, and the small Pythias by 0.35 and more."""
 _PROBE_TOKENS = 32
@@ -27,7 +27,7 @@ def settle_precision(module: TrainingModule, device: torch.device) -> None:
             say(f"The run goes on in {asked}; until step {state.step} it was in {state.precision}.")
         state.precision = asked
     elif state.precision is None:
-        # A checkpoint that names no precision is of format 1, which never chose bf16 on a processor.
+        # A checkpoint that names no precision is of format 1, which never chose bf16 on a CPU.
         pays = device.type != "cpu" or (config.model.width >= LEAST_BF16_WIDTH and not state.step)
         state.precision = "bf16" if pays and has_bf16(device) else "float32"
     starts_from_weights = config.model.pretrained and not state.step
@@ -39,7 +39,7 @@ def settle_precision(module: TrainingModule, device: torch.device) -> None:
         else:
             warn(f"{finding}, which may spoil it; set train.precision float32.")
     if state.precision == "bf16" and not has_bf16(device):
-        cure = " To go on in float32, set train.precision float32." * (asked == "auto")
+        cure = " To go on in float32, set train.precision float32." if asked == "auto" else ""
         warn(f"This run is in bf16, which this device can only emulate, up to 50 times more slowly.{cure}")
 
 
@@ -70,6 +70,6 @@ def use_precision(trainer: Trainer, precision: str | None) -> None:
         trainer.strategy.precision_plugin = MixedPrecision("bf16-mixed", trainer.strategy.root_device.type)
 
 
-def describe_products(precision: str | None, device: torch.device) -> str:
+def describe_matmuls(precision: str | None, device: torch.device) -> str:
     by_onednn = cpu.HAS_BF16 if precision == "bf16" else cpu.PREFERS_ONEDNN
-    return f"{precision} products" + " by oneDNN" * (device.type == "cpu" and by_onednn)
+    return f"{precision} matmuls by oneDNN" if device.type == "cpu" and by_onednn else f"{precision} matmuls"

@@ -5,10 +5,10 @@ import signal
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping
 
-from benchmarks import kills
 from pcformer import fit, load_config
 from pcformer.runs.folder import RunFolder
 from tests.support import tiny_settings
+from tests.training import kills
 
 RANDOM = {key: kills.SETTINGS[key] for key in ("model.dropout", "curriculum.stages", "train.accumulation")}
 

@@ -9,13 +9,13 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import pcformer
-from benchmarks import forked
 from pcformer import RunStopped, UserError
 from pcformer.cli.main import main
 from pcformer.config import TrainConfig
 from pcformer.data.language import LanguageData
 from pcformer.errors import RunInterrupted
-from pcformer.training import distributed
+from pcformer.training import cluster, workers
+from tests.training import forked
 from tests.training.runs import RANDOM, After, Run, ask_to_stop, die, never_satisfied, terminate
 
 # Seven rows, which neither two processes nor three micro-batches share equally.
@@ -145,7 +145,7 @@ def hang(module):
 
 
 def fit_until_stuck(run, dying_rank):
-    distributed.GRACE_SECONDS = 0.1
+    workers.GRACE_SECONDS = 0.1
     run.fit({}, After(1, die, dying_rank), After(1, hang, 1 - dying_rank))
 
 
@@ -260,7 +260,7 @@ def test_a_launch_that_no_setting_can_mend_gets_advice_for_srun(monkeypatch, tas
     monkeypatch.setattr(os, "environ", env | ({"SLURM_NTASKS_PER_NODE": str(per_node)} if per_node else {}))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     with pytest.raises(UserError, match=advice):
-        distributed.find_cluster(TrainConfig(nodes=2, devices=devices))
+        cluster.find_cluster(TrainConfig(nodes=2, devices=devices))
 
 
 def test_under_slurm_a_stray_checkpoint_of_lightnings_is_not_loaded(tmp_path, monkeypatch):

@@ -10,14 +10,14 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
-from benchmarks import forked
 from pcformer import RunStopped, UserError
 from pcformer.cli.main import main
 from pcformer.data.language import LanguageData
 from pcformer.errors import RunInterrupted
 from pcformer.tasks.language import LanguageTask
-from pcformer.training import callbacks, distributed
+from pcformer.training import signals
 from pcformer.training.checkpoints import newest_checkpoint
+from tests.training import forked
 from tests.training.runs import RANDOM, After, Crash, Run, crash, terminate
 
 
@@ -33,7 +33,7 @@ def run(tmp_path):
     return Run(tmp_path, RANDOM)
 
 
-@pytest.mark.parametrize("number", distributed.SIGNALS, ids=lambda number: number.name)
+@pytest.mark.parametrize("number", signals.SIGNALS, ids=lambda number: number.name)
 def test_a_signal_saves_the_step_and_exits_with_1(tmp_path, number, scontrol):
     run = Run(tmp_path, {"train.steps": 10**6, "train.checkpoint_every": 10**6, "log.progress": False})
     with forked.Forked(main, run.command()) as process:
@@ -74,7 +74,7 @@ def test_a_signal_before_the_first_step_or_in_the_last_is_not_lost(run, uninterr
 
 @pytest.mark.parametrize(("echo_seconds", "saved"), [(math.inf, 4), (-1, 3)], ids=["echoed", "pressed again"])
 def test_a_second_ctrl_c_does_not_wait_for_the_save(run, monkeypatch, echo_seconds, saved):
-    monkeypatch.setattr(callbacks, "ECHO_SECONDS", echo_seconds)
+    monkeypatch.setattr(signals, "ECHO_SECONDS", echo_seconds)
     with pytest.raises(RunInterrupted, match=f"Stopped by SIGINT.\n.* from step {saved}"):
         run.fit({}, After(4, lambda _: [signal.raise_signal(signal.SIGINT) for _ in range(2)]))
 

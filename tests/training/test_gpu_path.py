@@ -1,4 +1,4 @@
-"""What a GPU needs of a step: one compiled graph, and no waiting for the device. A processor can check both."""
+"""What a GPU needs of a step: one compiled graph, and no waiting for the device. A CPU can check both."""
 
 from functools import partial
 from unittest.mock import MagicMock
@@ -14,7 +14,7 @@ from pcformer.data.batches import Batch
 from pcformer.data.translation import pair_batch
 from pcformer.runs.folder import RunFolder
 from pcformer.tasks.translation_model import TranslationModel
-from pcformer.training import hardware
+from pcformer.training import cuda_graphs
 from pcformer.training.module import TrainingModule
 from tests.fixtures.make_runs import COMMON, TASKS
 from tests.support import CURRICULUM, tiny_config
@@ -30,7 +30,7 @@ aten = torch.ops.aten
 
 
 class HostReads(TorchFunctionMode):
-    """On a processor these share the tensor's memory, and so reach no operator."""
+    """On a CPU these share the tensor's memory, and so reach no operator."""
 
     def __init__(self, seen):
         super().__init__()
@@ -172,8 +172,8 @@ def test_graphs_and_ordinary_steps_free_each_others_memory(monkeypatch):
     events, cuda = [], MagicMock()
     cuda.CUDAGraph = lambda: events.append("capture") or MagicMock()
     cuda.empty_cache = lambda: events.append(f"free, keeping {len(update.graphs)}")
-    monkeypatch.setattr(hardware, "torch", MagicMock(cuda=cuda))
-    update = hardware.GraphedUpdate(lambda *_: events.append("step"))
+    monkeypatch.setattr(cuda_graphs, "torch", MagicMock(cuda=cuda))
+    update = cuda_graphs.GraphedUpdate(lambda *_: events.append("step"))
     for with_proposals in [False] * 4 + [True] * 4:
         update([Batch(torch.ones(1), torch.ones(1))], with_proposals)
     assert events == ["free, keeping 0", "step", "step", "free, keeping 0", "capture", "step"] * 2

@@ -37,7 +37,7 @@ def test_steps_match_torchs_optimisers(name, tolerance):
     ours = Decoder(ModelConfig(width=16, heads=2, layers=2))
     theirs, initial = deepcopy(ours), deepcopy(ours)
     optimizer = MuonAdamW(ours, TrainConfig(optimizer=name, lr=0.02, adamw_lr_ratio=0.5))
-    optimizer.set_rate(0.5)
+    optimizer.set_lr_factor(0.5)
     matrices, vectors = ([p for p in theirs.parameters() if (p.ndim == 2) == wanted] for wanted in (True, False))
     references = [
         torch.optim.AdamW(vectors, 0.005 if name == "muon" else 0.01, (0.9, 0.95), weight_decay=0),

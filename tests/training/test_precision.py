@@ -13,12 +13,12 @@ AUTO = {"train.precision": "auto", "log.progress": True}
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Says whether the processor has bf16. Where it has none, torch emulates it."""
+    """Says whether the CPU has bf16. Where it has none, torch emulates it."""
     monkeypatch.setattr(precision, "LEAST_BF16_WIDTH", 1)
     return lambda has_bf16: monkeypatch.setattr(cpu, "HAS_BF16", has_bf16)
 
 
-def products_of(run, overrides=None, *callbacks):
+def matmuls_of(run, overrides=None, *callbacks):
     """The types in which the last steps multiplied, in training and in validation."""
     seen = {}
 
@@ -39,11 +39,11 @@ def interrupted(folder):
     return run
 
 
-def test_a_processor_with_bf16_trains_in_it_and_scores_in_float32(tmp_path, machine, capsys):
+def test_a_cpu_with_bf16_trains_in_it_and_scores_in_float32(tmp_path, machine, capsys):
     machine(has_bf16=True)
     run = Run(tmp_path, AUTO)
-    assert products_of(run) == (torch.bfloat16, torch.float32)
-    assert "bf16 products" in capsys.readouterr().err
+    assert matmuls_of(run) == (torch.bfloat16, torch.float32)
+    assert "bf16 matmuls" in capsys.readouterr().err
     assert run.read_summary()["precision"] == "bf16"
     assert {weight.dtype for weight in load(run.path).model.parameters()} == {torch.float32}
 
@@ -76,7 +76,7 @@ def test_a_run_resumes_at_its_first_precision(tmp_path, machine, capsys, began_w
     machine(began_with_bf16)
     run = interrupted(tmp_path)
     machine(not began_with_bf16)
-    assert products_of(run)[0] == (torch.bfloat16 if began_with_bf16 else torch.float32)
+    assert matmuls_of(run)[0] == (torch.bfloat16 if began_with_bf16 else torch.float32)
     assert ("can only emulate" in capsys.readouterr().err) == began_with_bf16
 
 
@@ -87,13 +87,13 @@ def test_a_checkpoint_that_names_no_precision_resumes_in_float32(tmp_path, machi
     del saved["ledger"]["precision"]
     torch.save(saved, run.checkpoint(2))
     machine(has_bf16=True)
-    assert products_of(run)[0] == torch.float32
+    assert matmuls_of(run)[0] == torch.float32
 
 
 def test_an_unfinished_run_may_leave_the_precision_that_was_chosen_for_it(tmp_path, machine, capsys):
     machine(has_bf16=True)
     run = interrupted(tmp_path)
-    assert products_of(run, {"train.precision": "float32"})[0] == torch.float32
+    assert matmuls_of(run, {"train.precision": "float32"})[0] == torch.float32
     assert "until step 2 it was in bf16" in capsys.readouterr().err
     with pytest.raises(UserError, match=r"train\.precision was float32"):
         run.fit({"train.precision": "bf16"})

@@ -7,11 +7,11 @@ import pytest
 from safetensors.torch import load_file
 
 import pcformer
-from benchmarks import forked, kills
 from pcformer import RunStopped, UserError
 from pcformer.cli.main import main
 from pcformer.runs.folder import locked
 from pcformer.training.checkpoints import newest_checkpoint
+from tests.training import forked, kills
 from tests.training.runs import RANDOM, After, Crash, Run, ask_to_stop, crash
 
 

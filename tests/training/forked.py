@@ -24,7 +24,7 @@ class Forked:
     """Calls a function in a session of its own. Leaving the `with` block kills whatever is left of that session."""
 
     def __init__(self, function: Callable[..., Any], *args: Any, env: Mapping[str, str] | None = None) -> None:
-        _SERVER.set_forkserver_preload(["benchmarks.preloaded"])
+        _SERVER.set_forkserver_preload(["tests.training.preloaded"])
         self._pipe, far_end = _SERVER.Pipe(duplex=False)
         self._process = _SERVER.Process(target=_run, args=(far_end, {**os.environ, **(env or {})}, function, args))
         with far_end:
@@ -73,12 +73,12 @@ def run(function: Callable[..., Any], *args: Any, env: Mapping[str, str] | None 
 
 
 def _run(pipe: Connection, env: dict[str, str], function: Callable[..., Any], args: tuple) -> None:
-    from pcformer.training import distributed
+    from pcformer.training import workers
 
     os.setsid()
     os.environ.clear()
     os.environ.update(env)
-    distributed.START_METHOD = "fork"  # Safe until this process has used threads, a GPU or FSDP.
+    workers.START_METHOD = "fork"  # Safe until this process has used threads, a GPU or FSDP.
     pipe.send(os.getpid())
     for stream in 1, 2:
         os.dup2(pipe.fileno(), stream)
