@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pcformer.config import checks
+from pcformer.config.sections import sections_from_dicts
 from pcformer.errors import require
 
 
@@ -174,6 +175,7 @@ class ModelConfig:
     defence: DefenceConfig = field(default_factory=DefenceConfig)
 
     def __post_init__(self) -> None:
+        sections_from_dicts(self)
         checks.at_least(
             1, self, "model.", "width", "layers", "heads", "kv_heads", "head_dim", "ffn_width", "encoder_layers"
         )

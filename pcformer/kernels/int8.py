@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from pcformer.fingerprint import digest_of_weights
+
 GROUP = 64
 """The weights from one input to this many outputs share a scale and an offset."""
 FEW_ROWS = 6
@@ -24,6 +26,8 @@ class Int8Linear(nn.Module):
         self.groups = len(groups)
         self.first_row = weight.detach()[0].clone()
         """Unrounded. By it, a memory file knows the model."""
+        self.weight_digest = digest_of_weights({"weight": weight})
+        """Of the unrounded weight, so that a memory file serves the model with and without int8."""
         self.table = torch.ops.quantized.embedding_bag_byte_prepack(groups.mT.reshape(-1, GROUP))
         self.indices = torch.arange(len(self.table), dtype=torch.int32)
         self.offsets = self.indices[:: self.in_features].contiguous()

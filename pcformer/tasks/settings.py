@@ -110,7 +110,7 @@ def unused_in_training(config: Config) -> Unused:
     if train.devices * train.nodes == 1:
         yield ("train.strategy",), "there is one device"
     if config.log.wandb == "disabled":
-        yield ("log.wandb_project",), "log.wandb is disabled"
+        yield ("log.wandb_project", "log.wandb_name", "log.wandb_entity", "log.wandb_tags"), "log.wandb is disabled"
 
 
 def unused_once_trained() -> Unused:

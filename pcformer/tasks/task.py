@@ -60,6 +60,10 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
     """The metrics that can rank runs. The first is the default, and `loss` is always among them."""
     reads: ClassVar[tuple[str, ...]] = ()
     """Which of `settings.PER_TASK` it reads. A user who sets another is told that it has no effect."""
+    evaluate_options: ClassVar[tuple[str, ...]] = ()
+    """The flags of `pcformer evaluate`, such as `stride`, that its `evaluate` takes as keyword arguments."""
+    trained_on: Mapping[str, str] | None = None
+    """The fingerprint of the run's data, if the model was loaded from a run."""
     input_encoding = "utf-8"
     """Of the files that are given to the trained model. `data.encoding` describes only those of its own splits."""
 
@@ -157,6 +161,8 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
     def open_data(self, path: str | Path | None = None, split: Split = "valid") -> tuple[DataT, Split]:
         """A data module with this model's codec, and the split under which it offers `path`, if there is one."""
         module: Any = self.data_class(self.config_for(path), self.codec)
+        if self.trained_on and path is None:
+            module.expect(self.trained_on)
         return module, split if path is None else "test"
 
     def config_for(self, path: str | Path | None) -> Config:
