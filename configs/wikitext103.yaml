@@ -1,5 +1,5 @@
-# Kept so that its runs resume. For a new run, use wikitext103-recommended.
-# WikiText-103 on one GPU: GPT-2-small's shape, for about 12 passes over the text.
+# WikiText-103 on one GPU: predictive layers in GPT-2-small's shape, for about 12 epochs, with a free-energy loss whose
+# beta decays, and a curriculum of teacher forcing.
 # The learning rate is untuned at this size; `pcformer compare --config wikitext103` tunes it for each variant.
 out: runs/wikitext103
 data:
@@ -13,6 +13,9 @@ model:
   heads: 12
   context: 1024
   dropout: 0.1
+objective:
+  beta: 0.3
+  gamma: 0.9999 # beta has halved, and reached its floor, after 6,900 steps
 curriculum:
   stages:
     - {share: 0.6, teacher_forcing: 1.0}

@@ -1,6 +1,6 @@
-# Kept so that its runs resume. For a new run, use wmt14-recommended.
-# WMT14 English-German with the shape and schedule of Transformer base. The rate is untuned: this recipe has only
-# been run scaled down. For German-English, add --data.source de --data.target en.
+# WMT14 English-German: a decoder of predictive layers in the shape and schedule of Transformer base, with a free-energy
+# loss whose beta decays, and a curriculum of teacher forcing. The learning rate is untuned at this size.
+# For German-English, add --data.source de --data.target en.
 #
 #   pcformer fit --config wmt14
 #   pcformer evaluate runs/wmt14 --split test      # newstest2014, all 3,003 lines
@@ -20,6 +20,8 @@ model:
   context: 256
   dropout: 0.1
 objective:
+  beta: 0.3
+  gamma: 0.99999 # beta has halved, and reached its floor, after 69,000 steps
   label_smoothing: 0.1
 curriculum:
   stages:
