@@ -63,10 +63,9 @@ class NamedDataModule(LightningDataModule, ABC, Generic[DataT]):
             self.task_data.corpus.tokens("valid" if stage == "validate" else "test")
 
     def train_dataloader(self) -> DataLoader:
-        """Each epoch shows every example once, in a new order. The order depends on `seed` alone."""
-        return BatchLoader(
-            self.training_batch, round(self.task_data.steps_per_epoch()) or 1, *self._place(), train=True
-        )
+        """An epoch is one pass over the data, to the nearest batch. Each has a new order, which `seed` fixes."""
+        batches = max(1, round(self.task_data.steps_per_epoch()))
+        return BatchLoader(self.training_batch, batches, *self._place(), train=True)
 
     def val_dataloader(self) -> DataLoader:
         return self._evaluation_loader("valid")
@@ -83,6 +82,11 @@ class NamedDataModule(LightningDataModule, ABC, Generic[DataT]):
     def _evaluation_loader(self, split: Split) -> DataLoader:
         batches = self.task_data.evaluation_batches(split)
         return BatchLoader(lambda index: self.as_dict(batches[index]), len(batches), *self._place())
+
+    def _save_arguments(self, **arguments: Any) -> None:
+        """A checkpoint that holds a Path does not load with `weights_only`. Loggers get no local paths."""
+        plain = {name: str(value) if isinstance(value, Path) else value for name, value in arguments.items()}
+        self.save_hyperparameters(plain, logger=False)
 
     def _place(self) -> tuple[int, int]:
         return (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)
@@ -127,7 +131,7 @@ class WikiText103DataModule(NamedDataModule[LanguageData]):
         data = {"hub": hub, "subset": subset, "revision": revision, "cache": cache}
         data |= {"vocab_size": vocab_size, "tokenizer": tokenizer}
         super().__init__(_RowsWithTheirTargets(_config("wikitext103", data, context, batch_tokens, seed)))
-        self.save_hyperparameters(_plain(data) | {"context": context, "batch_tokens": batch_tokens, "seed": seed})
+        self._save_arguments(**data, context=context, batch_tokens=batch_tokens, seed=seed)
 
     def as_dict(self, batch: Batch) -> Tensors:
         lengths = batch.row_lengths()
@@ -180,13 +184,14 @@ class WMT14DataModule(NamedDataModule[TranslationData]):
         data = {"hub": hub, "subset": subset, "revision": revision, "cache": cache, "source": source, "target": target}
         data |= {"vocab_size": vocab_size, "tokenizer": tokenizer, "max_length_ratio": max_length_ratio}
         super().__init__(TranslationData(_config("wmt14", data, context, batch_tokens, seed)))
-        self.save_hyperparameters(_plain(data) | {"context": context, "batch_tokens": batch_tokens, "seed": seed})
+        self._save_arguments(**data, context=context, batch_tokens=batch_tokens, seed=seed)
 
     def as_dict(self, batch: Batch) -> Tensors:
         # Empty rows keep the shapes of batches few, but a row that is all padding gives NaN in most models.
         filled = batch.row_lengths() > 0
         inputs, targets, _, source, source_lengths = batch.map(lambda tensor: tensor[filled])
-        assert source is not None and source_lengths is not None
+        assert source is not None
+        assert source_lengths is not None
         mask = _mask(source_lengths, source)
         return {"input_ids": source, "attention_mask": mask, "decoder_input_ids": inputs, "labels": targets}
 
@@ -210,11 +215,6 @@ def _config(recipe: str, data: dict[str, Any], context: int, batch_tokens: int, 
         data = data | {"revision": whole.data.revision}
     settings = {"task": whole.task, "seed": seed, "model.context": context, "train.batch_tokens": batch_tokens}
     return with_absolute_paths(load_config(overrides=settings | {"data": data}))
-
-
-def _plain(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint that holds a Path does not load with `weights_only`."""
-    return {name: str(value) if isinstance(value, Path) else value for name, value in arguments.items()}
 
 
 def _mask(lengths: Tensor, padded: Tensor) -> Tensor:

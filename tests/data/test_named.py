@@ -63,7 +63,8 @@ def test_wikitext_scores_each_token_of_a_split_once(wikitext, split, loader):
     scored = []
     for batch in getattr(data, loader)():
         ids, labels = batch["input_ids"], batch["labels"]
-        assert ids.shape == labels.shape == batch["attention_mask"].shape and ids.shape[1] <= 16
+        assert ids.shape == labels.shape == batch["attention_mask"].shape
+        assert ids.shape[1] <= 16
         assert torch.equal(ids[labels != -100], labels[labels != -100])
         assert torch.equal(batch["attention_mask"][:, 1:].bool(), labels[:, 1:] != -100)
         scored += labels[:, 1:][labels[:, 1:] != -100].tolist()
@@ -74,7 +75,8 @@ def test_wikitext_trains_on_full_rows_of_the_text(wikitext):
     data = wikitext(tokenizer="bytes")
     text = "".join(f" {line} \n" for line in LINES["train"])
     batch = next(iter(data.train_dataloader()))
-    assert batch["input_ids"].shape == (16, 16) and batch["attention_mask"].all()
+    assert batch["input_ids"].shape == (16, 16)
+    assert batch["attention_mask"].all()
     assert all(data.tokenizer.whole_characters(row) in text for row in batch["input_ids"].tolist())
 
 
@@ -89,7 +91,8 @@ def test_an_epoch_of_wmt_shows_every_pair_once_and_the_next_in_another_order(wmt
 
     loader = wmt.train_dataloader()
     first, second = list(pairs(loader)), list(pairs(loader))
-    assert first != second and sorted(first) == sorted(second) == sorted(PAIRS["train"])
+    assert first != second
+    assert sorted(first) == sorted(second) == sorted(PAIRS["train"])
     assert sorted(pairs(wmt.test_dataloader())) == sorted(PAIRS["test"])
 
 

@@ -45,6 +45,13 @@ def split_files(config: DataConfig, split: Split) -> list[Path]:
     return without_other_splits(files, config, matching_files) if split == "train" else files
 
 
+def data_files(config: DataConfig) -> list[Path]:
+    """Every local file that a split may read, so that a command can avoid overwriting one. Reads and says nothing."""
+    patterns = [expand_home(pattern) for pattern in (config.train, config.valid, config.test, config.hub) if pattern]
+    prefixed = [Path(f"{pattern}.*") for pattern in patterns if not pattern.exists()]  # Parallel text.
+    return [file for pattern in patterns + prefixed for file in _matches(pattern) if file.is_file()]
+
+
 def without_other_splits(files: list[Path], config: DataConfig, find: Callable[[str], list[Path]]) -> list[Path]:
     """A training folder often holds the validation and test files too. Training on them would flatter the scores."""
     others = {path.resolve() for pattern in (config.valid, config.test) if pattern for path in find(pattern)}
