@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from pcformer.cli.command import Measures, OnDevice, ReadsConfig, TakesLayer, flag
-from pcformer.console import warn
+from pcformer.console import mention, warn
 from pcformer.errors import require
+from pcformer.experiments.inputs import output_folder
 from pcformer.report.results import REPORT, Results
 from pcformer.robustness.options import Options
 from pcformer.theory.options import META_MODEL, BoundOptions, MetaOptions
@@ -36,7 +37,7 @@ class Attack(TakesLayer, OnDevice, Measures):
     }
 
     runs: Sequence[str] = flag(nargs="+", type=str, metavar="RUN")
-    """run folders, a `compare` folder, or published classifiers by their hub names or folders"""
+    """run folders, Lightning checkpoints, a `compare` folder, or published classifiers by their hub names or folders"""
     _: KW_ONLY
     out: Path | None = flag(None, metavar="FOLDER")
     """for the results (default: attack/ in the first run, or else runs/attack)"""
@@ -44,7 +45,7 @@ class Attack(TakesLayer, OnDevice, Measures):
     def execute(self) -> None:
         for key in "attacks", "defences":
             self.options[key] = [name.lower() for name in self.options.get(key, ())]
-        options, layers = Options(**self.options), self.layer and self.layer.split(",")
+        options, layers = Options(**self.options, typed=list(self.options)), self.layer and self.layer.split(",")
         self.warn_of_unread_splits(options.data, options.split)
 
         from pcformer.robustness import attack, report
@@ -73,12 +74,13 @@ class Bound(TakesLayer, ReadsConfig, OnDevice, Measures):
     """for the results (default: RUN/bound, or runs/bound)"""
 
     def execute(self) -> None:
-        options, out = BoundOptions(**self.options), self.out or (self.run or Path("runs")) / "bound"
+        options, out = BoundOptions(**self.options), self.out or output_folder(self.run or Path("runs"), "bound")
         if self.run is None:
             require(self.data is None, "--data goes with a RUN. From a config, data.train is split in two.")
             config = self.read_config()
         else:
             require(not (self.config or self.print_config), "Give either a RUN or --config, not both.")
+            require("prior_share" not in self.options, "--prior_share applies to a config; a run is its own prior.")
             for key in self.overrides:
                 allowed = key.startswith(_SETTINGS_OF_A_RUN)
                 require(allowed, f"--{key} cannot be changed in a run that is already trained.")
@@ -94,6 +96,8 @@ class Bound(TakesLayer, ReadsConfig, OnDevice, Measures):
             result = certify(config, out, options, self.device, layer)
         else:
             result = certify_run(self.run, self.data, out, options, self.device, self.overrides, layer)
+        if "block_size" in self.options and (unit := result["data"]["unit"]) != "block":
+            mention(f"Warning: --block_size has no effect, since the unit is the {unit}.")
         _show_bounds(self, result, certificate_findings(result), out)
 
 
@@ -113,6 +117,8 @@ class Meta(ReadsConfig, OnDevice, Measures):
 
     def execute(self) -> None:
         options = MetaOptions(**self.options)
+        grouped = options.family == "groups"
+        require(grouped or "group_column" not in self.options, "--group_column needs --family groups.")
         for key in self.overrides:
             allowed = key.startswith(_SETTINGS_OF_FAMILY[options.family])
             require(allowed, f"--{key} does not apply to --family {options.family}.")

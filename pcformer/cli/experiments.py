@@ -110,6 +110,12 @@ class Sweep(_RunsExperiment):
 
 
 _PROBE_SETTINGS = "model.", "objective.", "train."
+_SWEPT_SETTINGS = {
+    "layers": "model.layers",
+    "widths": "model.width",
+    "positions": "model.positions",
+    "alphas": "model.predictive.alpha",
+}
 _PROBE_DEFAULTS = (f"{key} {value}" for key, value in DEFAULT_SETTINGS.items() if key.startswith(_PROBE_SETTINGS))
 
 
@@ -130,16 +136,12 @@ class Probe(_RunsJobs):
     names: Sequence[str] = flag((), nargs="*", type=str, metavar="TASK")
     """tasks, families or all; see --list"""
     _: KW_ONLY
-    tasks: Sequence[str] = ()
-    """another way to give each TASK"""
     preset: str = flag("quick", choices=[*PRESETS], metavar=None)
     """a named experiment, which sets the defaults of the other options"""
     out: Path = flag(Path("runs/probe"), metavar="FOLDER")
     """for the results"""
     seed: int = 0
     """the first run's seed; the others count up from it"""
-    no_report: bool = False
-    """the same as --log.report false"""
     list: bool = False
     """show the tasks, each with an example, and stop"""
     advice: bool = False
@@ -148,10 +150,11 @@ class Probe(_RunsJobs):
     def execute(self) -> None:
         from pcformer.theory.probes import report
 
-        if names := [name for word in (*self.names, *self.tasks) for name in word.split(",") if name]:
+        if names := [name for word in self.names for name in word.split(",") if name]:
             self.options["tasks"] = names
         drawn = load_config(overrides={"log.report": self.overrides.pop("log.report", True)}).log.report
-        drawn &= not self.no_report
+        for option, key in _SWEPT_SETTINGS.items():
+            require(option not in self.options or key not in self.overrides, f"Give --{option} or --{key}, not both.")
         probe = probes.preset(self.preset, **self.options, settings=self.overrides | {"seed": self.seed})
         tasks = find_tasks(probe.tasks or ["all"])
         if self.list:

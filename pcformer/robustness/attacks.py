@@ -126,7 +126,7 @@ class Typos(Noise):
 
     @property
     def identity(self) -> Any:
-        return {"misspellings": self.misspellings and self.misspellings.name}
+        return {"misspellings": self.misspellings and self.misspellings.signature}
 
     def edits(self, words: Words, places: list[int], rng: Random) -> Iterator[list[Edit]]:
         for place in places:

@@ -7,19 +7,21 @@ from pathlib import Path
 from typing import Any
 
 import pcformer
+from pcformer.config import expand_home
 from pcformer.console import progress
 from pcformer.experiments.runner import Job
-from pcformer.fingerprint import digest_of
+from pcformer.fingerprint import digest_of, digest_of_code, sha256_of
 from pcformer.robustness.attacks import WORST_CASE, Attack, TextAttack, Trial
 from pcformer.robustness.checks import Check, check_model, check_trials
 from pcformer.robustness.defences import Voting
 from pcformer.robustness.detection import detect
 from pcformer.robustness.lineup import Lineup, VictimSpec
-from pcformer.robustness.resources import Validity
+from pcformer.robustness.resources import Validity, signature
 from pcformer.robustness.results import Findings
 from pcformer.robustness.victim import Attempt, Case, Outcome, VictimModel
 from pcformer.runs.files import read_json, write_json
 
+STORED_RESULTS = "finished"
 CASES_AT_ONCE = {"cpu": 128}
 ACCELERATOR_CASES_AT_ONCE = 1024
 CHECKED_CASES = 20, 100
@@ -42,12 +44,18 @@ class KeptJob(Job):
         return self.path.is_file()
 
     def work(self) -> None:
-        write_json(self.path, self.compute())
+        write_json(self.path, self.compute(), private=True)
 
     def result(self) -> Any:
         if not self.is_done():
             self.work()
         return read_json(self.path)
+
+
+def _attack_key(attack: Attack) -> Any:
+    """A user's attack may read any option, so for one of those every option counts."""
+    code = digest_of_code(type(attack))
+    return [attack.name, attack.budgets, attack.identity, code and [code, repr(attack.options)]]
 
 
 class Evaluation:
@@ -59,18 +67,18 @@ class Evaluation:
         self.spec, self.lineup, self.cases, self.validity, self.folder = spec, lineup, cases, validity, folder
         self.options = options = lineup.options
         victim = [pcformer.__version__, lineup.facts[spec].digest, lineup.labels.get(spec.undefended or spec)]
-        self._key = [victim, cases, [options.seed, options.protocol, options.sides]]
+        self._key = [victim, cases, [options.seed, options.protocol, options.sides, lineup.examples.paired]]
 
     @cached_property
     def clean(self) -> list[Outcome]:
         return list(map(Outcome._make, self._job("clean", None, lambda victim: victim.assess(self.cases)).result()))
 
     def attack_job(self, attack: Attack) -> KeptJob:
-        key = [attack.budgets, attack.identity, self.validity and self.validity.name]
+        key = [_attack_key(attack), self.validity and self.validity.signature]
         return self._job(attack.name, key, partial(self._attack, attack))
 
     def checks_job(self, attacks: Sequence[Attack]) -> KeptJob:
-        key = [self.options.radii, self.options.steps, self.options.restarts, [attack.name for attack in attacks]]
+        key = [self.options.radii, self.options.steps, self.options.restarts, list(map(_attack_key, attacks))]
         return self._job("checks", key, partial(self._check, attacks))
 
     def trials(self, attack: Attack) -> list[Trial]:
@@ -94,7 +102,7 @@ class Evaluation:
         )
 
     def _job(self, name: str, key: Any, compute: Callable[[VictimModel], Any]) -> KeptJob:
-        path = self.folder / "finished" / f"{name}-{digest_of([*self._key, key])[:24]}.json"
+        path = self.folder / STORED_RESULTS / f"{name}-{digest_of([*self._key, key])[:24]}.json"
         return KeptJob(f"{self.spec.name}: {name}", path, lambda: compute(self.lineup.victim(self.spec)))
 
     def _trial(self, name: str, budget: float | None, outcomes: list[Outcome]) -> Trial:
@@ -156,7 +164,7 @@ class Evaluation:
     def _signatures(self, attacks: Sequence[Attack]) -> dict[str, str]:
         on_text = {attack.name: attack.signature for attack in attacks if isinstance(attack, TextAttack)}
         signatures = {WORST_CASE: f"{WORST_CASE}|of:{','.join(on_text)}"} | {one.name: one.signature for one in attacks}
-        if self.options.file:
-            on_text["file"] = f"file|path:{Path(self.options.file).name}"
-        judge = f"|valid:{self.validity.name}" if self.validity else ""
-        return signatures | {name: signature + judge for name, signature in on_text.items()}
+        if file := self.options.file:
+            on_text["file"] = f"file|path:{signature(file, sha256_of(expand_home(file)))}"
+        judge = f"|valid:{self.validity.signature}" if self.validity else ""
+        return signatures | {name: own + judge for name, own in on_text.items()}

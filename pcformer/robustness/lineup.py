@@ -14,7 +14,8 @@ from pcformer.experiments.compare import chosen_runs, is_comparison
 from pcformer.fingerprint import digest_of, digest_of_files
 from pcformer.loading.run import SavedRun, is_published, load
 from pcformer.model.decoder import LayerClass
-from pcformer.report.history import read_histories
+from pcformer.loading.origin import Origin
+from pcformer.report.history import _names as short_names
 from pcformer.robustness.cases import MOST_WORDS, Examples
 from pcformer.robustness.defences import Defences
 from pcformer.robustness.options import Options
@@ -36,6 +37,9 @@ class VictimSpec:
     """Shared by the runs that differ only in their seed."""
     config: Config | None = None
     """A run's."""
+    provenance: Any = None
+    """What else the seeds of one model share: the layer, the content of the data, and the pretrained weights."""
+    valid_hash: str | None = None
     defence: str | None = None
     undefended: "VictimSpec | None" = None
 
@@ -52,9 +56,7 @@ class VictimSpec:
         task = load(self.source, device, SavedRun(self.source).layer_among(layers), overrides)
         adapter = victim_class(type(task))
         assert adapter
-        victim: RunVictim = adapter(task)
-        victim.digest = digest_of([victim.digest, digest_of_files([RunFolder(self.source).weights])])
-        return victim
+        return adapter(task)
 
 
 class Lineup:
@@ -100,6 +102,11 @@ class Lineup:
         pair = f"{spec.source} and {first.source}"
         require(victim.task.config.task == run.task.config.task, f"{pair} have different tasks; attack them apart.")
         require(victim.problem == run.problem, f"{pair} have different {run.problem[0]}; attack them apart.")
+        require(
+            self.options.data or self.options.split != "valid" or not _trained_on_held_out_part(spec, first),
+            f"{pair} held out different parts of their training data, so one has trained on the examples that would "
+            "be attacked. Give --data with examples that neither has seen.",
+        )
 
     def _match(self, spec: VictimSpec, victim: Any) -> None:
         classes, given = self.examples.classes, self.options.labels
@@ -126,22 +133,20 @@ class Facts(NamedTuple):
 def find_victims(given: Sequence[str | Path | Probabilities | FunctionVictim]) -> list[VictimSpec]:
     """In the order given. Of a `compare` folder, each variant's runs at its best rate count."""
     require(given, "Name at least one run to attack.")
-    found: dict[Any, Any] = {}
+    found: dict[Any, VictimSpec] = {}
     for one in given:
         if not isinstance(one, str | Path):
             function = one if isinstance(one, FunctionVictim) else FunctionVictim(one)
             found[id(one)] = VictimSpec(function, function.name, function.name)
         elif is_published(one):
-            found[str(one)] = VictimSpec(str(one), str(one), str(one))
+            folder = expand_home(one)
+            found[folder.resolve() if folder.is_dir() else str(one)] = VictimSpec(str(one), str(one), "")
         else:
-            found |= {run.resolve(): (SavedRun(run), variant) for run, variant in _runs_in(expand_home(one))}
-    runs = {key: value for key, value in found.items() if isinstance(key, Path)}
-    histories = read_histories([run.folder for run, _ in runs.values()])
-    for (key, (run, variant)), history in zip(runs.items(), histories, strict=True):
-        attackable = victim_class(task_class(run.config.task))
-        require(attackable, f"{run.name} is a {run.config.task} run; only a model that reads text can be attacked.")
-        found[key] = VictimSpec(run.folder.path, history.name, variant or history.name, history.config)
-    specs = _grouped(list(found.values()))
+            found |= {spec.source.resolve(): spec for spec in _runs_in(expand_home(one))}  # type: ignore[union-attr]
+    local = [key for key in found if isinstance(key, Path)]
+    for key, name in zip(local, short_names(local), strict=True):
+        found[key] = replace(found[key], name=name)
+    specs = _grouped([replace(spec, model=spec.model or spec.name) for spec in found.values()])
     names = [spec.name for spec in specs]
     require(len(set(names)) == len(names), "Two victims have one name; give each FunctionVictim a name of its own.")
     return specs
@@ -156,10 +161,31 @@ def counterparts(spec: VictimSpec, specs: Sequence[VictimSpec]) -> list[VictimSp
     return [runs[place % len(runs)] for runs in seeds.values()]
 
 
-def _runs_in(path: Path) -> list[tuple[Path, str | None]]:
+def _runs_in(path: Path) -> list[VictimSpec]:
+    """Without their names, which depend on the other victims."""
     if not is_comparison(path):
-        return [(path, None)]
-    return [(run, variant) for variant, runs in chosen_runs(path).items() for run in runs]
+        return [_run_spec(path)]
+    # `compare` has checked that the runs of a variant had the same inputs.
+    variants = chosen_runs(path).items()
+    return [replace(_run_spec(run), model=name, provenance=path) for name, runs in variants for run in runs]
+
+
+def _run_spec(path: Path) -> VictimSpec:
+    run = SavedRun(path)
+    task, hashes = run.config.task, run.folder.read_summary().get("data_hashes", {})
+    require(victim_class(task_class(task)), f"{path} is a {task} run; only a model that reads text can be attacked.")
+    return VictimSpec(path, "", "", run.config, [run.layer, hashes, Origin.load(run.folder)], hashes.get("valid"))
+
+
+def _trained_on_held_out_part(spec: VictimSpec, first: VictimSpec) -> bool:
+    """Whether the first run's validation split was held out of data that this run has split in another way."""
+    assert spec.config and first.config  # noqa: PT018
+    ours, theirs = spec.config.data, first.config.data
+    if theirs.valid or (Path(ours.train or "").name, ours.hub) != (Path(theirs.train or "").name, theirs.hub):
+        return False
+    if spec.valid_hash and first.valid_hash:
+        return spec.valid_hash != first.valid_hash
+    return (ours.valid, ours.holdout, ours.seed) != (None, theirs.holdout, theirs.seed)
 
 
 def _grouped(specs: Sequence[VictimSpec]) -> list[VictimSpec]:
@@ -183,4 +209,4 @@ def _is_another_seed(spec: VictimSpec, other: VictimSpec) -> bool:
         return False
     ours, theirs = flatten(spec.config), flatten(other.config)
     keys = (key for key in ours | theirs if key not in ("seed", "out") and not key.startswith("log."))
-    return all(ours.get(key) == theirs.get(key) for key in keys)
+    return spec.provenance == other.provenance and all(ours.get(key) == theirs.get(key) for key in keys)

@@ -1,8 +1,8 @@
 """What `pcformer attack` can be told. Imports no torch."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,15 +16,19 @@ ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 ENTAILMENT = "cross-encoder/nli-MiniLM2-L6-H768"
 PRIOR = "distilbert/distilgpt2"
 PRECISION = 6.0
+SIMILARITY = 0.8
 MAX_BUDGETS = 20
 QUERIES, QUERIES_PER_WORD = 500, 50
 
 # The options whose default depends on the protocol.
 _BY_PROTOCOL: Any = None
 _PROTOCOLS: dict[str | None, dict[str, Any]] = {
-    None: {"budgets": (0.05, 0.1, 0.2, 0.4), "headline": 0.1, "queries": QUERIES, "similarity": 0.8, "sides": "both"},
+    None: {"budgets": (0.05, 0.1, 0.2, 0.4), "headline": 0.1, "queries": QUERIES, "sides": "both"},
     "textdefender": {"budgets": (), "headline": 0.3, "similarity": 0.84, "sides": "second", "entailment": ENTAILMENT},
 }
+PATH_OPTIONS = "data", "file", "lexicon", "misspellings", "synonyms", "vectors", "neighbours"
+"""The options that name files."""
+MODEL_OPTIONS = "masked_model", "encoder", "entailment", "prior", "source"
 _NEIGHBOURS = "textfooler", "textbugger", "unigram", "reading"
 # The options that only some attacks and defences read.
 _READERS = {
@@ -97,8 +101,9 @@ class Options:
     encoder: str | None = None
     """the sentence encoder that judges substitutes (default: sentence-transformers/all-MiniLM-L6-v2; none for a
     list)"""
-    similarity: float = _BY_PROTOCOL
-    """the lowest cosine between a sentence and its substitute; 0 for any (default: 0.8)"""
+    similarity: float | None = None
+    """the lowest cosine between a text and its changed version; 0 for any (default: 0.8 for the attacks whose papers
+    have a sentence encoder, and none for the others)"""
     entailment: str | None = None
     """the model that judges whether a successful attack kept the meaning (default: none; with --protocol,
     cross-encoder/nli-MiniLM2-L6-H768)"""
@@ -120,6 +125,8 @@ class Options:
     """for voting: the share of the words that each copy keeps"""
     seed: int = 0
     """fixes the sample and every attack's random choices"""
+    typed: Collection[str] = field(default=(), compare=False, repr=False, metadata={"flag": False})
+    """the options on the command line, so that one is reported as unused even if it equals its default"""
 
     def __post_init__(self) -> None:
         _require_among("protocol", [self.protocol] if self.protocol else [], list(filter(None, _PROTOCOLS)))
@@ -133,7 +140,7 @@ class Options:
             value = getattr(self, name)
             require(value is None or value >= 1, f"--{name} must be at least 1, not {value}.")
         for name in "budgets", "headline", "similarity", "keep":
-            shares = self.budgets if name == "budgets" else [getattr(self, name)]
+            shares = self.budgets if name == "budgets" else [getattr(self, name) or 0]
             require(all(0 <= share <= 1 for share in shares), f"--{name} must be from 0 to 1; write 10% as 0.1.")
         require(self.radii and all(0 <= one < math.inf for one in self.radii), "--radii must be numbers from 0 up.")
         require(0 <= self.precision < math.inf, "--precision must be a number from 0 up.")
@@ -146,6 +153,10 @@ class Options:
     def shares(self) -> list[float]:
         """The budgets of the text attacks, in order, with the headline's among them."""
         return sorted({*self.budgets, self.headline})
+
+    @property
+    def min_similarity(self) -> float:
+        return SIMILARITY if self.similarity is None else self.similarity
 
     def chosen(self, several_models: bool, defended: bool = False) -> list[str]:
         """The attacks to run: those asked for, or else the usual ones. One whose input is given runs too."""
@@ -162,7 +173,7 @@ class Options:
     def unused(self, attacks: Sequence[str], paired: bool) -> list[str]:
         """The flags that were given, but that none of these attacks or of the defences reads."""
         used, usual = {*attacks, *self.defences, *["a pair of texts"] * paired}, Options(protocol=self.protocol)
-        given = (name for name in _READERS if getattr(self, name) != getattr(usual, name))
+        given = (name for name in _READERS if name in self.typed or getattr(self, name) != getattr(usual, name))
         return [f"--{name}" for name in given if used.isdisjoint(_READERS[name])]
 
 

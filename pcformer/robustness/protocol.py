@@ -12,18 +12,20 @@ from pcformer.loading.run import is_published
 from pcformer.model.custom import find_layer
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
 from pcformer.robustness.attacks import Attack, TextAttack, Transfer, Trial, Typos, WordOrder, worst_case
-from pcformer.robustness.evaluation import Evaluation
+from pcformer.robustness.evaluation import STORED_RESULTS, Evaluation
 from pcformer.robustness.gradients import PGD, HotFlip
 from pcformer.robustness.lineup import Lineup, VictimSpec, find_victims
-from pcformer.robustness.options import Options
+from pcformer.robustness.options import PATH_OPTIONS, Options
 from pcformer.robustness.recipes import PWWS, Adaptive, BertAttack, Bugs, DeepWordBug, Synonyms, TextBugger, TextFooler
-from pcformer.robustness.report import write_files
+from pcformer.robustness.report import FILES, SUMMARY, write_files
 from pcformer.robustness.resources import MissingResource, Validity, WordNet
 from pcformer.robustness.results import Results
 from pcformer.robustness.task_victims import ClassifierVictim
 from pcformer.robustness.victim import VictimModel, WhiteBoxVictim
 from pcformer.robustness.victims import FunctionVictim, Probabilities
 from pcformer.robustness.words import Words
+from pcformer.experiments.inputs import input_files, output_folder
+from pcformer.runs.files import claim_outputs
 from pcformer.runs.folder import locked
 
 _RECIPES = TextFooler, PWWS, BertAttack, TextBugger, DeepWordBug
@@ -43,20 +45,22 @@ def attack(
     overrides: Mapping[str, Any] | None = None,
     layer: LayerClass | str | Sequence[LayerClass | str] | None = PredictiveDecoderLayer,
 ) -> Results:
-    """Attack run folders, a `compare` folder, published classifiers, or functions from texts to probabilities.
+    """Attack runs, checkpoints, a `compare` folder, published classifiers, or functions from texts to probabilities.
 
     The results go to `out`: by default `attack/` in the first run named, or else `runs/attack`. `device`, `overrides`
     and `layer` are as in `pcformer.load`; of several layers, each run takes its own.
     """
     require(isinstance(runs, list | tuple), "Pass a list of runs, not one path.")
     specs = find_victims(runs)
-    own = (Path(one) / "attack" for one in runs if isinstance(one, str | Path) and not is_published(one))
+    own = (output_folder(one, "attack") for one in runs if isinstance(one, str | Path) and not is_published(one))
     folder = expand_home(out or next(own, OUT_WITHOUT_RUN))
     named: Any = layer if isinstance(layer, list | tuple) else [layer]
     layers = list(map(find_layer, named))
     options, overrides = options or Options(), overrides or {}
     protocol = _Protocol(Lineup(specs, options, device, layers, overrides), folder)
+    inputs = input_files(protocol.lineup.examples.config.data, *(getattr(options, name) for name in PATH_OPTIONS))
     with locked(folder):
+        claim_outputs(folder, FILES, inputs, adopt=(folder / STORED_RESULTS).is_dir() and (folder / SUMMARY).exists())
         results = protocol.run(overrides)
         write_files(results)
     return results

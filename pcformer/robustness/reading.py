@@ -17,7 +17,8 @@ from torch import Tensor
 from pcformer.data.batches import pad_rows
 from pcformer.data.typos import MAX_WORDS
 from pcformer.errors import require
-from pcformer.fingerprint import digest_of, digest_of_files
+from pcformer.experiments.inputs import model_fingerprint
+from pcformer.fingerprint import digest_of
 from pcformer.loading.run import SavedRun, load, open_model, tokenizer_of
 from pcformer.model.decoder import LayerClass, count_parameters
 from pcformer.robustness.options import PRECISION
@@ -55,7 +56,7 @@ class Lexicon:
         self.once = -math.log(sum(known.values()))
         """The log-probability of a word that was seen once."""
         self.unigram = np.log(list(known.values())) + self.once
-        self.digest, self._sources = digest_of([known, neighbours and neighbours.name]), Memo(self._find_sources)
+        self.digest, self._sources = digest_of([known, neighbours and neighbours.signature]), Memo(self._find_sources)
 
     def sources(self, words: Sequence[str]) -> list[Sources]:
         return self._sources([bare(word).lower() for word in words])
@@ -106,7 +107,7 @@ class Prior:
         self.model, self.device, self.context = task.model, task.device, task.config.model.context
         self._parameters = count_parameters(self.model.decoder)
         self.tokenizer: Any = tokenizer_of(task.codec)
-        self.digest = digest_of_files([source.folder.weights]) if isinstance(source, SavedRun) else source.digest
+        self.digest = digest_of([model_fingerprint(task), self.tokenizer.digest])
         self._spell = cache(lambda word: self.tokenizer.encode_continuation(word if is_unspaced(word) else f" {word}"))
         tokens, self._classes = np.unique([self._spell(word)[0] for word in lexicon.words], return_inverse=True)
         self._class_unigram = np.log(np.bincount(self._classes, np.exp(lexicon.unigram)))

@@ -46,7 +46,7 @@ class Bugs(RankedSearch):
 
 
 class Synonyms(RankedSearch):
-    """A model's substitutes must keep the sentence similar. A list is trusted, unless `--encoder` is given too."""
+    """A model's substitutes must keep the sentence similar. A list is trusted, unless a similarity is asked for."""
 
     name = "synonyms"
 
@@ -55,14 +55,14 @@ class Synonyms(RankedSearch):
         source = str(options.synonyms or options.masked_model)
         is_list = expand_home(source).is_file() or source.lower().endswith((".txt", ".csv", ".tsv", ".json"))
         self.source = WordList(source) if is_list else MaskedModel.named(source, "--synonyms")
-        encoder = options.encoder or (None if is_list else ENCODER)
+        encoder = options.encoder or (ENCODER if options.similarity or not is_list else None)
         self.encoder = SentenceEncoder.named(encoder, "--encoder") if encoder else None
         self.models = [one for one in (self.source, self.encoder) if isinstance(one, MaskedModel | SentenceEncoder)]
 
     @property
     def identity(self) -> Any:
-        similarity = self.encoder and f"{self.options.similarity:g} by {self.encoder.name}"
-        return super().identity | {"words": self.source.name, "similarity": similarity}
+        similarity = self.encoder and f"{self.options.min_similarity:g} by {self.encoder.signature}"
+        return super().identity | {"words": self.source.signature, "similarity": similarity}
 
     def candidates(self, texts: Sequence[Words]) -> list[list[list[str]]]:
         if isinstance(self.source, WordList):
@@ -75,7 +75,7 @@ class Synonyms(RankedSearch):
     def admits(self, originals: Sequence[str], texts: Sequence[str]) -> list[bool]:
         if self.encoder is None:
             return super().admits(originals, texts)
-        return (self.encoder.similarity(originals, texts) >= self.options.similarity).tolist()
+        return (self.encoder.similarity(originals, texts) >= self.options.min_similarity).tolist()
 
 
 class Recipe(RankedSearch):
@@ -87,8 +87,7 @@ class Recipe(RankedSearch):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.ingredients = self.load()
-        asked = options.protocol or options.encoder or options.similarity != Options().similarity
-        needed = options.similarity and (self.keeps_similar or asked)
+        needed = options.min_similarity and (self.keeps_similar or options.encoder or options.similarity)
         self.encoder = SentenceEncoder.named(options.encoder or ENCODER, "--encoder") if needed else None
         self.models = [*self.models, self.encoder] if self.encoder else self.models
 
@@ -102,7 +101,7 @@ class Recipe(RankedSearch):
 
     @property
     def identity(self) -> Any:
-        similarity = self.encoder and f"{self.options.similarity:g} by {self.encoder.name}"
+        similarity = self.encoder and f"{self.options.min_similarity:g} by {self.encoder.signature}"
         return super().identity | {"candidates": self.options.candidates, "similarity": similarity} | self.ingredients
 
     def candidates(self, texts: Sequence[Words]) -> list[list[list[str]]]:
@@ -120,7 +119,7 @@ class Recipe(RankedSearch):
         ]
         if self.encoder is None or not pairs:
             return edits
-        similar = iter((self.encoder.similarity(*zip(*pairs, strict=True)) >= self.options.similarity).tolist())
+        similar = iter((self.encoder.similarity(*zip(*pairs, strict=True)) >= self.options.min_similarity).tolist())
         return [[edit for edit in some if next(similar)] for some in edits]
 
 
@@ -131,7 +130,7 @@ class TextFooler(Recipe):
 
     def load(self) -> dict[str, Any]:
         self.neighbours, self.wordnet = neighbours_of(self.options), WordNet(self.options.nltk_data)
-        return {"neighbours": self.neighbours.name, "parts of speech": self.wordnet.name}
+        return {"neighbours": self.neighbours.signature, "parts of speech": self.wordnet.signature}
 
     def replacements(self, word: str, rng: Random) -> list[str]:
         near = self.neighbours.replacements(word)[: self.options.candidates]
@@ -145,7 +144,7 @@ class PWWS(Recipe):
 
     def load(self) -> dict[str, Any]:
         self.wordnet = WordNet(self.options.nltk_data)
-        return {"synonyms": self.wordnet.name}
+        return {"synonyms": self.wordnet.signature}
 
     def replacements(self, word: str, rng: Random) -> list[str]:
         return [in_place_of(word, other) for other in self.wordnet.synonyms(bare(word))[: self.options.candidates]]
@@ -159,7 +158,7 @@ class BertAttack(Recipe):
     def load(self) -> dict[str, Any]:
         self.masked = MaskedModel.named(self.options.masked_model, "--masked_model")
         self.models = [self.masked]
-        return {"words": self.masked.name}
+        return {"words": self.masked.signature}
 
     def candidates(self, texts: Sequence[Words]) -> list[list[list[str]]]:
         return [
@@ -175,7 +174,7 @@ class TextBugger(Recipe):
 
     def load(self) -> dict[str, Any]:
         self.neighbours = neighbours_of(self.options)
-        return {"neighbours": self.neighbours.name}
+        return {"neighbours": self.neighbours.signature}
 
     def replacements(self, word: str, rng: Random) -> list[str]:
         near, core = self.neighbours.replacements(word)[:TEXTBUGGER_NEIGHBOURS], bare(word)

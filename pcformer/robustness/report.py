@@ -7,17 +7,23 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from pcformer.report.figures import Series, lines
+from pcformer.report.figures import Series, lines, save_figures
 from pcformer.report.page import Page, Span
-from pcformer.report.results import write_results
+from pcformer.report.results import FIGURES, write_results
 from pcformer.report.table import Table, format_cell
+from pcformer.experiments.inputs import without_folders
 from pcformer.robustness.attacks import WORST_CASE
+from pcformer.robustness.options import MODEL_OPTIONS, PATH_OPTIONS
+from pcformer.runs.files import to_json, write_text
 from pcformer.robustness.results import Findings, Results, mean_over_seeds
 from pcformer.robustness.victim import Attempt
 from pcformer.robustness.words import Words, differences
 
 Row = Mapping[str, Any]
-PAGE = "robustness.html"
+FILES = PAGE, SUMMARY, CSV, LATEX, TEXTS = (
+    *(f"robustness.{suffix}" for suffix in ("html", "json", "csv", "tex")),
+    "adversarial.jsonl",
+)
 EXAMPLES_IN_VIEW = 2
 EXAMPLES_ON_PAGE = 3000
 """Beyond this a browser slows down. adversarial.jsonl has them all."""
@@ -26,16 +32,13 @@ VALIDITY = {True: "valid", False: "not valid: the meaning may have changed", Non
 
 
 def write_files(results: Results) -> None:
-    write_results(
-        results.folder,
-        {
-            "robustness.json": results.summary,
-            "robustness.csv": Table.of_records(_attack_rows(results)),
-            "robustness.tex": [table for table in tables(results) if table.rows],
-            "adversarial.jsonl": results.adversarial_rows(),
-            PAGE: _page(results),
-        },
-    )
+    """The page and the changed texts quote the data, so only their owner may read them."""
+    folder, filled = results.folder, [table for table in tables(results) if table.rows]
+    write_results(folder, {SUMMARY: results.summary, CSV: Table.of_records(_attack_rows(results)), LATEX: filled})
+    write_text(folder / TEXTS, "".join(f"{to_json(row)}\n" for row in results.adversarial_rows()), private=True)
+    page = _page(results)
+    write_text(folder / PAGE, page.html(), private=True)
+    save_figures(page.charts, folder / FIGURES)
 
 
 def tables(results: Results) -> list[Table]:
@@ -208,7 +211,7 @@ def _page(results: Results) -> Page:
         _add_examples(page, runs[0], results)
     page.heading("Signatures and options")
     add(Table(["signature"], [[signature] for signature in _signatures(results)]), folded=False)
-    add(Table.of_figures(summary["options"]), folded=True)
+    add(Table.of_figures(without_folders(summary["options"], [*PATH_OPTIONS, *MODEL_OPTIONS, "nltk_data"])), folded=True)
     return page
 
 

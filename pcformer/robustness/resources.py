@@ -20,7 +20,8 @@ from pcformer.data.batches import pad_rows
 from pcformer.data.readers.files import format_of
 from pcformer.data.readers.lines import read_lines
 from pcformer.errors import UserError, require, require_extra
-from pcformer.fingerprint import digest_of
+from pcformer.fingerprint import digest_of, digest_of_weights
+from pcformer.experiments.inputs import public_name
 from pcformer.loading.published import Checkpoint
 from pcformer.robustness.options import Options
 from pcformer.robustness.victim import Memo, thrifty_batches
@@ -42,6 +43,11 @@ class MissingResource(UserError):
     """An attack that the user did not name is then left out, with a warning."""
 
 
+def signature(name: str | Path, digest: str) -> str:
+    """Identifies a resource, in reports and in the keys of stored results."""
+    return f"{public_name(name)}@{digest[:12]}"
+
+
 class WordList:
     """Each line holds a word and then what may replace it. A .json file holds one object of such lists."""
 
@@ -55,7 +61,7 @@ class WordList:
         starts = {others[-1].lstrip("-.")[:1] for others in self.listed.values() if others}
         require(starts, f"{path} lists nothing; write a word and then its replacements on each line.")
         require(any(map(str.isalpha, starts)), f"{path} lists numbers; if they are word vectors, give it as --vectors.")
-        self.name = f"{Path(path).name}@{digest_of(self.listed)[:8]}"
+        self.signature = signature(path, digest_of(self.listed))
 
     def near(self, word: str) -> list[str]:
         return list(dict.fromkeys(self.listed.get(word, ())))
@@ -101,7 +107,7 @@ class WordVectors(WordList):
         except ValueError:
             raise UserError(f"{path} must hold a word and its vector on each line; a list is --neighbours.") from None
         self.rows, self.listed = {word: row for row, word in enumerate(self.words)}, defaultdict(list)
-        self.name = f"{Path(path).name}@{digest_of([self.words, self.vectors.sum().item()])[:8]}"
+        self.signature = signature(path, digest_of([self.words, digest_of_weights({"vectors": self.vectors})]))
 
     def near(self, word: str) -> list[str]:
         if word in self.rows and word not in self.listed:
@@ -131,7 +137,8 @@ class WordNet:
             nltk.data.path.insert(0, str(expand_home(folder)))
         try:
             self.corpus = nltk.corpus.wordnet
-            self.name = f"WordNet {self.corpus.get_version()}"
+            senses = [self.corpus.raw(f"data.{part}") for part in ("adj", "adv", "noun", "verb")]
+            self.signature = signature(f"WordNet {self.corpus.get_version()}", digest_of(senses))
         except LookupError as error:
             refused = " NLTK refused a copy that other accounts can write to." * ("Refused" in str(error))
             raise MissingResource(
@@ -162,7 +169,8 @@ class HubModel:
 
     def __init__(self, name: str, option: str) -> None:
         say(f"Loading {name}.")
-        self.name, self.checkpoint = name, Checkpoint(name)
+        self.checkpoint = Checkpoint(name)
+        self.check_config(name, option)
         self.tokenizer = self.checkpoint.their_tokenizer()
         self.model, loading = self.checkpoint.their_model(self.auto_class)
         missing = sorted(key for key in loading["missing_keys"] if not key.startswith("pooler."))  # No one reads that.
@@ -174,10 +182,21 @@ class HubModel:
         if self.model.config.pad_token_id is None:
             self.model.config.pad_token_id = -1  # A decoder refuses batches without one, though ours have no padding.
 
+    def check_config(self, name: str, option: str) -> None:
+        """Refuse a model before its weights are downloaded."""
+
+    @cached_property
+    def signature(self) -> str:
+        return signature(self.checkpoint.name, self.checkpoint.digest)
+
+    @classmethod
+    def named(cls, name: str, option: str) -> Self:
+        """One instance for all the attacks that use this model, so that they share its cached outputs."""
+        return cls._cached(name, option, Checkpoint(name).digest)
+
     @classmethod
     @lru_cache(maxsize=3)
-    def named(cls, name: str, option: str) -> Self:
-        """One for all the attacks that use it, so that they share what it has worked out."""
+    def _cached(cls, name: str, option: str, digest: str) -> Self:
         return cls(name, option)
 
     def tokenize(self, texts: Sequence[str | tuple[str, str]]) -> Any:
@@ -274,6 +293,19 @@ class SequenceClassifier(HubModel):
             last = self.model.base_model.get_submodule(path.format(config.num_hidden_layers - 1))
             last.register_forward_hook(_first_token)
 
+    def check_config(self, name: str, option: str) -> None:
+        config = self.checkpoint.their_config
+        multi_label = config.problem_type == "multi_label_classification"
+        require(
+            not multi_label and getattr(config, "function_to_apply", None) != "sigmoid",
+            f"{name} has a multi-label head, whose labels do not exclude each other; check {option}. To attack one "
+            "of its labels, pass `attack` a Python function that returns [1 - p, p] for each text.",
+        )
+        require(
+            config.problem_type != "regression" and config.num_labels > 1,
+            f"{name} has a regression head, which gives numbers and no classes; check {option}.",
+        )
+
     @property
     def labels(self) -> list[str]:
         return [str(name) for _, name in sorted(self.model.config.id2label.items())]
@@ -297,7 +329,7 @@ class Validity:
             "entailment" in names,
             f"{name} has no class `entailment`, only {', '.join(names):.100}; check --entailment.",
         )
-        self.name = f"{name} and the antonyms of {wordnet.name}" if wordnet else name
+        self.signature = self.judge.signature + (f" and the antonyms of {wordnet.signature}" if wordnet else "")
         self._entailment, self._entails = names.index("entailment"), Memo(self.entails)
 
     def entails(self, pairs: list[tuple[str, str]]) -> list[bool]:

@@ -168,6 +168,7 @@ class Results:
     def summary(self) -> dict[str, Any]:
         """What `--json` prints."""
         runs, given = list(map(self._of_run, self.runs)), asdict(self.options) | dict(self.overrides)
+        del given["typed"]
         return {
             "task": self.task,
             "examples": len(self.runs[0].clean.attempts),

@@ -25,6 +25,7 @@ from pcformer.data.translation import pair_batch
 from pcformer.data.typos import WORD
 from pcformer.decoding.beam import Search, beam_search
 from pcformer.errors import require
+from pcformer.fingerprint import digest_of
 from pcformer.model import DecoderOutput
 from pcformer.model.decoder import count_parameters
 from pcformer.model.state import real_positions
@@ -113,6 +114,7 @@ class RunClassifier(WhiteBoxClassifier, RunVictim):
         super().__init__(task)
         self.labels, self.speller, self.paired = task.codec.labels, task.codec.speller, task.codec.paired
         self.parameters, self.defended = count_parameters(self.model.decoder), self.speller is not None
+        self.digest = digest_of([self.digest, self.labels, self.speller and self.speller.ranks])
 
     @property
     def problem(self) -> tuple[str, Any]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from pcformer.config.data import DataConfig
 from pcformer.data.batches import Batch
 from pcformer.data.tokenizer import Tokenizer
+from pcformer.experiments.inputs import model_fingerprint
 from pcformer.fingerprint import digest_of
 from pcformer.model import DecoderOutput
 from pcformer.model.decoder import count_parameters
@@ -230,7 +231,7 @@ class RunVictim(WhiteBoxVictim):
         self.tokenizer = getattr(task.codec, "tokenizer", task.codec)
         self.embedding, self.parameters = self.model.vocabulary.embedding, count_parameters(self.model)
         self.context: int = task.config.model.context
-        self.digest = digest_of([self.tokenizer.digest, asdict(task.config.model), task.config.data.prefix])
+        self.digest = digest_of([model_fingerprint(task), self.tokenizer.digest, task.config.data.prefix])
 
     @property
     def problem(self) -> tuple[str, Any]:

@@ -62,7 +62,6 @@ class PublishedClassifier(WhiteBoxClassifier):
     def __init__(self, name: str, device: str | None = None) -> None:
         self.name, self.hub = name, SequenceClassifier(name, "the name")
         self.device, self.labels, self.context = usable_device(device), self.hub.labels, self.hub.context
-        require(len(self.labels) > 1, f"{name} gives one number for a text, and no classes.")
         model, theirs = self.hub.model.to(self.device), self.hub.tokenizer
         self.embedding, self.unknown = model.get_input_embeddings(), theirs.unk_token or self.unknown
         self.parameters = self.hub.parameters

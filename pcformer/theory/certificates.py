@@ -1,7 +1,7 @@
 """PAC-Bayes risk certificates for classifiers, language models and translators."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,16 @@ import torch
 from safetensors.torch import save
 
 from pcformer.config import Config, flatten, override
-from pcformer.console import say, warn
+from pcformer.console import mention, say, warn
 from pcformer.errors import require
 from pcformer.loading.pretrained import resolved
 from pcformer.loading.run import load
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
 from pcformer.report.results import REPORT, Results, results_folder, write_results
-from pcformer.runs.files import replacing
+from contextlib import contextmanager
+from pcformer.experiments.inputs import input_files, model_fingerprint
+from pcformer.fingerprint import digest_of, sha256_of
+from pcformer.runs.files import claim_outputs, replacing, to_json
 from pcformer.runs.folder import RunFolder
 from pcformer.tasks import task_class
 from pcformer.theory.arithmetic import certificate_bound, holdout_bound
@@ -54,7 +57,7 @@ def certify(
     for key in filter(flatten(config).get, ["data.valid", "data.test"]):
         warn(f"{key} has no effect, since data.train alone is split in two; --check measures further data.")
     checked = _units_to_check(config, units_of(config).kind("train", options.unit), options)
-    with results_folder(out, *_MARKS) as folder:
+    with _claimed(out, input_files(config.data, options.check)) as folder:
         return _certify(from_config(config, options, folder, device, layer), checked, options, folder)
 
 
@@ -74,12 +77,21 @@ def certify_run(
         options.prior_share == BoundOptions.prior_share, "--prior_share applies to a config; a run is its own prior."
     )
     _check(source.read_config(), options)
+    weights = sha256_of(source.weights)
     task = load(run, device, layer, settings)
+    require(weights == sha256_of(source.weights), f"{run} is being trained; certify it once it has stopped.")
     moved = {key: settings[key] for key in _DATA_LOCATIONS if key in settings}
-    with results_folder(out, *_MARKS) as folder:
-        evidence = from_run(task, source, data, options, moved)
+    with _claimed(out, input_files(task.config.data, data, options.check)) as folder:
+        evidence = from_run(task, source, weights, data, options, moved)
         checked = _units_to_check(task.config_for(options.check), evidence.kind, options, task)
         return _certify(evidence, checked, options, folder)
+
+
+@contextmanager
+def _claimed(out: str | Path, inputs: list[Path]) -> Iterator[Path]:
+    with results_folder(out, *_MARKS) as folder:
+        claim_outputs(folder, [CERTIFICATE, POSTERIOR, REPORT], inputs, adopt=(folder / POSTERIOR).exists())
+        yield folder
 
 
 def _check(config: Config, options: BoundOptions) -> None:
@@ -106,8 +118,9 @@ def _units_to_check(config: Config, kind: str, options: BoundOptions, task: Any 
 
 def _certify(evidence: Evidence, checked: list[Unit], options: BoundOptions, folder: Path) -> Results:
     task, n = evidence.task, len(evidence.units)
+    fingerprint = model_fingerprint(task) | {"bound_set": digest_of(evidence.units)}
     if options.block_size != BoundOptions.block_size and evidence.kind != "block":
-        warn(f"--block_size has no effect, since the unit is the {evidence.kind}.")
+        mention(f"Warning: --block_size has no effect, since the unit is the {evidence.kind}.")
     heads, rows = _heads(evidence, options), adapter_of(task).rows(task, evidence.units)
     types = {row["head"]: row["type"] for row in heads}
     layout = Layout(FlatModel(task.model, options.random_positions), task.config.model, types)
@@ -132,9 +145,10 @@ def _certify(evidence: Evidence, checked: list[Unit], options: BoundOptions, fol
     result = {
         "model": f"{task.config.model.kind} {task.config.task} model",
         "weights_sha256": evidence.weights_sha256,
+        "fingerprint": fingerprint,
         "certificate": claim("the randomised model", loss, search.bound(risk, kl), risk, terms),
         "holdout": holdout,
-        "assumptions": _assumptions(evidence, options),
+        "assumptions": [*_assumptions(evidence, options), _scope(evidence, fingerprint)],
         "data": _describe_data(evidence),
         "kl": kl_breakdown(posterior),
         "attention": {"kind": "diagnostic", "on": "prior set" if evidence.sample else "bound set", "heads": heads},
@@ -221,6 +235,16 @@ def _assumptions(evidence: Evidence, options: BoundOptions) -> list[str]:
     return lines + [f"Declared, not checked: {declaration}" for declaration in evidence.declarations]
 
 
+def _scope(evidence: Evidence, fingerprint: Results) -> str:
+    """Names the model, since the run may be trained further."""
+    file, drift = evidence.weights_sha256, evidence.task.config.model.drift
+    parts = [f"model.safetensors with SHA-256 {file}" if file else f"the initial weights {fingerprint['weights']}"]
+    if fingerprint["code"]:
+        parts.append(f"your code with fingerprint {fingerprint['code'][:12]}")
+    parts += [f"model.drift.{name} {value}" for name, value in vars(drift).items() if value != getattr(type(drift), name)]
+    return f"Holds only for {', '.join(parts)}."
+
+
 def _describe_data(evidence: Evidence) -> Results:
     counts = {"units": len(evidence.units), "repeats": len(evidence.units) - len(set(evidence.units))}
     return {"kind": "diagnostic", "unit": evidence.kind, **counts, "left_out_as_seen": evidence.dropped}
@@ -233,5 +257,6 @@ def _save(result: Results, posterior: Posterior, folder: Path) -> None:
     tensors = {f"{name}.mean": value for name, value in named(posterior.mean).items()}
     tensors |= {f"{name}.deviation": value for name, value in named(posterior.deviation).items()}
     with replacing(folder / POSTERIOR) as file:
-        file.write(save({name: value.detach().cpu().clone() for name, value in tensors.items()}))
+        metadata = {"fingerprint": to_json(result["fingerprint"])}
+        file.write(save({name: value.detach().cpu().clone() for name, value in tensors.items()}, metadata))
     write_results(folder, {REPORT: certificate_findings(result).page(), CERTIFICATE: result})

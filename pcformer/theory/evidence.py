@@ -17,7 +17,8 @@ from pcformer.errors import UserError, require
 from pcformer.fingerprint import sha256_of
 from pcformer.loading.run import load, usable_device
 from pcformer.model.decoder import LayerClass
-from pcformer.runs.files import write_text
+from pcformer.experiments.inputs import input_files
+from pcformer.runs.files import claim_outputs, write_text
 from pcformer.runs.folder import RunFolder
 from pcformer.theory.arithmetic import FEWEST_UNITS
 from pcformer.theory.losses import units_of, untrained_task
@@ -84,13 +85,12 @@ def from_config(config: Config, options: BoundOptions, folder: Path, device: str
 
 
 def from_run(
-    task: Any, run: RunFolder, data: str | Path | None, options: BoundOptions, moved: dict[str, Any]
+    task: Any, run: RunFolder, weights_sha256: str, data: str | Path | None, options: BoundOptions, moved: dict[str, Any]
 ) -> Evidence:
     """New data, or else the run's test split, compared unit by unit with what the run was trained and selected on.
 
     `moved` are settings that say where that data is now.
     """
-    weights = sha256_of(run.weights)
     source = units_of(task.config_for(data), task.codec)
     kind = source.kind("test", options.unit)
     units = source.read("test", kind, options.block_size, task.classes)
@@ -114,7 +114,7 @@ def from_run(
     declarations = _declared(doubts, options)
     filled = (unit for unit in units_of(trained, task.codec).stream("train") if unit.text.strip())
     sample = [] if doubts else list(islice(filled, SAMPLE_UNITS))
-    return Evidence(task, kind, _unseen(units, seen, kind), sample, sum(seen), declarations, weights)
+    return Evidence(task, kind, _unseen(units, seen, kind), sample, sum(seen), declarations, weights_sha256)
 
 
 def _seen(source: Units, units: Sequence[Unit], known: Iterable[Unit]) -> list[bool]:
@@ -151,7 +151,8 @@ def _declared(doubts: Sequence[str], options: BoundOptions) -> list[str]:
         f"The bound set cannot be checked against {' or '.join(doubts)}.\nIf you know that they share nothing, "
         "pass --assume_unseen; the bound is then conditional on that.",
     )
-    return [f"The bound set shares nothing with {doubt}." for doubt in doubts]
+    # A certificate may be published, and the cause in brackets may name the user's files.
+    return [f"The bound set shares nothing with {doubt.partition(' (')[0]}." for doubt in doubts]
 
 
 def _unseen(units: Sequence[Unit], seen: Sequence[bool], kind: str) -> list[Unit]:
@@ -174,7 +175,8 @@ def _write_prior_set(source: Units, units: Sequence[Unit], folder: Path) -> dict
         not RunFolder(folder / PRIOR_RUN).has_work() or (path.is_file() and path.read_bytes() == text.encode()),
         f"{folder} holds a prior that was trained on another split; choose another --out.",
     )
-    write_text(path, text)
+    claim_outputs(path.parent, [name], input_files(source.data), adopt=(folder / PRIOR_RUN).is_dir())
+    write_text(path, text, private=True)
     cleared = dict.fromkeys(["valid", "test", "hub", "subset", "revision", "text_column", "pair_column"])
     return {"data": cleared | {"train": path, "encoding": "utf-8", "label_column": "label", "rows": "auto"}}
 

@@ -12,7 +12,9 @@ from pcformer.config import Config, load_config
 from pcformer.errors import require
 from pcformer.loading.run import usable_device
 from pcformer.report.results import REPORT, Results, results_folder, write_results
-from pcformer.runs.files import replacing
+from pcformer.experiments.inputs import input_files
+from pcformer.fingerprint import sha256_of
+from pcformer.runs.files import claim_outputs, replacing
 from pcformer.tasks import settings, task_class
 from pcformer.theory.arithmetic import query_bound, shifted_bound, two_level_bound
 from pcformer.theory.families import Family, Learner, Target, generated_family, grouped_family
@@ -42,6 +44,8 @@ def meta_learn(
     rng, generator = np.random.default_rng([config.seed, 4]), torch.Generator(device)
     generator.manual_seed(int(rng.integers(2**62)))
     with results_folder(out, RESULT, WEIGHTS) as folder:
+        outputs = [RESULT, WEIGHTS, REPORT] if family.codec is None else [RESULT, WEIGHTS, REPORT, TOKENIZER]
+        claim_outputs(folder, outputs, input_files(config.data), adopt=(folder / WEIGHTS).exists())
         trained = train(family, options, rng, generator)
         meta, two_level = trained.meta, trained.meta.plan.two_level
         source = measure(meta, family.episodes, rng, generator, options.draws if two_level else 0)
@@ -152,6 +156,8 @@ def _save(result: Results, meta: MetaLearner, family: Family, folder: Path) -> N
         tensors |= {"prior_deviation": log_prior.exp(), "posterior_deviation": log_posterior.exp()}
     with replacing(folder / WEIGHTS) as file:
         file.write(save({name: value.cpu().clone() for name, value in tensors.items()}))
+    result["weights_sha256"] = digest = sha256_of(folder / WEIGHTS)
+    result["assumptions"].append(f"Holds only for {WEIGHTS} with SHA-256 {digest}.")
     if family.codec is not None:
         family.codec.save(folder / TOKENIZER)
     write_results(folder, {REPORT: meta_findings(result).page(), RESULT: result})

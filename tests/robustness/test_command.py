@@ -1,6 +1,8 @@
 import csv
 import json
 import shutil
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -11,9 +13,10 @@ from pcformer.errors import UserError
 from pcformer.robustness import Options, attack
 from pcformer.robustness.gradients import PGD
 from pcformer.robustness.lineup import counterparts, find_victims
+from pcformer.robustness.protocol import ATTACKS
 from pcformer.robustness.recipes import Bugs
-from pcformer.robustness.task_victims import Accuracy
-from tests.robustness.reviews import reviews, write_table
+from pcformer.robustness.task_victims import Accuracy, RunClassifier
+from tests.robustness.reviews import review_settings, reviews, write_table
 
 QUICK = ["--budgets", "0.5", "--headline", "0.25", "--radii", "0.1", "--steps", "3", "--restarts", "1"]
 
@@ -147,6 +150,88 @@ def test_a_source_lends_its_texts_and_overrides_are_on_record(runs, tmp_path, ca
     )
     assert replayed
     assert replayed <= found
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_no_input_is_replaced_and_no_file_of_the_users(runs, tmp_path):
+    def run(out, **options):
+        attack([runs["plain"]], Options(attacks=["typos"], limit=4, headline=0.5, **options), tmp_path / out)
+
+    run("sets")
+    texts = tmp_path / "sets/adversarial.jsonl"
+    before = texts.read_bytes()
+    for options in {"file": texts}, {"data": tmp_path / "sets/*.jsonl"}:
+        with pytest.raises(UserError, match="is an input"):
+            run("sets", **options)
+    assert before
+    assert texts.read_bytes() == before
+    quoting = [texts, tmp_path / "sets/robustness.html", *tmp_path.glob("sets/finished/*")]
+    assert {path.stat().st_mode & 0o077 for path in quoting} == {0}
+
+    (tmp_path / "sets/.pcformer-files").unlink()  # As a release left the folder.
+    run("sets")
+    (tmp_path / "robustness.csv").write_text("mine")
+    with pytest.raises(UserError, match="did not write"):
+        run(".")
+    assert (tmp_path / "robustness.csv").read_text() == "mine"
+
+
+ATTACK_MODULE = """
+from pcformer.robustness.attacks import Typos
+
+class Mine(Typos):
+    def perturbed(self, words, share):
+        return {!r}
+"""
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_an_edited_attack_is_run_again(runs, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for text in "the film is fine", "the cast is so dull":
+        (tmp_path / "my_attack.py").write_text(ATTACK_MODULE.format(text))
+        monkeypatch.setitem(ATTACKS, "typos", import_module("my_attack").Mine)
+        attack([runs["plain"]], Options(attacks=["typos"], limit=4), tmp_path / "out")
+        del sys.modules["my_attack"]
+        assert {row["text"] for row in lines_of(tmp_path / "out/adversarial.jsonl")} == {text}
+
+
+def test_a_victims_digest_follows_its_layers_code(runs, tmp_path, monkeypatch):
+    def digest(factor):
+        code = f"import pcformer\nclass Mine(pcformer.PredictiveDecoderLayer):\n    factor = {factor}\n"
+        (tmp_path / "my_layer.py").write_text(code)
+        task.model.decoder.layers[0].__class__ = import_module("my_layer").Mine
+        try:
+            return RunClassifier(task).digest
+        finally:
+            del sys.modules["my_layer"]
+
+    monkeypatch.syspath_prepend(tmp_path)
+    task = pcformer.load(runs["predictive"], "cpu")
+    assert digest(1) == digest(1) != digest(-1)
+
+
+@pytest.fixture(scope="module")
+def held_out(tmp_path_factory):
+    """Two runs that hold out different rows of one file."""
+    folder = tmp_path_factory.mktemp("held-out")
+    for seed in 0, 1:
+        changes = {"data.valid": None, "data.seed": seed, "train.steps": 1, "out": folder / str(seed)}
+        pcformer.fit(pcformer.load_config(overrides=review_settings(folder, changes)))
+    return folder
+
+
+def test_no_victim_is_attacked_on_its_training_rows(held_out, tmp_path):
+    with pytest.raises(UserError, match="held out different parts"):
+        attack([held_out / "0", held_out / "1"], out=tmp_path)
+    write_table(held_out / "train.tsv", reviews(200)[7:])
+    with pytest.raises(UserError, match="changed"):
+        attack([held_out / "0"], Options(attacks=["typos"]), out=tmp_path)
+
+
+def test_an_option_without_effect_is_named_even_if_it_equals_its_default(runs, tmp_path, capsys):
+    summary = attacked(capsys, runs["plain"], "--attacks", "pgd", "--limit", 2, "--keep", 0.1, "--out", tmp_path)
+    assert "Nothing that was run reads --keep; see --attacks and --defences." in summary["warnings"]
 
 
 @pytest.fixture

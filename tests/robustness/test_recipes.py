@@ -5,12 +5,14 @@ from random import Random
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 from scipy.special import expit, softmax
 
 from pcformer.errors import UserError
 from pcformer.robustness import FunctionVictim, Options, attack
-from pcformer.robustness.recipes import PWWS, BertAttack, DeepWordBug, Synonyms, TextBugger, TextFooler
-from pcformer.robustness.resources import MissingResource, Validity, WordList, WordNet, WordVectors
+from pcformer.robustness.recipes import PWWS, Adaptive, BertAttack, DeepWordBug, Synonyms, TextBugger, TextFooler
+from pcformer.robustness.resources import MissingResource, SentenceEncoder, Validity, WordList, WordNet, WordVectors
 from pcformer.robustness.victim import Case
 from pcformer.robustness.words import Words
 from tests.robustness.reviews import WORDS, linear_victim, reviews, write_table
@@ -28,7 +30,7 @@ def bag_of_words(texts):
 
 
 class SmallWordNet:
-    name = "a small WordNet"
+    signature = "a small WordNet"
 
     def __init__(self, folder=None):
         pass
@@ -111,6 +113,43 @@ def test_a_recipe_asks_about_no_text_that_is_too_far_away(bert, resources):
     swapped = [text for text in asked if len(text.split()) == 9]
     assert len(swapped) > 1
     assert cosines.min() < floor <= recipe.encoder.similarity([case.text] * len(swapped), swapped).min()
+
+
+@pytest.mark.parametrize("recipe", [DeepWordBug, PWWS, Adaptive, Synonyms])
+def test_a_similarity_that_equals_the_default_is_enforced_too(recipe, bert, resources, monkeypatch):
+    monkeypatch.setattr("pcformer.robustness.recipes.ENCODER", bert("MaskedLM"))
+    monkeypatch.setattr(SentenceEncoder, "similarity", lambda self, originals, texts: torch.full([len(texts)], 0.79))
+    victim, case = FunctionVictim(bag_of_words, ["Bad", "Good"]), Case("the film is fine", "Good")
+    listed = resources["neighbours"]
+    free, bound = (recipe(Options(synonyms=listed, similarity=one)).texts(victim, [case], [1]) for one in (None, 0.8))
+    assert free != bound == [[case.text]]
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_resource_is_known_by_its_content_and_its_folder_stays_private(bert, tmp_path, capsys):
+    def attacked():
+        options = Options(data=data, attacks=["bertattack"], masked_model=masked, similarity=0, headline=0.5)
+        victim = FunctionVictim(bag_of_words, version="1")
+        return attack([victim], options, tmp_path / "out").summary["runs"][0]["attacks"][0]["signature"]
+
+    masked, data = bert("MaskedLM"), write_table(tmp_path / "dev.tsv", reviews(4))
+    before = attacked()
+    assert attacked() == before
+    assert "Attacks: 0 of 1" in capsys.readouterr().err
+    weights = load_file(file := f"{masked}/model.safetensors")
+    save_file({name: -value for name, value in weights.items()}, file)
+    assert attacked() != before
+    assert "Attacks: 1 of 1" in capsys.readouterr().err
+    for name in "robustness.html", "robustness.csv", "robustness.tex":
+        assert str(tmp_path.parent) not in (tmp_path / "out" / name).read_text()
+
+
+def test_vectors_with_the_same_sum_differ(tmp_path):
+    def signature(text):
+        (tmp_path / "vectors.txt").write_text(text)
+        return WordVectors(tmp_path / "vectors.txt").signature
+
+    assert signature("a 1 0\nb 1 0\nc 0 1\n") != signature("a 1 0\nb 0 1\nc 1 0\n")
 
 
 def test_bertattack_replaces_a_word_of_two_tokens_by_two(bert):

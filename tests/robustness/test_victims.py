@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -31,8 +32,8 @@ def test_a_published_model_and_a_run_stand_in_one_table(bert, runs, tmp_path, ca
     folder, quick = bert("SequenceClassification", ["GOOD", "BAD"]), "--budgets 0.3 --radii 0.1 --steps 1 --limit 8"
     main(["attack", folder, runs["plain"], *quick.split(), "--attacks", "bugs,hotflip,pgd", "--out", str(tmp_path)])
     table = capsys.readouterr().out.split("with 95% intervals\n")[-1].splitlines()
-    assert [line.split()[0] for line in table[2:4]] == [folder, "plain"]
-    rows = [row for row in changed_rows(tmp_path) if row["run"] == folder]
+    assert [line.split()[0] for line in table[2:4]] == [Path(folder).name, "plain"]
+    rows = [row for row in changed_rows(tmp_path) if row["run"] == Path(folder).name]
     assert {row["attack"] for row in rows} == {"bugs", "hotflip"}
     probabilities = their_probabilities(folder, [row["text"] for row in rows])
     assert [row["output"] for row in rows] == [["Good", "Bad"][at] for at in probabilities.argmax(1)]
@@ -125,6 +126,23 @@ def test_a_model_without_a_head_or_data_is_refused(bert, tmp_path):
     with pytest.raises(UserError, match="no SequenceClassification model"):
         attack([bert("MaskedLM")], Options(data=write_table(tmp_path / "a.tsv", reviews(4))), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"problem_type": "multi_label_classification"}, "multi-label head"),
+        ({"function_to_apply": "sigmoid"}, "multi-label head"),
+        ({"problem_type": "regression"}, "regression head"),
+    ],
+)
+def test_a_head_without_exclusive_classes_is_refused(setting, message, bert, tmp_path):
+    config = Path(folder := bert("SequenceClassification", ["entailment", "other"]), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | setting))
+    data = write_table(tmp_path / "a.tsv", [("fine", "0"), ("dull", "1")])
+    for victim, judge in (folder, None), (lambda texts: [[1, 0]] * len(texts), folder):
+        with pytest.raises(UserError, match=message):
+            attack([victim], Options(data=data, entailment=judge), tmp_path / "out")
 
 
 @pytest.mark.parametrize(("row", "message"), [([2.0, -1.0], "apply a softmax"), ([1.0], "shape"), ("ab", "shape")])

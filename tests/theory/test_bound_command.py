@@ -4,7 +4,9 @@ import random
 import shutil
 
 import pytest
+from safetensors import safe_open
 from safetensors.torch import load_file
+from pcformer.fingerprint import digest_of_weights
 
 import pcformer
 from pcformer import theory
@@ -169,6 +171,18 @@ def test_another_report_is_not_overwritten(trained, tmp_path, capsys):
     assert [path.name for path in tmp_path.iterdir()] == ["report.html"]
 
 
+def test_a_certificate_names_what_it_holds_for_and_replaces_no_input(trained, tmp_path, capsys):
+    arguments = trained / "run", "--data", trained / "new.txt", "--unit=line", "--out", tmp_path
+    result = bound(capsys, *arguments, "--model.drift.gain=2")
+    weights = trained / "run/model.safetensors"
+    assert result["fingerprint"]["weights"] == digest_of_weights(load_file(weights))
+    sha256 = hashlib.sha256(weights.read_bytes()).hexdigest()
+    assert result["assumptions"][-1] == f"Holds only for model.safetensors with SHA-256 {sha256}, model.drift.gain 2.0."
+    with safe_open(tmp_path / "posterior.safetensors", "pt") as file:
+        assert json.loads(file.metadata()["fingerprint"]) == result["fingerprint"]
+    assert "is an input" in refusal(capsys, *arguments, "--check", tmp_path / "certificate.json")
+
+
 def test_what_cannot_be_checked_needs_a_declaration(trained, tmp_path, capsys):
     arguments = trained / "run", "--data", trained / "new.txt", "--unit=line", "--out", tmp_path / "out"
     moved = shutil.copy(trained / "train.txt", tmp_path / "moved.txt")
@@ -178,6 +192,7 @@ def test_what_cannot_be_checked_needs_a_declaration(trained, tmp_path, capsys):
     assert "cannot be read" in refusal(capsys, *gone)
     result = bound(capsys, *gone, "--assume_unseen")
     assert all("conditional" in result[name]["verdict"] for name in ("certificate", "holdout"))
+    assert str(tmp_path) not in json.dumps(result)
 
 
 @pytest.mark.parametrize(
@@ -194,6 +209,7 @@ def test_what_cannot_be_checked_needs_a_declaration(trained, tmp_path, capsys):
         (["RUN"], "--data"),
         (["RUN", "--model.width=8"], "already trained"),
         (["RUN", "--keep_repeats"], "never certify"),
+        (["RUN", "--prior_share=0.5"], "its own prior"),
         (["RUN", "--data=NEW", "--block_size=300"], "at least 8 blocks"),
         (["RUN", "--data=NEW", "--unit=line", "--out=RUN"], "holds other files"),
     ],

@@ -60,7 +60,7 @@ class Lengths(NamedTuple):
 class Probe:
     """Every variant is trained on every task, at every combination of layers, widths and positions."""
 
-    tasks: Sequence[str] = ()
+    tasks: Sequence[str] = field(default=(), metadata={"flag": False})
     """Names of tasks or families, or `all`."""
     variants: Sequence[str] = ("predictive", "plain", "no-memory")
     """values of model.kind, and no-memory"""

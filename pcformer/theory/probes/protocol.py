@@ -12,9 +12,10 @@ from pathlib import Path
 import pcformer
 from pcformer.config import Config
 from pcformer.errors import RunStopped
+from pcformer.fingerprint import digest_of_code
 from pcformer.experiments.runner import Job, Runner, stop_if_any
 from pcformer.report.results import Results, results_folder, write_results
-from pcformer.runs.files import read_json, to_json, write_json
+from pcformer.runs.files import claim_outputs, read_json, to_json, write_json
 from pcformer.runs.folder import RunFolder
 from pcformer.runs.resuming import essential_settings
 from pcformer.theory.probes.exam import Exam, Marks
@@ -44,11 +45,12 @@ _FIRST_SETTINGS = {
 
 def run_probe(probe: Probe, out: str | Path, report: bool = True, workers: int = 1) -> Results:
     """Train and test whatever `out` does not hold yet, write the results there, and return them."""
-    from pcformer.theory.probes.report import files  # Imported late, so that `--help` does not wait for matplotlib.
+    from pcformer.theory.probes.report import FILES, files  # Imported late, so that `--help` does not wait for matplotlib.
 
     candidates = probe.candidates()
     runner = Runner(workers, candidates[0].config.train.accelerator)
     with results_folder(out, "cells") as folder, runner:
+        claim_outputs(folder, FILES, adopt=any(folder.glob("cells/*-seed*.json")))
         (folder / "cells").mkdir(exist_ok=True)
         results = summarise(probe, _measure(probe, candidates, folder, runner))
         write_results(folder, files(results, with_page=report))
@@ -112,6 +114,8 @@ class Cell(Job):
         settings = essential_settings(self.config).items()
         defaults = essential_settings(Config()).items()
         identity = sorted(item for item in settings if item[0] in first or item not in defaults)
+        if code := digest_of_code(type(self.exam.task)):  # A task that the user has added to TASKS.
+            identity.append(("code", code))
         digest = hashlib.sha256(to_json(["0.1.0", self.exam.short, identity]).encode()).hexdigest()
         return f"{self.exam.task.name}-{self.config.model.kind}-seed{self.config.seed}-{digest[:10]}"
 

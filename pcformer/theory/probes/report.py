@@ -31,9 +31,12 @@ _LONG_BINS = 3
 _SET_METRICS = [prefix + name for prefix in ("", "token_") for name in ("mean", "best", "chance")]
 
 
+FILES = "results.csv", "by_length.csv", RESULTS, REPORT
+
+
 def files(results: Results, with_page: bool) -> dict[str, Any]:
-    tables = {"results.csv": _every_set(results), "by_length.csv": _every_length(results)}
-    return tables | {RESULTS: results, REPORT: _page(results) if with_page else None}
+    contents = _every_set(results), _every_length(results), results, _page(results) if with_page else None
+    return dict(zip(FILES, contents, strict=True))
 
 
 def result_tables(results: Results) -> list[Table]:

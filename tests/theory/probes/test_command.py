@@ -21,7 +21,7 @@ from tests.support import flags
 
 TINY = {"model.width": 8, "model.heads": 2, "model.layers": 1, "train.steps": 3, "train.batch_tokens": 64}
 TINY_FLAGS = [*flags(TINY), "--train_lengths=2-6", "--test_lengths=7-9", "--examples=2", "--train.accelerator=cpu"]
-ONE_RUN = ["--variants=predictive", "--rates=1", "--seeds=1", "--no_report"]
+ONE_RUN = ["--variants=predictive", "--rates=1", "--seeds=1", "--log.report=false"]
 
 
 def probe_json(capsys, *arguments):
@@ -56,7 +56,7 @@ def test_a_probe_writes_its_results_and_is_extended_without_training_again(tmp_p
 
     before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cells/*")}
     shutil.rmtree(tmp_path / "runs")
-    results = probe_json(capsys, *command, "--seeds=2", "--no_report")
+    results = probe_json(capsys, *command, "--seeds=2", "--log.report=false")
     assert {path: path.stat().st_mtime_ns for path in before} == before
     assert [run.name.split("-")[2] for run in tmp_path.glob("runs/*")] == ["seed1"] * 4
     assert not (tmp_path / "report.html").exists()
