@@ -5,7 +5,9 @@ from typing import Any
 
 from pcformer.config import checks
 from pcformer.config.data import DataConfig
+from pcformer.config.learning import LearningConfig
 from pcformer.config.model import ModelConfig
+from pcformer.config.sections import sections_from_dicts
 from pcformer.config.training import CurriculumConfig, LogConfig, ObjectiveConfig, TrainConfig
 from pcformer.errors import require
 
@@ -34,6 +36,7 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    learning: LearningConfig = field(default_factory=LearningConfig)
     curriculum: CurriculumConfig = field(default_factory=CurriculumConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     log: LogConfig = field(default_factory=LogConfig)
@@ -43,6 +46,7 @@ class Config:
     chosen: InitVar[Choices | None] = None
 
     def __post_init__(self, chosen: Choices | None) -> None:
+        sections_from_dicts(self)
         vars(self)["chosen"] = chosen
         checks.at_least(0, self, "", "seed")
         require(
