@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pcformer.loading.run import load
     from pcformer.model import Decoder, PredictiveDecoderLayer, free_energy
     from pcformer.model.custom import check_layer
+    from pcformer.model.drop_in import TransformerDecoderLayer
     from pcformer.training.fit import fit, lightning_parts, prepare
     from pcformer.training.module import TrainingModule
 
@@ -25,6 +26,7 @@ __all__ = [
     "PredictiveDecoderLayer",
     "RunStopped",
     "TrainingModule",
+    "TransformerDecoderLayer",
     "UserError",
     "WMT14DataModule",
     "WikiText103DataModule",
@@ -46,6 +48,7 @@ _HOMES = {
     "loading.run": ["load"],
     "model": ["Decoder", "PredictiveDecoderLayer", "free_energy"],
     "model.custom": ["check_layer"],
+    "model.drop_in": ["TransformerDecoderLayer"],
     "training.fit": ["fit", "lightning_parts", "prepare"],
     "training.module": ["TrainingModule"],
 }

@@ -133,7 +133,7 @@ def _peer_trial(peer: str, shape: Shape, valid: Path, steps: int, rate: float) -
     assert any(group["muon"] for group in optimizer.param_groups), f"The layers of {peer} hold no nn.Linear."
     data.prepare()
     for step in range(steps):
-        optimizer.set_rate(schedule.at(step).lr_factor)
+        optimizer.set_lr_factor(schedule.at(step).lr_factor)
         batches = (batch.to(DEVICE) for batch in data.step_batch(step).micro_batches)
         train_step(model, optimizer, partial(model.of_batch, precision=PRECISIONS[0]), batches)
     return Trial(peer, steps, rate, _peer_loss(model, data))

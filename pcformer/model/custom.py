@@ -18,7 +18,6 @@ from pcformer.config.reading import typed_layer_settings
 from pcformer.console import warn
 from pcformer.errors import UserError, in_one_line, require
 from pcformer.model.decoder import Decoder, LayerClass, PredictiveDecoderLayer, count_parameters
-from pcformer.model.error_path import ErrorPath
 from pcformer.model.state import Source, real_positions
 from pcformer.model.vocabulary import Vocabulary
 
@@ -166,8 +165,6 @@ class _Trial:
         return None
 
     def _misplaces_hooks(self) -> str | None:
-        if self.config.errors_at_output and self.layer.error_path_class is not ErrorPath:
-            return f"Nothing uses the error_path_class of {self.layer.__name__}: model.predictive.place is output."
         hooks = [name for name in _HOOKS if hasattr(self.layer, name)]
         if hooks and self.layer.forward is PredictiveDecoderLayer.forward:
             return (

@@ -1,7 +1,6 @@
-"""The predictive part of a layer: predict, compare, remember; and the free energy that its errors amount to."""
+"""The predictive part of a layer: predict, compare, remember."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +9,12 @@ from torch.nn import functional as F
 
 from pcformer.config import ModelConfig
 from pcformer.errors import require
-from pcformer.kernels.matmul import Linear, full_precision
+from pcformer.kernels.matmul import full_precision
 from pcformer.model.memory import ErrorRecall, Errors, Memory, MovingAverage, WorkingMemory
+from pcformer.model.predictors import OutputPredictor, Predictor
 from pcformer.model.recurrence import accumulated, delayed
 from pcformer.model.state import ForwardContext, LayerState, MemoryState
-from pcformer.model.transformer import Standardiser, build_norm
+from pcformer.model.transformer import Standardiser, pad_to
 
 
 class ErrorTrace(NamedTuple):
@@ -56,72 +56,6 @@ class ErrorTrace(NamedTuple):
         return energy * self.scored
 
 
-class FreeEnergy(NamedTuple):
-    """Free energy per layer as sums and counts, which add up over micro-batches and devices. Twins have no layers."""
-
-    sums: Tensor  # (layers,)
-    counts: Tensor  # (layers,)
-    penalty: Tensor  # R, the mean over layers
-
-    @classmethod
-    def of(cls, traces: Sequence[ErrorTrace], like: Tensor) -> "FreeEnergy":
-        penalties = [trace.penalty for trace in traces if trace.penalty is not None]
-        if not penalties:
-            return cls(like.new_zeros(0), like.new_zeros(0), like.new_zeros(()))
-        sums = torch.stack([trace.energy().sum() for trace in traces])
-        return cls(sums, torch.stack([trace.scored.sum() for trace in traces]), torch.stack(penalties).mean())
-
-    def mean(self, predictor_penalty: float) -> Tensor:
-        """F = mean over layers, positions and channels of (stop_gradient(o[t]) - p[t-1])^2 + lambda * R"""
-        return layer_mean(self.sums / self.counts.clamp(min=1)) + predictor_penalty * self.penalty
-
-
-def free_energy(traces: Sequence[ErrorTrace], predictor_penalty: float = 1e-4) -> Tensor:
-    """F of one pass, from each layer's trace, for a training loop of your own."""
-    return FreeEnergy.of(traces, like=traces[0].error if traces else torch.zeros(())).mean(predictor_penalty)
-
-
-def layer_mean(per_layer: Tensor) -> Tensor:
-    """The mean over layers; zero for a twin, which has none to count."""
-    return per_layer.sum() / max(1, len(per_layer))
-
-
-LOG_VARIANCE_LIMIT = 4.0
-
-
-class Predictor(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        width, error_width, settings = config.width, config.error_width, config.predictive
-        self.norm = build_norm(config)
-        self.head = Linear(width, error_width, config.bias)
-        self.window_heads = nn.ModuleList(Linear(width, error_width, config.bias) for _ in range(settings.window - 1))
-        self.variance_head = Linear(width, error_width) if settings.precision else None
-        if self.variance_head is not None:
-            nn.init.zeros_(self.variance_head.weight)
-            nn.init.zeros_(self.variance_head.bias)
-
-    def forward(self, h: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The prediction p and, with `precision`, the log-variance v of its error."""
-        normed = self.norm(h)
-        if self.variance_head is None:
-            return self.head(normed), None
-        log_variance = full_precision(self.variance_head(normed))
-        return self.head(normed), log_variance.clamp(-LOG_VARIANCE_LIMIT, LOG_VARIANCE_LIMIT)
-
-    def further_predictions(self, h: Tensor) -> list[Tensor]:
-        """With `window`, in training: predictions of the positions after the one that p is about."""
-        if not (self.training and self.window_heads):
-            return []
-        normed = self.norm(h)
-        return [head(normed) for head in self.window_heads]
-
-    def penalty(self) -> Tensor:
-        """R: the squared weights per output channel."""
-        heads: list[Any] = [self.head, *self.window_heads]
-        return torch.cat([head.weight.square().sum(1) for head in heads]).mean()
-
-
 class DriftControl(nn.Module):
     reference: Tensor
     """m_ref: the layer's mean squared error on validation data. Infinite until it has been measured."""
@@ -136,7 +70,7 @@ class DriftControl(nn.Module):
     ) -> tuple[Tensor | None, Tensor | None]:
         """Dynamic beta, 1 + (g - 1) * clamp(m[t] / m_ref - 1, 0, 1), and where to reset the memory: both (B, T, 1).
 
-        m[t] is the moving average of the squared error. It is never reset.
+        m[t] is the EMA of the squared error. It is never reset.
         """
         if ctx.drift is None:
             return None, None
@@ -145,7 +79,9 @@ class DriftControl(nn.Module):
         excess = accumulated("error level", intake, log_alpha, ctx, state) / self.reference
         reset = excess > (ctx.drift.reset_above or math.inf)
         if ctx.drift.reset_every:
-            reset = reset | (ctx.positions % ctx.drift.reset_every == 0)[..., None]
+            # Counted here, since ctx.positions start again in each window, while the memory is carried over.
+            count = accumulated("positions", torch.ones_like(excess), torch.zeros_like(log_alpha), ctx, state)
+            reset = reset | ((count - 1) % ctx.drift.reset_every == 0)
         return 1 + (ctx.drift.gain - 1) * (excess - 1).clamp(0, 1), reset
 
 
@@ -198,6 +134,16 @@ class ErrorPath(nn.Module):
             objective_error=self.compare(observation.detach(), expected) if observation.requires_grad else error,
         )
 
+    def before_attention(self, x: Tensor, ctx: ForwardContext, state: LayerState | None) -> ErrorTrace | None:
+        """With `entry: attention`, attention reads the error, so the prediction is made from the layer's input."""
+        return None if self.attention_gate is None else self(x, x, ctx, state)
+
+    def attention_input(self, trace: ErrorTrace | None) -> Tensor | None:
+        """What that early error adds to attention's input."""
+        if trace is None or self.attention_gate is None:
+            return None
+        return pad_to(self.attention_gate * trace.signal, self.config.width)
+
     def observe(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         """What is predicted: o = layer_norm(x), with no learned scale or shift that could make it easy to predict."""
         observed = full_precision(ctx.embedding if self.config.predictive.observation == "embedding" else x)
@@ -222,8 +168,10 @@ class ErrorPath(nn.Module):
         # The task may not train the variance, but an attack on the finished model must see every gradient.
         return error * torch.exp(-(log_variance.detach() if self.training else log_variance) / 2)
 
-    def build_predictor(self) -> Predictor | None:
-        return Predictor(self.config) if self.config.kind == "predictive" else None
+    def build_predictor(self) -> Predictor | OutputPredictor | None:
+        if self.config.kind != "predictive":
+            return None
+        return OutputPredictor() if self.config.errors_at_output else Predictor(self.config)
 
     def build_memories(self) -> dict[str, Memory[Errors, Any]]:
         """The memories, by the names under which their weights are stored."""
@@ -250,12 +198,10 @@ class ErrorPath(nn.Module):
         """Those that a document's next window takes over."""
         return {name: kept for name, kept in state.memories.items() if self.memories[name].outlives_window}
 
-    def widen(self, x: Tensor) -> Tensor:
-        """Pad the error's channels with zeros, up to the model's width."""
-        missing = self.config.width - x.shape[-1]
-        return F.pad(x, (0, missing)) if missing else x
-
     def _predict(self, h: Tensor, observation: Tensor, state: LayerState | None) -> tuple[Tensor, Tensor | None]:
+        """The built-in predictors cache work in the decoding state, which a subclass's `predict` does not get."""
+        if self.predictor is not None and type(self).predict is ErrorPath.predict:
+            return self.predictor(h, state)
         return self.predict(h, observation)
 
     def _remember(self, errors: Errors, ctx: ForwardContext, state: LayerState | None) -> Tensor | None:
@@ -263,7 +209,8 @@ class ErrorPath(nn.Module):
         for name, memory in self.memories.items():
             if state is not None and name not in state.memories:
                 state.memories[name] = memory.start()
-            reads.append(self.widen(memory(errors, ctx, None if state is None else state.memories[name])))
+            read = memory(errors, ctx, None if state is None else state.memories[name])
+            reads.append(pad_to(read, self.config.width))
         return sum(reads[1:], reads[0]) if reads else None
 
     def _window_energy(
@@ -284,3 +231,19 @@ class ErrorPath(nn.Module):
         if state.penalty is None:
             state.penalty = self.predictor.penalty()
         return state.penalty
+
+
+class NoErrorPath:
+    """Stands in the place of the error path in an ordinary Transformer layer."""
+
+    def __call__(self, x: Tensor, h: Tensor, ctx: ForwardContext, state: LayerState | None) -> None:
+        return None
+
+    def before_attention(self, x: Tensor, ctx: ForwardContext, state: LayerState | None) -> None:
+        return None
+
+    def attention_input(self, trace: ErrorTrace | None) -> None:
+        return None
+
+    def lasting_memories(self, state: LayerState) -> dict[str, MemoryState]:
+        return {}

@@ -1,4 +1,4 @@
-"""What a training pass costs, counted from shapes: the FLOPs of its matrix products, forward and backward.
+"""What a training pass costs, counted from shapes: the FLOPs of its matmuls, forward and backward.
 
 As is usual for model FLOPs, padding, recomputation and the half of causal attention that is masked count for nothing.
 """
@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from pcformer.model.memory import ErrorRecall
-from pcformer.model.output_errors import OutputErrorPath
+from pcformer.model.predictors import OutputPredictor
 from pcformer.model.transformer import CrossAttention, SelfAttention
 
 
@@ -23,15 +23,15 @@ def linear_flops(module: nn.Module) -> int:
 
 
 def attention_flops(stack: nn.Module, lengths: Tensor, causal: bool = True) -> float:
-    """Of the products between queries, keys and values, in self-attention and recall: 12 * width * length^2 each."""
+    """Of the matmuls between queries, keys and values, in self-attention and recall: 12 * width * length^2 each."""
     width = sum(part.query_width for part in stack.modules() if isinstance(part, SelfAttention))
     width += sum(part.cue.out_features for part in stack.modules() if isinstance(part, ErrorRecall))
     return (6 if causal else 12) * width * float(lengths.square().sum())
 
 
 def expectation_flops(stack: nn.Module, output_weight: Tensor) -> int:
-    """For one position: an error path above the stack takes two products with the vocabulary, forward only."""
-    paths = sum(isinstance(part, OutputErrorPath) and part.predicts for part in stack.modules())
+    """For one position: an error path above the stack takes two matmuls with the vocabulary, forward only."""
+    paths = sum(isinstance(part, OutputPredictor) for part in stack.modules())
     return 4 * output_weight.numel() * paths
 
 

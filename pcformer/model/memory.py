@@ -22,7 +22,7 @@ Contents = TypeVar("Contents")
 class Memory(nn.Module, ABC, Generic[Written, Contents]):
     """A memory of errors, inside a layer or above the stack.
 
-    `write` files the errors of one pass and returns the contents as each position may see them. `read` turns those
+    `write` stores the errors of one pass and returns the contents as each position may see them. `read` turns those
     into a correction. All that lasts between passes is in the state from `start`, which has `select`, `detach` and
     `reset`. Without a state, the pass holds whole sequences.
     """
@@ -71,7 +71,7 @@ class MovingAverage(Memory[Errors, Tensor]):
 
     def write(self, errors: Errors, ctx: ForwardContext, state: MemoryState | None) -> Tensor:
         log_decay = self.log_alpha if errors.reset is None else torch.where(errors.reset, -math.inf, self.log_alpha)
-        return accumulated("sum", errors.error, log_decay, ctx, state)
+        return accumulated("sum", errors.error, log_decay.type_as(errors.error), ctx, state)
 
     def read(self, contents: Tensor, ctx: ForwardContext) -> Tensor:
         # The scan is linear, so (1 - alpha) can join the gain and save a pass over the errors.
@@ -99,18 +99,18 @@ class WorkingMemory(Memory[Errors, Tensor]):
 INITIAL_SHARPNESS = 2.0
 
 
-class FiledErrors(NamedTuple):
+class StoredErrors(NamedTuple):
     queries: Tensor  # (B, H, T, E)
     keys: Tensor  # (B, H, all positions so far, E)
     errors: Tensor
     gates: Tensor  # (B, T, H, 1)
 
 
-class ErrorRecall(Memory[Errors, FiledErrors]):
+class ErrorRecall(Memory[Errors, StoredErrors]):
     """output(gate[t] * sum over s <= t of softmax_s(sharpness * c[t] . c[s-1]) e[s]), for each head.
 
-    The cue c is a projection of the state. Each error is filed under the cue of the position that predicted it, and
-    looked up by the cue of the position that predicts next.
+    This is attention whose values are errors. One projection c of the state serves as query and key: the error e[s] is
+    stored with the key c[s-1] of the position that made the prediction, and looked up with the query c[t].
     """
 
     outlives_window = False
@@ -125,23 +125,23 @@ class ErrorRecall(Memory[Errors, FiledErrors]):
         self.gate = Linear(config.width, heads)
         self.output: nn.Module = Linear(config.error_width, config.width, bias=False)
 
-    def write(self, errors: Errors, ctx: ForwardContext, state: MemoryState | None) -> FiledErrors:
+    def write(self, errors: Errors, ctx: ForwardContext, state: MemoryState | None) -> StoredErrors:
         normed = self.norm(errors.cue)
-        cues = self.cue(normed)
-        dtype = cues.dtype
-        cues = F.layer_norm(full_precision(cues).unflatten(-1, self.head_shape), self.head_shape[1:]).flatten(2)
-        queries = self._heads(self.sharpness * cues, ctx).to(dtype)
-        keys = self._heads(delayed("cue", cues, 1, ctx, state), ctx).to(dtype)
+        c = self.cue(normed)
+        dtype = c.dtype
+        c = F.layer_norm(full_precision(c).unflatten(-1, self.head_shape), self.head_shape[1:]).flatten(2)
+        queries = self._heads(self.sharpness * c, ctx).to(dtype)
+        keys = self._heads(delayed("key", c, 1, ctx, state), ctx).to(dtype)
         values = self._heads(errors.error).to(dtype)
         if state is not None:
             keys, values = state.caches["errors"].extend(keys, values, ctx)
-        return FiledErrors(queries, keys, values, 2 * self.gate(normed).sigmoid()[..., None])
+        return StoredErrors(queries, keys, values, 2 * self.gate(normed).sigmoid()[..., None])
 
-    def read(self, contents: FiledErrors, ctx: ForwardContext) -> Tensor:
+    def read(self, contents: StoredErrors, ctx: ForwardContext) -> Tensor:
         recalled = attend(contents.queries, contents.keys, contents.errors, ctx.attention_mask)
         return self.output((recalled * contents.gates).flatten(2))
 
     def _heads(self, x: Tensor, ctx: ForwardContext | None = None) -> Tensor:
-        """(B, T, K) -> (B, H, T, E). Rotated by the ctx's positions, cues can prefer recent matches."""
+        """(B, T, K) -> (B, H, T, E). With RoPE, a query can prefer recent matches."""
         heads = x.unflatten(-1, self.head_shape)
         return (heads if ctx is None or ctx.rotation is None else rotate(heads, ctx.rotation)).transpose(1, 2)

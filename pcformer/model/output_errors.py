@@ -7,15 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from pcformer.config import ModelConfig, PredictiveConfig
+from pcformer.errors import UserError
 from pcformer.model.error_path import ErrorPath
 from pcformer.model.memory import ErrorRecall
-from pcformer.model.state import LayerState
+from pcformer.model.predictors import OutputPredictor
 from pcformer.model.transformer import Standardiser
 from pcformer.model.vocabulary import Vocabulary
 
 INITIAL_GAIN = 0.3
 INITIAL_INVERSE_TEMPERATURE = 14.0
-"""Of the cosine between two cues, at any width."""
+"""Of the cosine between a query and a key, at any width."""
 
 
 class Gain(nn.Module):
@@ -35,46 +36,23 @@ class OutputRecall(ErrorRecall):
         nn.init.constant_(self.sharpness, INITIAL_INVERSE_TEMPERATURE / math.sqrt(config.width))
         if config.tie_embeddings:
             self.output = Gain(config.width)
-        if standardise:  # Or a published model's few huge channels would make all cues alike.
+        if standardise:  # Or a published model's few huge channels would make all keys alike.
             self.norm = nn.Sequential(Standardiser(config.width), self.norm)
 
 
-class OutputErrorPath(ErrorPath):
+def output_error_path(config: ModelConfig, path_class: type[ErrorPath], vocabulary: Vocabulary | None) -> ErrorPath:
     """
     o[t] = layer_norm(embedding[t])
-    p[t] = sum over tokens w of softmax(logits(h[t]))[w] * layer_norm(embedding(w))
+    p[t] = the expectation of o[t+1] under the model's own next-token distribution
     e[t] = o[t] - p[t-1]
     y[t] = h[t] + memory(e)[t]
-
-    With tied embeddings, e[t] is close to the gradient of the token's log-probability with respect to h[t-1].
-    The task loss trains the predictor already, so free energy is measured here but has no gradient.
     """
-
-    def __init__(self, config: ModelConfig, vocabulary: Vocabulary) -> None:
-        kept = {name: getattr(config.predictive, name) for name in ("place", "memory", "alpha", "working_memory")}
-        super().__init__(replace(config, predictive=PredictiveConfig(observation="embedding", **kept)), 0)
-        if "recall" in self.memories:
-            self.recall = OutputRecall(self.config, config.predictive.standardise)
-        self._vocabulary = [vocabulary]  # In a list, so that its weights are not stored a second time.
-
-    @property
-    def predicts(self) -> bool:
-        return self.config.kind == "predictive"
-
-    def build_predictor(self) -> None:
-        return None
-
-    def _predict(self, h: Tensor, observation: Tensor, state: LayerState | None) -> tuple[Tensor, Tensor | None]:
-        [vocabulary] = self._vocabulary
-        if not self.predicts:
-            return self.predict(h, observation)
-        # Training through p gains nothing and costs time, but an attack on the finished model must see every gradient.
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.training):
-            if state is None or torch.is_grad_enabled():
-                return vocabulary.expectation(h, vocabulary.normalised_embeddings()), None
-            if state.embeddings is None:
-                state.embeddings = vocabulary.normalised_embeddings()
-            return vocabulary.expectation(h, state.embeddings), None
-
-    def _penalty(self, state: LayerState | None) -> Tensor | None:
-        return torch.zeros_like(self.drift.reference) if self.predicts else None
+    if vocabulary is None:
+        raise UserError("model.predictive.place output needs a task with a vocabulary; set it to layers.")
+    kept = {name: getattr(config.predictive, name) for name in ("place", "memory", "alpha", "working_memory")}
+    path = path_class(replace(config, predictive=PredictiveConfig(observation="embedding", **kept)), 0)
+    if type(path.memories.get("recall")) is ErrorRecall:
+        path.recall = OutputRecall(path.config, config.predictive.standardise)
+    if isinstance(path.predictor, OutputPredictor):
+        path.predictor.bind(vocabulary)
+    return path

@@ -18,7 +18,7 @@ class Source(NamedTuple):
 
 
 class BeamIndex(NamedTuple):
-    """Where each row sits in a table with one line for each source, as the beams of a sentence share theirs."""
+    """Maps each row to its source sentence and its beam, since the beams of a sentence share the source's keys."""
 
     sources: Tensor  # (B,)
     places: Tensor  # (B,)
@@ -36,10 +36,11 @@ class Rotation(NamedTuple):
     signed_sin: Tensor
 
 
-class FirstLayer:
-    """What the first layer leaves for the later ones. FSDP would copy a dict or a dataclass, but passes this on."""
+class LayerOutputs:
+    """What one call of a layer returns beside its output. Not a dataclass, since FSDP copies those."""
 
     values: Tensor | None = None
+    """The first layer's attention values, in the strong backbone."""
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,12 @@ class ForwardContext:
     beams: BeamIndex | None = None
     """Which source each row reads; None if row i reads source i."""
     room: int = 0
-    """The positions for which a new cache makes room."""
-    first_layer: FirstLayer = field(default_factory=lambda: FirstLayer())  # The compiler needs the lambda.
+    """How many positions a new KV cache preallocates."""
+    first_values: Tensor | None = None
+    """The first layer's attention values, for the strong backbone's value residual."""
+    outputs: LayerOutputs = field(default_factory=lambda: LayerOutputs())  # torch.compile needs the lambda.
+    skip_source: bool = False
+    """Leave out cross-attention."""
     position_bias: Tensor | None = None
     """(B or 1, H, T, keys): with relative positions, what self-attention adds to its scores; -inf at unseen keys."""
 
@@ -76,6 +81,11 @@ class ForwardContext:
 def real_positions(lengths: Tensor, size: int) -> Tensor:
     """(B, size): true where a right-padded row holds a real token."""
     return torch.arange(size, device=lengths.device) < lengths[:, None]
+
+
+def causal_mask(positions: Tensor, keys: int) -> Tensor:
+    """(B, 1, T, keys): true where a key does not come after the query."""
+    return torch.arange(keys, device=positions.device) <= positions[:, None, :, None]
 
 
 # Sources that no row needs any more are dropped together, since that copies all the others.
@@ -138,7 +148,7 @@ class MemoryState:
     """What one part of the model keeps between passes. Each tensor has one row for each sequence."""
 
     carried: dict[str, Tensor] = field(default_factory=dict)
-    """Values of a fixed size, such as the last prediction or a moving average, by name."""
+    """Values of a fixed size, such as the last prediction or an EMA, by name."""
     caches: dict[str, KVCache] = field(default_factory=lambda: defaultdict(KVCache))
     """Values for each position of the window, by name."""
 
@@ -162,7 +172,7 @@ class MemoryState:
 
 @dataclass
 class LayerState(MemoryState):
-    """Its own caches are the attention's, and it carries the last predictions."""
+    """A layer's decoding state: attention's KV cache, the last predictions, and its memories."""
 
     memories: dict[str, MemoryState] = field(default_factory=dict)
     """The state of each of the layer's memories."""
@@ -170,9 +180,9 @@ class LayerState(MemoryState):
     """The keys and values of each source. Rows with the same source share them."""
     source_mask: Tensor | None = None
     penalty: Tensor | None = None
-    """The predictor's R, which costs as much as a step of decoding and is the same at each."""
+    """Cached weight penalty R of the predictor, which costs as much as a step of decoding."""
     embeddings: Tensor | None = None
-    """Likewise the normalised embeddings, for an error path above the stack."""
+    """Cached LayerNorm of the embedding table, for an error path above the stack."""
 
 
 @dataclass
@@ -191,7 +201,7 @@ class DecoderState:
     ragged: bool = False
     """Whether any pass has had padding, so that rows may stand at different positions."""
     output: LayerState = field(default_factory=LayerState)
-    """That of the error path above the stack."""
+    """The state of the error path above the stack."""
 
     def advance(self, size: int, lengths: Tensor | None) -> None:
         self.lengths = self.lengths + (size if lengths is None else lengths)

@@ -11,7 +11,7 @@ from pcformer.config import ModelConfig
 from pcformer.kernels.matmul import Linear
 from pcformer.model.recurrence import with_history
 from pcformer.model.state import ForwardContext, LayerState
-from pcformer.model.transformer import SelfAttention
+from pcformer.model.transformer import SelfAttention, pad_to
 
 INDUCTION_SHARPNESS = 1.5
 
@@ -31,6 +31,11 @@ class ShortConvolution(nn.Module):
         for age in range(1, reach + 1):
             y = torch.addcmul(y, self.taps[age].type_as(x), recent[:, reach - age : reach - age + length])
         return y
+
+
+class NoConvolution(nn.Module):
+    def forward(self, x: Tensor, ctx: ForwardContext, state: LayerState | None) -> Tensor:
+        return x
 
 
 class StrongAttention(SelfAttention):
@@ -70,12 +75,11 @@ class StrongAttention(SelfAttention):
         queries, keys_and_values = projected.split([self.query_width, 2 * self.kv_width], -1)
         keys, values = self.shift(keys_and_values, ctx, state).chunk(2, -1)
         if self.value_residual is None:
-            ctx.first_layer.values = values
-        elif ctx.first_layer.values is not None:
-            values = values.lerp(ctx.first_layer.values, self.value_residual.type_as(values))
+            ctx.outputs.values = values
+        elif ctx.first_values is not None:
+            values = values.lerp(ctx.first_values.type_as(values), self.value_residual.type_as(values))
         tokens = F.layer_norm(ctx.embedding, ctx.embedding.shape[2:])[..., : self.kv_width] * self.value_embedding
-        missing = self.kv_width - tokens.shape[2]
-        values = values + (F.pad(tokens, (0, missing)) if missing else tokens).type_as(values)
+        values = values + pad_to(tokens, self.kv_width).type_as(values)
         return self.split_heads(queries, keys, values, ctx)
 
     def merge_heads(self, mixed: Tensor, x: Tensor) -> Tensor:

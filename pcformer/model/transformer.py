@@ -35,6 +35,11 @@ def build_norm(config: ModelConfig, width: int | None = None) -> nn.Module:
     return nn.LayerNorm(width or config.width, config.norm_eps, bias=config.bias)
 
 
+def pad_to(x: Tensor, width: int) -> Tensor:
+    """Pad the channels with zeros."""
+    return F.pad(x, (0, width - x.shape[-1])) if x.shape[-1] < width else x
+
+
 class RelativeBias(nn.Embedding):
     """T5's positions (Raffel et al. 2020). Near keys have a bucket each, and far ones share ever wider buckets."""
 
@@ -183,7 +188,7 @@ class CrossAttention(Attention):
         queries = self.heads(self.query(x), self.query_norm)
         if ctx.beams is None:
             return self.output(attend(queries, keys, values, ctx.source_mask, self.scale).flatten(2))
-        # The rows of one source ask together, as one longer row, so that its keys and values are read once.
+        # The rows of one source are one longer row of queries, so that its keys and values are read once.
         sources, places, per_source = ctx.beams
         table = queries.new_zeros(len(keys), queries.shape[1], per_source, *queries.shape[2:])
         table[sources, :, places] = queries

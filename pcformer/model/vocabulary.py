@@ -54,7 +54,7 @@ class Vocabulary(nn.Module):
         return torch.cat([linear(self.logits(chunk).softmax(-1), values.T) for chunk in chunks]).view_as(hidden)
 
     def summed_loss(self, hidden: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
-        return summed_cross_entropy(hidden, self._scored_weight(), targets, smoothing)
+        return summed_cross_entropy(hidden, self._scored_weight(), targets, smoothing, self.training)
 
     def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return token_losses(hidden, self._scored_weight(), targets)

@@ -75,15 +75,21 @@ class Classifier(TaskModel):
             functorch_config.donated_buffer = False
 
     def forward(self, batch: Batch) -> Losses:
-        """Free energy is that of the unshifted text, so that the predictors learn what real input looks like."""
-        vectors = self.vocabulary.embedding(batch.inputs)
-        shift = torch.zeros_like(vectors, requires_grad=bool(self.defence.freelb))
-        output = self.decoder(vectors + shift, batch.lengths)
-        loss = self.summed_loss(output, batch)
-        if self.defence.freelb:
-            loss = torch.stack([loss, *self._adversarial_losses(batch, vectors, shift, loss)]).mean()
+        """With FreeLB, free energy is still that of the clean text, so that the predictors learn real input."""
+        if not self.defence.freelb:
+            return super().forward(batch)
+        vectors = self.embed(batch.inputs)
+        shift = torch.zeros_like(vectors, requires_grad=True)
+        clean = self.head_loss(self.decoder(vectors + shift, batch.lengths), batch)
+        losses = [clean.task, *self._adversarial_losses(batch, vectors, shift, clean.task)]
+        return clean._replace(task=torch.stack(losses).mean())
+
+    def embed(self, inputs: Tensor) -> Tensor:
+        return self.vocabulary.embedding(inputs)
+
+    def head_loss(self, output: DecoderOutput, batch: Batch) -> Losses:
         language = self.defence.language and self.defence.language * self._next_token_loss(output, batch)
-        return Losses(loss, output.free_energy(), auxiliary=language)
+        return Losses(self.summed_loss(output, batch), output.free_energy(), auxiliary=language)
 
     def counts(self, batch: Batch) -> Counts:
         return super().counts(batch)._replace(auxiliary_targets=text_positions(batch).sum())
@@ -96,9 +102,6 @@ class Classifier(TaskModel):
         to_inputs = (one_pass + attention_flops(self.decoder, lengths)) / 3
         language = weight_flops([self.vocabulary.output_weight]) * float(lengths.sum()) if self.defence.language else 0
         return one_pass + steps * (one_pass + to_inputs) + language
-
-    def decode(self, batch: Batch) -> DecoderOutput:
-        return self.decoder(self.vocabulary.embedding(batch.inputs), batch.lengths)
 
     def logits(self, batch: Batch) -> Tensor:
         """(B, classes)"""
@@ -184,7 +187,7 @@ class ClassificationTask(Task[LabelledCodec, ClassificationData, Classifier]):
         elif answered.count_nonzero() == 1:
             doubt = f"the model answers {labels[answered.argmax()]:.40} for every text"
         else:
-            doubt = "the model is no better than one answer for every text" * (accuracy <= baseline)
+            doubt = "the model is no better than one answer for every text" if accuracy <= baseline else ""
         if doubt:
             warn(f"{doubt}: its accuracy is {accuracy:.3f}, and the majority baseline {baseline:.3f}. See macro_f1.")
         confusion = {"labels": labels, "counts": sums["confusion"].long().tolist()} if "confusion" in sums else None

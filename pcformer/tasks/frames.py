@@ -78,8 +78,9 @@ class FramesModel(TaskModel):
         floor = math.log(MIN_VARIANCE)
         return mean, floor + nn.functional.softplus(rest[0] - floor)
 
-    def decode(self, batch: Batch) -> DecoderOutput:
-        return self.decoder(self.embed(batch.inputs), batch.lengths)
+    def logits(self, batch: Batch) -> Tensor:
+        """(B, T, channels): the predicted next frames, which take the place of logits in this task."""
+        return self.predict(self.decode(batch).hidden, batch.inputs)[0]
 
     def measured_positions(self, batch: Batch) -> Tensor:
         return real_positions(batch.row_lengths(), batch.inputs.shape[1]) & ~batch.targets[..., 0].isnan()
@@ -114,8 +115,7 @@ class FramesModel(TaskModel):
 
     def propose(self, batch: Batch) -> Tensor:
         """The predicted mean, beside the true next frame of the streams that are only observed."""
-        mean, _ = self.predict(self.decode(batch).hidden, batch.inputs)
-        return torch.cat([mean, batch.inputs[..., self.predicted :].roll(-1, dims=1)], -1)
+        return torch.cat([self.logits(batch), batch.inputs[..., self.predicted :].roll(-1, dims=1)], -1)
 
 
 class FramesTask(Task[FrameCodec, FramesData, FramesModel]):

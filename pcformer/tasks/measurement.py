@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from pcformer.data.batches import Batch
 from pcformer.model import DecoderOutput, ErrorTrace
-from pcformer.model.error_path import FreeEnergy
+from pcformer.model.energy import FreeEnergy
 from pcformer.tasks.model import TaskModel
 
 

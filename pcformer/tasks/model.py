@@ -11,8 +11,9 @@ from pcformer.data.batches import Batch
 from pcformer.decoding.sampling import draw
 from pcformer.kernels.cross_entropy import chunk_rows
 from pcformer.model import Decoder, DecoderOutput
-from pcformer.model.decoder import LayerClass
-from pcformer.model.error_path import FreeEnergy, layer_mean
+from pcformer.model.blocks import EMBEDDING, HIDDEN, run_blocks
+from pcformer.model.decoder import LayerBlock, LayerClass
+from pcformer.model.energy import FreeEnergy, layer_mean
 from pcformer.model.flops import expectation_flops, linear_flops, stack_flops, weight_flops
 from pcformer.model.vocabulary import IGNORE, Vocabulary
 
@@ -58,17 +59,31 @@ def objective(losses: Losses, counts: Counts, beta: Tensor | float, predictor_pe
 
 
 class TaskModel(nn.Module, ABC):
+    """Three stages: `embed`, `blocks` and `head_loss`. A model that only backprop trains may override `decode`."""
+
     decoder: Decoder
     capturable = False
     """Whether a training pass never waits for the GPU, so that it can be replayed as a CUDA graph."""
 
     def forward(self, batch: Batch) -> Losses:
-        output = self.decode(batch)
-        # A device or micro-batch without rows gets a blank batch, of which a task's own loss need not know.
-        return Losses(self.summed_loss(output, batch) * (self.target_count(batch) > 0), output.free_energy())
+        return self.head_loss(self.decode(batch), batch)
 
-    @abstractmethod
-    def decode(self, batch: Batch) -> DecoderOutput: ...
+    def decode(self, batch: Batch) -> DecoderOutput:
+        x = self.embed(batch.inputs)
+        outputs, traces = run_blocks(self.blocks(x, batch), {EMBEDDING: x})
+        return DecoderOutput(outputs[HIDDEN], traces)
+
+    def embed(self, inputs: Tensor) -> Tensor:
+        """(B, T, D): the decoder's input."""
+        raise NotImplementedError(f"{type(self).__name__} needs either `embed` or `decode`.")
+
+    def blocks(self, x: Tensor, batch: Batch) -> list[LayerBlock]:
+        """From the state `embedding`, which is shaped like x, to the state `hidden`."""
+        return self.decoder.blocks(self.decoder.context(x, batch.lengths))
+
+    def head_loss(self, output: DecoderOutput, batch: Batch) -> Losses:
+        # A device or micro-batch without rows gets a blank batch, which a task's own loss need not handle.
+        return Losses(self.summed_loss(output, batch) * (self.target_count(batch) > 0), output.free_energy())
 
     @abstractmethod
     def summed_loss(self, output: DecoderOutput, batch: Batch) -> Tensor:
@@ -116,10 +131,14 @@ class TokenModel(TaskModel):
         self.vocabulary = Vocabulary(config.model, vocab_size)
         self.decoder = Decoder(config.model, layer, cross_attention, self.vocabulary)
 
+    def embed(self, inputs: Tensor) -> Tensor:
+        return self.vocabulary.embedding(inputs)
+
     def decode(self, batch: Batch) -> DecoderOutput:
-        x, config = self.vocabulary.embedding(batch.inputs), self.decoder.config
-        carried = config.carry > 1 and x.shape[1] > config.context
-        return self.decoder.in_windows(x, batch.lengths) if carried else self.decoder(x, batch.lengths)
+        config = self.decoder.config
+        if config.carry > 1 and batch.source is None and batch.inputs.shape[1] > config.context:
+            return self.decoder.in_windows(self.embed(batch.inputs), batch.lengths)
+        return super().decode(batch)
 
     def logits(self, batch: Batch) -> Tensor:
         """(B, T, vocabulary), all at once."""

@@ -45,21 +45,23 @@ def unused_by_model(config: Config, keeps_standardiser: bool) -> Unused:
     if not model.has_error_path:
         # A twin is still sized against the predictive layer that these describe.
         sizing = "place", "backbone", "error_width", "entry", "query", "window", "memory", "precision", "working_memory"
-        kept = (*sizing * (model.ffn_width is None), *["standardise"] * keeps_standardiser)
+        kept = [*sizing] if model.ffn_width is None else []
+        if keeps_standardiser:
+            kept.append("standardise")
         idle = (f"model.predictive.{name}" for name in vars(predictive) if name not in kept)
         yield (*idle, "model.drift.", *_FREE_ENERGY), f"a {model.kind} model has no prediction error"
     elif model.kind != "predictive":
-        yield (*_FREE_ENERGY, *_OF_THE_PREDICTOR * bool(model.ffn_width)), f"a {model.kind} twin has no predictor"
+        yield (*_FREE_ENERGY, *(_OF_THE_PREDICTOR if model.ffn_width else ())), f"a {model.kind} twin has no predictor"
     if model.errors_at_output:
         standardises = keeps_standardiser or predictive.memory == "recall"
-        idle = (f"model.predictive.{name}" for name in (*_OF_A_LAYER, *["standardise"] * (not standardises)))
+        idle = (f"model.predictive.{name}" for name in (_OF_A_LAYER if standardises else (*_OF_A_LAYER, "standardise")))
         yield (*idle, "model.drift.gain"), "model.predictive.place is output"
         yield _FREE_ENERGY, "the task loss trains the only predictor: model.predictive.place is output"
     if predictive.memory != "average":
-        alpha = ("model.predictive.alpha",) * (drift.gain == 1)
+        alpha = ("model.predictive.alpha",) if drift.gain == 1 else ()
         yield (*_RESETS, *alpha), f"model.predictive.memory is {predictive.memory}, not average"
-    if (drift.reset_every or 0) >= model.context:
-        yield ("model.drift.reset_every",), f"the memory starts anew within model.context {model.context}"
+    if (drift.reset_every or 0) >= model.context * model.carry:
+        yield ("model.drift.reset_every",), f"the memory starts anew within {model.context * model.carry} positions"
     if model.positions not in ("rotary", "sinusoidal"):
         yield ("model.rotary_base",), f"model.positions is {model.positions}"
     if model.positions != "rotary":

@@ -8,8 +8,9 @@ from torch import Tensor
 from pcformer.config import Config
 from pcformer.data.batches import Batch
 from pcformer.errors import require
-from pcformer.model import DecoderOutput, Encoder, Source
-from pcformer.model.decoder import LayerClass
+from pcformer.model import Encoder, ErrorTrace, Source
+from pcformer.model.blocks import Block, States
+from pcformer.model.decoder import LayerBlock, LayerClass
 from pcformer.model.flops import stack_flops
 from pcformer.tasks.model import TokenModel
 
@@ -32,14 +33,23 @@ class TranslationModel(TokenModel):
         return self.encode_vectors(self.vocabulary.embedding(ids), lengths)
 
     def encode_vectors(self, x: Tensor, lengths: Tensor) -> Source:
-        if len(self.prefix):
-            x = torch.cat([self.vocabulary.embedding(self.prefix).expand(len(x), -1, -1), x], 1)
-        return self.encoder(x, lengths + len(self.prefix))
+        return self.encoder(self._prefixed(x), lengths + len(self.prefix))
 
-    def decode(self, batch: Batch) -> DecoderOutput:
-        assert batch.source is not None and batch.source_lengths is not None  # noqa: PT018
-        source = self.encode(batch.source, batch.source_lengths)
-        return self.decoder(self.vocabulary.embedding(batch.inputs), batch.lengths, source=source)
+    def blocks(self, x: Tensor, batch: Batch) -> list[LayerBlock]:
+        """The source's embedding and the encoder's layers come before the decoder's."""
+        source, lengths = batch.source, batch.source_lengths
+        assert source is not None and lengths is not None  # noqa: PT018
+
+        def embed_source() -> tuple[States, list[ErrorTrace]]:
+            return {self.encoder.input_name: self._prefixed(self.embed(source))}, []
+
+        shape = x.new_empty(len(source), len(self.prefix) + source.shape[1], 0)
+        encoding = self.encoder.context(shape, lengths + len(self.prefix))
+        decoding = self.decoder.context(x, batch.lengths, source_mask=encoding.attention_mask)
+        return [Block({}, embed_source), *self.encoder.blocks(encoding), *self.decoder.blocks(decoding)]
+
+    def _prefixed(self, x: Tensor) -> Tensor:
+        return torch.cat([self.embed(self.prefix).expand(len(x), -1, -1), x], 1) if len(self.prefix) else x
 
     def flops(self, batch: Batch) -> float:
         assert batch.source_lengths is not None

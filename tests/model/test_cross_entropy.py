@@ -18,7 +18,7 @@ def problem():
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("hardware", ["mkl", "onednn", "gpu"])
 def test_the_chunked_loss_equals_torchs_in_value_and_gradient(smoothing, compiled, hardware, monkeypatch):
-    monkeypatch.setattr(cross_entropy, "_on_a_processor", lambda _: hardware != "gpu")
+    monkeypatch.setattr(cross_entropy, "_on_cpu", lambda _: hardware != "gpu")
     monkeypatch.setattr(cpu, "PREFERS_ONEDNN", hardware == "onednn")
     torch.compiler.reset()
     hidden, weight, targets = problem()
@@ -41,12 +41,20 @@ def test_a_frozen_output_layer_passes_the_same_gradient_on(compiled):
     torch.testing.assert_close(*(torch.autograd.grad(loss, hidden) for loss in losses))
 
 
-def test_a_frozen_output_layer_takes_two_products_and_not_three(monkeypatch):
-    monkeypatch.setattr(cpu, "PREFERS_ONEDNN", True)  # The counter misses MKL's product in place.
+@pytest.mark.parametrize("frozen", [False, True])
+def test_an_unwanted_weight_gradient_costs_no_matmul(frozen, monkeypatch):
+    monkeypatch.setattr(cpu, "PREFERS_ONEDNN", True)  # The counter misses MKL's in-place matmul.
     hidden, weight, targets = problem()
     with FlopCounterMode(display=False) as counter:
-        summed_cross_entropy(hidden, weight.detach(), targets).backward()
+        loss = summed_cross_entropy(hidden, weight.requires_grad_(not frozen), targets, training=frozen)
+        loss.backward(inputs=[hidden])
     assert counter.get_total_flops() == 2 * (2 * targets.numel() * weight.numel())
+
+
+def test_the_weight_gradient_on_demand_is_that_of_training():
+    hidden, weight, targets = problem()
+    losses = (summed_cross_entropy(hidden, weight, targets, 0.1, training) / 7 for training in (False, True))
+    torch.testing.assert_close(*(torch.autograd.grad(loss, [hidden, weight]) for loss in losses))
 
 
 @pytest.mark.parametrize("with_gradients", [False, True])

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -181,3 +183,32 @@ def test_an_explicit_ffn_width_is_not_widened():
 def test_learned_positions_refuse_a_longer_sequence():
     with pytest.raises(ValueError, match="9 positions exceed the 8"):
         Decoder(ModelConfig(positions="learned", context=8))(torch.zeros(1, 9, 96))
+
+
+@settings(max_examples=15)
+@cases
+def test_a_block_reaches_other_blocks_through_its_arguments_alone(config, cross):
+    decoder, x, source = build(replace(config, layers=3), cross)
+    source = source([0, 1, 2])
+    states = {"embedding": x} | ({"source": source.states.detach()} if cross else {})
+    for block, layer in zip(
+        decoder.blocks(decoder.context(x, source_mask=source and source.mask)), decoder.layers, strict=True
+    ):
+        decoder.zero_grad()
+        outputs, _ = block(states)
+        sum(output.square().sum() for output in outputs.values()).backward()
+        reached = [other for other in decoder.layers if any(p.grad is not None for p in other.parameters())]
+        assert reached == [layer]
+        states |= {name: output.detach() for name, output in outputs.items()}
+    assert_same(states["hidden"], decoder(x, source=source).hidden)
+
+
+@pytest.mark.parametrize("every", [7, 25, 1000])
+@torch.no_grad()
+def test_the_memory_is_reset_by_the_position_in_the_document_and_not_in_the_window(every):
+    config = ModelConfig(width=8, heads=2, layers=1, context=10, carry=4, drift={"reset_every": every})
+    decoder, x, _ = build(config, cross=False)
+    [trace], average = decoder.in_windows(x).traces, 0
+    for t, error in enumerate(trace.error.unbind(1)):
+        average = (0.9 * average if t % every else 0) + 0.1 * error
+        assert_same(trace.correction[:, t], decoder.error_paths[0].memory.gain * average)

@@ -8,7 +8,8 @@ from torch.nn import functional as F
 
 from pcformer.config import Config, ModelConfig, PredictiveConfig
 from pcformer.errors import UserError
-from pcformer.model import Decoder, PredictiveDecoderLayer, start_at_zero
+from pcformer.model import Decoder, ErrorPath, PredictiveDecoderLayer, start_at_zero
+from pcformer.model.custom import check_layer
 from pcformer.model.decoder import count_parameters
 from pcformer.tasks.model import TokenModel
 from tests.support import randomise
@@ -76,3 +77,19 @@ def test_twins_have_as_many_parameters(kind):
 def test_it_is_refused_without_a_vocabulary():
     with pytest.raises(UserError, match="needs a task with a vocabulary"):
         Decoder(CONFIG)
+
+
+@torch.no_grad()
+def test_a_users_error_path_works_at_the_output():
+    class Halved(ErrorPath):
+        def predict(self, h, observation):
+            return super().predict(h, observation)[0] / 2, None
+
+    class Mine(PredictiveDecoderLayer):
+        error_path_class = Halved
+
+    [ours], [theirs] = (
+        decoded(randomise(model)).traces for model in (build(), TokenModel(Config(model=CONFIG), 11, Mine))
+    )
+    torch.testing.assert_close(theirs.error, ours.observation - ours.expected / 2)
+    check_layer(Mine, CONFIG)
