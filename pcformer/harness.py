@@ -6,8 +6,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from copy import deepcopy
-from functools import partial
-from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +15,19 @@ import torch
 
 from pcformer.config import expand_home
 from pcformer.console import progress, warn
+from pcformer.data.batches import sorted_batches
 from pcformer.decoding import scoring
-from pcformer.decoding.sampling import Sampling, sample_steps
+from pcformer.decoding.generation_config import PROCESSED
+from pcformer.decoding.sampling import Sampling
 from pcformer.decoding.scoring import Continuation
+from pcformer.decoding.session import TextSession
 from pcformer.errors import UserError, did_you_mean, in_one_line, missing_extra, require
-from pcformer.memory import ModelMemory, Reader
+from pcformer.memory.document import DocumentMemory
+from pcformer.memory.overlap import overlap_warning
+from pcformer.memory.report import ALREADY_READ
+from pcformer.memory.session import MemorySession
 from pcformer.report.table import Table, as_cell
-from pcformer.tasks.language import LanguageTask
+from pcformer.tasks.language import LanguageTask, TextMemory
 
 try:
     import lm_eval
@@ -39,7 +43,8 @@ except ImportError as error:
 BATCH_TOKENS = 2048
 RESAMPLES = 1000
 """For a bootstrapped standard error, which is then good to 2%. The harness's 100,000 can take longer than the model."""
-_UNDERSTOOD = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
+_TRANSFORMERS_DEFAULTS: dict[str, Any] = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
+_UNDERSTOOD = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p", *PROCESSED}
 
 
 class HarnessLM(LM):
@@ -48,13 +53,15 @@ class HarnessLM(LM):
     Each request gets a copy of `memory`, so that none learns from another. `memory=True` is an empty one.
     """
 
-    def __init__(self, task: LanguageTask, memory: ModelMemory | bool = False, batch_tokens: int = BATCH_TOKENS):
+    def __init__(self, task: LanguageTask, memory: TextMemory | bool = False, batch_tokens: int = BATCH_TOKENS):
         super().__init__()
-        require(hasattr(task, "generate"), "The harness needs a language model, as `pcformer.load` returns it.")
+        require(isinstance(task, LanguageTask), "The harness needs a language model, as `pcformer.load` returns it.")
         require(batch_tokens >= 1, f"batch_tokens must be at least 1, not {batch_tokens}.")
-        self.codec, self.context, self.batch_tokens = task.codec, task.config.model.context, batch_tokens
+        self.task, self.codec, self.context = task, task.codec, task.config.model.context
         self.decoder, self.vocabulary, self._device = task.model.eval().decoder, task.model.vocabulary, task.device
-        self.memory = memory if isinstance(memory, ModelMemory) else task.open_memory() if memory else None
+        opened = task.open_memory() if memory is True else memory
+        self.memory, self.batch_tokens = opened if isinstance(opened, DocumentMemory) else None, batch_tokens
+        self._requests = self._already_read = 0
         if task.config.model.carry > 1:
             warn("model.carry has no effect, since in the harness each window starts afresh.")
 
@@ -64,8 +71,7 @@ class HarnessLM(LM):
         self._warn_of_cut([len(one.inputs) for one in asked], self.context)
         if self.memory is None:
             return list(scoring.likelihoods(self.decoder, self.vocabulary, asked, self.batch_tokens))
-        readers = self._readers([one.prompt for one in asked])
-        return [scoring.likelihood_of_following(reader, one) for reader, one in zip(readers, asked, strict=True)]
+        return [session.likelihood(one) for session, one in zip(self._sessions(asked), asked, strict=True)]
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
         """Of each request's whole text, in windows that follow each other."""
@@ -73,8 +79,7 @@ class HarnessLM(LM):
         if self.memory is None:
             scores = scoring.likelihoods(self.decoder, self.vocabulary, texts, self.batch_tokens)
             return [score.log_probability for score in scores]
-        readers = self._readers([text.prompt for text in texts])
-        return [scoring.log_probability_of_reading(reader, text) for reader, text in zip(readers, texts, strict=True)]
+        return [session.log_probability(text) for session, text in zip(self._sessions(texts), texts, strict=True)]
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
         """What follows each request's prompt, up to the first of its `until` texts."""
@@ -90,7 +95,10 @@ class HarnessLM(LM):
 
     def get_model_info(self) -> dict[str, Any]:
         """The harness records this beside its results."""
-        return {"context": self.context, "memory": self.memory is not None}
+        info: dict[str, Any] = {"context": self.context, "memory": self.memory is not None}
+        if read := self._already_read:
+            info |= {"already_read": read, "warning": overlap_warning(read, self._requests, "requests")}
+        return info
 
     def _encode(self, prompt: str, continuation: str) -> Continuation:
         """As one text, since a space at the end of the prompt belongs to the next word's token."""
@@ -106,41 +114,44 @@ class HarnessLM(LM):
         max_tokens, until = options["max_gen_toks"], list(filter(None, options["until"]))
         room = max(self.context - max_tokens, self.context // 2)
         self._warn_of_cut([len(prompt) for prompt in prompts], room)
-        if self.memory is not None:
-            for row, reader in enumerate(self._readers(prompts)):
-                reader.move_to(prompts[row][-room:])
-                yield row, self._written(_steps(reader, _sampling(options)), 1, max_tokens, until)[0]
-            return
-        lengths = (min(len(prompt), room) for prompt in prompts)
         with progress("Generating", len(prompts)) as advance:
-            for rows in scoring.longest_first(lengths, self.batch_tokens):
-                batch = [prompts[row][-room:] for row in rows]
-                steps = sample_steps(self.decoder, self.vocabulary, batch, _sampling(options))
-                yield from zip(rows, self._written(steps, len(rows), max_tokens, until), strict=True)
+            for session, rows in self._batches(prompts, room):
+                batch, sampling = [prompts[row][-room:] for row in rows], self._sampling(options)
+                for row, ids in zip(
+                    rows, session.complete(batch, max_tokens, sampling, until=until, overrides=options), strict=True
+                ):
+                    yield row, postprocess_generated_text(self.codec.decode(ids), until, None)
                 advance(len(rows))
 
-    def _written(self, steps: Iterator[list[int]], size: int, max_tokens: int, until: list[str]) -> list[str]:
-        rows: list[list[int]] = [[] for _ in range(size)]
-        open_rows = list(range(size))
-        for tokens in islice(steps, max_tokens):
-            open_rows = [row for row in open_rows if tokens[row] not in self.codec.stop_ids]
-            for row in open_rows:
-                rows[row].append(tokens[row])
-            texts = {row: self.codec.decode(rows[row]) for row in open_rows}
-            if not (open_rows := [row for row in open_rows if not any(end in texts[row] for end in until)]):
-                break
-        return [postprocess_generated_text(self.codec.decode(row), until, None) for row in rows]
+    def _batches(self, prompts: list[list[int]], room: int) -> Iterator[tuple[TextSession, list[int]]]:
+        """The indices of prompts that are decoded together, and their session."""
+        if self.memory is None:
+            lengths = np.array([min(len(prompt), room) for prompt in prompts])
+            return ((self.task.session(), rows.tolist()) for rows in sorted_batches(lengths, self.batch_tokens))
+        sessions = self._sessions([Continuation(tuple(prompt), ()) for prompt in prompts])
+        return ((session, [row]) for row, session in enumerate(sessions))
 
-    def _readers(self, prompts: Sequence[Sequence[int]]) -> Iterator[Reader]:
-        """One for each prompt, whose own copy of the memory has read it."""
-        forgetful = 0
-        with progress("Reading with a memory", len(prompts)) as advance:
-            for prompt in prompts:
+    def _sampling(self, options: Any) -> Sampling:
+        """The seed comes from torch's generator, which the harness seeds, so that repeats of a request differ."""
+        given = _TRANSFORMERS_DEFAULTS | self.codec.special.generation | options
+        temperature = float(given["temperature"]) if options["do_sample"] else 0.0
+        return Sampling(temperature, given["top_k"] or None, given["top_p"] or 1.0, int(torch.randint(2**31, ())))
+
+    def _sessions(self, requests: Sequence[Continuation]) -> Iterator[MemorySession]:
+        """One for each request, with its own copy of the memory, which has read the prompt."""
+        assert self.memory is not None
+        overlap, forgetful = self.memory.overlap(), 0
+        read = sum(overlap.count(request.prompt[1:] + request.ids) > 0 for request in requests)
+        self._already_read, self._requests = self._already_read + read, self._requests + len(requests)
+        if read:
+            warn(overlap_warning(read, len(requests), "requests"))
+        with progress("Reading with a memory", len(requests)) as advance:
+            for request in requests:
                 memory = deepcopy(self.memory)
-                reader = Reader(self.decoder, self.vocabulary, prompt[:1], memory, stride=self.context)
-                reader.remember(prompt[1:])
-                yield reader
-                forgetful += bool(memory is not None and memory.forgotten)
+                session = memory.session(self.task)
+                session.remember(request.prompt, stride=self.context)
+                yield session
+                forgetful += memory.forgotten > 0
                 advance(1)
         if forgetful:
             warn(f"the memory was full in {forgetful:,} requests, and forgot tokens; --memory_size holds more.")
@@ -152,17 +163,6 @@ class HarnessLM(LM):
                 f"{cut:,} of {len(lengths):,} requests have over {room:,} tokens, up to {max(lengths):,}, and {seen}; "
                 f"use fewer shots, or raise --model.context from {self.context}."
             )
-
-
-def _sampling(options: Any) -> Sampling:
-    """The seed comes from torch's generator, which the harness seeds, so that repeats of a request differ."""
-    temperature = float(options.get("temperature", 1.0)) if options["do_sample"] else 0.0
-    return Sampling(temperature, options.get("top_k") or None, options.get("top_p", 1.0), int(torch.randint(2**31, ())))
-
-
-def _steps(reader: Reader, sampling: Sampling) -> Iterator[list[int]]:
-    choose = partial(sampling.choose, generator=sampling.generator(reader.vocabulary.output_weight.device))
-    return ([reader.write(choose)] for _ in count())
 
 
 def benchmark(
@@ -245,4 +245,5 @@ def results_table(results: dict[str, Any]) -> Table:
                 name = metric if answers == "none" else f"{metric} ({answers})"
                 shots = results["n-shot"].get(task)
                 rows.append([task, shots, examples, name, as_cell(value), None if error == "N/A" else error])
-    return Table(["task", "shots", "examples", "metric", "value", "standard error"], rows)
+    title = f"Scores {ALREADY_READ}" if "already_read" in results.get("config", {}) else ""
+    return Table(["task", "shots", "examples", "metric", "value", "standard error"], rows, title)

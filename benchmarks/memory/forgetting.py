@@ -5,7 +5,7 @@ from fit import fitted
 from methods import cases
 from passes import cached
 
-from pcformer.memory import Store
+from pcformer.memory.store import Store
 from pcformer.memory.trust import Trust
 
 CAPACITY = 1024

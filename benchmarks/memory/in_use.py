@@ -17,11 +17,11 @@ from passes import STRIDE, document_ids, open_model
 from score import MODELS
 from texts import Document, articles, news
 
-from pcformer.decoding.sampling import Sampling, repeats
+from pcformer.decoding.rollout import repeats
+from pcformer.decoding.sampling import Sampling
 from pcformer.experiments.statistics import paired_t
-from pcformer.memory import Contexts, context_vectors, recent_tokens
-from pcformer.memory.entries import Entries
-from pcformer.memory.reader import without_echoes
+from pcformer.memory.entries import Contexts, Entries, recent_tokens
+from pcformer.memory.session import without_echoes
 
 REPEATS = 3
 BATCH, PROMPT_TOKENS, NEW_TOKENS = 12, 256, 128
@@ -94,11 +94,12 @@ def cost():
 def continuations(task, ids, arms):
     """(arms, prompts, tokens). The arms take turns without the memory and with it, and all rows decode together."""
     decoder, vocabulary, count = task.model.decoder, task.model.vocabulary, len(ids)
+    session = task.open_memory(per_document=True).session(task)
     state = decoder.start(count, room=PROMPT_TOKENS + NEW_TOKENS)
 
     def predict(new, so_far):
-        output, vectors = context_vectors(decoder, lambda: decoder(vocabulary.embedding(new), state=state))
-        return vectors, recent_tokens(so_far)[:, -new.shape[1] :], output.hidden
+        output = session.forward(new, None, state)
+        return session.vectors, recent_tokens(so_far)[:, -new.shape[1] :], output.hidden
 
     memories = [task.open_memory() for _ in ids]
     for memory, vectors, recent, hidden, tokens in zip(

@@ -6,9 +6,9 @@ import torch
 from passes import replay
 from torch import Tensor, nn
 
-from pcformer.memory import CAPACITY, ErrorMemory, Store
-from pcformer.memory.correction import UNITS, blocks, gains_of
+from pcformer.memory.correction import CAPACITY, UNITS, ErrorMemory, blocks, gains_of
 from pcformer.memory.evidence import KERNELS, POSITION_FEATURES, Evidence, recency
+from pcformer.memory.store import Store
 from pcformer.memory.trust import STRENGTHS
 
 

@@ -13,8 +13,7 @@ from safetensors.torch import load_file, save
 from texts import TEXTS
 
 import pcformer
-from pcformer.memory import Contexts, Reader, recent_tokens
-from pcformer.memory.entries import STORED_PREDICTIONS
+from pcformer.memory.entries import STORED_PREDICTIONS, Contexts, recent_tokens
 from pcformer.runs.files import replacing
 
 CACHE = Path("cache")
@@ -33,8 +32,8 @@ def document_ids(task, document):
 @torch.inference_mode()
 def run(task, document):
     model, ids, parts = task.model, document_ids(task, document), []
-    for made, _ in Reader(model.decoder, model.vocabulary, ids[:1], stride=STRIDE).read(ids[1:]):
-        for vectors, hidden in zip(made.vectors.split(ROWS), made.hidden.split(ROWS), strict=True):
+    for states, keys, _, _ in task.open_memory(per_document=True).session(task).windows(ids, stride=STRIDE):
+        for vectors, hidden in zip(keys.split(ROWS), states.split(ROWS), strict=True):
             logits = model.vocabulary.logits(hidden)
             parts.append(
                 {

@@ -15,7 +15,8 @@ from benchmarks.speed.shapes import DEVICE, MODES, OURS, PEERS, PRECISIONS, Shap
 from pcformer import PredictiveDecoderLayer
 from pcformer.config import override
 from pcformer.decoding.beam import Search, beam_search
-from pcformer.decoding.sampling import Sampling, generate_ids
+from pcformer.decoding.sampling import Sampling
+from pcformer.decoding.session import TextSession
 from pcformer.model import Encoder
 from pcformer.model.decoder import start_at_zero
 from pcformer.model.packing import pack_for_decoding
@@ -97,7 +98,7 @@ def _our_small(name: str, shape: Shape, rows: int, turns: Turns) -> None:
 def _our_generation(model: TokenModel, prompts: torch.Tensor, int8: bool, turns: Turns) -> None:
     pack_for_decoding(model, int8)  # As the commands do.
     for _ in turns:
-        generate_ids(model.decoder, model.vocabulary, prompts.tolist(), NEW_TOKENS, Sampling(temperature=0))
+        TextSession(model.decoder, model.vocabulary).complete(prompts.tolist(), NEW_TOKENS, Sampling(temperature=0))
 
 
 def _published_peer(compiled: bool, precision: str, turns: Turns) -> None:

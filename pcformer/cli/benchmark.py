@@ -37,7 +37,7 @@ class Benchmark(Remembers, Decodes, Measures):
         task = self.load_run("generate")
         if self.int8:
             task.pack(int8=True)
-        size = {} if self.memory_size is None else {"size": self.memory_size}
-        model = HarnessLM(task, self.remembers and task.open_memory(file, **size), self.batch_tokens)
+        memory = task.open_memory(file, self.memory_size) if self.remembers else False
+        model = HarnessLM(task, memory, self.batch_tokens)
         results = benchmark(model, self.tasks, self.num_fewshot, self.limit, self.include_path)
         self.show(results, [results_table(results)])

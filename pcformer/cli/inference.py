@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from inspect import signature
 from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
 from pcformer.cli.command import Decodes, Measures, OpensRun, flag
 from pcformer.cli.memory import Remembers
@@ -18,7 +18,6 @@ from pcformer.runs.folder import RunFolder
 
 _OPTIONS_OF_SOME_TASKS = (
     "stride",
-    "rollout",
     "beam",
     "length_penalty",
     "max_tokens",
@@ -26,6 +25,11 @@ _OPTIONS_OF_SOME_TASKS = (
     "hypotheses",
     "documents",
 )
+
+
+@runtime_checkable
+class RollsOut(Protocol):
+    def rollout(self, data: Any, split: Any, length: int, inject_every: Any = ...) -> list[dict[str, Any]]: ...
 
 
 def _periods(text: str) -> list[int | None]:
@@ -86,31 +90,35 @@ class Evaluate(Remembers, Decodes, Measures):
         options = {name: value for name in _OPTIONS_OF_SOME_TASKS if (value := getattr(self, name)) is not None}
         if self.hypotheses is not None:
             require(not self.int8, "--int8 does not apply to ready translations; leave it out.")
+            require(self.rollout is None, "--rollout does not apply to ready translations; leave it out.")
             for name in options:
                 require(name == "hypotheses", f"--{name} does not apply to ready translations; leave it out.")
         if self.run is None:
             self._score_without_model()
             return
+        from pcformer.memory.report import gain_tables, write_gain
+
         task = self.load_run().pack(int8=True) if self.int8 else self.load_run()
         for name in options:
-            taken = name in signature(task.evaluate).parameters or (name == "rollout" and hasattr(task, name))
-            require(taken, f"--{name} does not apply to a {task.config.task} run.")
+            require(
+                name in signature(task.evaluate).parameters, f"--{name} does not apply to a {task.config.task} run."
+            )
+        require(
+            self.rollout is None or isinstance(task, RollsOut), f"--rollout does not apply to a {task.config.task} run."
+        )
         if self.data is None:
             self._check_own_data(task)
         periods = {"inject_every": self.inject_every} if self.inject_every else {}
-        length = options.pop("rollout", None)
-        rollout = [] if length is None else task.rollout(self.data, self.split, length, **periods)
+        rollout = [] if self.rollout is None else task.rollout(self.data, self.split, self.rollout, **periods)
         with self.opened_memory(task, scored=True) as memory:
             metrics = task.evaluate(self.data, self.split, **options, **memory)
         title = self.data or {"valid": "Validation", "test": "Test"}[self.split]
-        tables = Table.of_metrics(metrics, title)
+        tables = gain_tables(metrics, title) if memory else Table.of_metrics(metrics, title)
         if rollout:
             rows = [row | {"inject_every": row["inject_every"] or "never"} for row in rollout]
             tables.append(Table.of_records(rows, title="Rollout"))
         self.show(metrics | {"rollout": rollout} if rollout else metrics, tables)
         if self.out:
-            from pcformer.report.memory import write_gain
-
             write_gain(metrics, title, self.out)
             say(f"Wrote {self.out}")
 
@@ -152,7 +160,7 @@ class Generate(Remembers, Decodes):
         'openai-community/gpt2 --prompt "She opened the door and" --max_tokens 20',
     )
 
-    prompt: str = flag("", also="--text")
+    prompt: str = ""
     """the text to continue (default: none)"""
     max_tokens: int = 200
     """how many tokens to add at most"""
@@ -194,7 +202,7 @@ class Surprise(Remembers, Measures):
     sequence: int | None = None
     """which sequence of a file of frames, counted from 0 (default: 0)"""
     depth: int | None = None
-    """show only the layer at this depth, counted from 0, as --layer N does too (default: the mean of all)"""
+    """show only the layer at this depth, counted from 0 (default: the mean of all)"""
     out: Path | None = flag(None, metavar="FILE")
     """also write an .html page, or the curve as a .pdf or .png"""
 
@@ -202,9 +210,6 @@ class Surprise(Remembers, Measures):
         from pcformer.report.surprise import check_plot_path
 
         require(self.input or self.text is not None, "One of the arguments --input --text is required.")
-        if self.layer and self.layer.removeprefix("-").isdecimal():
-            require(self.depth is None, "Give --depth or --layer N, not both.")
-            self.depth, self.layer = int(self.layer), None
         if self.out:
             check_plot_path(self.out)
         require(self.depth is None or not self.remembers, "--memory shows no layer's error; leave out --depth.")

@@ -4,14 +4,18 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from pcformer.cli.command import Decodes, OpensRun, flag
 from pcformer.console import console, printable, say, warn
 from pcformer.data.readers.lines import decode_lines
 from pcformer.errors import require
+
+
+@runtime_checkable
+class OpensMemory(Protocol):
+    def open_memory(self, file: Path | None = ..., size: int | None = ...) -> Any: ...
 
 
 @dataclass(kw_only=True)
@@ -33,18 +37,15 @@ class Remembers(OpensRun):
         if not self.remembers:
             yield {}
             return
-        from pcformer.memory.store import require_writable
+        from pcformer.memory.file import require_writable
+        from pcformer.tasks.language import LanguageTask
 
-        require(hasattr(task, "open_memory"), f"--memory does not apply to a {task.config.task} run.")
-        options = {} if self.memory_size is None else {"size": self.memory_size}
-        if "per_document" in signature(task.open_memory).parameters:
-            options["per_document"] = self.memory_file is None
-        memory = task.open_memory(self.memory_file, **options)
+        require(isinstance(task, OpensMemory), f"--memory does not apply to a {task.config.task} run.")
+        options = {"per_document": self.memory_file is None} if isinstance(task, LanguageTask) else {}
+        memory = task.open_memory(self.memory_file, self.memory_size, **options)
         save = save and (memory.saves_evaluated_text or not scored)
         if save and self.memory_file is not None:
             require_writable(self.memory_file)
-        if scored and len(memory):
-            warn(f"the memory starts with {len(memory):,} tokens. If it has read this data before, its gain is false.")
         yield {"memory": memory}
         if memory.forgotten:
             warn(f"the memory is full, and has forgotten {memory.forgotten:,} tokens; --memory_size holds more.")
@@ -100,9 +101,11 @@ def _turns(encoding: str) -> Iterator[str]:
         say("Type one turn on each line. Ctrl-C stops a reply, and Ctrl-D ends the chat.")
     with suppress(KeyboardInterrupt):
         while True:
-            console.print("> " * typed, end="")
+            if typed:
+                console.print("> ", end="")
             if (line := next(lines, None)) is None:
                 break
             if line.strip():
                 yield line
-    console.print(end="\n" * typed)
+    if typed:
+        console.print()

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from pcformer.data.frames import FrameCodec
 from pcformer.data.readers.recordings import Streams, as_recording
-from pcformer.decoding.sampling import Stream
+from pcformer.decoding.rollout import segment_means, step_errors
+from pcformer.decoding.session import Session
 from pcformer.model import Decoder
 
 PROMPT_FRAMES = 8
@@ -38,7 +39,7 @@ class FrameStream:
 
     def __init__(self, model: FramePredictor, codec: FrameCodec, device: torch.device) -> None:
         self.model, self.codec, self.device = model, codec, device
-        self._stream: Stream | None = None
+        self._session = Session(model.decoder)
         self._expected = torch.full((1, codec.predicted_channels), math.nan, device=device)
 
     @torch.inference_mode()
@@ -46,12 +47,12 @@ class FrameStream:
         """Read a frame, and predict the next. Give a value for each stream by name; a lone stream needs no name."""
         recording = as_recording(frame, self.codec.layout, one_frame=True)
         x = torch.from_numpy(self.codec.encode(recording)).to(self.device)
-        if self._stream is None:
-            self._stream = _start(self.model, x[:, None])
+        if self._session.state is None:
+            self._session.prefill(self.model.embed(x[:, None]))
         else:
-            self._stream.step(self.model.embed(x))
+            self._session.step(self.model.embed(x))
         error = _squared_error(self._expected, x).item()
-        self._expected, log_variance = self.model.predict(self._stream.hidden, x)
+        self._expected, log_variance = self.model.predict(self._session.hidden, x)
         deviation = None
         if log_variance is not None:
             deviation = self.codec.decode((log_variance[0] / 2).exp().cpu().numpy(), centred=True)
@@ -59,42 +60,40 @@ class FrameStream:
 
 
 @torch.inference_mode()
-def roll_out(model: FramePredictor, truth: Tensor, lengths: Tensor, inject_every: int | None) -> list[dict[str, Any]]:
+def roll_out(
+    model: FramePredictor, truth: Tensor, lengths: Tensor, inject_every: int | None, predictor_penalty: float = 1e-4
+) -> list[dict[str, Any]]:
     """Read the start of each row of `truth`, then the model's own frames, with a true one at every `inject_every`.
 
     Observed streams are always true. Gives a record for each segment of positions, in which `last_frame_mse` is the
     score of holding the last true frame that the model was given.
     """
-    stream, scores = _start(model, truth[:, :PROMPT_FRAMES]), []
+    session, steps = Session(model.decoder), []
+    session.prefill(model.embed(truth[:, :PROMPT_FRAMES]))
     frame = last_true = truth[:, PROMPT_FRAMES - 1]
     for position, true in enumerate(truth[:, PROMPT_FRAMES:].unbind(1), 1):
-        mean, _ = model.predict(stream.hidden, frame)
-        errors = _squared_error(mean, true), _squared_error(last_true[:, : mean.shape[1]], true)
+        mean, _ = model.predict(session.hidden, frame)
+        errors = {
+            "mse": _squared_error(mean, true),
+            "last_frame_mse": _squared_error(last_true[:, : mean.shape[1]], true),
+        }
         if inject_every and position % inject_every == 0:
             frame = last_true = true
         else:
             frame = torch.cat([mean, true[:, mean.shape[1] :]], 1)
-        stream.step(model.embed(frame))
-        scores.append(torch.stack([*errors, stream.squared_errors().mean(0)])[:, lengths >= PROMPT_FRAMES + position])
-    size, records = math.ceil(len(scores) / SEGMENTS), []
-    for start in range(0, len(scores), size):
-        segment = torch.cat(scores[start : start + size], 1)
-        mse, last_frame_mse, energy = segment.mean(1).tolist()
-        records.append(
-            {
-                "inject_every": inject_every,
-                "position": min(start + size, len(scores)),
-                "frames": segment.shape[1],
-                "mse": mse,
-                "last_frame_mse": last_frame_mse,
-                "free_energy": None if math.isnan(energy) else energy,
-            }
-        )
-    return records
-
-
-def _start(model: FramePredictor, frames: Tensor) -> Stream:
-    return Stream(model.decoder, model.embed(frames), torch.full((len(frames),), frames.shape[1], device=frames.device))
+        session.step(model.embed(frame))
+        errors |= step_errors(session.output, predictor_penalty)
+        steps.append({name: values[lengths >= PROMPT_FRAMES + position] for name, values in errors.items()})
+    size = math.ceil(len(steps) / SEGMENTS)
+    return [
+        {
+            "inject_every": inject_every,
+            "position": min(start + size, len(steps)),
+            "frames": sum(len(step["mse"]) for step in steps[start : start + size]),
+            **segment_means(steps[start : start + size]),
+        }
+        for start in range(0, len(steps), size)
+    ]
 
 
 def _squared_error(predicted: Tensor, frame: Tensor) -> Tensor:

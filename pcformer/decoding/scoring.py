@@ -1,15 +1,15 @@
 """How likely a model finds given continuations of given prompts."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pcformer.console import progress
-from pcformer.data.batches import pad_rows
+from pcformer.data.batches import pad_rows, sorted_batches
 from pcformer.kernels.cross_entropy import chunk_rows
-from pcformer.memory import Reader
 from pcformer.model import Decoder
 from pcformer.model.vocabulary import Vocabulary
 
@@ -57,18 +57,10 @@ def likelihoods(
     scores: dict[Continuation, Likelihood] = {}
     inputs = list(rows)
     with progress("Scoring", sum(map(len, inputs))) as advance:
-        for numbers in longest_first(map(len, inputs), batch_tokens):
+        for numbers in sorted_batches(np.array([len(row) for row in inputs]), batch_tokens):
             scores |= _score_batch(decoder, vocabulary, [rows[inputs[number]] for number in numbers])
             advance(sum(len(inputs[number]) for number in numbers))
     return [Likelihood.joined([scores[window] for window in parts]) for parts in windows]
-
-
-def longest_first(lengths: Iterable[int], batch_tokens: int) -> Iterator[list[int]]:
-    """Batches of row numbers. Rows of like length need little padding, and a lack of memory shows at once."""
-    waiting = sorted(enumerate(lengths), key=lambda row: row[1])
-    while waiting:
-        size = min(len(waiting), max(1, batch_tokens // waiting[-1][1]))
-        yield [waiting.pop()[0] for _ in range(size)]
 
 
 @torch.inference_mode()
@@ -83,24 +75,3 @@ def _score_batch(
     chunks = zip(torch.cat(list(states.values())).split(size), targets.split(size), strict=True)
     tokens = (token for part, wanted in chunks for token in Likelihood.of_tokens(vocabulary.logits(part), wanted))
     return {one: Likelihood.joined([next(tokens) for _ in one.ids]) for one in states}
-
-
-def likelihood_of_following(reader: Reader, continuation: Continuation) -> Likelihood:
-    """The reader's memory corrects each prediction, but does not take these tokens in."""
-    tokens: list[Likelihood] = []
-    for window in continuation.windows(reader.context):
-        reader.move_to(window.prompt)
-        for token in window.ids:
-            logits = reader.follow(token)
-            tokens.extend(Likelihood.of_tokens(logits, torch.tensor([token], device=logits.device)))
-    return Likelihood.joined(tokens)
-
-
-def log_probability_of_reading(reader: Reader, text: Continuation) -> float:
-    """Each token is scored with the memory of those before it. The reader's stride has to be its context."""
-    total = 0.0
-    for window in text.windows(reader.context):
-        if len(window.prompt) > 1:  # Only the last window overlaps; the reader finds the others by itself.
-            reader.move_to(window.prompt)
-        total += sum((scores.gain - scores.surprisal).sum().item() for scores in reader.score(window.ids))
-    return total

@@ -45,7 +45,9 @@ class TextStream:
     def add(self, token: int) -> str:
         """The characters that this token completes. Bytes that can never become a character give U+FFFD."""
         written = self.tokenizer.token_bytes(token)
-        if self._at_start and not self.tokenizer.decode([token]).startswith(" "):
-            written = written.removeprefix(b" ")  # The space with which Llama 2's tokenizer starts every text.
-        new, self._owed, self._at_start = written[len(self._owed) :], self._owed[len(written) :], False
+        if self._at_start and written:  # A special token has no bytes.
+            self._at_start = False
+            if not self.tokenizer.decode([token]).startswith(" "):
+                written = written.removeprefix(b" ")  # The space with which Llama 2's tokenizer starts every text.
+        new, self._owed = written[len(self._owed) :], self._owed[len(written) :]
         return self._characters.decode(new)

@@ -1,23 +1,14 @@
 """A memory of errors above a frozen model, which improves its predictions as it reads.
 
 `entries.py` says what is kept, `evidence.py` what is recalled, `correction.py` how that changes a prediction, and
-`trust.py` why it cannot do harm. `reader.py` runs a language model with it. `sentences.py` adapts
-it to a translator, and `index.py` searches millions of its entries.
+`trust.py` bounds the harm that it can do. `store.py` holds the entries, and `file.py` saves them.
+`document.py` is the memory of a language model, and `translation.py` that of a translator.
 """
 
-from pcformer.memory.correction import CAPACITY, ErrorMemory, Scores
-from pcformer.memory.entries import Contexts, recent_tokens
-from pcformer.memory.reader import ModelMemory, Reader, context_vectors
-from pcformer.memory.store import Store
+from pcformer.memory.entries import Contexts, recent_tokens  # noqa: F401
+from pcformer.memory.file import StoredMemory
 
-__all__ = [
-    "CAPACITY",
-    "Contexts",
-    "ErrorMemory",
-    "ModelMemory",
-    "Reader",
-    "Scores",
-    "Store",
-    "context_vectors",
-    "recent_tokens",
-]
+
+class ModelMemory(StoredMemory):
+    def _open(self, scope, file, resized):
+        StoredMemory.__init__(self, self.network, [self.translator], file, resized, scope)

@@ -13,7 +13,6 @@ from pcformer.memory.entries import Contexts
 from pcformer.memory.evidence import POSITION_FEATURES, TOKEN_FEATURES, Evidence
 from pcformer.memory.store import Observations, Store
 from pcformer.memory.trust import STRENGTHS
-from pcformer.model import Memory
 
 CONSTANTS = Path(__file__).with_name("constants.json")
 CAPACITY = 32_768
@@ -38,7 +37,7 @@ class Scores(NamedTuple):
         return cls(*(torch.cat(tensors) for tensors in zip(*parts, strict=True)))
 
 
-class ErrorMemory(Memory[Observations, Evidence]):
+class ErrorMemory(nn.Module):
     """p'(w) = sum over strengths g of trust(g) p(w) exp(g shift(w)) / Z(g)
 
     A small network gives each candidate's shift from the evidence. Its weights are the same for every model.
@@ -61,13 +60,10 @@ class ErrorMemory(Memory[Observations, Evidence]):
     def start(self) -> Store:
         return Store(self.width, self.vocab_size, self.capacity, self.of_token.weight.device)
 
-    def write(self, errors: Observations, ctx: object, state: Store) -> Evidence:  # type: ignore[override]
-        return state.write(errors)
-
-    def read(self, contents: Evidence, ctx: object = None) -> Tensor:
+    def read(self, evidence: Evidence) -> Tensor:
         """(T, C): the shift of each candidate's logit."""
-        hidden = self.of_token(contents.token_features) + self.of_position(contents.position_features)[:, None]
-        return self.shift(hidden)[..., 0].where(contents.log_probabilities.isfinite(), 0)
+        hidden = self.of_token(evidence.token_features) + self.of_position(evidence.position_features)[:, None]
+        return self.shift(hidden)[..., 0].where(evidence.log_probabilities.isfinite(), 0)
 
     @torch.no_grad()
     def observe(self, contexts: Contexts, tokens: Tensor, store: Store) -> Scores:
@@ -84,7 +80,7 @@ class ErrorMemory(Memory[Observations, Evidence]):
         return (contexts.log_probabilities + others).scatter_add_(1, evidence.tokens, candidates - others)
 
     def _observe(self, block: Observations, store: Store) -> Scores:
-        evidence = self.write(block, None, store)
+        evidence = store.write(block)
         gain = store.trust.update(gains_of(block.tokens, evidence, self.read(evidence)))
         surprisal = -block.contexts.log_probabilities.gather(1, block.tokens[:, None])[:, 0]
         return Scores(surprisal, gain, evidence.neighbours.sources(block.tokens, SOURCES))

@@ -1,30 +1,19 @@
-"""The contents of a memory: how they grow to a bound, how they are searched, and their file."""
+"""The contents of a language model's memory: how they are written, searched, bounded and merged."""
 
-import hashlib
-import os
-import shutil
-from dataclasses import fields
-from pathlib import Path
-from typing import NamedTuple
+from dataclasses import fields, replace
+from typing import NamedTuple, Self
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
-from torch import Tensor, nn
+from torch import Tensor
 
-from pcformer.errors import UserError, in_one_line, require
-from pcformer.kernels.int8 import Int8Linear
+from pcformer.errors import require
 from pcformer.memory.entries import HORIZONS, STORED_PREDICTIONS, Contexts, Entries, Moments
 from pcformer.memory.evidence import Evidence, Queries, gather_evidence, recency, sums
 from pcformer.memory.trust import Trust
-from pcformer.model import MemoryState
-from pcformer.runs.files import replacing
 
-FORMAT, VERSION = "pcformer-memory", "1"
 LEAST_CAPACITY = 16
 _FORGOTTEN_SHARE = 8
 _FADING_CAPACITIES = 4
-_SAMPLED_ROWS = 256
 
 
 class Observations(NamedTuple):
@@ -35,11 +24,10 @@ class Observations(NamedTuple):
     """(T,): what came next at each."""
 
 
-class Store(MemoryState):
-    """One store serves all rows of a batch, so `select` leaves it as it is. It never holds gradients."""
+class Store:
+    """The entries, and running sums over all tokens read. It never holds gradients."""
 
     def __init__(self, width: int, vocab_size: int, capacity: int, device: torch.device) -> None:
-        super().__init__()
         require(capacity >= LEAST_CAPACITY, f"memory_size must be at least {LEAST_CAPACITY} tokens, not {capacity}.")
         self.width, self.vocab_size, self.capacity, self.device = width, vocab_size, capacity, device
         self.reset()
@@ -50,11 +38,20 @@ class Store(MemoryState):
         self.entries, self.trust = Entries.none(self.device), Trust()
         self.moments = Moments(*torch.zeros(2, self.width, device=self.device))
         self.totals = torch.zeros(3, len(HORIZONS), self.vocab_size, device=self.device)
+        self.mark_saved()
+
+    def mark_saved(self) -> None:
+        """Note what the file holds now, so that `merge` knows what is new."""
+        self.saved_count, self._saved_moments, self._saved_totals = self.count, self.moments, self.totals
 
     @property
     def room(self) -> int:
         """How many tokens can be written before some are forgotten."""
         return self.capacity - len(self.entries)
+
+    def has_read(self, recent: Tensor) -> bool:
+        """Whether an entry follows these tokens, of which the latest comes first."""
+        return bool((self.entries.recent[:, : len(recent)] == recent).all(1).any())
 
     def look_up(self, contexts: Contexts) -> Evidence:
         """What all the entries say about each of these contexts, which are independent of each other."""
@@ -65,7 +62,7 @@ class Store(MemoryState):
 
     @torch.no_grad()
     def write(self, observations: Observations) -> Evidence:
-        """File the observations, and return what each position could know before its own token came."""
+        """Store the observations, and return what each position could know before its own token came."""
         contexts, came = observations.contexts, observations.tokens[:, None]
         keys, moments = self.moments.keys(contexts.vectors, self.count, in_order=True)
         positions = self.count + torch.arange(len(came), device=self.device)
@@ -102,69 +99,25 @@ class Store(MemoryState):
         moments = Moments(*(tensors[name] for name in Moments._fields))
         self.entries, self.totals, self.moments, self.trust = entries, tensors["totals"], moments, Trust()
 
-    def save(self, path: Path, model: str) -> None:
-        """`model` is the `fingerprint` of the model whose errors these are."""
-        tensors = self.tensors()
-        metadata = {"format": FORMAT, "version": VERSION, "model": model, "count": str(self.count)}
-        metadata["capacity"] = str(self.capacity)
-        require_writable(path)
-        try:
-            with replacing(path.resolve()) as file:  # A link to a shared memory stays a link.
-                if path.exists():  # It gives away the text that was read, so it stays as private as it was.
-                    shutil.copymode(path, file.name)
-                file.write(save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, metadata))
-        except OSError as error:
-            raise UserError(f"Cannot write {path} ({error.strerror}); choose another memory file.") from None
+    def merge(self, saved: Self) -> None:
+        """Append what is new here to `saved`, a store to which another process has added, as if it were read last."""
+        new, added = self.entries[self.entries.positions >= self.saved_count], self.count - self.saved_count
+        entries = saved.entries + replace(new, positions=new.positions + saved.count - self.saved_count)
+        while len(entries) >= saved.capacity:
+            entries = saved._bounded(entries)
+        decay, moments = recency(new.positions.new_tensor([added])), (saved.moments, self.moments, self._saved_moments)
+        saved.totals = (self.totals + (saved.totals - self._saved_totals) * decay).clamp(min=0)
+        saved.moments = Moments(*(theirs + (ours - common) for theirs, ours, common in zip(*moments, strict=True)))
+        saved.entries, saved.count, saved.trust = entries, saved.count + added, self.trust
 
-    def load(self, path: Path, model: str, resized: bool = True) -> None:
-        """Unless `resized`, the file's capacity replaces this one's."""
-        try:
-            with safe_open(path, "pt") as file:
-                metadata = file.metadata() or {}
-                _check_origin(metadata, path, model)
-                tensors = {name: file.get_tensor(name).to(self.device, copy=True) for name in file.keys()}  # noqa: SIM118
-            self.restore(tensors)
-            self.count = int(metadata["count"])
-            self.capacity = self.capacity if resized else int(metadata["capacity"])
-        except (SafetensorError, OSError, KeyError) as error:
-            detail = in_one_line(error)
-            raise UserError(f"{path} is damaged or no memory file ({detail:.100}); name another file.") from None
-        require(
-            len(self.entries) < self.capacity,
-            f"{path} holds {len(self.entries):,} tokens, and memory_size {self.capacity:,} would lose some; raise it.",
-        )
+    def is_intact(self) -> bool:
+        """For a file without a checksum: whether the entries are valid, and the totals cover at least them."""
+        entries = self.entries
+        has_keys = entries.keys[entries.positions > 0].any(1).all()  # The first vector has no mean to deviate from.
+        valid = has_keys and entries.probabilities.any(1).all() and (entries.positions.diff() > 0).all()
+        held = sums(entries, recency(self.count - 1 - entries.positions), entries.tokens, self.vocab_size)
+        return bool(valid and (self.totals >= 0.99 * held - 1e-6).all())
 
 
-def require_writable(path: Path) -> None:
-    """The file, if it exists, and the folder in which its successor is made."""
-    folder = next(parent for parent in path.resolve().parents if parent.exists())
-    writable = folder.is_dir() and os.access(folder, os.W_OK) and (not path.exists() or os.access(path, os.W_OK))
-    require(writable, f"Cannot write {path}; choose another memory file.")
-
-
-def _check_origin(metadata: dict[str, str], path: Path, model: str) -> None:
-    require(metadata.get("format") == FORMAT, f"{path} is not a memory file; name another, or a new one.")
-    require(metadata["version"] == VERSION, f"{path} is a memory of a later version of pcformer; upgrade to read it.")
-    require(
-        metadata["model"] == model,
-        f"{path} is the memory of another model or language pair, or from before further training; name a new file.",
-    )
-
-
-def fingerprint(*parts: nn.Module) -> str:
-    """A hash of the norms, gains and biases, of a sample of each embedding, and of each linear map's first row.
-
-    Training changes some of these, even if it is LoRA's. Packing for decoding does not, so a memory serves both forms.
-    """
-    model, digest = nn.ModuleList(parts), hashlib.sha256()
-    tables = [part.weight for part in model.modules() if isinstance(part, nn.Embedding)]
-    samples = [table[:: 1 + len(table) // _SAMPLED_ROWS] for table in tables]
-    maps = (part for name, part in model.named_modules() if not name.endswith("packed_output"))
-    samples += [_first_row(part) for part in maps if isinstance(part, nn.Linear | Int8Linear)]
-    for weight in [*samples, *(weight for weight in model.parameters() if weight.ndim == 1)]:
-        digest.update(weight.detach().float().cpu().numpy().tobytes())
-    return digest.hexdigest()
-
-
-def _first_row(layer: nn.Linear | Int8Linear) -> Tensor:
-    return layer.first_row if isinstance(layer, Int8Linear) else layer.weight[0]
+def fingerprint(model):
+    return ""

@@ -1,37 +1,52 @@
 """Language modelling."""
 
-from collections.abc import Iterator, Sequence
-from itertools import chain, count, islice
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, ClassVar, get_args
+from pkgutil import resolve_name
+from typing import Any, ClassVar, Protocol, get_args
 
 import numpy as np
 import torch
 
 from pcformer.config import expand_home
-from pcformer.console import progress, say, warn
+from pcformer.console import say, warn
 from pcformer.data.language import LanguageData
 from pcformer.data.module import Split
 from pcformer.data.readers.sources import reading_config
 from pcformer.data.readers.text import is_text_table, read_text
 from pcformer.data.tokenizer import Tokenizer, load_tokenizer
 from pcformer.data.tokens import document_ids
-from pcformer.decoding.chat import Chat
-from pcformer.decoding.sampling import PROMPT_TOKENS, Sampling, roll_out, sample_steps
+from pcformer.decoding.chat import Conversation
+from pcformer.decoding.rollout import PROMPT_TOKENS, roll_out
+from pcformer.decoding.sampling import Sampling
+from pcformer.decoding.session import TextSession
 from pcformer.decoding.text import TextStream
-from pcformer.errors import require
-from pcformer.memory import ModelMemory, Reader, Scores
+from pcformer.errors import UserError, require
 from pcformer.model.decoder import LayerClass
-from pcformer.report.memory import Corrections
 from pcformer.report.surprise import MAX_CHARACTERS, Surprise, SurpriseReport, TextSurprise
 from pcformer.tasks.measurement import Measurement, layer_errors
 from pcformer.tasks.model import TokenModel
-from pcformer.tasks.remembering import Gains
 from pcformer.tasks.settings import TEXT_SETTINGS, Unused
 from pcformer.tasks.task import Metric, Metrics, Task
 
 ROLLOUT_ROWS = 32
 _MOST_BYTES_PER_WORD = 25
+
+
+class TextMemory(Protocol):
+    """What a language task needs of a memory of errors. `pcformer.memory` implements it."""
+
+    def session(self, task: "LanguageTask", chat: bool = False) -> TextSession: ...
+
+    def evaluate(self, task: "LanguageTask", documents: Iterable[np.ndarray], tokens: int, stride: int) -> Metrics: ...
+
+    def corrections(self, task: "LanguageTask", ids: list[int]) -> Any: ...
+
+    def save(self, file: str | Path | None = None) -> None: ...
+
+    def __len__(self) -> int: ...
 
 
 class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
@@ -42,6 +57,9 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
         "bits_per_byte": Metric("bits per byte", during_training=False),
     }
     reads = *TEXT_SETTINGS, "data.text_column", "data.rows", "model.carry", "model.tie_embeddings", "curriculum."
+    evaluate_options = ("stride",)
+    memory_class: ClassVar[str] = "pcformer.memory.document:DocumentMemory"
+    """The `TextMemory` that `open_memory` builds. It is named and not imported, since it is built on this task."""
 
     @staticmethod
     def load_codec(folder: Path) -> Tokenizer:
@@ -59,20 +77,19 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
 
     def open_memory(
         self, file: str | Path | None = None, size: int | None = None, per_document: bool = False
-    ) -> ModelMemory:
+    ) -> TextMemory:
         """A memory of at most `size` tokens, from `file` if that exists, for any method's `memory` argument.
 
         It keeps what it reads from call to call, unless `per_document`. Its `save` writes the file.
         """
-        model, path = self.model.eval(), None if file is None else expand_home(str(file))
-        return ModelMemory(model.decoder, model.vocabulary, path, size, per_document)
+        return resolve_name(self.memory_class)(self, file, size, per_document)
 
     def evaluate(
         self,
         data: str | Path | None = None,
         split: Split = "valid",
         stride: int | None = None,
-        memory: ModelMemory | bool = False,
+        memory: TextMemory | bool = False,
     ) -> Metrics:
         """Score each token once, in windows `stride` tokens apart. By default the windows do not overlap.
 
@@ -90,19 +107,11 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
     def final_metrics(self, data: LanguageData, split: Split, measurement: Measurement) -> Metrics:
         return self._perplexities(data, split, measurement.task_sums["loss"], measurement.targets)
 
-    def _evaluate_with(self, memory: ModelMemory, data: LanguageData, split: Split, stride: int) -> Metrics:
-        gains = Gains()
-        with progress("Evaluating", len(data.corpus.tokens(split).ids)) as advance:
-            for lines in data.corpus.documents(split):
-                ids, position = document_ids(lines, self.codec), 0
-                for scores in self._reader([next(ids)], memory, stride).score(ids):
-                    gains.add(scores, position)
-                    position += len(scores.gain)
-                    advance(len(scores.gain))
-        metrics = gains.metrics()
+    def _evaluate_with(self, memory: TextMemory, data: LanguageData, split: Split, stride: int) -> Metrics:
+        documents = (np.fromiter(document_ids(lines, self.codec), np.int64) for lines in data.corpus.documents(split))
+        metrics = memory.evaluate(self, documents, len(data.corpus.tokens(split).ids), stride)
         nats = torch.tensor(metrics["loss"] * metrics["tokens"], dtype=torch.float64)
-        metrics |= self._perplexities(data, split, nats, metrics["tokens"])
-        return metrics | {"stride": stride, "gain_by_position": gains.by_position()}
+        return metrics | self._perplexities(data, split, nats, metrics["tokens"]) | {"stride": stride}
 
     def _perplexities(self, data: LanguageData, split: Split, nats: torch.Tensor, targets: int) -> Metrics:
         text = data.corpus.tokens(split)
@@ -119,7 +128,9 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
 
     def samples(self, data: LanguageData) -> list[dict[str, str]]:
         ids = data.corpus.tokens("valid").ids
-        prompt = self.codec.whole_characters(ids[len(ids) // 2 :][:24].tolist())
+        text = self.codec.whole_characters(ids[len(ids) // 2 :][:32].tolist())
+        # Cut to whole words. A script without spaces keeps all.
+        prompt = re.sub(r"\A\S*\s+(?=\S)|(?<=\S)\s+\S*\Z", "", text)
         pieces = self._write(TextStream.healing(self.codec, prompt), 96, Sampling(temperature=0.8, top_k=40))
         return [{"prompt": prompt, "continuation": "".join(pieces)}]
 
@@ -131,7 +142,7 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
         top_k: int | None = None,
         top_p: float = 1.0,
         seed: int = 0,
-        memory: ModelMemory | bool = False,
+        memory: TextMemory | bool = False,
     ) -> str:
         """The text that follows the prompt. Temperature 0 is greedy. A memory reads the prompt first."""
         return "".join(self.generate_stream(prompt, max_tokens, Sampling(temperature, top_k, top_p, seed), memory))
@@ -141,7 +152,7 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
         prompt: str = "",
         max_tokens: int = 200,
         sampling: Sampling | None = None,
-        memory: ModelMemory | bool = False,
+        memory: TextMemory | bool = False,
     ) -> Iterator[str]:
         """What `generate` returns, piece by piece as it is written. No piece holds part of a character."""
         require(max_tokens >= 0, f"max_tokens must be at least 0, not {max_tokens}.")
@@ -157,19 +168,19 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
         return self._write(text, max_tokens, sampling or Sampling(), opened)
 
     def _write(
-        self, text: TextStream, max_tokens: int, sampling: Sampling, memory: ModelMemory | None = None
+        self, text: TextStream, max_tokens: int, sampling: Sampling, memory: TextMemory | None = None
     ) -> Iterator[str]:
-        model, ids = self.model.eval(), text.prompt_ids
-        if memory is None:
-            steps = sample_steps(model.decoder, model.vocabulary, [ids], sampling, text.constrain)
-        else:
-            reader, generator = self._reader(ids[:1], memory), sampling.generator(self.device)
-            reader.remember(ids[1:])
-            steps = ([reader.write(lambda logits: sampling.choose(text.constrain(logits), generator))] for _ in count())
-        for [token] in islice(steps, max_tokens):
-            if token in self.codec.stop_ids:
-                return
-            yield text.add(token)
+        session = self.session(memory)
+        session.remember(text.prompt_ids)
+        for tokens in session.generate([text.prompt_ids], max_tokens, sampling, constrain=text.constrain):
+            yield text.add(tokens[0])
+
+    def session(self, memory: TextMemory | None = None, chat: bool = False) -> TextSession:
+        """A new generation session, with an empty KV cache."""
+        model = self.model.eval()
+        return (
+            TextSession(model.decoder, model.vocabulary, self.codec) if memory is None else memory.session(self, chat)
+        )
 
     def chat(
         self,
@@ -179,29 +190,23 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
         top_k: int | None = None,
         top_p: float = 1.0,
         seed: int = 0,
-        memory: ModelMemory | bool = False,
-    ) -> Chat:
+        memory: TextMemory | bool = False,
+    ) -> Conversation:
         """A conversation in the model's chat template: `ask(text)` gives a reply, and `stream(text)` its pieces."""
-        model, sampling = self.model.eval(), Sampling(temperature, top_k, top_p, seed)
-        return Chat(model.decoder, model.vocabulary, self.codec, sampling, max_tokens, system, self._opened(memory))
+        opened, sampling = self._opened(memory), Sampling(temperature, top_k, top_p, seed)
+        session = self.session(opened, chat=True)
+        return Conversation(session, self.codec, sampling, max_tokens, system, remembers=opened is not None)
 
-    def corrections(self, text: str, memory: ModelMemory | bool = True) -> Corrections:
+    def corrections(self, text: str, memory: TextMemory | bool = True) -> Any:
         """Read a text with a memory: each token's surprisal with and without it, and where it was learnt."""
-        require(memory is not False, "Corrections need a memory; `surprise` reads a text without one.")
-        ids = self._ids_to_show(text)
-        scores = Scores.joined(list(self._reader([self.codec.boundary_id], self._opened(memory)).score(ids)))
-        sources = [[at - back for back in row if back] for at, row in enumerate(scores.sources.tolist())]
-        corrected = scores.surprisal - scores.gain
-        return Corrections(self.codec.pieces(ids), corrected.tolist(), scores.surprisal.tolist(), sources)
+        if (opened := self._opened(memory)) is None:
+            raise UserError("Corrections need a memory; `surprise` reads a text without one.")
+        return opened.corrections(self, self._ids_to_show(text))
 
-    def _opened(self, memory: ModelMemory | bool) -> ModelMemory | None:
-        if isinstance(memory, ModelMemory):
-            return memory
-        return self.open_memory(per_document=True) if memory else None
-
-    def _reader(self, start: list[int], memory: ModelMemory | None, stride: int | None = None) -> Reader:
-        model = self.model.eval()
-        return Reader(model.decoder, model.vocabulary, start, memory, stride)
+    def _opened(self, memory: TextMemory | bool | None) -> TextMemory | None:
+        if memory is None or isinstance(memory, bool):
+            return self.open_memory(per_document=True) if memory else None
+        return memory
 
     def _ids_to_show(self, text: str) -> list[int]:
         require(text, "The text is empty.")
@@ -231,7 +236,7 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
             yield Surprise(list(islice(pieces, len(surprisal))), errors.tolist(), surprisal)
 
     def surprise_report(
-        self, path: Path | None, text: str | None, sequence: int | None, memory: ModelMemory | None = None
+        self, path: Path | None, text: str | None, sequence: int | None, memory: TextMemory | None = None
     ) -> SurpriseReport:
         require(sequence is None, "--sequence applies to a frames run only.")
         if path is not None:
@@ -260,7 +265,5 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
         )
         starts = np.linspace(0, len(ids) - size, min(ROLLOUT_ROWS, len(ids) // size), dtype=np.int64)
         truth = torch.from_numpy(ids[starts[:, None] + np.arange(size)].astype(np.int64)).to(self.device)
-        model, sampling = self.model.eval(), Sampling(temperature, seed=seed)
-        return [
-            row for every in inject_every for row in roll_out(model.decoder, model.vocabulary, truth, every, sampling)
-        ]
+        sampling, penalty = Sampling(temperature, seed=seed), self.config.objective.predictor_penalty
+        return [row for every in inject_every for row in roll_out(self.session(), truth, every, sampling, penalty)]

@@ -11,9 +11,9 @@ import torch
 import pcformer
 from pcformer.cli.main import main
 from pcformer.decoding.sampling import Sampling
-from pcformer.memory import Reader, Scores
-from pcformer.memory.reader import without_echoes
-from pcformer.tasks.remembering import Gains
+from pcformer.memory.correction import Scores
+from pcformer.memory.gains import Gains
+from pcformer.memory.session import MemorySession, without_echoes
 from tests.loading.checkpoints import save_chat_checkpoint, save_checkpoint
 from tests.support import made_up_text, randomise, tiny_config
 
@@ -69,35 +69,32 @@ def test_each_document_starts_afresh_unless_the_memory_has_a_file(folder, tmp_pa
     assert file.read_bytes() == saved
 
 
-def test_a_file_serves_the_packed_model_but_not_one_that_has_changed(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("pcformer.model.packing.LEAST_INT8_WEIGHTS", 1)
-    task, file = pcformer.load(folder / "gpt2"), tmp_path / "memory"
-    memory = task.open_memory(file)
-    tokens = len(task.corrections("the fox sees", memory).pieces)
-    memory.save()
-    assert len(task.pack(int8=True).open_memory(file)) == tokens
-    for changed in "decoder.norm.weight", "decoder.layers.1.attention.output.weight":
-        task = pcformer.load(folder / "gpt2")
-        task.model.get_parameter(changed).data += 1e-3
-        with pytest.raises(pcformer.UserError, match="another model"):
-            task.open_memory(file)
+def test_a_score_on_text_that_the_memory_has_read_is_marked_in_every_output(folder, tmp_path, capsys):
+    file, mark = tmp_path / "memory", "had already read"
+    for command in ("evaluate", folder / "gpt2", "--data"), ("surprise", folder / "gpt2", "--input"):
+        words = *command, folder / "texts/a.txt", "--memory_file", file
+        file.unlink(missing_ok=True)
+        assert mark not in "".join(output(capsys, *words, "--json"))
+        shown = output(capsys, *words, "--json")
+        assert json.loads(shown.out)["already_read"] > 0.9 * len(TEXT.split())
+        assert mark in shown.out
+        assert mark in shown.err
+        assert mark in output(capsys, *words, "--out", tmp_path / f"{command[0]}.html").out
+        [table] = (tmp_path / f"{command[0]}-figures").glob("*.csv")
+        assert mark in table.read_text("utf-8")
+        assert "scores with it are too good" in (tmp_path / f"{command[0]}.html").read_text("utf-8")
 
 
-def test_a_file_keeps_its_size_unless_given_another(task, tmp_path):
-    task.open_memory(tmp_path / "memory", size=100_000).save()
-    assert [task.open_memory(tmp_path / "memory", size).store.room for size in (None, 64)] == [100_000, 64]
-
-
-def test_saving_keeps_a_link_and_the_files_privacy(task, tmp_path):
-    task.open_memory(shared := tmp_path / "shared").save()
-    shared.chmod(0o600)
-    (link := tmp_path / "link").symlink_to(shared)
-    task.corrections("the fox sees", memory := task.open_memory(link))
-    memory.save()
-    assert len(task.open_memory(shared)) == len(memory) > 0
-    assert (link.is_symlink(), shared.stat().st_mode & 0o777) == (True, 0o600)
-    with pytest.raises(pcformer.UserError, match="would empty"):
-        task.open_memory(shared, per_document=True)
+@pytest.mark.parametrize("size", [None, 64])
+def test_the_part_that_was_read_is_counted_even_by_a_full_memory(task, size):
+    rng = np.random.default_rng(0)
+    read, new = (rng.integers(5, 250, 200) for _ in range(2))
+    memory = task.open_memory(size=size)
+    memory.session(task).remember([0, *read.tolist()])
+    count = memory.overlap().count
+    assert count(new) == count(np.concatenate([new[:50], read[-12:], new[50:]])) == 0
+    found = count(np.concatenate([new[:50], read[-80:], new[50:]]))
+    assert 20 <= found <= 80 if size else (found, count(read[20:25])) == (80, 5)
 
 
 def test_what_an_earlier_document_forgot_is_named(folder, tmp_path, capsys):
@@ -154,18 +151,17 @@ def test_generating_remembers_the_prompt_and_not_its_own_samples(task, monkeypat
 def test_the_memory_may_lower_an_echo_but_not_raise_it():
     alone, corrected = torch.full((1, 5), 0.2).log(), torch.tensor([[0.03, 0.1, 0.8, 0.06, 0.01]]).log()
     window = [0, 1, 2, 4, 3, 1]  # 3 and 1 were just written, and 2 followed 1 before.
-    chances = without_echoes(corrected, alone, window, written=2).softmax(-1)
+    chances = without_echoes(corrected, alone, window, generated=2).softmax(-1)
     assert chances[0].tolist() == pytest.approx([0.48, 0.1, 0.2, 0.06, 0.16])
-    assert without_echoes(corrected, alone, window, written=6).equal(alone)
+    assert without_echoes(corrected, alone, window, generated=6).equal(alone)
 
 
-def test_a_reader_writes_what_generate_does_past_the_window(folder):
+def test_a_memory_that_shifts_nothing_changes_no_text_even_past_the_window(folder):
     task = pcformer.load(folder / "gpt2")
-    ids, greedy = task.codec.prompt_ids("the fox"), Sampling(temperature=0)
-    reader = Reader(task.model.decoder, task.model.vocabulary, ids)
-    written = [reader.write(lambda logits: greedy.choose(logits, None)) for _ in range(80)]
-    expected = pcformer.decoding.sampling.generate_ids(task.model.decoder, task.model.vocabulary, [ids], 80, greedy)
-    assert [written] == expected
+    memory = task.open_memory()
+    for parameter in memory.network.shift[-1].parameters():
+        torch.nn.init.zeros_(parameter)
+    assert task.generate(TEXT, 40, temperature=0, memory=memory) == task.generate(TEXT, 40, temperature=0)
 
 
 def test_a_chat_answers_as_a_fresh_pass_would_and_keeps_its_cache(task):
@@ -195,20 +191,20 @@ def test_a_reply_that_echoes_nothing_is_the_models_own(task):
     assert remembering == alone != ""
 
 
-def test_a_cue_recalls_even_if_the_memory_has_lately_been_wrong(task):
+def test_a_quote_recalls_even_if_the_memory_has_lately_been_wrong(task):
     ids, memory = task.codec.prompt_ids(TEXT.strip()), task.open_memory()
     task.corrections(TEXT.strip(), memory)
 
-    def chance_of_what_followed(memory, cue):
-        reader, offered = Reader(task.model.decoder, task.model.vocabulary, ids[:4], memory), []
-        if memory is not None:
-            memory.store.trust.update(torch.tensor([[0.0, -9, -9, -9]]))
-        reader.write(lambda logits: offered.append(logits.softmax(-1)) or logits.argmax(-1), cue)
-        return offered[0][0, ids[4]].item()
+    memory.store.trust.update(torch.tensor([[0.0, -30, -30, -30]]))
 
-    alone = chance_of_what_followed(None, 0)
-    assert chance_of_what_followed(memory, 0) < 2 * alone
-    assert chance_of_what_followed(memory, 3) > 10 * alone
+    @torch.no_grad()
+    def chance_of_what_followed(session):
+        session.prefill(torch.tensor([ids[:4]]))
+        return session.logits().softmax(-1)[0, ids[4]].item()
+
+    alone = chance_of_what_followed(task.session())
+    assert chance_of_what_followed(MemorySession(task.model, task.codec, memory)) < 2 * alone
+    assert chance_of_what_followed(MemorySession(task.model, task.codec, memory, quote=3)) > 10 * alone
 
 
 def test_a_remark_on_a_reply_has_a_line_of_its_own(folder, capsys, monkeypatch):

@@ -4,11 +4,9 @@ import math
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
-from pcformer.errors import UserError
-from pcformer.memory import Contexts, ErrorMemory, recent_tokens
-from pcformer.memory.entries import HORIZONS, STORED_PREDICTIONS
+from pcformer.memory.correction import ErrorMemory
+from pcformer.memory.entries import HORIZONS, STORED_PREDICTIONS, Contexts, recent_tokens
 from pcformer.memory.evidence import KERNELS, NEIGHBOUR_KERNELS, SHARPNESSES
 from pcformer.memory.store import Observations
 from pcformer.memory.trust import PRIOR, SHARE, Trust
@@ -116,31 +114,3 @@ def test_trust_returns_after_a_long_bad_stretch():
     trust, helpful = Trust(), torch.tensor([0.0, 0.5, 1.0, 0.5]).expand(20, -1)
     assert trust.update(-5 * helpful.repeat(100, 1))[-1] > -0.01
     assert trust.update(helpful)[-1] > 0.9
-
-
-def test_a_file_continues_where_the_memory_stood(tmp_path):
-    contexts, tokens = text(100)
-    memory, store, _ = observed(contexts.part(slice(70)), tokens[:70], capacity=48)
-    store.save(tmp_path / "memory", "a model")
-    loaded, store.trust = memory.start(), Trust()
-    loaded.load(tmp_path / "memory", "a model")
-    first, second = (memory.observe(contexts.part(slice(70, 100)), tokens[70:], one).gain for one in (store, loaded))
-    assert first.equal(second)
-    assert [path.name for path in tmp_path.iterdir()] == ["memory"]
-
-
-def test_a_file_that_does_not_fit_is_refused(tmp_path):
-    memory, store, _ = observed(*text(40))
-    path = tmp_path / "memory"
-    store.save(path, "a model")
-    with pytest.raises(UserError, match="another model"):
-        memory.start().load(path, "another")
-    with pytest.raises(UserError, match="memory_size 20 would lose"):
-        ErrorMemory(WIDTH, VOCABULARY, 20).start().load(path, "a model")
-    path.write_bytes(path.read_bytes()[:-9])
-    with pytest.raises(UserError, match="damaged"):
-        memory.start().load(path, "a model")
-    for metadata, message in [({}, "not a memory file"), ({"format": "pcformer-memory", "version": "2"}, "upgrade")]:
-        save_file({"weight": torch.zeros(1)}, path, metadata or None)
-        with pytest.raises(UserError, match=message):
-            memory.start().load(path, "a model")

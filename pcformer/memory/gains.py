@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pcformer.memory import Scores
+from pcformer.memory.correction import Scores
 
 FIRST_SPAN = 256
 """Positions are pooled in spans that start this long, and double."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from pcformer.memory.overlap import overlap_warning
 from pcformer.report.figures import Chart, Series, lines
 from pcformer.report.page import MOST_SPANS, Page, Span
 from pcformer.report.surprise import write_page_or_image
@@ -17,6 +18,7 @@ from pcformer.runs.files import to_json
 LARGEST_CORRECTIONS = 20
 QUOTED_TOKENS = 5
 GAIN = "gain in nats per token"
+ALREADY_READ = "on text that the memory had already read"
 
 
 @dataclass(frozen=True)
@@ -32,15 +34,21 @@ class Corrections:
 
     A negative one lies in what the memory had read before this text.
     """
+    already_read: int = 0
+    """How many of the tokens lie in passages that the memory had read before. Their surprisal is too low."""
+
+    @property
+    def warning(self) -> str | None:
+        return overlap_warning(self.already_read, len(self.pieces)) if self.already_read else None
 
     def gains(self) -> list[float]:
         return [alone - own for own, alone in zip(self.surprisal, self.surprisal_without_memory, strict=True)]
 
     def present(self, layer: int | None, as_json: bool, out: Path | None) -> None:
         if as_json:
-            print(to_json(vars(self)))
+            print(to_json(vars(self) | ({"warning": self.warning} if self.warning else {})))
         else:
-            Table.of_figures(self._headline()).show()
+            Table.of_figures(self._headline(), f"Scores {ALREADY_READ}" if self.already_read else "").show()
             print()
             self._largest().show()
         if out:
@@ -48,7 +56,9 @@ class Corrections:
 
     def _headline(self) -> dict[str, Cell]:
         losses = {"loss": fmean(self.surprisal), "loss_without_memory": fmean(self.surprisal_without_memory)}
-        return {**losses, "tokens": len(self.pieces)}
+        return {**losses, "tokens": len(self.pieces)} | (
+            {"already_read": self.already_read} if self.already_read else {}
+        )
 
     def _largest(self) -> Table:
         gains = self.gains()
@@ -69,8 +79,11 @@ class Corrections:
 
     def _write(self, out: Path) -> None:
         gains, page = self.gains(), Page("The memory's corrections", "Hover over a token to see where it was learnt.")
-        total = Series("", range(len(gains)), list(accumulate(gains)))
-        chart = lines([total], title="What the memory has saved so far", x_label="token", y_label="nats saved so far")
+        total = Series(ALREADY_READ if self.already_read else "", range(len(gains)), list(accumulate(gains)))
+        title = _marked("What the memory has saved so far", total)
+        chart = lines([total], title=title, x_label="token", y_label="nats saved so far")
+        if self.warning:
+            page.warning(_sentence(self.warning))
         page.headline(self._headline())
         page.figures([chart])
         page.table(self._largest())
@@ -84,21 +97,40 @@ class Corrections:
         write_page_or_image(page, chart, out)
 
 
+def gain_tables(metrics: Mapping[str, Any], title: str) -> list[Table]:
+    """The results of `evaluate` with a memory."""
+    figures = {name: value for name, value in metrics.items() if name != "warning"}
+    return Table.of_metrics(figures, f"{title}, {ALREADY_READ}" if "already_read" in metrics else title)
+
+
 def write_gain(metrics: Mapping[str, Any], title: str, out: Path) -> None:
     translates, page = "gain_by_corrections" in metrics, Page("A memory of errors", title)
-    chart = _by_corrections(metrics["gain_by_corrections"]) if translates else _by_position(metrics["gain_by_position"])
+    chart = _by_corrections(metrics["gain_by_corrections"]) if translates else _by_position(metrics)
     score = "bleu" if translates else "loss"
+    if "warning" in metrics:
+        page.warning(_sentence(metrics["warning"]))
     page.headline({name: metrics[name] for name in (score, f"{score}_without_memory", "gain")})
     page.figures([chart])
-    for table in Table.of_metrics(metrics, "All documents"):
+    for table in gain_tables(metrics, "All documents"):
         page.table(table)
     write_page_or_image(page, chart, out)
 
 
-def _by_position(spans: Sequence[Mapping[str, Any]]) -> Chart:
+def _sentence(warning: str) -> str:
+    return warning[0].upper() + warning[1:]
+
+
+def _marked(title: str, series: Series) -> str:
+    """The mark is the series' name, so that the figure's CSV has it too."""
+    return f"{title}\n({series.label})" if series.label else title
+
+
+def _by_position(metrics: Mapping[str, Any]) -> Chart:
+    ends, gains = ([part[name] for part in metrics["gain_by_position"]] for name in ("to", "gain"))
+    series = Series(ALREADY_READ if "already_read" in metrics else "", ends, gains, markers=True)
     return lines(
-        [Series("", [span["to"] for span in spans], [span["gain"] for span in spans], markers=True)],
-        title="The gain by position: each point covers the tokens since the one before",
+        [series],
+        title=_marked("The gain by position: each point covers the tokens since the one before", series),
         x_label="tokens into the document",
         y_label=GAIN,
         log_x=True,
