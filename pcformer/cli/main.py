@@ -12,7 +12,8 @@ from pcformer.cli.command import Command
 from pcformer.cli.experiments import Compare, Probe, Sweep
 from pcformer.cli.inference import Evaluate, Generate, Surprise
 from pcformer.cli.memory import Chat
-from pcformer.cli.training import Export, Fit, Prepare, Report
+from pcformer.cli.report import Report
+from pcformer.cli.training import Export, Fit, Prepare
 from pcformer.cli.translation import Classify, Translate
 from pcformer.console import mentioning_once, say
 from pcformer.errors import RunStopped, UserError, did_you_mean, require

@@ -1,14 +1,12 @@
 """Train a model, look at its curves and hand it on."""
 
 from dataclasses import KW_ONLY, dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Literal
 
 import pcformer
-from pcformer.cli.command import Command, Measures, ReadsConfig, TakesLayer, Trains, flag
+from pcformer.cli.command import Measures, ReadsConfig, TakesLayer, Trains, flag
 from pcformer.console import printable
-from pcformer.experiments.compare import chosen_runs, is_comparison
 from pcformer.report.table import Table
 from pcformer.runs.folder import RunFolder
 
@@ -50,43 +48,6 @@ class Prepare(ReadsConfig, Measures):
     def execute(self) -> None:
         config = self.read_config()
         self.show_metrics(pcformer.prepare(config))
-
-
-@dataclass
-class Report(Command):
-    """Draw the training curves of one or several runs."""
-
-    uses = (
-        "runs/mine",
-        "runs/mine runs/plain --legend ours,plain --out both.html --figures figures",
-    )
-
-    runs: list[str] = flag(nargs="+", type=str, metavar="RUN")
-    """run folders, finished or not, or a `compare` folder; seeds of one setting share a line and a band"""
-    _: KW_ONLY
-    out: Path | None = flag(None, metavar="FILE")
-    """the .html page (default: RUN/report.html, or ./report.html for several)"""
-    figures: Path | None = flag(None, metavar="FOLDER")
-    """also save each figure here, as a column-wide PDF with its numbers as CSV"""
-    format: Literal["png", "pdf"] = "png"
-    """of --figures: png saves an image beside each PDF, and pdf does not"""
-    against: Literal["steps", "tokens", "time"] = "steps"
-    """the horizontal axis"""
-    legend: list[str] | None = None
-    """a name for each line, in order"""
-
-    def execute(self) -> None:
-        from pcformer.report.curves import write_report
-
-        runs, labels = list[RunFolder](), list[str]()
-        for path in self.runs:
-            variants = chosen_runs(path) if is_comparison(path) else {}
-            runs += map(RunFolder.existing, chain(*variants.values()) if variants else [path])
-            labels += variants
-        out = self.out or (runs[0].report if len(runs) == 1 else Path("report.html"))
-        named = self.legend or (labels if len(self.runs) == 1 else None)
-        write_report(runs, out, self.figures, self.format, self.against, named or None)
-        print(printable(str(out)))
 
 
 @dataclass

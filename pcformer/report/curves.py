@@ -6,122 +6,159 @@ from typing import Any, Literal
 
 from pcformer.config import flatten, setting_text
 from pcformer.errors import require
-from pcformer.report.figures import save_figures
-from pcformer.report.history import History, read_histories, seed_groups
-from pcformer.report.page import Page, check_page_path
-from pcformer.report.run_figures import BASELINES, Against, Curves, capital
-from pcformer.report.table import Cell, Table, as_cell, format_cell
-from pcformer.runs.folder import RunFolder
-
-LEAST_MARGIN = 0.01
-
-_HOW_TO_READ = (
-    "Free energy is each layer's squared error in predicting what it observes next; predicting zero scores 1. The "
-    "predictors have learned something once validation free energy is below the dashed baselines. Faint lines are "
-    "the logged values, and bold ones their moving averages."
+from pcformer.report import free_energy, inference
+from pcformer.report.figures import IMAGE_SUFFIXES, claim_figures, save_figure, save_figures
+from pcformer.report.history import Group, History, RunSource, read_histories, seed_groups
+from pcformer.report.page import Page, check_plot_path
+from pcformer.report.plots import View
+from pcformer.report.run_figures import (
+    MOST_GROUPS_IN_DETAIL,
+    Against,
+    Curves,
+    capital,
+    chosen_plots,
+    schedule_plots,
+    task_plots,
 )
+from pcformer.report.table import Cell, Table, as_cell, with_output_named
+
+GENERATOR = "pcformer report"
+RELOAD_SECONDS = 60
+
+_SMOOTHING = "Faint lines are the logged values, and bold ones their moving averages."
 _BANDS = "Runs that differ only in their seed are drawn as their mean, in a band of one standard deviation: "
 
 
 def write_report(
-    runs: Sequence[RunFolder],
-    out: Path,
-    figures: Path | None = None,
+    runs: Sequence[RunSource],
+    out: str | Path,
+    figures: str | Path | None = None,
     figure_format: Literal["png", "pdf"] = "png",
     against: Against = "steps",
     labels: Sequence[str] | None = None,
+    view: View | None = None,
 ) -> None:
-    """Write the page to `out`. Runs may be live, and those that differ only in their seed share a line.
+    """Write the page to `out` or, if its name is an image's, the one figure that `view` chooses.
 
+    A run is a run folder, which may be live, or a checkpoint or log of your own Trainer. Runs that differ only in
+    their seed share a line, and `labels` name the lines in the order of their first runs.
     Into the folder `figures` goes each figure as PDF and CSV, and as PNG if that is the format.
-    `labels` name the lines, in the order of their first runs.
     """
-    require(runs, "A report needs at least one run folder.")
-    check_page_path(out)
-    histories = read_histories(runs)
-    page = _opening(histories)
-    _add_curves(page, Curves(seed_groups(histories, labels), against))
-    _add_tables(page, histories)
-    page.write(out)
+    check_plot_path(out := Path(out))
+    page, png = curves_page(runs, against, labels, view), figure_format == "png"
+    as_image = out.suffix.lower() in IMAGE_SUFFIXES
+    require(not as_image or len(page.charts) == 1, f"{out} can hold one figure; choose it with --only or --metrics.")
     if figures is not None:
-        save_figures(page.charts, figures, png=figure_format == "png")
-
-
-def _opening(runs: list[History]) -> Page:
-    if len(runs) == 1:
-        (run,) = runs
-        model = run.config.model
-        shape = f"{model.layers} layer{'s' * (model.layers > 1)} of width {model.width}"
-        page = Page(run.name, f"{run.config.task} · {model.kind} · {shape}")
-        page.headline(_headline(run))
+        claim_figures(page.charts, Path(figures), png, flag="--figures")
+    if as_image:
+        save_figure(page.charts[0], out)
     else:
-        page = Page(f"{len(runs)} runs", "Curves alone give no verdict: pcformer compare tunes rates and pairs seeds.")
-        page.table(Table.of_records([{"Run": run.name} | _headline(run) for run in runs]))
-        differences = _settings(runs, "Settings that differ", only_differences=True)
-        if differences.rows:
-            page.table(differences)
-    for warning in _warnings(runs):
+        page.write(out)
+    if figures is not None:
+        save_figures(page.charts, Path(figures), png)
+
+
+def curves_page(
+    runs: Sequence[RunSource],
+    against: Against = "steps",
+    labels: Sequence[str] | None = None,
+    view: View | None = None,
+    live: bool = False,
+) -> Page:
+    """A `live` page has the browser reload it."""
+    require(runs, "A report needs at least one run folder.")
+    curves = Curves(seed_groups(read_histories(runs), labels), against)
+    page = _opening(curves.groups, curves.runs)
+    page.generator, page.reload_seconds = GENERATOR, RELOAD_SECONDS if live else None
+    for warning in _warnings(curves.runs):
         page.warning(warning)
+    _add_curves(page, curves, view or View())
+    _add_tables(page, curves.runs)
     return page
+
+
+def _opening(groups: Sequence[Group], runs: list[History]) -> Page:
+    if len(runs) == 1:
+        page = Page(runs[0].name, _description(runs[0]))
+        page.headline(_headline(runs[0]))
+        return page
+    colours = {run.name: place for place, group in enumerate(groups) for run in group.runs if len(groups) > 1}
+    subtitle = "Curves alone give no verdict: pcformer compare tunes learning rates and pairs seeds."
+    page = Page(f"{len(runs)} runs", subtitle, colours)
+    renamed = any(run.name != run.folder_name for run in runs)
+    names = [{"Run": run.name, "Folder": run.folder_name} if renamed else {"Run": run.name} for run in runs]
+    page.table(Table.of_records([name | _headline(run) for name, run in zip(names, runs, strict=True)]))
+    differences = _settings(runs, "Settings that differ", only_differences=True)
+    if differences.rows:
+        page.table(differences)
+    return page
+
+
+def _description(run: History) -> str:
+    if run.config is None:
+        return ""
+    model = run.config.model
+    layers = "1 layer" if model.layers == 1 else f"{model.layers} layers"
+    return f"{run.config.task} · {model.kind} · {layers} of width {model.width}"
 
 
 def _headline(run: History) -> dict[str, Cell]:
     valid = run.validation()
     labels = {"loss": "Validation loss", "perplexity": "Perplexity"}
-    labels |= {name: capital(run.label(name)) for name in run.task_metrics()}
-    if run.config.model.kind == "predictive":
-        labels["free_energy"] = "Free energy"
+    labels |= {name: capital(run.label(name)) for name in run.task_metrics()} | {"free_energy": "Free energy"}
+    figures = {label: valid[name] for name, label in labels.items() if valid.get(name) is not None}
+    if valid.get("mean_baseline") and valid.get("prediction_error") is not None:
+        figures["Variance explained"] = 1 - valid["prediction_error"] / valid["mean_baseline"]
     size = {"Parameters": run.summary["parameters"]["total"]} if "parameters" in run.summary else {}
-    return {label: valid[name] for name, label in labels.items() if name in valid} | {"Steps": run.step} | size
+    return figures | {"Steps": run.step} | size
 
 
 def _warnings(runs: list[History]) -> Iterator[str]:
     for run in runs:
-        if not run.summary:
-            yield f"{run.name} has not finished: it has logged {run.step:,} of {run.config.train.steps:,} steps."
+        if not run.summary and run.step < run.planned_steps:
+            yield f"{run.name} has not finished: it has logged {run.step:,} of {run.planned_steps:,} steps."
         if run.divergence:
             yield f"{run.name} diverged. {run.divergence}"
-        yield from _narrow_margins(run)
+        yield from inference.divergences(run)
+        yield from free_energy.narrow_margins(run)
     # The hashes are of the text. Another tokenizer shows in how many tokens it made of that.
     measured = [(run.summary.get("data_hashes"), run.validation().get("tokens")) for run in runs if run.summary]
     if any(other != measured[0] for other in measured):
         yield "These runs differ in their data or tokenizer, so their losses may not be comparable."
 
 
-def _narrow_margins(run: History) -> Iterator[str]:
-    """From the same numbers as the table. The baselines are squared errors, which free energy may not be."""
-    valid = run.validation()
-    error = valid.get("prediction_error")
-    or_beta = "" if run.config.model.errors_at_output else ", or raise objective.beta"
-    for name, baseline in BASELINES.items():
-        if error is None or not (score := valid.get(name)) or (margin := 1 - error / score) >= LEAST_MARGIN:
-            continue
-        verdict, side = ("barely better", "below") if margin > 0 else ("no better", "above")
-        yield (
-            f"The layers of {run.name} do {verdict} than {baseline}: their prediction error of {format_cell(error)} is "
-            f"{abs(margin):.2%} {side} its {format_cell(score)}. Train longer{or_beta}."
-        )
+def _add_curves(page: Page, curves: Curves, view: View) -> None:
+    regimes = [*filter(None, map(inference.regime, curves.runs))]
+    energy = [*free_energy.free_energy_plots(curves)]
+    sections = [
+        ("Chosen metrics", [], [*chosen_plots(curves, view.metrics)]),
+        ("Learning", [*_notes(curves, bool(energy))], [*task_plots(curves), *energy]),
+        ("Inference by predictive coding", [*regimes, inference.HOW_TO_READ], [*inference.inference_plots(curves)]),
+        ("Schedule and speed", [], [*schedule_plots(curves)]),
+    ]
+    chosen = {plot.name: plot for plot in view.select([plot for *_, plots in sections for plot in plots])}
+    for heading, paragraphs, plots in sections:
+        if charts := [view.draw(chosen[plot.name]) for plot in plots if plot.name in chosen]:
+            page.heading(heading)
+            for paragraph in paragraphs:
+                page.paragraph(paragraph)
+            page.figures(charts)
 
 
-def _add_curves(page: Page, curves: Curves) -> None:
-    energy, schedule = list(curves.of_free_energy()), list(curves.of_schedule())
-    learning = [*curves.of_task(), *energy]
-    if learning:
-        page.heading("Learning")
-        if energy:
-            page.paragraph(_HOW_TO_READ)
-        if seeds := [f"{group.name}, {len(group.runs)} seeds" for group in curves.groups if len(group.runs) > 1]:
-            page.paragraph(f"{_BANDS}{'; '.join(seeds)}.")
-        page.figures(learning)
-    if schedule:
-        page.heading("Schedule and speed")
-        page.figures(schedule)
+def _notes(curves: Curves, with_free_energy: bool) -> Iterator[str]:
+    if with_free_energy:
+        yield free_energy.HOW_TO_READ
+    yield _SMOOTHING
+    if seeds := [f"{group.name}, {len(group.runs)} seeds" for group in curves.groups if len(group.runs) > 1]:
+        yield f"{_BANDS}{'; '.join(seeds)}."
+    if len(curves.groups) > MOST_GROUPS_IN_DETAIL:
+        yield f"At most {MOST_GROUPS_IN_DETAIL} runs get figures by layer; name fewer runs to see those of the others."
 
 
 def _add_tables(page: Page, runs: list[History]) -> None:
     page.heading("Details")
     final = all(run.summary for run in runs)
-    metrics = [dict(run.validation()) for run in runs]
+    metrics = [with_output_named(run.validation()) if run.errors_at_output else dict(run.validation()) for run in runs]
     matrices = [each.pop("confusion_matrix", None) for each in metrics]
     validation = _side_by_side(runs, metrics, "Final metrics" if final else "Latest metrics")
     confusion = [Table.of_confusion(**matrices[0])] if len(runs) == 1 and matrices[0] else []
@@ -143,12 +180,13 @@ def _samples(run: History, named: bool) -> Table:
 
 
 def _settings(runs: list[History], title: str, only_differences: bool = False) -> Table:
-    settings = [{key: setting_text(value) for key, value in flatten(run.config).items()} for run in runs]
+    known = [run for run in runs if run.config is not None]
+    settings = [{key: setting_text(value) for key, value in flatten(run.config).items()} for run in known]
     if only_differences:
         keys = dict.fromkeys(key for each in settings for key in each)
         differing = [key for key in keys if key != "out" and len({each.get(key) for each in settings}) > 1]
         settings = [{key: each.get(key, "-") for key in differing} for each in settings]
-    return _side_by_side(runs, settings, title)
+    return _side_by_side(known, settings, title)
 
 
 def _side_by_side(runs: list[History], values: Sequence[Mapping[str, Any]], title: str) -> Table:

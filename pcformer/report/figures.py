@@ -17,7 +17,9 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.patheffects import withStroke
 from numpy.typing import NDArray
 
@@ -38,10 +40,12 @@ from pcformer.report.style import (
     wrapped,
 )
 from pcformer.report.table import Cell, Table, format_cell, one_line
-from pcformer.runs.files import replacing
+from pcformer.runs.files import claim_outputs, replacing
 
 Values = Sequence[float | None] | NDArray
+Range = tuple[float, float]
 
+IMAGE_SUFFIXES = ".png", ".pdf", ".svg"
 MOST_RANKED_LABELS = 6
 MOST_MARKERS, FEW_POINTS = 25, 8
 MOST_VECTOR_POINTS = 2000
@@ -75,6 +79,10 @@ class Series:
     """Draw a moving average, over a faint line of the values themselves."""
     colour: int | None = None
     """A place in the palette, so that series can share a colour. By default the series' own place."""
+    shape: int | None = None
+    """A place among the markers, to tell apart lines of one colour."""
+    sets_range: bool = True
+    """Whether the vertical axis has to hold it. The legend says where a line that is off the axis lies."""
     note: str = ""
     """Names it in the CSV, if it has no label."""
 
@@ -127,12 +135,23 @@ def save_figure(figure: Figure, path: Path) -> None:
         raise UserError(f"Cannot write {path} ({error.strerror}); choose another folder.") from None
 
 
-def save_figures(figures: Iterable[Figure], folder: Path, png: bool = False) -> None:
-    """Each chart as NAME.pdf, with its numbers in NAME.csv."""
-    taken: set[str] = set()
+def claim_figures(
+    figures: Iterable[Figure], folder: Path, png: bool = False, adopt: bool = False, flag: str = "--out"
+) -> dict[str, Chart]:
+    """Give each chart a name of its own, and refuse a folder in which someone else's file has one of those names."""
+    named: dict[str, Chart] = {}
     for chart in (figure for figure in figures if isinstance(figure, Chart)):
-        names = (chart.name if number == 1 else f"{chart.name}_{number}" for number in count(1))
-        taken.add(name := next(name for name in names if name not in taken))
+        stem = re.sub(r"[^\w.-]", "_", chart.name)
+        names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
+        named[next(name for name in names if name not in named)] = chart
+    suffixes = ("csv", "pdf", "png") if png else ("csv", "pdf")
+    claim_outputs(folder, [f"{name}.{suffix}" for name in named for suffix in suffixes], adopt=adopt, flag=flag)
+    return named
+
+
+def save_figures(figures: Iterable[Figure], folder: Path, png: bool = False, adopt: bool = False) -> None:
+    """Each chart as NAME.pdf, with its numbers in NAME.csv. `adopt` says that an earlier version wrote the folder."""
+    for name, chart in claim_figures(figures, folder, png, adopt).items():
         for suffix in ("pdf", "png") if png else ("pdf",):
             save_figure(chart, folder / f"{name}.{suffix}")
         with replacing(folder / f"{name}.csv") as file:
@@ -151,33 +170,46 @@ def lines(
     y_label: str = "",
     log_x: bool = False,
     log_y: bool = False,
-    y_range: tuple[float, float] | None = None,
+    x_range: Range | None = None,
+    y_range: Range | None = None,
+    size: tuple[float, float] | None = None,
     references: Mapping[str, float] | None = None,
     ordered: bool = False,
+    dashed_label: str = "",
 ) -> Chart:
-    """A line for each series. `references` are labelled levels; `ordered` colours by rank, as suits layers."""
-    figure, axes = _canvas(title, x_label, y_label or title)
+    """A line for each series. `references` are labelled levels, and `size` is in inches.
+
+    `ordered` colours by rank, as suits layers. `dashed_label` is one legend entry for all unlabelled dashed lines.
+    """
+    figure, axes = _canvas(title, x_label, y_label or title, size)
     figure.columns = ["series", x_label or "x", y_label or title or "y"]
-    figure.columns += ["low", "high"] * any(line.band for line in series)
+    if any(line.band for line in series):
+        figure.columns += ["low", "high"]
     figure.rows = partial(_points, series, references or {})
-    legend, ranks = [], sum(not line.dashed for line in series)
-    labelled = np.linspace(0, ranks - 1, MOST_RANKED_LABELS).round()
-    for index, line in enumerate(series):
-        look = look_of(index if line.colour is None else line.colour)
-        ranked = ordered and not line.dashed
-        if ranked:
-            look |= {"color": colormaps["viridis"](0.85 * index / max(ranks - 1, 1)), "linestyle": "-"}
+    places = [index if line.colour is None else line.colour for index, line in enumerate(series)]
+    ranks = sorted(set(places))
+    labelled = {ranks[round(rank)] for rank in np.linspace(0, len(ranks) - 1, min(len(ranks), MOST_RANKED_LABELS))}
+    legend: list[tuple[str, Artist]] = []
+    for index, (line, place) in enumerate(zip(series, places, strict=True)):
+        look = look_of(place)
+        if line.shape is not None:
+            look["marker"] = look_of(line.shape)["marker"]
+        if ordered:
+            look |= {"color": colormaps["viridis"](0.85 * place / max(ranks[-1], 1)), "linestyle": "-"}
         # Sparse markers tell lines apart without colour. Each line's are offset, so that they do not pile up.
-        named = not ranked or index in labelled
+        named = not ordered or place in labelled
         offset = (index % 4 + 1) / 5 if named and len(series) > 1 else None
-        drawn = _draw_line(axes, line, look, log_x, offset)
-        legend.append((line.label * named, drawn))
+        legend.append((line.label if named else "", _draw_line(axes, line, look, log_x, offset)))
     for index, (label, level) in enumerate((references or {}).items()):
         legend.append((label, axes.axhline(level, color=MUTED, linewidth=0.8, dashes=(1 + 3 * index, 2))))
-    if y_range is not None:
-        axes.set_ylim(*y_range)
-    _scale_both(axes, series, log_x, log_y)
-    add_legend(figure, legend)
+    if any(line.dashed and not line.label for line in series):
+        legend.append((dashed_label, Line2D([], [], color=MUTED, linestyle="--", linewidth=0.8)))
+    _set_axes(axes, series, log_x, log_y, x_range, y_range)
+    for index, line in enumerate(series):
+        y, (low, high) = _visible(line, x_range), axes.get_ylim()
+        if legend[index][0] and y.size and (y.min() > high or y.max() < low):
+            legend[index] = f"{line.label} (off the axis, near {np.median(y):.2g})", legend[index][1]
+    add_legend(figure, legend, grow=size is None)
     return figure
 
 
@@ -190,9 +222,11 @@ def scatter(
     y_label: str = "",
     log_x: bool = False,
     log_y: bool = False,
+    y_range: Range | None = None,
+    size: tuple[float, float] | None = None,
 ) -> Chart:
     """The points of each series, unjoined."""
-    figure, axes = _canvas(title, x_label, y_label)
+    figure, axes = _canvas(title, x_label, y_label, size)
     figure.columns, figure.rows = ["series", x_label or "x", y_label or "y"], partial(_points, series, {})
     legend: list[tuple[str, Artist]] = []
     for index, points in enumerate(series):
@@ -200,8 +234,8 @@ def scatter(
         many = len(points.x) > MOST_VECTOR_POINTS
         look.update(linestyle="none", alpha=0.8, markersize=1.5 if many else 4, rasterized=many)
         legend.append((points.label, axes.plot(numbers(points.x), numbers(points.y), **look)[0]))
-    _scale_both(axes, series, log_x, log_y)
-    add_legend(figure, legend)
+    _set_axes(axes, series, log_x, log_y, None, y_range)
+    add_legend(figure, legend, grow=size is None)
     return figure
 
 
@@ -213,16 +247,22 @@ def bars(
     title: str = "",
     value_label: str = "",
     intervals: Mapping[str, tuple[Values, Values]] | None = None,
+    colours: Mapping[str, int] | None = None,
 ) -> Chart:
-    """Horizontal bars, one for each series in each category. `intervals` gives a series' low and high ends."""
+    """Horizontal bars, one for each series in each category. `intervals` gives a series' low and high ends.
+
+    `colours` gives a place in the palette for the name of a series or, failing that, of a category.
+    """
     height = 0.5 + len(categories) * (len(series) + 0.4) * LINE_HEIGHT
-    figure, axes = _canvas(title, value_label or title, "", height=max(height, HEIGHT / 2))
+    figure, axes = _canvas(title, value_label or title, "", (WIDTH, max(height, HEIGHT / 2)))
+    colours = colours or {}
     thickness = 0.8 / max(len(series), 1)
     legend: list[tuple[str, Any]] = []
     rows: list[list[Cell]] = []
     for index, (label, values) in enumerate(series.items()):
         places = np.arange(len(categories)) - 0.4 + (index + 0.5) * thickness
-        fill = {"color": look_of(index)["color"], "hatch": HATCHES[index % len(HATCHES)], "edgecolor": "white"}
+        own = [look_of(colours.get(label, colours.get(str(name), index)))["color"] for name in categories]
+        fill = {"color": own, "hatch": HATCHES[index % len(HATCHES)], "edgecolor": "white"}
         legend.append((label, axes.barh(places, numbers(values), 0.9 * thickness, linewidth=0, **fill)))
         low, high = numbers((intervals or {}).get(label, [[None] * len(categories)] * 2))
         if intervals and label in intervals:
@@ -230,7 +270,9 @@ def bars(
                 places, low, high, color=INK, linewidth=1, path_effects=[withStroke(linewidth=2, foreground="w")]
             )
         rows += [[label, *row] for row in zip(categories, *map(_cells, (values, low, high)), strict=True)]
-    figure.columns = ["series", "category", value_label or title or "value", *["low", "high"] * bool(intervals)]
+    figure.columns = ["series", "category", value_label or title or "value"]
+    if intervals:
+        figure.columns += ["low", "high"]
     figure.rows = lambda: rows
     axes.set_yticks(range(len(categories)), [wrapped(shortened(category, 56), 28) for category in categories])
     axes.invert_yaxis()
@@ -254,14 +296,7 @@ def heat_map(
     """values[row][column] as coloured cells, each with its number. A missing value leaves a blank cell."""
     # Many columns take the whole width of a page.
     size = WIDTH if len(columns) <= 4 else max(PAGE_WIDTH, 1.5 + 0.4 * len(columns)), max(HEIGHT, 0.7 + 0.2 * len(rows))
-    figure, axes = _canvas(title, x_label, y_label, *size)
-    cells = [
-        [row, *cell] for row, line in zip(rows, values, strict=True) for cell in zip(columns, _cells(line), strict=True)
-    ]
-    figure.columns, figure.rows = (
-        [y_label or "row", x_label or "column", value_label or title or "value"],
-        lambda: cells,
-    )
+    figure, axes = _grid_canvas(values, rows, columns, title, x_label, y_label, value_label, size)
     grid = numbers(values)
     mesh = axes.pcolormesh(grid, cmap="cividis", edgecolor="white", linewidth=1)
     low, high = mesh.get_clim()
@@ -282,8 +317,55 @@ def heat_map(
     return figure
 
 
-def _canvas(title: str, x_label: str, y_label: str, width: float = WIDTH, height: float = HEIGHT) -> tuple[Chart, Axes]:
-    figure = Chart(figsize=(width, height))
+@styled()
+def log_heat_map(
+    values: NDArray,
+    rows: Sequence[Cell],
+    columns: Sequence[Cell],
+    *,
+    title: str = "",
+    x_label: str = "",
+    value_label: str = "",
+    size: tuple[float, float] | None = None,
+) -> Chart:
+    """For many values of many magnitudes: colours on a log scale, and the first row at the bottom. Zero stays blank."""
+    figure, axes = _grid_canvas(values.tolist(), rows, columns, title, x_label, "", value_label, size)
+    grid = np.ma.masked_where(~(numbers(values) > 0), values)
+    low, high = (grid.min(), grid.max()) if grid.count() else (1, 1)
+    exponents = math.floor(math.log10(low)), math.floor(math.log10(high)) + 1
+    mesh = axes.pcolormesh(grid, cmap="cividis", norm=LogNorm(*(10.0**one for one in exponents)), rasterized=True)
+    ticks = 10.0 ** np.arange(exponents[0], exponents[1] + 1, math.ceil((exponents[1] - exponents[0]) / 5))
+    label = f"{value_label} (blank is 0)" if (values == 0).any() else value_label
+    bar = figure.colorbar(mesh, label=wrapped(label), ticks=ticks, format="%g", aspect=25, pad=0.02)
+    bar.outline.set_visible(False)
+    bar.minorticks_off()
+    for axis, names in (axes.xaxis, columns), (axes.yaxis, rows):
+        places = np.arange(0, len(names), math.ceil(len(names) / 9))
+        axis.set_ticks(places + 0.5, [shortened(names[place], 24) for place in places])
+    axes.grid(False)
+    return figure
+
+
+def _grid_canvas(
+    values: Sequence[Values],
+    rows: Sequence[Cell],
+    columns: Sequence[Cell],
+    title: str,
+    x_label: str,
+    y_label: str,
+    value_label: str,
+    size: tuple[float, float] | None,
+) -> tuple[Chart, Axes]:
+    figure, axes = _canvas(title, x_label, y_label, size)
+    figure.columns = [y_label or "row", x_label or "column", value_label or title or "value"]
+    figure.rows = lambda: (
+        [row, *cell] for row, line in zip(rows, values, strict=True) for cell in zip(columns, _cells(line), strict=True)
+    )
+    return figure, axes
+
+
+def _canvas(title: str, x_label: str, y_label: str, size: tuple[float, float] | None) -> tuple[Chart, Axes]:
+    figure = Chart(figsize=size or (WIDTH, HEIGHT))
     figure.set_label(one_line(title))
     figure.name = "_".join(re.findall(r"[^\W_]+", title.lower().partition(". ")[0]))[:60] or "figure"
     return figure, figure.add_subplot(xlabel=wrapped(x_label, 44), ylabel=wrapped(y_label))
@@ -292,7 +374,7 @@ def _canvas(title: str, x_label: str, y_label: str, width: float = WIDTH, height
 def _points(series: Sequence[Series], references: Mapping[str, float]) -> Iterator[list[Cell]]:
     of_colour = {each.colour: each.label for each in series if each.label}
     for each in series:
-        name = each.label or each.note or of_colour.get(each.colour, "") + " (dashed)" * each.dashed
+        name = each.label or each.note or of_colour.get(each.colour, "") + (" (dashed)" if each.dashed else "")
         columns = each.x, each.y, *(each.band or [[None] * len(each.x)] * 2)
         yield from ([name, *row] for row in zip(*map(_cells, columns), strict=True))
     yield from ([label, None, level, None, None] for label, level in references.items() if label)
@@ -322,12 +404,29 @@ def _draw_line(axes: Axes, series: Series, look: dict[str, Any], log_x: bool, ma
     return axes.plot(x[kept], smoothed(y, kept) if series.smooth else y[kept], **look)[0]
 
 
-def _scale_both(axes: Axes, series: Sequence[Series], log_x: bool, log_y: bool) -> None:
+def _visible(series: Series, x_range: Range | None, y: Values | None = None) -> NDArray:
+    """The finite values of a series, or of its band's edge `y`, within the horizontal range."""
+    x, y, (low, high) = numbers(series.x), numbers(series.y if y is None else y), x_range or (-math.inf, math.inf)
+    return y[(low <= x) & (x <= high) & ~np.isnan(y)]
+
+
+def _set_axes(
+    axes: Axes, series: Sequence[Series], log_x: bool, log_y: bool, x_range: Range | None, y_range: Range | None
+) -> None:
     x = np.concatenate([[], *(numbers(each.x) for each in series)])
     y = np.concatenate([[], *(numbers(each.y) for each in series)])
     # A zero has no place on a log axis. Leaving the point out would mislead, so the axis stays linear.
-    log_x, log_y = log_x and _positive(x), log_y and _positive(y)
+    log_x, log_y = log_x and _positive(x), log_y and _positive(np.append(y, y_range or []))
     axes.set(xscale="log" if log_x else "linear", yscale="log" if log_y else "linear")
+    if x_range is not None:
+        axes.set_xlim(*x_range)
+    if y_range is not None:
+        axes.set_ylim(*y_range)
+    elif x_range or not all(each.sets_range for each in series):
+        held = [_visible(one, x_range, edge) for one in series if one.sets_range for edge in (one.y, *(one.band or ()))]
+        if (values := np.concatenate([[], *held])).size:
+            axes.dataLim.intervaly = values.min(), values.max()
+            axes.autoscale_view(scalex=False)
     set_ticks(axes.xaxis, log_x, whole=bool(np.all(x % 1 == 0)))
     set_ticks(axes.yaxis, log_y)
 

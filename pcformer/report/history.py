@@ -1,39 +1,61 @@
-"""What run folders have recorded so far, arranged for drawing. Runs that differ only in their seed form a group."""
+"""What runs have logged so far, arranged for drawing. Runs that differ only in their seed form a group."""
 
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pcformer.config import Config, flatten, setting_text
+from pcformer.config import Config, expand_home, flatten, setting_text
 from pcformer.errors import require
+from pcformer.report.lightning_logs import LightningLog
 from pcformer.runs.folder import RunFolder
 from pcformer.runs.resuming import essential_settings
 
 Curve = dict[float, float | None]
 """Values by step. None stands for a value that was not finite."""
 
+RunSource = RunFolder | LightningLog | str | Path
+
 _SEED = re.compile(r"[\W_]*((?<![a-z])(seed|s)[\W_]*\d*)?$")
 _OF_EVERY_TASK = (
     *("loss", "targets", "free_energy", "prediction_error"),
-    *("mean_baseline", "copy_baseline", "effective_rank", "calibration"),
+    *("mean_baseline", "copy_baseline", "effective_rank", "calibration", "gradient_cosine"),
 )
+_DERIVED = "valid/variance_explained", "valid/best_baseline"
 
 
 @dataclass(frozen=True)
 class History:
     name: str
-    config: Config
+    folder_name: str
+    """The shortest ending of its path that tells it from the other runs."""
+    config: Config | None
+    """None for the log of a module that is not ours."""
     curves: dict[str, Curve]
-    summary: dict[str, Any]
+    summary: dict[str, Any] = field(default_factory=dict)
     """Empty until the run has finished."""
-    divergence: str
+    planned_steps: int = 0
+    """0 if unknown, as under a user's own Trainer."""
+    divergence: str = ""
     """What became NaN or infinite, and when. Empty if nothing did."""
     layer: str = ""
     """The class of its layers, which is no setting."""
+
+    @property
+    def errors_at_output(self) -> bool:
+        return self.config is not None and self.config.model.errors_at_output
+
+    @property
+    def has_precision(self) -> bool:
+        """Then free energy is a log-likelihood, and only the squared error is on the baselines' scale."""
+        return self.config is not None and self.config.model.predictive.precision
+
+    @property
+    def seed(self) -> int | None:
+        return self.config.seed if self.config else None
 
     @property
     def step(self) -> int:
@@ -42,9 +64,17 @@ class History:
     def last(self, key: str) -> float | None:
         return next(reversed(self.curves.get(key, {}).values()), None)
 
+    def numbered_keys(self, prefix: str) -> list[str]:
+        """The keys that are `prefix` and a number, in the order of their numbers."""
+        keys = [key for key in self.curves if key.startswith(prefix) and key[len(prefix) :].isdecimal()]
+        return sorted(keys, key=lambda key: int(key[len(prefix) :]))
+
     def layer_keys(self, metric: str) -> list[str]:
-        prefix = f"{metric}/layer_"
-        return sorted((key for key in self.curves if key.startswith(prefix)), key=lambda key: int(key[len(prefix) :]))
+        return self.numbered_keys(f"{metric}/layer_")
+
+    def layer_label(self, number: int) -> str:
+        """The keys call the one error path of `place: output` layer_0."""
+        return "output" if self.errors_at_output else f"layer {number}"
 
     def label(self, metric: str) -> str:
         """What the run's task calls a metric. A run says so once it has finished."""
@@ -52,14 +82,17 @@ class History:
 
     def task_metrics(self) -> list[str]:
         """The validation curves that are the task's own, beside the loss."""
-        logged = [key.removeprefix("valid/") for key in self.curves if key.startswith("valid/")]
-        own = [name for name in logged if "/" not in name and name not in _OF_EVERY_TASK]
+        own = [name for name in self._latest() if "/" not in name and name not in _OF_EVERY_TASK]
         return [name for name in own if name in self.summary.get("labels", own)]
 
     def validation(self) -> dict[str, Any]:
         """The final metrics or, until there are any, the latest."""
-        latest = {key.removeprefix("valid/"): self.last(key) for key in self.curves if key.startswith("valid/")}
-        return self.summary.get("valid", latest)
+        metrics = self.summary.get("valid") or self._latest()
+        return {name: value for name, value in metrics.items() if "/iteration_" not in name}
+
+    def _latest(self) -> dict[str, float | None]:
+        logged = (key for key in self.curves if key.startswith("valid/") and not key.startswith(_DERIVED))
+        return {key.removeprefix("valid/"): self.last(key) for key in logged}
 
 
 @dataclass(frozen=True)
@@ -71,13 +104,16 @@ class Group:
 
 
 def seed_groups(runs: Sequence[History], labels: Sequence[str] | None = None) -> list[Group]:
-    """In the order of their first runs. Two runs with the same seed are no repeats, and stay apart."""
+    """In the order of their first runs. Two runs with the same seed are no repeats, and stay apart.
+
+    Each run is renamed after its group, so that figures and tables agree.
+    """
     found: list[list[History]] = []
     for run in runs:
         fitting = (
             group
             for group in found
-            if _setting(group[0]) == _setting(run) and all(other.config.seed != run.config.seed for other in group)
+            if _setting(group[0]) == _setting(run) and all(run.seed != other.seed for other in group)
         )
         if group := next(fitting, None):
             group.append(run)
@@ -88,10 +124,16 @@ def seed_groups(runs: Sequence[History], labels: Sequence[str] | None = None) ->
         labels is None or len(labels) == len(found),
         f"--legend needs one name for each of the {len(found)} lines: {', '.join(names)}.",
     )
-    return [Group(name, group) for name, group in zip(labels or names, found, strict=True)]
+    require(len(set(labels or names)) == len(found), "--legend needs a different name for each line.")
+    return [
+        Group(name, [replace(run, name=f"{name}, seed {run.seed}" if len(group) > 1 else name) for run in group])
+        for name, group in zip(labels or names, found, strict=True)
+    ]
 
 
 def _setting(run: History) -> dict[str, Any]:
+    if run.config is None:
+        return {}
     data, settings = run.config.data, essential_settings(run.config)
     del settings["seed"]
     return settings | {"data": [data.train, data.valid, data.hub], "layer": run.layer}
@@ -109,33 +151,55 @@ def _group_names(groups: list[list[History]]) -> list[str]:
     return names if all(names) and len(set(names)) == len(names) else [group[0].name for group in groups]
 
 
-def read_histories(runs: Sequence[RunFolder]) -> list[History]:
-    """One history for each distinct folder, named by the shortest path ending that tells the folders apart."""
-    folders = {run.path.resolve(): run for run in runs}
-    return [_read(run, name) for run, name in zip(folders.values(), _names(list(folders)), strict=True)]
+def open_run(run: RunSource) -> RunFolder | LightningLog:
+    if isinstance(run, RunFolder | LightningLog):
+        return run
+    return LightningLog.find(expand_home(run)) or RunFolder.existing(run)
 
 
-def _names(paths: list[Path]) -> list[str]:
+def read_histories(runs: Sequence[RunSource]) -> list[History]:
+    """One history for each distinct run, named by the shortest path ending that tells the runs apart."""
+    distinct = {getattr(run, "source", run.path).resolve(): run for run in map(open_run, runs)}
+    return [_read(run, name) for run, name in zip(distinct.values(), short_names(list(distinct)), strict=True)]
+
+
+def short_names(paths: list[Path]) -> list[str]:
+    """The shortest endings that tell these distinct paths apart."""
     depth = 1
     while len({path.parts[-depth:] for path in paths}) < len(paths):
         depth += 1
     return [Path(*path.parts[-depth:]).as_posix() for path in paths]
 
 
-def _read(run: RunFolder, name: str) -> History:
-    curves: defaultdict[str, Curve] = defaultdict(dict)
-    for row in run.metrics.read():
-        for key, value in row.items():
-            curves[key][row["step"]] = value
-    summary = run.read_summary()
+def _read(run: RunFolder | LightningLog, name: str) -> History:
+    if isinstance(run, LightningLog):
+        return History(name, name, run.read_config(), _curves(run.read_rows()))
+    config, curves, summary = run.read_config(), _curves(run.metrics.read()), run.read_summary()
     # A finished run that is being continued still has the summary of its earlier end.
-    outdated = summary.get("step", 0) < max(curves["step"], default=0)
+    outdated = summary.get("step", 0) < max(curves.get("step", {}), default=0)
     divergence = run.diverged.read_text(encoding="utf-8").strip() if run.diverged.exists() else ""
-    return History(
-        name,
-        run.read_config(),
-        dict(curves),
-        {} if outdated else summary,
-        divergence,
-        run.layer_name().rpartition(":")[2],
-    )
+    layer = run.layer_name().rpartition(":")[2]
+    return History(name, name, config, curves, {} if outdated else summary, config.train.steps, divergence, layer)
+
+
+def _curves(rows: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
+    curves: defaultdict[str, Curve] = defaultdict(dict)
+    for row in rows:
+        for key, value in (_derived(row) | dict(row)).items():
+            curves[key][row["step"]] = value
+    return dict(curves)
+
+
+def _derived(row: Mapping[str, Any]) -> dict[str, float | None]:
+    """Overall and by layer: the share of variance explained, and the better baseline.
+
+    The error of predicting the mean is the observations' variance.
+    """
+    derived: dict[str, float | None] = {}
+    for layer in (key.removeprefix("valid/mean_baseline") for key in row if key.startswith("valid/mean_baseline")):
+        error, mean, copy = (
+            row.get(f"valid/{name}{layer}") for name in ("prediction_error", "mean_baseline", "copy_baseline")
+        )
+        derived[f"valid/variance_explained{layer}"] = 1 - error / mean if mean and error is not None else None
+        derived[f"valid/best_baseline{layer}"] = min((one for one in (mean, copy) if one is not None), default=None)
+    return derived

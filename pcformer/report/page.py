@@ -2,6 +2,7 @@
 
 import base64
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +13,10 @@ from matplotlib.figure import Figure
 
 from pcformer.console import printable
 from pcformer.errors import UserError, require
-from pcformer.report.figures import save_figures, to_svg
+from pcformer.report.figures import IMAGE_SUFFIXES, claim_figures, save_figures, to_svg
+from pcformer.report.style import look_of
 from pcformer.report.table import Cell, Table, format_cell
-from pcformer.runs.files import write_text
+from pcformer.runs.files import require_not_input, write_text
 
 _TEMPLATES = Environment(
     loader=PackageLoader("pcformer.report"),
@@ -80,9 +82,12 @@ class Span:
 class Page:
     """Each method adds a block below the last. A `folded` block shows only its title until it is clicked."""
 
-    def __init__(self, title: str, subtitle: str = "") -> None:
-        self.title = title
-        self.subtitle = subtitle
+    def __init__(self, title: str, subtitle: str = "", colours: Mapping[str, int] | None = None) -> None:
+        """`colours` gives runs' places in the figures' palette. In tables, their names get a dot of that colour."""
+        self.title, self.subtitle = title, subtitle
+        self.colours = {name: look_of(place)["color"] for name, place in (colours or {}).items()}
+        self.generator = "pcformer"
+        self.reload_seconds: int | None = None
         self.charts: list[Figure] = []
         self._blocks: list[dict[str, Any]] = []
 
@@ -103,7 +108,8 @@ class Page:
         if len(table.rows) > MOST_ROWS:
             title = f"{table.title} (the first {MOST_ROWS:,} of {len(table.rows):,} rows)".strip()
             table = Table(table.columns, table.rows[:MOST_ROWS], title)
-        self._add("table", table=table, title=table.title, folded=folded)
+        of_names = [set(column) <= self.colours.keys() for column in zip(*table.rows, strict=True)]
+        self._add("table", table=table, of_names=of_names, title=table.title, folded=folded)
 
     def figures(self, figures: Iterable[Figure]) -> None:
         """A grid of figures, each under its title: three abreast on a laptop, one on a phone."""
@@ -125,11 +131,13 @@ class Page:
 
     def html(self) -> str:
         template = _TEMPLATES.get_template("page.html")
-        return printable(template.render(title=self.title, subtitle=self.subtitle, blocks=self._blocks, ramp=RAMP))
+        return printable(template.render(page=self, blocks=self._blocks, ramp=RAMP))
 
-    def write(self, path: Path, figures: Path | None = None) -> None:
+    def write(self, path: Path, figures: Path | None = None, adopt: bool = False) -> None:
         """Into the folder `figures`, if one is named, goes each figure as a PDF with its numbers as CSV."""
         check_page_path(path)
+        if figures is not None:
+            claim_figures(self.charts, figures, adopt=adopt)
         try:
             write_text(path, self.html())
         except OSError as error:
@@ -142,5 +150,19 @@ class Page:
 
 
 def check_page_path(path: Path) -> None:
-    """Refuse a name that a browser would not open, which also keeps a slip from overwriting a run's files."""
+    """Refuse a name that a browser would not open, which also keeps a typo from overwriting a run's files."""
     require(path.suffix.lower() in PAGE_SUFFIXES, f"The page is HTML, so give {path} a name that ends in .html.")
+
+
+def check_plot_path(path: Path, inputs: Iterable[str | Path | None] = ()) -> None:
+    """Refuse a name that is neither a page's nor an image's, or that is one of the command's inputs."""
+    suffixes = PAGE_SUFFIXES + IMAGE_SUFFIXES
+    require(path.suffix.lower() in suffixes, f"Give {path} a name that ends in one of {', '.join(suffixes)}.")
+    require_not_input(path, inputs)
+
+
+def generator_of(path: Path) -> str:
+    """The `generator` of the page in this file. Empty for any other file."""
+    with path.open("rb") as file:
+        found = re.search(rb'<meta name="generator" content="([ -~]*?)">', file.read(1024))
+    return found[1].decode() if found else ""

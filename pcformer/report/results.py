@@ -39,7 +39,7 @@ def write_results(folder: Path, files: Mapping[str, Any]) -> None:
                 tables = [content] if isinstance(content, Table) else content
                 write_text(path, "\n".join(table.latex() for table in tables))
             case _:
-                content.write(path, folder / FIGURES)
+                content.write(path, folder / FIGURES, adopt=True)
 
 
 @contextmanager

@@ -1,205 +1,144 @@
-"""The figures of one run or several: loss, free energy and the schedule, with bands over seeds."""
+"""The logged curves of one run or several as plots, with bands over seeds: here the task's and the schedule's."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
 
-from pcformer.report.figures import Chart, Series, Values, lines, numbers, scatter, smoothed
+from pcformer.errors import did_you_mean, require
+from pcformer.report.figures import Series, Values, lines, numbers, smoothed
 from pcformer.report.history import Group, History
+from pcformer.report.plots import Plot
 
 Against = Literal["steps", "tokens", "time"]
 
-BASELINES = {"mean_baseline": "predicting the mean", "copy_baseline": "copying the last"}
-_BASELINE_CURVES = {f"valid/{name}": label for name, label in BASELINES.items()}
-MOST_GROUPS_SHOWN_BY_LAYER = 4
+MOST_GROUPS_IN_DETAIL = 4
 
 _X_AXES = {
     "steps": ("step", "step"),
     "tokens": ("tokens", "training tokens"),
     "time": ("train_seconds", "training time (s)"),
 }
-_SCHEDULED = "beta", "teacher_forcing", "lr"
+_NEVER_SMOOTHED = "beta", "teacher_forcing", "lr", "train/nudge", "valid/"
 
 
 @dataclass(frozen=True)
 class Curves:
-    """The figures of a report. A lone group shows training beside validation; several show one metric each."""
+    """Makes series and plots of logged keys. A group's colour is its place in `groups`."""
 
     groups: Sequence[Group]
     against: Against = "steps"
 
-    def of_task(self) -> Iterator[Chart]:
-        runs = [run for group in self.groups for run in group.runs]
-        loss = _shared_label(runs, "loss")
-        if len(self.groups) == 1:
-            both = self._of_one(self.groups[0], {"train/task_loss": "training", "valid/loss": "validation"})
-            yield from self._chart("loss", "Task loss", both, loss)
-        else:
-            yield from self._chart("loss", "Training task loss", self._of_each("train/task_loss"), f"training {loss}")
-            yield from self._chart("valid_loss", "Validation loss", self._of_each("valid/loss"), f"validation {loss}")
-        for name in dict.fromkeys(name for run in runs for name in run.task_metrics()):
-            label = f"validation {_shared_label(runs, name)}"
-            yield from self._chart(name, f"{capital(label)}, on a sample", self._of_each(f"valid/{name}"), label)
+    def __post_init__(self) -> None:
+        key = _X_AXES[self.against][0]
+        for run in self.runs:
+            logged = run.curves.get(key) or not run.step
+            require(logged, f"{run.name} has not logged {key}; leave out --against {self.against}.")
 
-    def of_free_energy(self) -> Iterator[Chart]:
-        if len(self.groups) == 1:
-            labels = {"train/free_energy": "training", "valid/free_energy": "validation"} | _BASELINE_CURVES
-            if _has_precision(self.groups[0]):
-                labels["valid/prediction_error"] = "validation squared error"
-            yield from self._chart("free_energy", "Free energy", self._of_one(self.groups[0], labels))
-        else:
-            yield from self._chart("free_energy", "Training free energy", self._of_each("train/free_energy"))
-            best = [self._series(group, "best", "", place) for place, group in enumerate(self.groups)]
-            series = self._of_each("valid/free_energy") + self._as_baselines(best)
-            yield from self._chart("valid_free_energy", "Validation free energy", series)
-        yield from self._by_layer()
-        yield from self._by_depth()
-        ranks = self._of_each("valid/effective_rank")
-        yield from self._chart("effective_rank", "Effective rank of the observations", ranks, "effective rank")
-        yield from self._against_loss()
+    @property
+    def runs(self) -> list[History]:
+        return [run for group in self.groups for run in group.runs]
 
-    def of_schedule(self) -> Iterator[Chart]:
-        betas = zip(self._of_each("beta"), self.groups, strict=True)
-        weighing = [beta for beta, group in betas if group.runs[0].config.model.kind == "predictive"]
-        yield from self._chart("beta", "Beta, the weight of free energy", weighing, "beta")
-        lowest = min(stage.teacher_forcing for group in self.groups for stage in group.runs[0].config.curriculum.stages)
-        ratios = self._of_each("teacher_forcing")
-        yield from self._chart("teacher_forcing", "Teacher forcing", ratios, y_range=(lowest - 0.05, 1.009))
-        yield from self._chart("lr", "Learning rate", self._of_each("lr"))
-        yield from self._chart("grad_norm", "Gradient norm", self._of_each("grad_norm"), log_y=True)
-        yield from self._chart("tokens_per_second", "Tokens per second", self._of_each("tokens_per_second"))
-        shares = self._of_each("flops_share")
-        yield from self._chart("flops_share", "Share of the GPU's peak FLOPs", shares, "share of peak FLOPs")
+    @property
+    def lone(self) -> Group | None:
+        """The only group. Its figures show training beside validation, while several groups share a figure a key."""
+        return self.groups[0] if len(self.groups) == 1 else None
 
-    def _by_layer(self) -> Iterator[Chart]:
-        layered = [
-            (n, group) for n, group in enumerate(self.groups, 1) if group.runs[0].layer_keys("train/free_energy")
-        ]
-        for number, group in islice(layered, MOST_GROUPS_SHOWN_BY_LAYER):
-            keys = group.runs[0].layer_keys("train/free_energy")
-            series = self._of_one(group, {key: f"layer {layer}" for layer, key in enumerate(keys)})
-            if not _has_precision(group):
-                series += [
-                    self._series(group, key, f"{label}, all layers", 2 + n)
-                    for n, (key, label) in enumerate(_BASELINE_CURVES.items())
-                ]
-            suffix, whose = ("", "") if len(self.groups) == 1 else (f"_{number}", f": {group.name}")
-            title, label = f"Free energy by layer{whose}", "training free energy"
-            yield from self._chart(f"free_energy_by_layer{suffix}", title, series, label, ordered=True)
+    def in_detail(self, key: str) -> Iterator[tuple[Group, str, str]]:
+        """The groups that logged `key` and get figures of their own, with a suffix for names and one for titles."""
+        having = [(number, group) for number, group in enumerate(self.groups, 1) if key in group.runs[0].curves]
+        for number, group in having[:MOST_GROUPS_IN_DETAIL]:
+            yield (group, "", "") if self.lone else (group, f"_{number}", f": {group.name}")
 
-    def _by_depth(self) -> Iterator[Chart]:
-        """Each layer against its own baselines, at the last validation."""
-        errors, baselines = [], []
-        for place, group in enumerate(self.groups):
-            error = _last_by_layer(group, "prediction_error")
-            if not error.size and not _has_precision(group):
-                error = _last_by_layer(group, "free_energy")
-            own = {label: _last_by_layer(group, name) for name, label in BASELINES.items()}
-            errors.append(replace(_over_seeds(group.name, range(error.shape[1]), error, place), markers=True))
-            if len(self.groups) > 1:
-                own = {"": np.fmin(*own.values())}
-            for number, (label, values) in enumerate(own.items()):
-                colour = place if len(self.groups) > 1 else 2 + number
-                baselines.append(_over_seeds(label, range(values.shape[1]), values, colour))
-        if len(self.groups) == 1:
-            errors = [replace(errors[0], label="predictor")]
-        series = errors + [replace(line, markers=True) for line in self._as_baselines(baselines)]
-        title = "Prediction error by layer, at the last validation"
-        yield from self._chart("free_energy_by_depth", title, series, "mean squared error", x_label="layer")
+    def of_one(self, group: Group, labels: Mapping[str, str]) -> list[Series]:
+        return [self.series(group, key, label, place) for place, (key, label) in enumerate(labels.items())]
 
-    def _against_loss(self) -> Iterator[Chart]:
-        series = []
-        for place, group in enumerate(self.groups):
-            points = [
-                (energy, run.curves.get("valid/loss", {}).get(step))
-                for run in group.runs
-                for step, energy in run.curves.get("valid/free_energy", {}).items()
-            ]
-            series.append(Series(self._name(group), [x for x, _ in points], [y for _, y in points], colour=place))
-        if drawn := _with_points(series):
-            title = "Free energy against validation loss"
-            chart = scatter(drawn, title=title, x_label="validation free energy", y_label="validation loss")
-            chart.name = "free_energy_against_loss"
-            yield chart
+    def of_each(self, key: str) -> list[Series]:
+        return [self.series(group, key, self.label(group), place) for place, group in enumerate(self.groups)]
 
-    def _as_baselines(self, series: list[Series]) -> list[Series]:
-        """Dashed and without bands. Of several groups' best baselines, the legend explains only the first."""
-        series = [replace(line, dashed=True, band=None) for line in series]
-        if len(self.groups) == 1:
-            return series
-        notes = (f"best baseline of {group.name}" for group in self.groups)
-        drawn = _with_points([replace(line, note=note) for line, note in zip(series, notes, strict=True)])
-        return [replace(line, label=line.note) for line in drawn[:1]] + drawn[1:]
+    def label(self, group: Group) -> str:
+        return "" if self.lone else group.name
 
-    def _of_one(self, group: Group, labels: Mapping[str, str]) -> list[Series]:
-        return [self._series(group, key, label, place) for place, (key, label) in enumerate(labels.items())]
-
-    def _of_each(self, key: str) -> list[Series]:
-        return [self._series(group, key, self._name(group), place) for place, group in enumerate(self.groups)]
-
-    def _name(self, group: Group) -> str:
-        return group.name if len(self.groups) > 1 else ""
-
-    def _series(self, group: Group, key: str, label: str, colour: int) -> Series:
+    def series(self, group: Group, key: str, label: str, colour: int) -> Series:
         """At the steps that every seed has logged: a mean over the seeds that got furthest would flatter."""
-        curves = [_curve(run, key) for run in group.runs]
+        curves = [run.curves.get(key, {}) for run in group.runs]
         steps = [step for step in curves[0] if all(step in curve for curve in curves)]
-        places = [run.curves.get(_X_AXES[self.against][0], {}) for run in group.runs]
+        places = [{0: 0} | run.curves.get(_X_AXES[self.against][0], {}) for run in group.runs]
         x = numbers([[place.get(step) for step in steps] for place in places]).mean(0)
         y = numbers([[curve[step] for step in steps] for curve in curves])
-        noisy = key not in _SCHEDULED and not key.startswith(("valid/", "best"))
+        noisy = not key.startswith(_NEVER_SMOOTHED)
         if noisy and len(curves) > 1:
             y = np.array([smoothed(row, np.arange(len(row))) for row in y])
-        series = replace(_over_seeds(label, x, y, colour), smooth=noisy and len(curves) == 1, note=key)
-        if key in _BASELINE_CURVES:
-            return replace(series, dashed=True, band=None)
-        return replace(series, markers=key.startswith("valid/"))
+        series = over_seeds(label, x, y, colour)
+        return replace(series, smooth=noisy and len(curves) == 1, markers=key.startswith("valid/"), note=key)
 
-    def _chart(self, name: str, title: str, series: list[Series], y_label: str = "", **options: Any) -> Iterator[Chart]:
-        if drawn := _with_points(series):
-            options.setdefault("x_label", _X_AXES[self.against][1])
-            chart = lines(drawn, title=title, y_label=y_label or title.lower(), **options)
-            chart.name = name
-            yield chart
+    def plot(self, name: str, title: str, series: list[Series], y_label: str = "", **options: Any) -> Iterator[Plot]:
+        """Yields nothing if no series has a point. It is over the course of training unless it has an `x_label`."""
+        if drawn := with_points(series):
+            labels = {"title": title, "x_label": _X_AXES[self.against][1], "y_label": y_label or title.lower()}
+            yield Plot(name, drawn, labels | options, lines, over_training="x_label" not in options)
 
 
-def _over_seeds(label: str, x: Values, y: np.ndarray, colour: int) -> Series:
+def task_plots(curves: Curves) -> Iterator[Plot]:
+    loss = _shared_label(curves.runs, "loss")
+    if curves.lone:
+        both = curves.of_one(curves.lone, {"train/task_loss": "training", "valid/loss": "validation"})
+        yield from curves.plot("loss", "Task loss", both, loss)
+    else:
+        yield from curves.plot("loss", "Training task loss", curves.of_each("train/task_loss"), f"training {loss}")
+        yield from curves.plot("valid_loss", "Validation loss", curves.of_each("valid/loss"), f"validation {loss}")
+    for name in dict.fromkeys(name for run in curves.runs for name in run.task_metrics()):
+        label = f"validation {_shared_label(curves.runs, name)}"
+        yield from curves.plot(name, f"{capital(label)}, on a sample", curves.of_each(f"valid/{name}"), label)
+
+
+def schedule_plots(curves: Curves) -> Iterator[Plot]:
+    betas = zip(curves.of_each("beta"), curves.groups, strict=True)
+    weighing = [beta for beta, group in betas if "train/free_energy" in group.runs[0].curves]
+    yield from curves.plot("beta", "Beta, the weight of free energy", weighing, "beta")
+    ratios = with_points(curves.of_each("teacher_forcing"))
+    lowest = min((np.nanmin(numbers(line.y)) for line in ratios), default=1)
+    yield from curves.plot("teacher_forcing", "Teacher forcing", ratios, y_range=(lowest - 0.05, 1.009))
+    yield from curves.plot("lr", "Learning rate", curves.of_each("lr"))
+    yield from curves.plot("grad_norm", "Gradient norm", curves.of_each("grad_norm"), log_y=True)
+    yield from curves.plot("tokens_per_second", "Tokens per second", curves.of_each("tokens_per_second"))
+    shares = curves.of_each("flops_share")
+    yield from curves.plot("flops_share", "Share of the GPU's peak FLOPs", shares, "share of peak FLOPs")
+
+
+def chosen_plots(curves: Curves, keys: Sequence[str]) -> Iterator[Plot]:
+    """One plot of the keys that the user named. Among several groups, colour tells the group and a marker the key."""
+    logged = dict.fromkeys(key for run in curves.runs for key in run.curves)
+    for key in keys:
+        require(key in logged, f"These runs have not logged {key}.{did_you_mean(key, logged)}")
+    if curves.lone:
+        series = curves.of_one(curves.lone, {key: key for key in keys})
+    else:
+        series = [
+            replace(line, label=f"{line.label}: {key}" if len(keys) > 1 else line.label, shape=place)
+            for place, key in enumerate(keys)
+            for line in curves.of_each(key)
+        ]
+    yield from curves.plot("metrics", ", ".join(keys), series, keys[0] if len(keys) == 1 else "value")
+
+
+def over_seeds(label: str, x: Values, y: np.ndarray, colour: int) -> Series:
     """The mean of the rows of y, and one standard deviation to each side if there are several."""
     mean = y.mean(0)
     band = (mean - y.std(0, ddof=1), mean + y.std(0, ddof=1)) if len(y) > 1 else None
     return Series(label, x, mean, band=band, colour=colour)
 
 
-def _curve(run: History, key: str) -> Mapping[float, float | None]:
-    """A logged curve or, for `best`, the lower of the baselines."""
-    if key != "best":
-        return run.curves.get(key, {})
-    mean, copy = (run.curves.get(key, {}) for key in _BASELINE_CURVES)
-    return {step: np.fmin(*numbers([value, copy.get(step)])) for step, value in mean.items()}
-
-
-def _last_by_layer(group: Group, metric: str) -> np.ndarray:
-    """(seeds, layers)"""
-    keys = group.runs[0].layer_keys(f"valid/{metric}")
-    return numbers([[run.last(key) for key in keys] for run in group.runs])
-
-
-def _has_precision(group: Group) -> bool:
-    """Then free energy is a log-likelihood, and only the squared error is on the baselines' scale."""
-    return group.runs[0].config.model.predictive.precision
-
-
-def _with_points(series: list[Series]) -> list[Series]:
+def with_points(series: list[Series]) -> list[Series]:
     return [each for each in series if not np.isnan(numbers(each.y)).all()]
+
+
+def capital(text: str) -> str:
+    """With a capital first letter, unless it is a name such as chrF."""
+    return text if text[1:] != text[1:].lower() and " " not in text else text[:1].upper() + text[1:]
 
 
 def _shared_label(runs: Sequence[History], metric: str) -> str:
     labels = {run.label(metric) for run in runs if "labels" in run.summary}
     return labels.pop() if len(labels) == 1 else metric.replace("_", " ")
-
-
-def capital(text: str) -> str:
-    return text if text[1:] != text[1:].lower() and " " not in text else text[:1].upper() + text[1:]

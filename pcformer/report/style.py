@@ -114,14 +114,16 @@ def _tick(value: float, abbreviate: bool) -> str:
     return f"{value:.10g}"
 
 
-def add_legend(figure: Figure, entries: Sequence[tuple[str, Any]]) -> None:
-    """Below the axes, where it hides no data. The figure grows to hold it."""
-    labels = [shortened(label, LEGEND_CHARACTERS - 8) for label, _ in entries if label]
+def add_legend(figure: Figure, entries: Sequence[tuple[str, Any]], grow: bool = True) -> None:
+    """Below the axes, where it hides no data. With `grow`, the figure grows to hold it."""
+    room = round(LEGEND_CHARACTERS * figure.get_figwidth() / WIDTH)
+    labels = [shortened(label, room - 8) for label, _ in entries if label]
     if not labels:
         return
     sizes = np.array([len(label) + 7 for label in labels])
     widths = {n: sum(column.max() for column in np.array_split(sizes, n)) for n in range(1, len(labels) + 1)}
-    fitting = [n for n, width in widths.items() if width <= LEGEND_CHARACTERS]
+    fitting = [n for n, width in widths.items() if width <= room]
     columns = min(fitting, key=lambda n: math.ceil(len(labels) / n))
-    figure.set_figheight(figure.get_figheight() + LINE_HEIGHT * math.ceil(len(labels) / columns))
+    if grow:
+        figure.set_figheight(figure.get_figheight() + LINE_HEIGHT * math.ceil(len(labels) / columns))
     figure.legend([drawn for label, drawn in entries if label], labels, loc="outside lower center", ncols=columns)

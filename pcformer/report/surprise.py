@@ -21,8 +21,8 @@ from rich.text import Text
 
 from pcformer.console import printable
 from pcformer.errors import require
-from pcformer.report.figures import Chart, Series, lines, save_figure
-from pcformer.report.page import MOST_SPANS, PAGE_SUFFIXES, Page, Scale, Span, check_page_path, ramp_colour
+from pcformer.report.figures import IMAGE_SUFFIXES, Chart, Series, lines, save_figure
+from pcformer.report.page import MOST_SPANS, Page, Scale, Span, check_page_path, check_plot_path, ramp_colour
 from pcformer.report.table import Table, format_cell
 from pcformer.runs.files import to_json
 
@@ -31,7 +31,6 @@ MAX_CHARACTERS = 2_000_000
 STRETCH = 128
 BLOCK = 64 * STRETCH
 MOST_SURPRISING_STRETCHES = 10
-IMAGE_SUFFIXES = ".png", ".pdf", ".svg"
 
 
 class SurpriseReport(Protocol):
@@ -39,11 +38,6 @@ class SurpriseReport(Protocol):
 
     def present(self, layer: int | None, as_json: bool, out: Path | None) -> None:
         """Print it, and write a page or an image to `out`."""
-
-
-def check_plot_path(path: Path) -> None:
-    suffixes = PAGE_SUFFIXES + IMAGE_SUFFIXES
-    require(path.suffix.lower() in suffixes, f"Give {path} a name that ends in one of {', '.join(suffixes)}.")
 
 
 def write_page_or_image(page: Page, image: Chart, out: Path) -> None:
@@ -55,8 +49,9 @@ def write_page_or_image(page: Page, image: Chart, out: Path) -> None:
         page.write(out, out.with_name(f"{out.stem}-figures"))
 
 
-def error_name(layer: int | None) -> str:
-    return "Mean prediction error" if layer is None else f"Prediction error in layer {layer}"
+def error_name(layer: int | None, layers: int) -> str:
+    """A model's only error path gets no number, since it may be the output's."""
+    return "Mean prediction error" if layer is None or layers == 1 else f"Prediction error in layer {layer}"
 
 
 @dataclass(frozen=True)
@@ -81,7 +76,7 @@ class Surprise:
 
     def measures(self, layer: int | None = None) -> dict[str, list[float]]:
         """The prediction error, if the model has one, and then surprisal."""
-        error = {error_name(layer): self.error(layer)} if self.errors or layer is not None else {}
+        error = {error_name(layer, len(self.errors)): self.error(layer)} if self.errors or layer is not None else {}
         return error | {SURPRISAL: self.surprisal}
 
     def error(self, layer: int | None = None) -> list[float]:
@@ -92,7 +87,7 @@ class Surprise:
     def check_layer(self, layer: int | None) -> None:
         if layer is not None:
             last = len(self.errors) - 1
-            require(self.errors, "This model has no prediction error, only surprisal; leave out --layer.")
+            require(self.errors, "This model has no prediction error, only surprisal; leave out --depth.")
             require(0 <= layer <= last, f"The model has no layer {layer}; choose --depth from 0 to {last}.")
 
 
@@ -150,7 +145,7 @@ def _print_json(blocks: Iterable[Surprise]) -> None:
     with ExitStack() as stack:
         files: list = []
         for block in blocks:
-            lists, comma = [block.pieces, block.surprisal, *block.errors], ", " * bool(files)
+            lists, comma = [block.pieces, block.surprisal, *block.errors], ", " if files else ""
             files = files or [stack.enter_context(tempfile.TemporaryFile("w+", encoding="ascii")) for _ in lists]
             for file, values in zip(files, lists, strict=True):
                 file.write(comma + to_json(values)[1:-1])
@@ -214,11 +209,11 @@ class _Excerpts:
             self._add_overview(page, shown)
         for name, values in shown.measures().items():
             page.passage(_spans(shown.pieces, values), name)
-        if shown.errors:
+        if (layers := len(shown.errors)) > 1:
             page.heading("By layer")
             page.paragraph("Each layer is shaded on its own scale.")
-        for layer, errors in enumerate(shown.errors):
-            page.passage(_spans(shown.pieces, errors), error_name(layer), folded=True)
+            for layer, errors in enumerate(shown.errors):
+                page.passage(_spans(shown.pieces, errors), error_name(layer, layers), folded=True)
         write_page_or_image(page, next(self._charts(shown)), out)
 
     def _add_overview(self, page: Page, shown: Surprise) -> None:

@@ -52,6 +52,13 @@ def as_cell(value: Any) -> Cell:
     return value
 
 
+def with_output_named(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """For display under `place: output`, whose one error path the stored keys call layer_0."""
+    return {
+        re.sub(r"(free_energy|error|baseline)/layer_0$", r"\1/output", name): value for name, value in metrics.items()
+    }
+
+
 def one_line(value: Cell) -> str:
     """A formatted cell with its line breaks and tabs spelt out."""
     return format_cell(value).replace("\n", r"\n").replace("\t", r"\t")
@@ -73,9 +80,9 @@ class Table:
         return cls(["name", "value"], [[name, as_cell(value)] for name, value in flatten(figures).items()], title)
 
     @classmethod
-    def of_metrics(cls, metrics: Mapping[str, Any], title: str = "") -> list[Self]:
+    def of_metrics(cls, metrics: Mapping[str, Any], title: str = "", at_output: bool = False) -> list[Self]:
         """As `of_figures`, with a table of its own for a confusion matrix, and for a memory's curve of gains."""
-        numbers = dict(metrics)
+        numbers = with_output_named(metrics) if at_output else dict(metrics)
         confusion = numbers.pop("confusion_matrix", None)
         curves = [
             cls.of_records(spans, title=name) for key, name in _CURVES.items() if (spans := numbers.pop(key, None))

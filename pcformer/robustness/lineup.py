@@ -15,7 +15,7 @@ from pcformer.fingerprint import digest_of, digest_of_files
 from pcformer.loading.run import SavedRun, is_published, load
 from pcformer.model.decoder import LayerClass
 from pcformer.loading.origin import Origin
-from pcformer.report.history import _names as short_names
+from pcformer.report.history import short_names
 from pcformer.robustness.cases import MOST_WORDS, Examples
 from pcformer.robustness.defences import Defences
 from pcformer.robustness.options import Options

@@ -44,6 +44,7 @@ def made_up_rows(steps, predictive, seed=0):
                 row |= {f"{split}/free_energy/layer_{n}": noise.gauss(energy + 0.1 - n / 10, 0.01) for n in range(3)}
             if "valid" in splits:
                 row |= {"valid/mean_baseline": energy / 4 + 0.72, "valid/copy_baseline": 1.7 - energy / 3}
+                row["valid/prediction_error"] = energy
         yield row
 
 

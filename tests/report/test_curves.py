@@ -4,19 +4,29 @@ import pytest
 from safetensors.numpy import save_file
 
 from pcformer.errors import UserError
-from pcformer.report.curves import write_report
+from pcformer.report.curves import curves_page, write_report
 from pcformer.report.history import read_histories, seed_groups
-from pcformer.report.run_figures import Curves
+from pcformer.report.plots import View
+from pcformer.report.style import PALETTE
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-def free_energy_figures(histories, against="steps"):
-    return {chart.name: chart for chart in Curves(seed_groups(histories), against).of_free_energy()}
+def figure(name, *runs, view=None, **options):
+    [chart] = curves_page(runs, view=View(only=[name], **view or {}), **options).charts
+    return chart
 
 
 def rows_of(chart):
     return [row[: len(chart.columns)] for row in chart.rows()]
+
+
+def legend_of(chart):
+    return [text.get_text() for text in chart.legends[0].texts]
+
+
+def by_layer(**values):
+    return {f"valid/{name}/layer_{n}": value for name in values for n, value in enumerate(values[name])}
 
 
 def test_a_finished_run(made_up_run, read_page, awkward):
@@ -27,6 +37,7 @@ def test_a_finished_run(made_up_run, read_page, awkward):
     assert page.attributes("img", "alt") == [
         "Task loss",
         "Free energy",
+        "Variance explained by layer",
         "Free energy by layer",
         "Prediction error by layer, at the last validation",
         "Free energy against validation loss",
@@ -44,11 +55,10 @@ def test_a_finished_run(made_up_run, read_page, awkward):
 def test_figures_hold_the_logged_values(made_up_run):
     run = made_up_run("run")
     validations = [row for row in run.metrics.read() if "valid/loss" in row]
-    figures = dict(free_energy_figures(read_histories([run])))
-    drawn = [line.get_xydata().tolist() for line in figures["free_energy"].axes[0].lines]
+    drawn = [line.get_xydata().tolist() for line in figure("free_energy", run).axes[0].lines]
     for key in "valid/free_energy", "valid/mean_baseline", "valid/copy_baseline":
         assert [[row["step"], row[key]] for row in validations] in drawn
-    points = figures["free_energy_against_loss"].axes[0].lines[0].get_xydata().tolist()
+    points = figure("free_energy_against_loss", run).axes[0].lines[0].get_xydata().tolist()
     assert points == [[row["valid/free_energy"], row["valid/loss"]] for row in validations]
 
 
@@ -89,8 +99,9 @@ def test_a_diverged_run_is_drawn_saved_and_flagged(made_up_run, read_page, tmp_p
     write_report([run], run.report, tmp_path / "figures", "pdf")
     text = read_page(run.report).text
     assert "run diverged. The weights became NaN or infinite at step 2." in text
-    assert "no better than predicting the mean: their prediction error of 0.9000 is 12.50% above its 0.8000." in text
-    assert {path.name for path in (tmp_path / "figures").iterdir()} == {
+    assert "no better than predicting the mean: their prediction error of 0.9000" in text
+    assert "0.9000 is 12.50% above the baseline's 0.8000." in text
+    assert {path.name for path in (tmp_path / "figures").glob("[!.]*")} == {
         f"{name}.{suffix}" for name in ("accuracy", "free_energy") for suffix in ("pdf", "csv")
     }
 
@@ -111,7 +122,7 @@ def test_losses_under_different_tokenizers_are_flagged(made_up_run, read_page, t
 def test_with_precision_the_squared_error_is_drawn_beside_the_baselines(made_up_run):
     run = made_up_run("run", steps=0, settings={"model.predictive.precision": True})
     run.metrics.append({"step": 1, "valid/free_energy": -0.2, "valid/prediction_error": 0.9})
-    lines = dict(free_energy_figures(read_histories([run])))["free_energy"].axes[0].lines
+    lines = figure("free_energy", run).axes[0].lines
     assert [line.get_ydata().tolist() for line in lines] == [[-0.2], [0.9]]
 
 
@@ -132,9 +143,8 @@ def test_seeds_share_a_line_and_a_band_against_any_axis(made_up_run, tmp_path):
         for kind in ("predictive", "plain")
     }
     runs["plain"][0].metrics.append({"step": 300, "valid/loss": 1.0})  # Which the other seeds have not reached.
-    groups = seed_groups(read_histories([*runs["predictive"], *runs["plain"]]))
     for against, key in ("steps", "step"), ("tokens", "tokens"), ("time", "train_seconds"):
-        [_, chart] = Curves(groups, against).of_task()
+        chart = figure("valid_loss", *runs["predictive"], *runs["plain"], against=against)
         expected = []
         for kind, seeds in runs.items():
             for rows in zip(
@@ -157,22 +167,100 @@ def test_lines_are_named_by_what_sets_them_apart_or_by_the_user(made_up_run):
         seed_groups(runs, ["ours"])
 
 
-def test_each_layer_stands_beside_its_own_baselines_and_the_rank_is_drawn(made_up_run):
-    run = made_up_run("run")
-    values = {"prediction_error": [0.5, 0.6], "mean_baseline": [0.7, 0.8], "copy_baseline": [1.1, 1.2]}
-    layers = {f"valid/{name}/layer_{n}": value for name in values for n, value in enumerate(values[name])}
-    run.metrics.append({"step": 300, "valid/effective_rank": 31.5} | layers)
-    figures = free_energy_figures(read_histories([run]))
-    names = "predictor", "predicting the mean", "copying the last"
-    expected = [
-        [name, n, value] for name, own in zip(names, values.values(), strict=True) for n, value in enumerate(own)
-    ]
-    assert rows_of(figures["free_energy_by_depth"]) == expected
-    assert {row[0] for row in rows_of(figures["free_energy_by_layer"])} > {f"{name}, all layers" for name in names[1:]}
-    assert rows_of(figures["effective_rank"])[0][1:] == [300, 31.5]
+@pytest.fixture
+def layered(made_up_run):
+    """Layer 0 beats its own baseline, but not that of all layers. In layer 1, copying is the better baseline."""
+    run = made_up_run("run", steps=0)
+    training = {"train/free_energy": 0.6, "train/free_energy/layer_0": 0.9, "train/free_energy/layer_1": 0.3}
+    layers = by_layer(prediction_error=[0.9, 0.3], mean_baseline=[1.0, 0.6], copy_baseline=[2.6, 0.4])
+    overall = {"valid/free_energy": 0.6, "valid/mean_baseline": 0.8, "valid/copy_baseline": 1.5}
+    run.metrics.append({"step": 0, "valid/free_energy": 0.7})
+    run.metrics.append({"step": 300, "tokens": 99, "valid/effective_rank": 31.5} | training | layers | overall)
+    return run
 
 
-@pytest.mark.parametrize(("error", "warning"), [(0.7212, "0.7212 is 0.21% below its 0.7227"), (0.7, None)])
+def test_each_layer_has_its_own_baseline_in_its_own_colour(layered):
+    chart = figure("free_energy_by_layer", layered)
+    assert rows_of(chart)[2:] == [["baseline of layer 0", 300, 1], ["baseline of layer 1", 300, 0.4]]
+    colours = {line.get_ydata()[0]: line.get_color() for line in chart.axes[0].lines}
+    assert colours[0.9] == colours[1] != colours[0.3] == colours[0.4]
+    assert legend_of(chart) == ["layer 0", "layer 1", "each layer's own baseline"]
+
+
+def test_variance_explained_is_one_less_the_error_over_the_variance(layered):
+    rows = rows_of(figure("variance_explained", layered))
+    assert rows[:2] == [["layer 0", 300, pytest.approx(0.1)], ["layer 1", 300, 0.5]]
+
+
+def test_the_last_validation_is_drawn_by_depth_and_the_rank_by_step(layered):
+    values = [row[2] for row in rows_of(figure("free_energy_by_depth", layered))]
+    assert values == [0.9, 0.3, 1, 0.6, 2.6, 0.4]
+    assert rows_of(figure("effective_rank", layered))[0][1:] == [300, 31.5]
+
+
+def test_the_worse_baseline_leaves_the_axis_alone_and_the_legend_gives_its_value(layered):
+    chart = figure("free_energy", layered)
+    low, high = chart.axes[0].get_ylim()
+    assert 0.55 < low < 0.6 < 0.8 < high < 0.85
+    assert legend_of(chart)[-1] == "copying the last (off the axis, near 1.5)"
+
+
+def test_the_validation_before_training_stands_at_no_tokens(layered):
+    assert ["validation", 0, 0.7] in rows_of(figure("free_energy", layered, against="tokens"))
+
+
+def test_the_outputs_error_is_not_called_a_layers(made_up_run, read_page):
+    run = made_up_run("run", steps=0, finished=False, settings={"model.predictive.place": "output"})
+    row = {"step": 1, "train/free_energy": 0.5, "train/free_energy/layer_0": 0.5}
+    run.metrics.append(row | by_layer(free_energy=[0.5], prediction_error=[0.5], mean_baseline=[0.8]))
+    assert legend_of(figure("variance_explained", run))[0] == "output"
+    write_report([run], run.report)
+    text = read_page(run.report).text
+    assert "free_energy/output" in text
+    assert "layer_0" not in text
+    assert "by layer" not in text
+
+
+def test_a_run_has_one_name_and_one_colour_in_figures_and_tables(made_up_run, read_page, tmp_path):
+    runs = [made_up_run("a", settings={"model.kind": "plain"}), made_up_run("b")]
+    for name in "valid_loss", "free_energy", "beta":  # Only the second run has the last two.
+        chart = figure(name, *runs, labels=["twin", "ours"])
+        assert dict(zip(legend_of(chart), chart.legends[0].get_lines(), strict=True))["ours"].get_color() == PALETTE[1]
+    write_report(runs, tmp_path / "both.html", labels=["twin", "ours"], view=View(only=["lr"]))
+    html = (tmp_path / "both.html").read_text()
+    assert html.count(f'background:{PALETTE[1]}"></span>ours<') == html.count(">ours<") == 5
+    assert html.count(">b<") == 1  # The folder.
+
+
+def test_a_view_chooses_series_ranges_and_size(layered, made_up_run):
+    view = {"series": ["layer 1"], "y_range": [0.1, 0.5], "size": [5, 4]}
+    chart = figure("free_energy_by_layer", layered, view=view)
+    assert [row[0] for row in rows_of(chart)] == ["layer 1", "baseline of layer 1"]
+    assert (chart.axes[0].get_ylim(), chart.get_size_inches().tolist()) == ((0.1, 0.5), [5, 4])
+    view = View(metrics=["tokens"], x_range=[100, 150])
+    [chart] = curves_page([made_up_run("other")], view=view).charts
+    assert chart.axes[0].get_xlim() == (100, 150)
+    assert chart.axes[0].get_ylim() == pytest.approx((2048 * 97.5, 2048 * 152.5))
+
+
+@pytest.mark.parametrize(
+    ("view", "message"),
+    [
+        ({"only": ["free_enrgy"]}, "no figure free_enrgy. Did you mean free_energy?"),
+        ({"metrics": ["valid/free"]}, "have not logged valid/free."),
+        ({"series": ["layer 7"]}, "no line layer 7"),
+        ({"y_range": [0, 1]}, "single figure"),
+        ({"x_range": [5, 5]}, "a low and a high"),
+        ({"x_range": [0, float("inf")]}, "a low and a high"),
+        ({"size": [300, 200]}, "in inches"),
+    ],
+)
+def test_a_view_that_cannot_be_drawn_is_refused(layered, view, message):
+    with pytest.raises(UserError, match=message):
+        curves_page([layered], view=View(**view))
+
+
+@pytest.mark.parametrize(("error", "warning"), [(0.7212, "0.7212 is 0.21% below the baseline's 0.7227"), (0.7, None)])
 def test_the_warning_gives_the_margin_in_the_tables_numbers(made_up_run, read_page, error, warning):
     run = made_up_run(
         "run", steps=0, summary={"step": 1, "valid": {"prediction_error": error, "mean_baseline": 0.7227}}

@@ -87,4 +87,4 @@ def test_a_long_text_passes_in_blocks_and_its_page_stays_small(layers, tmp_path,
     assert len(page.attributes("span", "title")) <= 500 + 10 * 128
     assert page.text.partition("From token ")[2].startswith("2,560")
     assert f"room for the first {500 // (layers + 2)} tokens" in page.text
-    assert {path.suffix for path in (tmp_path / "page-figures").iterdir()} == {".pdf", ".csv"}
+    assert {path.suffix for path in (tmp_path / "page-figures").glob("[!.]*")} == {".pdf", ".csv"}
