@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pcformer.cli.command import Measures, ReadsConfig, TakesLayer, Trains, flag
 from pcformer.config import load_config
+from pcformer.console import warn
 from pcformer.errors import require
 from pcformer.experiments import compare, sweep
 from pcformer.experiments.experiment import Experiment
@@ -154,7 +155,8 @@ class Probe(_RunsJobs):
             self.options["tasks"] = names
         drawn = load_config(overrides={"log.report": self.overrides.pop("log.report", True)}).log.report
         for option, key in _SWEPT_SETTINGS.items():
-            require(option not in self.options or key not in self.overrides, f"Give --{option} or --{key}, not both.")
+            if option in self.options and key in self.overrides:
+                warn(f"{key} has no effect, since --{option} replaces it.")
         probe = probes.preset(self.preset, **self.options, settings=self.overrides | {"seed": self.seed})
         tasks = find_tasks(probe.tasks or ["all"])
         if self.list:

@@ -28,10 +28,9 @@ def model_fingerprint(task: "Task") -> dict[str, str | None]:
 
 def input_files(data: DataConfig, *others: str | Path | None) -> list[Path]:
     """The local files of every split, and those at the other paths. Folders and globs are expanded."""
-    from pcformer.data.readers.sources import matching_files
+    from pcformer.data.readers.sources import data_files
 
-    patterns = [str(path) for path in (data.train, data.valid, data.test, *others) if path]
-    return [file for pattern in patterns for file in matching_files(pattern)]
+    return data_files(data) + [file for path in others if path for file in data_files(DataConfig(train=str(path)))]
 
 
 def output_folder(run: str | Path, command: str) -> Path:

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple, Self
 from pcformer.config import Config, expand_home, flatten
 from pcformer.errors import UserError, require
 from pcformer.experiments.compare import chosen_runs, is_comparison
-from pcformer.fingerprint import digest_of, digest_of_files
+from pcformer.loading.origin import Origin
 from pcformer.loading.run import SavedRun, is_published, load
 from pcformer.model.decoder import LayerClass
-from pcformer.loading.origin import Origin
 from pcformer.report.history import short_names
 from pcformer.robustness.cases import MOST_WORDS, Examples
 from pcformer.robustness.defences import Defences
@@ -22,7 +21,6 @@ from pcformer.robustness.options import Options
 from pcformer.robustness.task_victims import victim_class
 from pcformer.robustness.victim import Measure, RunVictim, VictimModel
 from pcformer.robustness.victims import FunctionVictim, Probabilities, PublishedClassifier, match_labels
-from pcformer.runs.folder import RunFolder
 from pcformer.tasks import task_class
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from pcformer.config import expand_home
 from pcformer.console import say
 from pcformer.errors import require
+from pcformer.experiments.inputs import input_files, output_folder
 from pcformer.experiments.runner import Job, Runner, stop_if_any
 from pcformer.loading.run import is_published
 from pcformer.model.custom import find_layer
@@ -24,7 +25,6 @@ from pcformer.robustness.task_victims import ClassifierVictim
 from pcformer.robustness.victim import VictimModel, WhiteBoxVictim
 from pcformer.robustness.victims import FunctionVictim, Probabilities
 from pcformer.robustness.words import Words
-from pcformer.experiments.inputs import input_files, output_folder
 from pcformer.runs.files import claim_outputs
 from pcformer.runs.folder import locked
 

@@ -7,17 +7,17 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from pcformer.experiments.inputs import without_folders
 from pcformer.report.figures import Series, lines, save_figures
 from pcformer.report.page import Page, Span
 from pcformer.report.results import FIGURES, write_results
 from pcformer.report.table import Table, format_cell
-from pcformer.experiments.inputs import without_folders
 from pcformer.robustness.attacks import WORST_CASE
 from pcformer.robustness.options import MODEL_OPTIONS, PATH_OPTIONS
-from pcformer.runs.files import to_json, write_text
 from pcformer.robustness.results import Findings, Results, mean_over_seeds
 from pcformer.robustness.victim import Attempt
 from pcformer.robustness.words import Words, differences
+from pcformer.runs.files import to_json, write_text
 
 Row = Mapping[str, Any]
 FILES = PAGE, SUMMARY, CSV, LATEX, TEXTS = (
@@ -211,7 +211,9 @@ def _page(results: Results) -> Page:
         _add_examples(page, runs[0], results)
     page.heading("Signatures and options")
     add(Table(["signature"], [[signature] for signature in _signatures(results)]), folded=False)
-    add(Table.of_figures(without_folders(summary["options"], [*PATH_OPTIONS, *MODEL_OPTIONS, "nltk_data"])), folded=True)
+    add(
+        Table.of_figures(without_folders(summary["options"], [*PATH_OPTIONS, *MODEL_OPTIONS, "nltk_data"])), folded=True
+    )
     return page
 
 

@@ -20,8 +20,8 @@ from pcformer.data.batches import pad_rows
 from pcformer.data.readers.files import format_of
 from pcformer.data.readers.lines import read_lines
 from pcformer.errors import UserError, require, require_extra
-from pcformer.fingerprint import digest_of, digest_of_weights
 from pcformer.experiments.inputs import public_name
+from pcformer.fingerprint import digest_of, digest_of_weights
 from pcformer.loading.published import Checkpoint
 from pcformer.robustness.options import Options
 from pcformer.robustness.victim import Memo, thrifty_batches

@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import asdict
 from functools import cached_property
 from statistics import fmean
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar

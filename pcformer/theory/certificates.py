@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,12 @@ from safetensors.torch import save
 from pcformer.config import Config, flatten, override
 from pcformer.console import mention, say, warn
 from pcformer.errors import require
+from pcformer.experiments.inputs import input_files, model_fingerprint
+from pcformer.fingerprint import digest_of, sha256_of
 from pcformer.loading.pretrained import resolved
 from pcformer.loading.run import load
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
 from pcformer.report.results import REPORT, Results, results_folder, write_results
-from contextlib import contextmanager
-from pcformer.experiments.inputs import input_files, model_fingerprint
-from pcformer.fingerprint import digest_of, sha256_of
 from pcformer.runs.files import claim_outputs, replacing, to_json
 from pcformer.runs.folder import RunFolder
 from pcformer.tasks import task_class
@@ -241,7 +241,9 @@ def _scope(evidence: Evidence, fingerprint: Results) -> str:
     parts = [f"model.safetensors with SHA-256 {file}" if file else f"the initial weights {fingerprint['weights']}"]
     if fingerprint["code"]:
         parts.append(f"your code with fingerprint {fingerprint['code'][:12]}")
-    parts += [f"model.drift.{name} {value}" for name, value in vars(drift).items() if value != getattr(type(drift), name)]
+    parts += [
+        f"model.drift.{name} {value}" for name, value in vars(drift).items() if value != getattr(type(drift), name)
+    ]
     return f"Holds only for {', '.join(parts)}."
 
 

@@ -14,10 +14,10 @@ from pcformer.config import Config, override
 from pcformer.config.paths import without_lost_cache
 from pcformer.console import say
 from pcformer.errors import UserError, require
+from pcformer.experiments.inputs import input_files
 from pcformer.fingerprint import sha256_of
 from pcformer.loading.run import load, usable_device
 from pcformer.model.decoder import LayerClass
-from pcformer.experiments.inputs import input_files
 from pcformer.runs.files import claim_outputs, write_text
 from pcformer.runs.folder import RunFolder
 from pcformer.theory.arithmetic import FEWEST_UNITS
@@ -85,7 +85,12 @@ def from_config(config: Config, options: BoundOptions, folder: Path, device: str
 
 
 def from_run(
-    task: Any, run: RunFolder, weights_sha256: str, data: str | Path | None, options: BoundOptions, moved: dict[str, Any]
+    task: Any,
+    run: RunFolder,
+    weights_sha256: str,
+    data: str | Path | None,
+    options: BoundOptions,
+    moved: dict[str, Any],
 ) -> Evidence:
     """New data, or else the run's test split, compared unit by unit with what the run was trained and selected on.
 

@@ -10,10 +10,10 @@ from safetensors.torch import save
 
 from pcformer.config import Config, load_config
 from pcformer.errors import require
-from pcformer.loading.run import usable_device
-from pcformer.report.results import REPORT, Results, results_folder, write_results
 from pcformer.experiments.inputs import input_files
 from pcformer.fingerprint import sha256_of
+from pcformer.loading.run import usable_device
+from pcformer.report.results import REPORT, Results, results_folder, write_results
 from pcformer.runs.files import claim_outputs, replacing
 from pcformer.tasks import settings, task_class
 from pcformer.theory.arithmetic import query_bound, shifted_bound, two_level_bound

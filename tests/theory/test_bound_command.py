@@ -6,12 +6,12 @@ import shutil
 import pytest
 from safetensors import safe_open
 from safetensors.torch import load_file
-from pcformer.fingerprint import digest_of_weights
 
 import pcformer
 from pcformer import theory
 from pcformer.cli.main import main
 from pcformer.config import override
+from pcformer.fingerprint import digest_of_weights
 from pcformer.report.page import Page
 from pcformer.runs.folder import RunFolder
 from pcformer.theory import posterior

@@ -12,8 +12,8 @@ from pathlib import Path
 import pcformer
 from pcformer.config import Config
 from pcformer.errors import RunStopped
-from pcformer.fingerprint import digest_of_code
 from pcformer.experiments.runner import Job, Runner, stop_if_any
+from pcformer.fingerprint import digest_of_code
 from pcformer.report.results import Results, results_folder, write_results
 from pcformer.runs.files import claim_outputs, read_json, to_json, write_json
 from pcformer.runs.folder import RunFolder
@@ -45,7 +45,10 @@ _FIRST_SETTINGS = {
 
 def run_probe(probe: Probe, out: str | Path, report: bool = True, workers: int = 1) -> Results:
     """Train and test whatever `out` does not hold yet, write the results there, and return them."""
-    from pcformer.theory.probes.report import FILES, files  # Imported late, so that `--help` does not wait for matplotlib.
+    from pcformer.theory.probes.report import (
+        FILES,
+        files,
+    )  # Imported late, so that `--help` does not wait for matplotlib.
 
     candidates = probe.candidates()
     runner = Runner(workers, candidates[0].config.train.accelerator)
