@@ -17,21 +17,19 @@ from typing import Any, ClassVar, Literal, NoReturn, Self, Union, cast, get_args
 import pcformer
 from pcformer.config import Config, dump_config, expand_home, flatten, load_config
 from pcformer.config.help import settings_help
+from pcformer.config.length import scaled
 from pcformer.config.reading import recipe_names
 from pcformer.console import printable, warn
 from pcformer.errors import UserError, did_you_mean
 from pcformer.report.table import Table
 from pcformer.runs.files import to_json
 
-_KINDRED = ("--data", "--input", "--text"), ("--steps", "--train.steps"), ("--rate", "--train.lr")
-"""Flags of different commands that are easily taken for each other, though no spelling would suggest it."""
+_SIMILAR_FLAGS = ("--data", "--input", "--text"), ("--steps", "--train.steps"), ("--rate", "--train.lr")
+"""Flags that users confuse although their spellings differ, so `did_you_mean` would not find them."""
 
 
 def flag(default: Any = MISSING, **reading: Any) -> Any:
-    """A field that needs more than its type says. `reading` goes to argparse's `add_argument`.
-
-    `also` is another flag for the field: what other commands call the same thing.
-    """
+    """A field that needs more than its type says. `reading` goes to argparse's `add_argument`."""
     return field(default=default, metadata=reading)
 
 
@@ -95,7 +93,8 @@ class Measures(Command):
             print(to_json(results))
         else:
             for number, table in enumerate(table for table in tables if table.rows):
-                print(end="\n" * (number > 0))
+                if number:
+                    print()
                 table.show()
             if notes:
                 print(printable("\n".join(["", *notes])))
@@ -130,7 +129,7 @@ class ReadsConfig(Command):
                 from pcformer.loading.pretrained import resolved
 
                 config = resolved(config)
-            print(dump_config(config), end="")
+            print(dump_config(scaled(config)), end="")
             sys.exit(0)
         return config
 
@@ -169,14 +168,17 @@ class OpensRun(TakesLayer, OnDevice):
     run: Path = flag(metavar="RUN")
     """a run folder, or a published model's hub name or folder"""
 
-    def load_run(self, method: str = "evaluate") -> Any:
-        """The run's trained task, which has to have this method."""
+    def load_run(self, kind: Any = object) -> Any:
+        """The run's trained task, which has to be of this class or protocol. That is checked before loading it."""
         from pcformer.loading.run import open_model
         from pcformer.tasks import TASKS, task_class
 
+        def fits(name: str) -> bool:
+            return hasattr(task_class(name), kind) if isinstance(kind, str) else issubclass(task_class(name), kind)
+
         task = self.overrides.get("task") or open_model(self.run).config.task
-        if not hasattr(task_class(task), method):
-            needed = " or ".join(name for name in TASKS if hasattr(task_class(name), method))
+        if not fits(task):
+            needed = " or ".join(name for name in TASKS if fits(name))
             raise UserError(f"{self.run} is a {task} run, and this needs a {needed} run.")
         return pcformer.load(self.run, self.device, self.layer, self.overrides)
 
@@ -220,9 +222,10 @@ class _Parser(argparse.ArgumentParser):
         for name, (one, text) in (declared | _documented_fields(command)).items():
             reading = {"help": text + _default_note(one.default), **_reading(one.type), **one.metadata}
             if one.kw_only:
-                names = filter(None, [f"--{name}", reading.pop("also", None)])
                 required = one.default is MISSING and one.default_factory is MISSING
-                groups.get(name, self).add_argument(*names, default=argparse.SUPPRESS, required=required, **reading)
+                groups.get(name, self).add_argument(
+                    f"--{name}", default=argparse.SUPPRESS, required=required, **reading
+                )
             else:
                 self.add_argument(name, **reading)
 
@@ -251,8 +254,8 @@ class _Parser(argparse.ArgumentParser):
         key, options, settings = name[2:], list(self._option_string_actions), flatten(Config())
         if key.startswith(self.settings) and (key in settings or not get_close_matches(name, options, cutoff=0.85)):
             return
-        if kin := [other for flags in _KINDRED if name in flags for other in flags if other in options]:
-            raise UserError(f"Unknown option {name}. Did you mean {kin[0]}?")
+        if similar := [other for flags in _SIMILAR_FLAGS if name in flags for other in flags if other in options]:
+            raise UserError(f"Unknown option {name}. Did you mean {similar[0]}?")
         if key in settings and "." in key:
             self.error(f"This command cannot change {key}")
         known = options + [f"--{other}" for other in settings if other.startswith(self.settings)]

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
-from typing import Protocol, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 from rich.console import Console
 from rich.text import Text
@@ -38,6 +38,13 @@ class SurpriseReport(Protocol):
 
     def present(self, layer: int | None, as_json: bool, out: Path | None) -> None:
         """Print it, and write a page or an image to `out`."""
+
+
+@runtime_checkable
+class ShowsSurprise(Protocol):
+    """A task that `pcformer surprise` can use."""
+
+    def surprise_report(self, *inputs: Any, **options: Any) -> SurpriseReport: ...
 
 
 def write_page_or_image(page: Page, image: Chart, out: Path) -> None:

@@ -2,13 +2,33 @@
 
 import re
 import shlex
+from dataclasses import dataclass
 
 import pytest
 
-from pcformer.cli.command import ReadsConfig, _Parser
+from pcformer.cli.command import Command, ReadsConfig, _Parser
 from pcformer.cli.main import COMMANDS, main
 from pcformer.config import load_config
+from pcformer.config.help import describe_settings
 from tests.release.cases import printed
+
+
+@dataclass(kw_only=True)
+class Careless(Command):
+    width: int = 4
+    depth: int | None = None
+    """(default: the run's own (or 2))"""
+    name: str = ""
+    heads: int = 2
+    """attention heads"""
+
+
+def explains(text):
+    return bool(re.sub(r"\(default: .*\)", "", text).strip())
+
+
+def unexplained_flags(command):
+    return [action.dest for action in _Parser(command)._actions if not explains(action.help)]
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -24,9 +44,17 @@ def test_the_help_ends_with_examples_that_the_command_accepts(name):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_flag_is_explained_and_every_heading_names_real_flags(name):
-    helps = {action.dest: action.help for action in _Parser(COMMANDS[name])._actions}
-    assert all(helps.values())
-    assert set(" ".join(COMMANDS[name].headings.values()).split()) <= set(helps)
+    assert unexplained_flags(COMMANDS[name]) == []
+    flags = {action.dest for action in _Parser(COMMANDS[name])._actions}
+    assert set(" ".join(COMMANDS[name].headings.values()).split()) <= flags
+
+
+def test_a_default_alone_is_no_explanation():
+    assert unexplained_flags(Careless) == ["width", "depth", "name"]
+
+
+def test_every_setting_is_explained():
+    assert [one.key for one in describe_settings() if not explains(one.description)] == []
 
 
 def test_the_usage_line_has_what_must_be_given():
