@@ -62,7 +62,7 @@ class Command(ABC):
 
     @classmethod
     def name(cls) -> str:
-        return cls.__name__.lower()
+        return cls.__name__.removesuffix("Command").lower()
 
     @classmethod
     def parse(cls, argv: Sequence[str]) -> Self:

@@ -12,14 +12,14 @@ from pcformer.cli.command import Command
 from pcformer.cli.experiments import Compare, Probe, Sweep
 from pcformer.cli.inference import Evaluate, Generate, Surprise
 from pcformer.cli.memory import Chat
-from pcformer.cli.report import Report
+from pcformer.cli.report import ReportCommand
 from pcformer.cli.training import Export, Fit, Prepare
 from pcformer.cli.translation import Classify, Translate
 from pcformer.console import mentioning_once, say
 from pcformer.errors import RunStopped, UserError, did_you_mean, require
 
 GROUPS: dict[str, list[type[Command]]] = {
-    "Train a model": [Fit, Prepare, Report, Export],
+    "Train a model": [Fit, Prepare, ReportCommand, Export],
     "Use it": [Evaluate, Generate, Chat, Translate, Classify, Surprise],
     "Compare models": [Compare, Sweep, Benchmark, Probe],
     "Ask how far to trust one": [Attack, Bound, Meta],

@@ -15,7 +15,7 @@ from pcformer.runs.folder import RunFolder
 
 
 @dataclass
-class Report(Command):
+class ReportCommand(Command):
     """Draw the training curves of one or several runs."""
 
     takes = View

@@ -18,7 +18,7 @@ class Careless(Command):
     width: int = 4
     depth: int | None = None
     """(default: the run's own (or 2))"""
-    name: str = ""
+    title: str = ""
     heads: int = 2
     """attention heads"""
 
@@ -50,7 +50,7 @@ def test_every_flag_is_explained_and_every_heading_names_real_flags(name):
 
 
 def test_a_default_alone_is_no_explanation():
-    assert unexplained_flags(Careless) == ["width", "depth", "name"]
+    assert unexplained_flags(Careless) == ["width", "depth", "title"]
 
 
 def test_every_setting_is_explained():
