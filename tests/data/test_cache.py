@@ -49,3 +49,15 @@ def test_a_cache_that_cannot_be_written_names_the_setting(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match=r"set data\.cache"):
         cached(DataConfig(cache=str(tmp_path / "file")), "kind", "key", print)
+
+
+def test_only_its_owner_can_read_an_entry_and_another_user_builds_their_own(tmp_path, monkeypatch):
+    def entry(**options):
+        return cached(DataConfig(cache=str(tmp_path)), "kind", "key", lambda entry: None, **options)
+
+    mine, download = entry(), entry(private=False)
+    assert mine.stat().st_mode & 0o077 == 0
+    assert download.stat().st_mode == download.parent.stat().st_mode
+    monkeypatch.setattr("os.getuid", lambda: 54321)
+    assert entry() != mine
+    assert entry(private=False) == download
