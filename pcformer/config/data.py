@@ -101,9 +101,10 @@ class DataConfig:
     """The size of the vocabulary to train. A small corpus may yield fewer pieces."""
     cache: str | None = None
     """The folder for downloads and tokens. By default $PCFORMER_CACHE, or ~/.cache/pcformer."""
-    reading_version: Literal[1, 2] = 2
-    """Runs of format version 1 have 1, and read their files as they did then: rows are lines, labels that are the
-    same number are one class, and neither pairs of texts nor newer kinds of file in a folder are looked for."""
+    reading_version: Literal[1, 2, 3] = 3
+    """Lets an older run read its files as it did then. Up to 2, the test files and backups in a training folder are
+    trained on. With 1, rows are lines, labels that are the same number are one class, and neither pairs of texts nor
+    newer kinds of file in a folder are looked for."""
     frames: FramesConfig = field(default_factory=FramesConfig)
 
     def __post_init__(self) -> None:

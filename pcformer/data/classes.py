@@ -29,7 +29,7 @@ def _as_written(label: str) -> str:
 
 @lru_cache(maxsize=MAX_CLASSES)
 def label_key(label: str) -> str:
-    """What a spreadsheet or a hand makes of one label: `Good` and `good`, `1` and `1.0`. Not `3.1` and `3.10`."""
+    """Equal for spellings of one label, such as `Good` and `good` or `1` and `1.0`, but not `3.1` and `3.10`."""
     label = _as_written(_INVISIBLE.sub("", label)).casefold()
     return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(label)) else label
 
@@ -71,7 +71,7 @@ def with_classes(
     names = class_names((example.label for example in examples), classes, where, config)
     labelled = [Example(text, names[label]) for text, label in examples if label in names]
     minus_one = any(_as_number(label) == "-1" for _, label in examples if label not in names)
-    cure = ". If -1 is a class, train with data.minus_one_is_class" * minus_one
+    cure = ". If -1 is a class, train with data.minus_one_is_class" if minus_one else ""
     mention_left_out_rows(where, len(examples) - len(labelled), f"the label is empty or -1{cure}")
     return labelled
 
@@ -160,8 +160,8 @@ def _check_classes(counts: Counter[str], column: str) -> None:
             "these become classes, but look like no label, such as a missing value or a repeated header: "
             f"{listed(f'{name:.40} ({counts[name]:,} rows)' for name in odd)}. To leave a row out, empty its label."
         )
-    if (slips := [name for name in lone if name not in odd]) and (rows >= ENOUGH_ROWS or len(lone) >= MANY_CLASSES):
-        warn(f"these labels have one example each, so they may be slips: {', '.join(slips):.200}")
+    if (typos := [name for name in lone if name not in odd]) and (rows >= ENOUGH_ROWS or len(lone) >= MANY_CLASSES):
+        warn(f"these labels have one example each, so they may be typos: {', '.join(typos):.200}")
 
 
 def _is_number(name: str) -> bool:

@@ -25,7 +25,7 @@ SEGMENT_CHARACTERS = 1000  # The trainer skips lines of over 4,192 bytes without
 
 
 def given_tokenizer(path: str) -> Tokenizer:
-    """The tokenizer that `data.tokenizer` names, with a warning if it loses some of the text."""
+    """The tokenizer that `data.tokenizer` names, with a warning if the model will not see all of the text."""
     tokenizer = byte_tokenizer() if path == BYTES else load_tokenizer(path)
     warn_if_lossy(tokenizer, path)
     return tokenizer
@@ -39,10 +39,15 @@ def byte_tokenizer() -> Tokenizer:
     return SentencePieceTokenizer(_train([" "], vocab_size=259, unk_id=256, eos_id=257))
 
 
-def warn_if_lossy(tokenizer: Tokenizer, name: str) -> None:
+def is_lossless(tokenizer: Tokenizer) -> bool:
+    """Whether it keeps case, line ends, repeated spaces and rare characters."""
     probe = "Two  Lines,\n\tindented \u00e9\u4e16.\n"
-    if tokenizer.decode(tokenizer.encode(probe)).lstrip() != probe:
-        warn(f"{name} drops line ends, spaces or characters, which flatters word perplexity and bits per byte.")
+    return tokenizer.decode(tokenizer.encode(probe)).lstrip() == probe
+
+
+def warn_if_lossy(tokenizer: Tokenizer, name: str) -> None:
+    if not is_lossless(tokenizer):
+        warn(f"{name} drops line ends, spaces or characters, so the model never sees them.")
 
 
 def train_tokenizer(config: DataConfig, lines: Iterable[str], key: Any) -> Tokenizer:

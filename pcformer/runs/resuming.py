@@ -36,6 +36,8 @@ _HARMLESS = {
     "train.cuda_graph",
     "train.activation_checkpointing",
 }
+# Defaults that have changed since runs were last started without a record of the user's choices.
+_CHANGED_DEFAULTS = ("data.reading_version",)
 CURES_FOR_DIVERGENCE = ("train.lr", "train.clip", "train.precision")
 
 
@@ -63,7 +65,9 @@ def resumed_config(
         wanted = in_steps(wanted, lambda: steps_per_epoch(as_started(folder, wanted)))
     config = as_started(folder, wanted)
     check_same_settings(folder, config)
-    if kept := _differences(flatten(scaled(wanted)), flatten(config)):
+    kept = _differences(flatten(scaled(wanted)), flatten(config))
+    kept.pop("data.reading_version", None)  # No choice of the user's, and so no news.
+    if kept:
         values = ", ".join(f"{key} {setting_text(value)}" for key, value in kept.items())
         mention(f"The run keeps the settings with which it started: {values}.")
     return config
@@ -78,8 +82,8 @@ def as_started(folder: RunFolder, wanted: Config) -> Config:
         candidates -= set(record["set_by_user"])
         if record["recipe"] != chosen.recipe:  # Naming another recipe is a change that the user has made.
             candidates &= set(SCHEDULES)
-    else:  # Older runs have no record. There, a value that no recipe or scaling explains was the user's.
-        candidates &= {*chosen.inherited, *SCHEDULES}
+    else:  # An older run. A value that no recipe, scaling or new default explains was the user's.
+        candidates &= {*chosen.inherited, *SCHEDULES, *_CHANGED_DEFAULTS}
     kept = {key: stored[key] for key in candidates - chosen.by_user if not key.startswith(LAYER_PREFIX)}
     if wanted.data.train and kept.get("data.hub"):  # Beside data.train, a hub set holds only if it is the user's.
         wanted = override(wanted, {key: kept[key] for key in HUB_SETTINGS if key in kept})

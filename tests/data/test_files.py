@@ -13,7 +13,7 @@ from scipy.io import wavfile
 from pcformer.config.data import DataConfig, FramesConfig
 from pcformer.data.readers.lines import read_lines
 from pcformer.data.readers.recordings import frame_files, read_recordings
-from pcformer.data.readers.sources import find_files, split_files
+from pcformer.data.readers.sources import data_files, find_files, split_files
 from pcformer.data.readers.tables import Column, read_table
 from pcformer.errors import UserError
 
@@ -92,3 +92,34 @@ def test_every_file_of_a_folder_is_read_or_named(tmp_path, capsys):
     assert [name for name in [*left_out, "gone.npy"] if str(tmp_path / name) not in messages] == []
     assert find_files(str(tmp_path / "a*")) == [tmp_path / "a.npy"]
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("trained_on", "left_out"),
+    [
+        ("a.txt testament.txt unit_test.txt", "test.txt"),
+        ("wiki.train.raw notes.raw", "wiki.test.raw wiki.valid.raw"),
+        ("train/pos/1.txt train/neg/1.txt", "test/pos/1.txt"),
+        ("a.txt b.txt~", "a.txt~ a.txt.gz"),
+        ("test.txt val.txt", ""),
+    ],
+)
+def test_a_training_folder_is_read_without_its_test_files_and_copies(tmp_path, capsys, trained_on, left_out):
+    folder = tmp_path / "test"  # Only names below the folder count.
+    kept, left = ([folder / name for name in names.split()] for names in (trained_on, left_out))
+    for path in kept + left:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("fox\n")
+    assert split_files(DataConfig(train=str(folder)), "train") == sorted(kept)
+    said = capsys.readouterr().err
+    assert [path for path in left if str(path) in said] == left
+    assert split_files(DataConfig(train=str(folder), reading_version=2), "train") == sorted(kept + left)
+
+
+def test_data_files_lists_folders_prefixes_and_a_local_hub(tmp_path):
+    files = [tmp_path / name for name in ("corpus/a/b.txt", "hub/x/train.parquet", "val.de", "val.en")]
+    for path in *files, tmp_path / "other.txt":
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    config = DataConfig(train=f"{tmp_path}/corpus", valid=f"{tmp_path}/val", test="gone", hub=f"{tmp_path}/hub")
+    assert sorted(data_files(config)) == files

@@ -77,7 +77,7 @@ def test_a_label_for_each_row_is_refused(labels):
         (["['a']", "['a', 'b']", "['b']"] * 9, "look like lists"),
         *((["yes", "no", odd] * 9, "look like no label") for odd in ["N/A", "nan", "?", "-", "#REF!", "Label"]),
         ([0, 1] * 20 + ["spam"] * 2, r"look like no label.*spam \(2 rows\)"),
-        (["yes", "no"] * 50 + [100], "may be slips: 100"),
+        (["yes", "no"] * 50 + [100], "may be typos: 100"),
         *((["yes", "no", odd], "differ only in punctuation") for odd in ["yes.", "\uff59\uff45\uff53", "'no'"]),
         (list(range(77)) * 2, None),
         (["Sci/Tech", "Arts, culture", "C++", "C#", "C"] * 9, None),

@@ -124,7 +124,7 @@ def test_a_lossy_tokenizer_gets_a_warning(tmp_path, capsys, trained):
     assert TextCorpus(DataConfig(tokenizer=str(tmp_path))).tokenizer.digest == trained.digest
     assert not capsys.readouterr().err
     assert TextCorpus(DataConfig(tokenizer=str(tmp_path / "own.model"))).tokenizer.vocab_size == 200
-    assert "flatters" in capsys.readouterr().err
+    assert "drops line ends" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kind", ["sentencepiece", "byte-level", "prefix-space"])

@@ -52,7 +52,8 @@ class DelimitedFile(TableFile):
                 _cells(line, layout.separator) for number, line in self.head.items() if number > layout.skipped_lines
             )
             filled = {index for cells in rows for index, cell in enumerate(cells) if cell.strip()}
-            names = [name or f"number {index + 1}" * (index in filled) for index, name in enumerate(layout.header)]
+            numbered = {index: f"number {index + 1}" for index in filled}
+            names = [name or numbered.get(index, "") for index, name in enumerate(layout.header)]
             yield from unused_columns(names, layout.wanted)
 
     def rows(self, columns: Sequence[Column]) -> Iterator[tuple[int, list[str]]]:

@@ -32,7 +32,7 @@ def hub_files(config: DataConfig, split: str) -> list[Path]:
     assert config.hub is not None
     hub, folder = config.hub, expand_home(config.hub)
     if folder.is_dir():
-        offered = _local_files(folder.resolve(), config.subset)
+        offered = _local_files(folder.resolve(), config.subset, listing=frozenset(folder.rglob("[!.]*")))
     else:
         key, build = [hub, config.subset, config.revision], partial(_write_manifest, hub, config)
         manifest = read_json(cached(config, "hub", key, build, private=False) / MANIFEST)
@@ -55,7 +55,8 @@ def _mention_other_files(offered: list[Path], subset: str | None) -> None:
 
 
 @cache
-def _local_files(folder: Path, subset: str | None) -> dict[str, list[str]]:
+def _local_files(folder: Path, subset: str | None, listing: frozenset[Path]) -> dict[str, list[str]]:
+    """`listing` is only part of the cache's key, so that a file that is added later is found."""
     # A copy often lacks the README that lists the subsets, or some of the subsets that it lists.
     if subset and (folder / subset).is_dir():
         folder, subset = folder / subset, None

@@ -16,7 +16,7 @@ MAX_LINE_LENGTH = 10_000_000
 BYTE_ORDER_MARK = "\ufeff"
 NOT_TEXT = {
     **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "is a workbook; save the sheet as CSV UTF-8"),
-    **dict.fromkeys((".docx", ".odt", ".pdf", ".epub"), "is a formatted document; save it as plain text"),
+    **dict.fromkeys((".docx", ".odt", ".rtf", ".pdf", ".epub"), "is a formatted document; save it as plain text"),
     **dict.fromkeys((".7z", ".rar", ".lz4", ".br"), "is packed in a way that is not read; unpack it first"),
     **dict.fromkeys((".parquet", ".arrow", ".feather"), "is a table, but lines of text are needed here"),
     **dict.fromkeys((".npy", ".npz", ".wav"), "holds no text; such files are for --task frames"),
@@ -31,8 +31,6 @@ def read_lines(path: str | Path, encoding: str | None = None) -> Iterator[str]:
     path = expand_home(path)
     if fault := NOT_TEXT.get(format_of(path)):
         raise UserError(f"{path} {fault}.")
-    if format_of(path) == ".rtf":
-        mention(f"Warning: {path} is rich text, and its markup is read too; save it as plain text.")
     with open_file(path) as file:
         yield from decode_lines(file, str(path), encoding)
 

@@ -2,7 +2,6 @@
 
 import glob
 import re
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +16,8 @@ from pcformer.errors import require
 
 Split = Literal["train", "valid", "test"]
 
-_NOT_FOR_TRAINING = re.compile(r"(test|valid|validation|val|dev)(\.|-\d)", re.IGNORECASE)
+_OTHER_SPLITS = {"test", "valid", "validation", "val", "dev"}
+_OTHER_SPLIT_FILE = re.compile(rf"({'|'.join(_OTHER_SPLITS)})(\.|-\d)", re.IGNORECASE)
 
 
 def own_path(config: DataConfig, split: Split) -> str | None:
@@ -60,18 +60,36 @@ def without_other_splits(files: list[Path], config: DataConfig, find: Callable[[
         mention("Warning: data.valid or data.test names the training files, so its scores are not on unseen data.")
         return files
     mention_left_out(files, kept, "of training, since data.valid or data.test names them")
-    _warn_of_leaks(kept)
-    return kept
+    if len(kept) < 2 or config.reading_version < 3:
+        return kept
+    named = _named_as_other_splits(kept)
+    training = [path for path in kept if path not in named] or kept
+    mention_left_out(kept, training, "of training, since they are named as validation or test data")
+    # Of a file that is there twice, the part that is held out would be trained on.
+    originals = _without_copies(training)
+    mention_left_out(training, originals, "of training, as packed copies or backups of files beside them")
+    return originals
 
 
-def _warn_of_leaks(training: list[Path]) -> None:
-    """Going by the names alone. Of a file that is there twice, what is held out may be trained on."""
-    splits = [path for path in training if _NOT_FOR_TRAINING.match(path.name)]
-    if 0 < len(splits) < len(training):
-        mention(f"Warning: these are trained on too, unless data.valid or data.test names them: {listed(splits)}.")
-    names = Counter(path.with_name(unpacked_name(path).removesuffix("~") or path.name) for path in training)
-    if twice := [path for path, count in names.items() if count > 1]:
-        mention(f"Warning: these are read twice, since a packed copy or a backup lies beside them: {listed(twice)}.")
+def _named_as_other_splits(files: list[Path]) -> set[Path]:
+    """Such as test.txt, or wiki.valid.raw beside wiki.train.raw, or all that is in val/ beside train/."""
+    # Each file and each folder on the way to one, as the parts of its path, with the words in its name.
+    entries = {path.parts[:end] for path in files for end in range(1, len(path.parts) + 1)}
+    words = {entry: set(re.split("[^a-z]+", entry[-1].lower())) for entry in entries}
+    training = {entry for entry in entries if "train" in words[entry]}
+    folders = {entry[:-1] for entry in training}
+    others = {entry for entry in entries - training if entry[:-1] in folders and words[entry] & _OTHER_SPLITS}
+    inside_others = {path for path in files for end in range(len(path.parts)) if path.parts[: end + 1] in others}
+    return inside_others | {path for path in files if _OTHER_SPLIT_FILE.match(path.name)}
+
+
+def _without_copies(files: list[Path]) -> list[Path]:
+    """Of a.txt, a.txt.gz and a.txt~, the one with the shortest name."""
+    by_original: dict[Path, Path] = {}
+    for path in sorted(files, key=lambda path: len(path.name)):
+        by_original.setdefault(path.with_name(unpacked_name(path).removesuffix("~") or path.name), path)
+    kept = set(by_original.values())
+    return [path for path in files if path in kept]
 
 
 def find_files(pattern: str, setting: str = "the path") -> list[Path]:

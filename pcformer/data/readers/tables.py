@@ -95,7 +95,7 @@ def read_table(
 
 
 def table_rows(table: TableFile, columns: Sequence[Column]) -> Iterator[Row]:
-    """As `read_table`, without a word, for a table that is read more than once."""
+    """As `read_table`, but silent, for a table that is read more than once."""
     for number, values in table.rows(columns):
         yield Row(number, [_as_text(*pair, table.path, number) for pair in zip(values, columns, strict=True)])
 
@@ -113,10 +113,10 @@ def mention_unused(tables: Iterable[TableFile], columns: Sequence[Column]) -> No
 def _as_text(value: Any, column: Column, path: Path, number: int) -> str:
     if isinstance(value, list | dict | bytes):
         kind = {list: "a list", dict: "an object", bytes: "bytes"}[type(value)]
-        whole = '\nIf that row is the whole table, save an array of rows, as pandas does with orient="records".'
+        pandas_hint = '\nIf that row is the whole table, save an array of rows, as pandas does with orient="records".'
         raise UserError(
             f"{path}, row {number}: found {kind} instead of text; check {column.setting}. "
-            f"Each row needs a single text or number there.{whole * (format_of(path) == '.json')}"
+            f"Each row needs a single text or number there.{pandas_hint if format_of(path) == '.json' else ''}"
         )
     if isinstance(value, int | float):
         return json.dumps(value)

@@ -17,8 +17,8 @@ from pcformer.config.data import DataConfig
 from pcformer.console import mention, progress
 from pcformer.data.cache import cached
 from pcformer.data.holdout import held_out_blocks
-from pcformer.data.readers.files import format_of, mention_left_out_rows, name_of
-from pcformer.data.readers.lines import read_lines
+from pcformer.data.readers.files import format_of, mention_left_out_rows, name_of, open_file
+from pcformer.data.readers.lines import decode_lines, read_lines
 from pcformer.data.readers.tables import holds_table, is_table, mention_unused, open_table, table_rows, text_column
 from pcformer.errors import UserError, require
 from pcformer.fingerprint import digest_of, digest_of_files
@@ -166,7 +166,10 @@ FEWEST_BLANK_LINES = 10
 
 
 def file_documents(path: Path, config: DataConfig) -> Iterator[Document]:
-    if not is_text_table(path, config):
+    if config.reading_version < 3 and format_of(path) == ".rtf":  # It was read with its markup.
+        with open_file(path) as file:
+            yield Document(decode_lines(file, str(path), config.encoding))
+    elif not is_text_table(path, config):
         yield Document(read_lines(path, config.encoding))
     elif _rows_are_lines(path, config) or len(list(islice(_rows(path, config), 2))) == 1:  # One row is like a file.
         # The hub's WikiText keeps each line's " \n", except on blank lines, which it empties.
