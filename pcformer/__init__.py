@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from pcformer.config import Config, ModelConfig, load_config
     from pcformer.data.named import WikiText103DataModule, WMT14DataModule
     from pcformer.errors import RunStopped, UserError
+    from pcformer.learning import settle
     from pcformer.loading.export import export
     from pcformer.loading.run import load
     from pcformer.model import Decoder, PredictiveDecoderLayer, free_energy
@@ -38,12 +39,14 @@ __all__ = [
     "load",
     "load_config",
     "prepare",
+    "settle",
 ]
 
 _HOMES = {
     "config": ["Config", "ModelConfig", "load_config"],
     "data.named": ["WikiText103DataModule", "WMT14DataModule"],
     "errors": ["RunStopped", "UserError"],
+    "learning": ["settle"],
     "loading.export": ["export"],
     "loading.run": ["load"],
     "model": ["Decoder", "PredictiveDecoderLayer", "free_energy"],

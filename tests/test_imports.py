@@ -1,4 +1,4 @@
-"""Imports run one way: each package imports only from itself and from those before it."""
+"""Each package imports only from itself and from those before it. So the core imports no study."""
 
 import ast
 from pathlib import Path
@@ -6,27 +6,10 @@ from pathlib import Path
 import pcformer
 
 ROOT = Path(pcformer.__file__).parent
-ORDER = [
-    *(
-        "threads",
-        "errors",
-        "console",
-        "fingerprint",
-        "config",
-        "runs",
-        "report",
-        "kernels",
-        "model",
-        "memory",
-        "data",
-        "decoding",
-        "tasks",
-        "learning",
-        "loading",
-        "training",
-    ),
-    *("experiments", "robustness", "theory", "harness", "cli"),
-]
+BASE = ["threads", "errors", "console", "fingerprint"]
+CORE = ["config", "runs", "report", "kernels", "model", "data", "decoding", "tasks", "learning", "loading", "training"]
+STUDIES = ["memory", "experiments", "robustness", "theory"]
+ORDER = [*BASE, *CORE, *STUDIES, "harness", "cli"]
 
 
 def imported_modules(path):

@@ -220,7 +220,8 @@ class FramesTask(Task[FrameCodec, FramesData, FramesModel]):
         rows = [torch.from_numpy(self.codec.encode(row)) for row in self._stretches(module.recordings(split), length)]
         truth = pad_sequence(rows, batch_first=True).to(self.device)
         lengths = torch.tensor([len(row) for row in rows], device=self.device)
-        return [record for every in inject_every for record in roll_out(self.model.eval(), truth, lengths, every)]
+        model, penalty = self.model.eval(), self.config.objective.predictor_penalty
+        return [record for every in inject_every for record in roll_out(model, truth, lengths, every, penalty)]
 
     def _stretches(self, recordings: Sequence[Recording], length: int) -> list[Recording]:
         """An even sample of stretches that do not overlap, each of a prompt and up to `length` frames more."""
