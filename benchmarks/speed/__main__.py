@@ -20,7 +20,7 @@ from pcformer.report.table import Cell, Table
 from pcformer.training.hardware import describe_device
 
 QUICK_PARTS = ["training", "ours", "sharing", "generation", "engines", "beam"]
-# What --quick leaves out: each side's slower modes on a processor, and the models that no target is about.
+# What --quick leaves out: each side's slower modes on a CPU, and the models that no target is about.
 SLOWER = {
     "training": r"llama|(transformers gpt2|litgpt), eager|as gpt2, compiled" + "|float32" * ("bf16" in PRECISIONS),
     "ours": "standard|bare loop|float32",
@@ -34,7 +34,7 @@ class Benchmark:
         self.args, self.scratch, self.shape = args, scratch, SHAPES[args.shape]
         self.steps = args.steps or (20 if DEVICE.type == "cuda" else 1)
         self.targets: list[list[Cell]] = []
-        machine = {"processor": cpu.NAME, "device": describe_device(DEVICE), "precisions": PRECISIONS}
+        machine = {"CPU": cpu.NAME, "device": describe_device(DEVICE), "precisions": PRECISIONS}
         self.record: dict[str, Any] = machine | {"torch": torch.__version__, "shape": vars(self.shape)}
         print(self.record, flush=True)
 

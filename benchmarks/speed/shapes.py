@@ -82,7 +82,7 @@ def autocast(precision: str) -> torch.autocast:
 
 
 def peak_rate(size: int = 2048) -> float:
-    """FLOP/s: a known GPU's from its data sheet, and otherwise the best of a large product at the fastest precision."""
+    """FLOP/s: a known GPU's from its data sheet, and otherwise the best of a large matmul at the fastest precision."""
     matrix = torch.randn(size, size, dtype=torch.bfloat16 if "bf16" in PRECISIONS else torch.float32, device=DEVICE)
     multiply = partial(matmul, matrix, matrix.T)
     return peak_flops(DEVICE) or 2 * size**3 / min(timeit.repeat(lambda: multiply()[0, 0].item(), number=1, repeat=10))

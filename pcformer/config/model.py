@@ -13,7 +13,7 @@ class DefenceConfig:
     """Ways to train a classifier so that it resists attacks. All are off by default."""
 
     spelling: bool = False
-    """Read a word that training never had as the commonest known word that is one slip away."""
+    """Read a word that training never had as the commonest known word that is one typo away."""
     typos: float = 0.0
     """The share of words that get a typo in training."""
     deletions: float = 0.0
@@ -57,9 +57,9 @@ class PredictiveConfig:
     horizon: int = 1
     """How far ahead the last layer predicts. The first predicts one position, and those between rise evenly."""
     memory: Literal["average", "recall", "none"] = "average"
-    """How errors are remembered: as a moving average, by attention over past errors, or not at all."""
+    """How errors are remembered: as an EMA, by attention over past errors, or not at all."""
     alpha: float | list[float] = 0.9
-    """The moving average's decay. A list gives equal groups of channels their own time scales."""
+    """The EMA's decay. A list gives equal groups of channels their own time scales."""
     precision: bool = False
     """Also predict each error's variance, and weight the error by it."""
     working_memory: int = 0
@@ -113,10 +113,10 @@ class ModelConfig:
     """The longest sequence that the model sees at once. With `model.pretrained`, by default the source's, up to
     1024."""
     carry: int = 1
-    """A language model's layers keep their moving average of errors through this many consecutive windows, in training
+    """A language model's layers keep their EMA of errors through this many consecutive windows, in training
     and evaluation. No gradient passes between the windows."""
     kv_heads: int | None = None
-    """The number of key and value heads, for grouped attention. By default one for each head."""
+    """The number of key and value heads, for GQA. By default one for each head."""
     head_dim: int | None = None
     """The width of each head. By default width / heads."""
     ffn_ratio: float = 3.0

@@ -24,7 +24,7 @@ MOST_KEYS_PER_CHANNEL = 16
 
 
 def _suits_matmuls(queries: Tensor, keys: Tensor) -> bool:
-    """In bf16 on a processor, torch's fused kernel takes up to five times as long to train as plain products."""
+    """In bf16 on a CPU, torch's fused kernel takes up to five times as long to train as plain matmuls."""
     short = keys.shape[2] <= MOST_KEYS_PER_CHANNEL * keys.shape[3]
     return queries.is_cpu and queries.dtype == torch.bfloat16 and torch.is_grad_enabled() and short
 

@@ -1,6 +1,6 @@
-"""What this processor is fast at. Its features decide, never a timing, so that a run repeats bit for bit.
+"""What this CPU is fast at. Its features decide, never a timing, so that a run repeats bit for bit.
 
-With ATEN_CPU_CAPABILITY=avx2, a newer x86 processor counts as one that has AVX2 alone.
+With ATEN_CPU_CAPABILITY=avx2, a newer x86 CPU counts as one that has AVX2 alone.
 """
 
 import torch

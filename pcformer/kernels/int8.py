@@ -15,7 +15,7 @@ _UNPACKED_AT_ONCE = 2**19
 class Int8Linear(nn.Module):
     """A linear map with int8 weights and float32 activations, on FBGEMM's kernels for embedding bags.
 
-    For a group of outputs, the product is a sum of rows of a table, weighted by the inputs: an embedding bag.
+    For a group of outputs, the matmul is a sum of rows of a table, weighted by the inputs: an embedding bag.
     Activations stay as they are because rounding them too cost published models 0.1 to 0.5 nats.
     """
 
@@ -25,7 +25,7 @@ class Int8Linear(nn.Module):
         groups = F.pad(weight.detach(), (0, 0, 0, -len(weight) % GROUP)).view(-1, GROUP, self.in_features)
         self.groups = len(groups)
         self.first_row = weight.detach()[0].clone()
-        """Unrounded. By it, a memory file knows the model."""
+        """Unrounded. Memory files of format 2 identify their model by it."""
         self.weight_digest = digest_of_weights({"weight": weight})
         """Of the unrounded weight, so that a memory file serves the model with and without int8."""
         self.table = torch.ops.quantized.embedding_bag_byte_prepack(groups.mT.reshape(-1, GROUP))
@@ -53,7 +53,7 @@ class Int8Linear(nn.Module):
         return bags(self.table, self.indices, self.offsets, per_sample_weights=inputs)
 
     def _many_rows(self, rows: Tensor) -> Tensor:
-        """Arithmetic now takes longer than reading does. Each part is unpacked once, and stays in the cache."""
+        """With many rows this is compute-bound, so each part is dequantised once, while it fits the CPU cache."""
         at_once = max(torch.get_num_threads(), _UNPACKED_AT_ONCE // (GROUP * self.in_features))
         y = rows.new_empty(len(rows), self.groups, GROUP)
         for part, outputs in zip(self.table.split(at_once * self.in_features), y.split(at_once, 1), strict=True):

@@ -1,4 +1,4 @@
-"""Matrix products, each by the library that is fastest for its shape on this processor."""
+"""Matmuls, each by the library that is fastest for its shape on this CPU."""
 
 import math
 from typing import Any
@@ -41,7 +41,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _by_blocks_of_outputs(x: Tensor, weight: Tensor) -> Tensor:
-    """As a batch of products, in which every thread reads its own share of the weights."""
+    """As a batch of matmuls, in which every thread reads its own share of the weights."""
     rows, (blocks, spare) = x.reshape(-1, x.shape[-1]), divmod(weight.shape[0], BLOCK_OUTPUTS)
     stacked = (weight[:-spare] if spare else weight).view(blocks, BLOCK_OUTPUTS, -1)
     y = torch.bmm(rows.expand(blocks, -1, -1), stacked.mT).transpose(0, 1).reshape(*x.shape[:-1], -1)
@@ -66,7 +66,7 @@ def matmul(a: Tensor, b: Tensor, scratch: Tensor | None = None) -> Tensor:
 
 
 def add_matmul_(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """total += a @ b, where the total may be more precise than the factors."""
+    """total += a @ b, where the total may be more precise than the operands."""
     if total.dtype != a.dtype or suits_onednn(a, b.T):
         total += matmul(a, b)
     else:
@@ -81,7 +81,7 @@ def _is_thin(x: Tensor, weight: Tensor) -> bool:
         and 0 < x.numel() <= FEW_ROWS * x.shape[-1]
         and weight.numel() >= LEAST_WEIGHTS
         and weight.shape[0] > BLOCK_OUTPUTS
-        and (torch.compiler.is_compiling() or torch.get_num_threads() > 1)  # The compiler cannot ask.
+        and (torch.compiler.is_compiling() or torch.get_num_threads() > 1)  # torch.compile cannot trace this call.
     )
 
 
@@ -103,7 +103,7 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
 
 
-def _keep_factors(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor | None], output: Tensor) -> None:
+def _save_operands(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor | None], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
 
 
@@ -117,13 +117,13 @@ def _linear_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor
 
 
 def _weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
-    """gradient.T @ x. oneDNN copies its first factor into row order, so the narrower one goes first."""
+    """gradient.T @ x. oneDNN copies its first operand into row order, so the narrower one goes first."""
     return linear(gradient.T, x.T) if gradient.shape[1] <= x.shape[1] else linear(x.T, gradient.T).T
 
 
-# torch has oneDNN's product for inference only. As an operator of ours it has gradients of any order, and compiles.
+# torch has oneDNN's matmul for inference only. As an operator of ours it has gradients of any order, and compiles.
 torch.library.define("pcformer::linear", "(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
 torch.library.impl("pcformer::linear", "cpu", _onednn_linear)
 torch.library.register_fake("pcformer::linear", lambda x, weight, bias: x.new_empty(x.shape[0], weight.shape[0]))
-torch.library.register_autograd("pcformer::linear", _linear_gradients, setup_context=_keep_factors)
+torch.library.register_autograd("pcformer::linear", _linear_gradients, setup_context=_save_operands)
 register_flop_formula(torch.ops.pcformer.linear)(lambda x, weight, *_, **__: 2 * x[0] * x[1] * weight[0])

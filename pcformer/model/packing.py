@@ -1,4 +1,4 @@
-"""Weights laid out for decoding on a processor, where a step takes as long as reading them from memory does."""
+"""Weights laid out for decoding on a CPU, where a step takes as long as reading them from memory does."""
 
 from torch import nn
 
@@ -13,14 +13,14 @@ LEAST_UNCACHED_WEIGHTS = 2**19
 
 def pack_for_decoding(model: nn.Module, int8: bool = False) -> None:
     """Change a trained model in place. It can then decode and be scored, but is not meant to be trained or saved."""
-    on_a_processor = all(parameter.is_cpu for parameter in model.parameters())
-    require(on_a_processor or not int8, "int8 weights are for decoding on a processor; add --device cpu.")
-    if on_a_processor:
+    on_cpu = all(parameter.is_cpu for parameter in model.parameters())
+    require(on_cpu or not int8, "int8 weights are for decoding on a CPU; add --device cpu.")
+    if on_cpu:
         (_quantise if int8 else _store_by_columns)(model)
 
 
 def _store_by_columns(model: nn.Module) -> None:
-    """A processor reads a matrix up to half as fast again along its longer side."""
+    """A matrix-vector multiply is up to 1.5 times as fast when the longer side is contiguous."""
     weights = [part.weight for part in model.modules() if isinstance(part, Linear)]
     weights += [part.output_weight for part in model.modules() if isinstance(part, Vocabulary)]
     for weight in weights:

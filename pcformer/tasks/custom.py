@@ -9,7 +9,7 @@ from pcformer.tasks.task import Task
 
 
 def check_task(task: Task, layer: LayerClass, data: TaskData) -> None:
-    """Refuse the slips that would otherwise show late in a run, or never."""
+    """Refuse the mistakes that would otherwise show late in a run, or never."""
     kind, model = type(task), task.model
     if kind.__module__.startswith("pcformer."):
         return

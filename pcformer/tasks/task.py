@@ -149,7 +149,7 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
         return self
 
     def pack(self, int8: bool = False) -> Self:
-        """Lay the weights out for fast decoding on a processor. The model is then not for training or saving."""
+        """Lay the weights out for fast decoding on a CPU. The model is then not for training or saving."""
         pack_for_decoding(self.model, int8)
         return self
 

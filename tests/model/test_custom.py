@@ -167,7 +167,7 @@ def test_a_hook_that_fails_or_returns_a_wrong_shape_is_named(part, hook, body, m
         check_before_training(Mine, SMALL, False, torch.device("cpu"))
 
 
-def test_slips_in_the_class_are_named():
+def test_mistakes_in_the_class_are_named():
     class Misplaced(PredictiveDecoderLayer):
         def build_memories(self):
             return {}

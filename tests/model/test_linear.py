@@ -39,7 +39,7 @@ def test_only_decoding_is_done_in_blocks():
 
 @pytest.fixture
 def onednn(monkeypatch):
-    """As on an AMD processor with AVX-512, and for products of any size."""
+    """As on an AMD CPU with AVX-512, and for matmuls of any size."""
     if not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
     monkeypatch.setattr(cpu, "PREFERS_ONEDNN", True)

@@ -6,7 +6,8 @@ from torch.nn import functional as F
 
 from pcformer import PredictiveDecoderLayer, UserError, load_config
 from pcformer.data.batches import Batch
-from pcformer.decoding.sampling import Sampling, generate_ids
+from pcformer.decoding.sampling import Sampling
+from pcformer.decoding.session import TextSession
 from pcformer.kernels.int8 import GROUP, Int8Linear
 from pcformer.model import packing
 from pcformer.model.packing import pack_for_decoding
@@ -42,7 +43,7 @@ def test_weights_stored_by_columns_generate_the_same(model, prompts):
     packed = copy.deepcopy(model)
     pack_for_decoding(packed)
     assert packed.vocabulary.output_weight.stride(0) == 1
-    before, after = (generate_ids(m.decoder, m.vocabulary, prompts, 10, Sampling(0)) for m in (model, packed))
+    before, after = (TextSession(m.decoder, m.vocabulary).complete(prompts, 10, Sampling(0)) for m in (model, packed))
     assert before == after
 
 
