@@ -1,16 +1,9 @@
 """Sharing a machine: how many threads to start, and how long an idle one may spin."""
 
-import math
 import os
-from contextlib import suppress
-from pathlib import Path
 
 SPINS = 1000
-"""Some tens of microseconds. OpenMP's own 300,000 last milliseconds, longer than most operations do."""
-
-CGROUP = Path("/sys/fs/cgroup")
-# The files that hold a container's quota and its period, under cgroup v2 and v1.
-_QUOTA_FILES = ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]
+"""GOMP_SPINCOUNT: some tens of microseconds. OpenMP's default of 300,000 lasts longer than most operations."""
 
 
 def limit_spinning() -> None:
@@ -24,13 +17,9 @@ def limit_spinning() -> None:
 
 def usable_cores() -> int:
     """The cores that this job was given, which on a cluster or in a container are fewer than the machine has."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for names in _QUOTA_FILES:
-        with suppress(OSError, ValueError):  # No such cgroup, or a quota of "max".
-            quota, period = (int(word) for name in names for word in (CGROUP / name).read_text().split())
-            if quota > 0:
-                return min(cores, math.ceil(quota / period))
-    return cores
+    from joblib import cpu_count  # It imports NumPy, which `import pcformer` does not need.
+
+    return cpu_count()
 
 
 def keep_to_usable_cores() -> None:

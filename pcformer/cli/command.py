@@ -1,22 +1,19 @@
 """A command is a dataclass: its fields are its arguments, and their docstrings are its --help."""
 
 import argparse
-import ast
-import inspect
 import sys
 import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
+from dataclasses import MISSING, Field, dataclass, field, fields
 from difflib import get_close_matches
-from itertools import pairwise
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, ClassVar, Literal, NoReturn, Self, Union, cast, get_args, get_origin
+from typing import Any, ClassVar, Literal, NoReturn, Self, Union, get_args, get_origin
 
 import pcformer
 from pcformer.config import Config, dump_config, expand_home, flatten, load_config
-from pcformer.config.help import settings_help
+from pcformer.config.help import field_docs, settings_help
 from pcformer.config.length import scaled
 from pcformer.config.reading import recipe_names
 from pcformer.console import printable, warn
@@ -24,7 +21,7 @@ from pcformer.errors import UserError, did_you_mean
 from pcformer.report.table import Table
 from pcformer.runs.files import to_json
 
-_SIMILAR_FLAGS = ("--data", "--input", "--text"), ("--steps", "--train.steps"), ("--rate", "--train.lr")
+_SIMILAR_FLAGS = ("--data", "--input", "--text", "--prompt"), ("--steps", "--train.steps"), ("--rate", "--train.lr")
 """Flags that users confuse although their spellings differ, so `did_you_mean` would not find them."""
 
 
@@ -272,16 +269,13 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _documented_fields(owner: Any) -> dict[str, tuple[Field, str]]:
-    """The fields that are arguments, each with the string below it. A class's own come before those it inherits."""
-    texts: dict[str, str] = {}
-    for base in filter(is_dataclass, owner.__mro__):
-        definition: Any = ast.parse(inspect.getsource(cast(type, base))).body[0]
-        for statement, following in pairwise([*definition.body, None]):
-            if isinstance(statement, ast.AnnAssign):
-                text = ast.literal_eval(following.value) if isinstance(following, ast.Expr) else ""
-                texts.setdefault(ast.unparse(statement.target), " ".join(text.split()).replace("%", "%%"))
+    """The fields that are arguments, each with its help."""
     arguments = {one.name: one for one in fields(owner) if one.init and one.metadata.get("flag", True)}
-    return {name: (arguments[name], text) for name, text in texts.items() if name in arguments}
+    return {
+        name: (arguments[name], text.replace("%", "%%"))
+        for name, text in field_docs(owner).items()
+        if name in arguments
+    }
 
 
 def _default_note(default: Any) -> str:

@@ -1,9 +1,11 @@
-"""The settings' docstrings, for `--help` and for the manual."""
+"""The docstrings of settings and flags, for `--help` and for the manual."""
 
 import textwrap
-from typing import Any, Literal, NamedTuple, get_args, get_origin
+from dataclasses import is_dataclass
+from functools import cache, reduce
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
-from jsonargparse import ArgumentParser, set_parsing_settings
+from docstring_parser import parse_from_object
 
 from pcformer.config.reading import flatten, setting_text
 from pcformer.config.schema import Config
@@ -16,15 +18,25 @@ class Setting(NamedTuple):
     description: str
 
 
+@cache
+def field_docs(owner: type) -> dict[str, str]:
+    """The string below each field of a dataclass, in one line. A class's own fields come before those it inherits."""
+    docs: dict[str, str] = {}
+    for base in filter(is_dataclass, owner.__mro__):
+        written = {one.arg_name: one.description or "" for one in parse_from_object(base).params}
+        for name in base.__annotations__:
+            docs.setdefault(name, " ".join(written.get(name, "").split()))
+    return docs
+
+
 def describe_settings() -> list[Setting]:
-    set_parsing_settings(docstring_parse_attribute_docstrings=True)
-    parser = ArgumentParser()
-    parser.add_class_arguments(Config, skip={"chosen"})
-    actions: dict[str, Any] = {action.dest: action for action in parser._actions}
-    return [
-        Setting(key, setting_text(default), _choices(actions[key]._typehint), " ".join(actions[key].help.split()))
-        for key, default in flatten(Config()).items()
-    ]
+    config, settings = Config(), []
+    for key, default in flatten(config).items():
+        *path, name = key.split(".")
+        section = type(reduce(getattr, path, config))
+        choices = _choices(get_type_hints(section)[name])
+        settings.append(Setting(key, setting_text(default), choices, field_docs(section)[name]))
+    return settings
 
 
 def settings_help(prefixes: tuple[str, ...], of_a_run: bool = False) -> str:

@@ -12,7 +12,7 @@ from pcformer.errors import UserError
 from tests.release.cases import FOLDERS
 
 SHARED = {
-    "what to run": "--config --print_config --layer --device --int8 --seed --tasks",
+    "what to run": "--config --print_config --layer --device --int8 --seed",
     "what to read": "--data --split --input --text --limit",
     "what to write": "--out --format --json",
     "decoding": "--max_tokens --temperature --top_k --top_p --beam --length_penalty --whole_lines",
@@ -68,7 +68,7 @@ def test_commands_that_do_the_same_offer_the_same(uses):
     assert commands["RUN"] - commands["--layer"] == {"report"}
     assert set(COMMANDS) - commands["--device"] == {"prepare", "report", "export"}
     assert set(COMMANDS) - commands["--json"] == {"report", "export", "generate", "chat", "translate"}
-    assert commands["--input"] | commands["--prompt"] == commands["--text"]
+    assert commands["--input"] == commands["--text"]
     assert commands["--seeds"] == commands["--workers"]
 
 
@@ -77,6 +77,7 @@ def test_commands_that_do_the_same_offer_the_same(uses):
     [
         ("evaluate run --input a.txt", "Did you mean --data?"),
         ("translate run --data a.txt", "Did you mean --input?"),
+        ("generate run --text a", "Did you mean --prompt?"),
         ("meta --train.lr 0.1", "Did you mean --rate?"),
         ("meta --train.steps 3", "Did you mean --steps?"),
         ("fit --device cuda:1", "--device cuda; choose that GPU with CUDA_VISIBLE_DEVICES=1"),
@@ -87,10 +88,6 @@ def test_another_commands_way_leads_to_this_ones(arguments, message):
     name, *rest = arguments.split()
     with pytest.raises(UserError, match=re.escape(message)):
         COMMANDS[name].parse(rest)
-
-
-def test_generate_takes_its_prompt_as_text():
-    assert COMMANDS["generate"].parse(["run", "--text", "the fox"]).prompt == "the fox"
 
 
 @pytest.mark.parametrize(("command", "run"), [("translate", "fluent"), ("classify --json", "classification")])
@@ -104,10 +101,7 @@ def test_a_text_is_answered_as_standard_input_is(command, run, capsys, monkeypat
     assert answers.count("\n") == 3
 
 
-@pytest.mark.parametrize(
-    ("arguments", "drawn"),
-    [("parity", True), ("--tasks parity --log.report false", False), ("parity --no_report", False)],
-)
+@pytest.mark.parametrize(("arguments", "drawn"), [("parity", True), ("parity --log.report false", False)])
 def test_probe_takes_the_other_commands_flags(arguments, drawn, monkeypatch):
     def run_probe(probe, out, report, workers):
         assert (probe.tasks, report, "log.report" in probe.settings) == (["parity"], drawn, False)

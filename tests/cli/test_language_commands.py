@@ -31,7 +31,7 @@ def output(capsys):
 
 
 def test_loss_and_free_energy_fall_and_beat_their_baselines(run):
-    first, *_, last = run.metrics.read()
+    first, *_, last = (row for row in run.metrics.read() if row["step"])
     assert last["train/task_loss"] < first["train/task_loss"] / 3
     assert last["train/free_energy"] < first["train/free_energy"]
     assert last["valid/free_energy"] < min(last["valid/mean_baseline"], last["valid/copy_baseline"])

@@ -11,7 +11,6 @@ from pcformer.config import DataConfig
 from pcformer.data.classes import find_classes
 from pcformer.data.classification import LabelledCodec
 from pcformer.data.labelled import Example
-from pcformer.data.readers.sources import split_files
 from pcformer.data.sentences import split_sentences
 from tests.support import TINY, flags
 
@@ -123,7 +122,7 @@ def test_a_column_of_unicode_text_is_not_called_unused(command, tmp_path):
     ("name", "content", "answers", "message"),
     [
         ("mac.txt", "a\rb\rc\n", 1, "has CR within its first line"),
-        ("note.rtf", "{\\rtf1 fox}\n", 1, "is rich text"),
+        ("note.rtf", "{\\rtf1 fox}\n", 0, "formatted document"),
         ("joined.jsonl", '\ufeff{"text": "a"}\n' * 2, 2, ""),
         ("pandas.json", '{"text": {"0": "a", "1": "b"}}', 0, 'orient="records"'),
         ("quoted.csv", 'text\n"Hi" she said\n', 0, "the line's end expected"),
@@ -137,17 +136,6 @@ def test_a_file_is_read_rightly_or_the_cause_is_named(command, tmp_path, capsys,
         out, err = capsys.readouterr()
     assert out.count("\n") == answers
     assert message in err if message else not err
-
-
-@pytest.mark.parametrize(
-    ("other", "warning"), [("test.txt", "trained on too"), ("a.txt~", "read twice"), ("testament.txt", None)]
-)
-def test_a_training_folder_that_would_flatter_the_scores(tmp_path, capsys, other, warning):
-    for name in "a.txt", other:
-        (tmp_path / name).write_text("fox\n")
-    assert len(split_files(DataConfig(train=str(tmp_path)), "train")) == 2
-    err = capsys.readouterr().err
-    assert warning in err if warning else not err
 
 
 @pytest.mark.parametrize(

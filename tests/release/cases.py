@@ -96,6 +96,7 @@ LINES = ["the warm fox sees the snow today", "old aunt paints"]
 _SMALL = TINY | {"model.layers": 1, "train.steps": 2}
 _ON_FRAMES = _SMALL | {"task": "frames", "data.train": "train.npz", "data.valid": "valid.npz"}
 _PROBE = {key: _SMALL[key] for key in _SMALL if key.startswith(("model.", "train.")) and key != "model.context"}
+_PROBE["log.report"] = False
 del _PROBE["train.select"]
 EXPERIMENTS = {
     "compare": ("--variants=predictive,plain --rates=1 --seeds=1", _ON_FRAMES),
