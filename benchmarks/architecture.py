@@ -6,15 +6,17 @@ python -m benchmarks.architecture [CHECKOUT]
 import argparse
 import ast
 import json
-import re
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
-TASKS = {"language", "translation", "classification", "frames"}
+STUDIES = {"experiments", "robustness", "theory", "memory"}
+FRONT_ENDS = {"cli", "harness.py", "__main__.py"}
+"""These use the studies. The core is everything else."""
 Trees = dict[Path, ast.Module]
 
 
@@ -37,16 +39,17 @@ class StepTracer:
             del self.stack[-1:]
 
 
-def one_step(package: Path) -> dict[str, Any]:
+def training(package: Path) -> dict[str, Any]:
     """The third step of `fit` with the default layer: one that neither logs nor saves. Depth counts from the step."""
     from lightning.pytorch.callbacks import LambdaCallback
 
     import pcformer
 
-    tracer = StepTracer(package)
+    tracer, callbacks = StepTracer(package), list[str]()
 
-    def switch(_: Any, module: Any, *__: Any) -> None:
-        sys.setprofile(tracer if module.step == 2 else None)
+    def switch(trainer: Any, *_: Any) -> None:
+        callbacks[:] = [type(one).__name__ for one in trainer.callbacks if one.__module__.startswith("pcformer.")]
+        sys.setprofile(tracer if trainer.global_step == 2 else None)
 
     with tempfile.TemporaryDirectory() as folder:
         small = {"model.width": 16, "model.heads": 2, "model.layers": 2, "data.vocab_size": 300, "train.steps": 4}
@@ -57,51 +60,43 @@ def one_step(package: Path) -> dict[str, Any]:
         )
     files = sorted({Path(file).relative_to(package).as_posix() for file, _ in tracer.functions})
     counts = {"files": len(files), "functions": len(tracer.functions), "depth": len(tracer.deepest)}
-    return counts | {"file_names": files, "deepest_calls": tracer.deepest}
+    return {
+        "one training step": counts | {"file_names": files, "deepest_calls": tracer.deepest},
+        "callbacks that run the training loop": callbacks,
+    }
 
 
-def step_holders(trees: Trees) -> Iterator[str]:
-    """Attributes and dataclass fields called `step` or `..._step`, in the code that trains and feeds."""
+def layer_forward(trees: Trees) -> dict[str, int]:
+    """Without its signature and docstring. A conditional is an `if`, as a statement or an expression, or an `or`."""
+    [layer] = [
+        one for tree in trees.values() for one in nodes(tree, ast.ClassDef) if one.name == "PredictiveDecoderLayer"
+    ]
+    [forward] = [one for one in nodes(layer, ast.FunctionDef) if one.name == "forward"]
+    first = forward.body[1 if ast.get_docstring(forward) else 0]
+    return {
+        "lines": forward.end_lineno - first.lineno + 1,
+        "conditionals": len(nodes(forward, ast.If | ast.IfExp | ast.Or)),
+    }
+
+
+def imports_of_studies(core: Trees) -> Iterator[str]:
+    for path, tree in core.items():
+        modules = [f"{node.module}.{one.name}" for node in nodes(tree, ast.ImportFrom) for one in node.names]
+        modules += [one.name for node in nodes(tree, ast.Import) for one in node.names]
+        if any(f"{module}.".startswith(f"pcformer.{study}.") for module in modules for study in STUDIES):
+            yield path.as_posix()
+
+
+def repeated_class_names(trees: Trees) -> list[str]:
+    """Each study may have its own `Options`."""
+    homes = defaultdict(set)
     for path, tree in trees.items():
-        classes = nodes(tree, ast.ClassDef) if path.parts[0] in ("training", "data") else []
-        for kind in classes:
-            names = {ast.unparse(field.target) for field in kind.body if isinstance(field, ast.AnnAssign)}
-            names = names if kind.decorator_list else set()
-            stored = [node for node in nodes(kind, ast.Attribute) if isinstance(node.ctx, ast.Store)]
-            names |= {node.attr for node in stored if ast.unparse(node.value) == "self"}
-            yield from (f"{kind.name}.{name}" for name in sorted(names) if re.fullmatch(r"((next|saved)_)?step", name))
+        for kind in nodes(tree, ast.ClassDef):
+            homes[kind.name].add(path)
+    return sorted(name for name, paths in homes.items() if len(paths) > 1 and name != "Options")
 
 
-def adding(weight: str, trees: Trees) -> Iterator[str]:
-    """The functions that add a term with this weight to another."""
-    for path, tree in trees.items():
-        for function in nodes(tree, ast.FunctionDef):
-            if re.search(rf"\+ ([\w.]+\.)?{weight} \*", "\n".join(map(ast.unparse, nodes(function, ast.BinOp)))):
-                yield f"{path}:{function.name}"
-
-
-def task_comparisons(trees: Trees) -> Iterator[Path]:
-    """The file of each comparison with a task's name outside tasks/."""
-    for path, tree in trees.items():
-        for node in nodes(tree, ast.Compare) if path.parts[0] != "tasks" else []:
-            if any(constant.value in TASKS for constant in nodes(node, ast.Constant)):
-                yield path
-
-
-def naming(pattern: str, package: Path) -> list[str]:
-    """The files whose code, without comments and docstrings, names a thing: the least that another would touch."""
-    found = []
-    for path in sorted(package.rglob("*.py")):
-        tree = ast.parse(path.read_bytes())
-        for statement in nodes(tree, ast.Expr):
-            if isinstance(statement.value, ast.Constant):
-                statement.value.value = ""
-        if re.search(pattern, ast.unparse(tree), re.IGNORECASE):
-            found.append(path.relative_to(package).as_posix())
-    return found
-
-
-def nodes(tree: ast.AST, kind: type) -> list[Any]:
+def nodes(tree: ast.AST, kind: Any) -> list[Any]:
     return [node for node in ast.walk(tree) if isinstance(node, kind)]
 
 
@@ -109,21 +104,15 @@ def measure(root: Path) -> dict[str, Any]:
     package = root / "pcformer"
     sources = {path.relative_to(package): path.read_bytes() for path in sorted(package.rglob("*.py"))}
     trees = {path: ast.parse(source) for path, source in sources.items()}
-    pages = [path for path in [root / "README.md", *root.glob("docs/*.md")] if path.name != "settings.md"]
-    comparisons = list(task_comparisons(trees))
+    core = {path: tree for path, tree in trees.items() if path.parts[0] not in STUDIES | FRONT_ENDS}
+    lines = {path: source.count(b"\n") for path, source in sources.items()}
     return {
-        "source": {"lines": sum(source.count(b"\n") for source in sources.values()), "files": len(sources)},
-        "one training step": one_step(package),
-        "files directly in": {
-            name: len(list(package.glob(f"{name}/[!_]*.py"))) for name in ("model", "training", "data")
-        },
-        "holders of the step number": list(step_holders(trees)),
-        "functions that add beta * free energy": list(adding("beta", trees)),
-        "functions that add lambda * penalty": list(adding("predictor_penalty", trees)),
-        "comparisons with a task's name": {"count": len(comparisons), "files": len(set(comparisons))},
-        "files that name one checkpoint family": naming("llama", package),
-        "files that name one memory": naming("working_?memory", package),
-        "manual": {"words": sum(len(page.read_bytes().split()) for page in pages), "pages": len(pages)},
+        "source": {"lines": sum(lines.values()), "files": len(lines), "longest file": max(lines.values())},
+        "core": {"lines": sum(lines[path] for path in core), "files": len(core)},
+        "core files that import a study": list(imports_of_studies(core)),
+        **training(package),
+        "PredictiveDecoderLayer.forward": layer_forward(trees),
+        "class names used more than once": repeated_class_names(trees),
     }
 
 
