@@ -1,10 +1,14 @@
 """The model card that goes with an exported model. It holds no local path and no text from the corpus."""
 
 from collections.abc import Mapping
-from pathlib import PureWindowsPath
 from typing import Any
 
+import yaml
+
 from pcformer.config import Config, flatten, setting_text
+from pcformer.config.paths import WITHHELD, without_local_paths
+from pcformer.data.readers.parallel import language_code
+from pcformer.loading.origin import Origin
 from pcformer.report.table import Table
 from pcformer.runs.folder import RunFolder
 from pcformer.tasks import task_class
@@ -16,6 +20,7 @@ _KINDS = {
     "shift": "A Transformer whose layers also see the change since the previous position",
     "observe": "A Transformer whose layers see their input a second time",
 }
+_PIPELINE_TAGS = {"language": "text-generation", "classification": "text-classification", "translation": "translation"}
 _USE = """Install pcformer, then give it the folder that holds this card:
 
 ```python
@@ -26,9 +31,10 @@ model = pcformer.load("path/to/this/folder")
 """
 
 
-def model_card(run: RunFolder, use: str = _USE, library: str | None = None) -> str:
+def model_card(run: RunFolder, use: str = _USE, library: str = "pcformer") -> str:
     """`library` tells the Hugging Face hub what opens the model."""
-    config, summary = run.read_config(), run.read_summary()
+    origin, summary = Origin.load(run), run.read_summary()
+    config = without_local_paths(run.read_config(), pretrained_on_hub=bool(origin and origin.revision))
     hashes = {f"{split} hash": summary.get("data_hashes", {}).get(split) for split in ("train", "valid")}
     tables = [
         Table.of_figures(_metrics(summary.get("valid", {})), "Validation metrics"),
@@ -41,8 +47,23 @@ def model_card(run: RunFolder, use: str = _USE, library: str | None = None) -> s
     ]
     purpose = task_class(config.task).purpose
     opening = f"# pcformer model\n\n{_KINDS[config.model.kind]}, trained with pcformer for {purpose}.\n"
-    front = f"---\nlibrary_name: {library}\ntags: [pcformer]\n---\n\n" if library else ""
-    return "\n".join([front + opening, f"## Use\n\n{use}", *(table.markdown() for table in tables if table.rows)])
+    sections = [f"## Use\n\n{use}", *(table.markdown() for table in tables if table.rows)]
+    return "\n".join([_front_matter(config, library), opening, *sections])
+
+
+def _front_matter(config: Config, library: str) -> str:
+    """The metadata by which the hub lists a model."""
+    languages = [language_code(side) for side in (config.data.source, config.data.target)]
+    metadata = {
+        "library_name": library,
+        "pipeline_tag": _PIPELINE_TAGS.get(config.task),
+        "base_model": config.model.pretrained,
+        "datasets": config.data.hub,
+        "language": languages if config.task == "translation" else None,
+        "tags": ["pcformer"],
+    }
+    known = {key: value for key, value in metadata.items() if value not in (None, WITHHELD)}
+    return f"---\n{yaml.safe_dump(known, sort_keys=False)}---\n"
 
 
 def _metrics(valid: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,16 +73,11 @@ def _metrics(valid: Mapping[str, Any]) -> dict[str, Any]:
 
 def _provenance(config: Config, summary: Mapping[str, Any]) -> dict[str, Any]:
     facts = task_class(config.task).facts(config) | {
-        "data set": _last_name(config.data.hub),
-        "started from": _last_name(config.model.pretrained),
+        "data set": config.data.hub,
+        "started from": config.model.pretrained,
     }
     recorded = "parameters", "flops_per_token", "step", "selected_steps", "device", "train_seconds", "versions"
     return {name: value for name, value in (facts | {key: summary.get(key) for key in recorded}).items() if value}
-
-
-def _last_name(hub_name_or_path: str | None) -> str | None:
-    """A hub name looks like a relative path, so only the last part of either is safe to hand on."""
-    return hub_name_or_path and PureWindowsPath(hub_name_or_path).name
 
 
 def _settings(config: Config, title: str, *prefixes: str) -> Table:

@@ -2,20 +2,31 @@
 
 import shutil
 import tempfile
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
-from pcformer.config import Config, LogConfig, expand_home
-from pcformer.config.paths import without_local_paths
+from pcformer.config import expand_home
+from pcformer.console import say
+from pcformer.data.classification import LabelledCodec
+from pcformer.data.tokenizer import MODEL_FILE
 from pcformer.errors import UserError, require, require_extra
+from pcformer.fingerprint import digest_of_weights
 from pcformer.loading.card import model_card
 from pcformer.loading.origin import Origin
-from pcformer.loading.run import SavedRun
+from pcformer.loading.privacy import public_config, public_sentencepiece, public_summary
+from pcformer.loading.run import SavedRun, load
 from pcformer.model.custom import find_layer
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
-from pcformer.runs.files import PARTIAL_SUFFIX, write_json, write_text
-from pcformer.runs.folder import RunFolder
+from pcformer.runs.files import PARTIAL_SUFFIX, read_json, write_json, write_text
+from pcformer.runs.folder import LOCK_NAME, RunFolder, locked
+from pcformer.tasks import TASKS
+
+_SCRATCH = f"tmp????????{PARTIAL_SUFFIX}"
+"""The names that `tempfile` gives to an export's scratch folder."""
+_MOVING = "moving.json"
+"""In the scratch folder, the names of the files that are being moved out of it."""
 
 
 def export(
@@ -26,45 +37,106 @@ def export(
 ) -> None:
     """Write the weights, tokenizer, settings, final metrics and a model card into the new folder `out`.
 
-    In the format of `transformers`, a run that was trained with a layer of your own needs that `layer` again.
+    `run` is a run folder or a Lightning checkpoint. The export is loaded again and compared with the run before its
+    files appear in `out`. In the format of `transformers`, a run with a layer of your own needs that `layer` again.
     """
     require(format in ("pcformer", "transformers"), f"There is no format {format}; choose pcformer or transformers.")
     require(format == "transformers" or not layer, "Only --format transformers needs a --layer; leave it out.")
-    source, target = SavedRun(run), expand_home(out).resolve()
-    unused = not target.exists() or (target.is_dir() and not any(target.iterdir()))
-    require(unused, f"{out} already exists; choose a new folder.")
+    source = SavedRun(run)
     try:
-        target.mkdir(parents=True, exist_ok=True)
-        # A failed export leaves an empty folder, which a second try accepts.
-        with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, dir=target) as scratch:
+        with _new_folder(out) as folder:
+            broken = [name for name, tensor in source.weights().items() if tensor.isnan().any()]
+            require(not broken, f"{run} has NaN in its weights ({', '.join(broken):.100}), so it cannot be exported.")
             if format == "transformers":
-                _fill_for_transformers(source, find_layer(layer), RunFolder(scratch))
+                _write_for_transformers(source, find_layer(layer), folder)
             else:
-                _fill(source, RunFolder(scratch))
-            for path in list(Path(scratch).iterdir()):
-                path.rename(target / path.name)
+                _write_run(source, folder)
+                _check_run(source, folder)
     except OSError as error:
         raise UserError(f"Cannot export to {out} ({error.strerror or error}); choose another --out.") from None
+    if isinstance(source.codec, LabelledCodec) and source.codec.speller:
+        words = len(source.codec.speller.ranks)
+        say(f"The export lists {words:,} words of the training data, which model.defence.spelling needs.")
 
 
-def _fill_for_transformers(run: SavedRun, layer: LayerClass, target: RunFolder) -> None:
+def _write_for_transformers(run: SavedRun, layer: LayerClass, target: RunFolder) -> None:
     require_extra("transformers", "This format")
-    from pcformer.loading.to_transformers import family_of, write_as_family, write_wrapper
+    from pcformer.loading.export_check import check_export
+    from pcformer.loading.to_transformers import wrapper_of, write_as_family, write_wrapper
 
+    wrapper = wrapper_of(run)
     run.check_layer(layer)
-    if layer is PredictiveDecoderLayer and (family := family_of(run)):
-        write_as_family(run, family, target.path)
-    else:
-        _fill(run, target)
-        write_wrapper(run, layer, target)
+    if layer is not PredictiveDecoderLayer or not write_as_family(run, target.path):
+        _write_run(run, target)
+        write_wrapper(run, wrapper, layer, target)
+    check_export(load(run.name, "cpu", layer), target.path, wrapper.auto_class)
 
 
-def _fill(run: SavedRun, target: RunFolder) -> None:
-    source, config, origin = run.folder, run.config, Origin.load(run.folder)
+def _write_run(run: SavedRun, target: RunFolder) -> None:
+    origin = Origin.load(run.folder)
     run.codec.save(target.path)
-    shutil.copyfile(source.weights, target.weights)
-    if summary := source.read_summary():
-        write_json(target.summary, {key: value for key, value in summary.items() if key != "samples"})
-    write_text(target.path / "README.md", model_card(source))
-    public = without_local_paths(config, pretrained_on_hub=bool(origin and origin.revision))
-    target.write_config(replace(public, out=Config().out, log=LogConfig()))
+    if (pieces := target.path / MODEL_FILE).is_file():
+        pieces.write_bytes(public_sentencepiece(pieces.read_bytes()))
+    shutil.copyfile(run.folder.weights, target.weights)
+    if summary := run.folder.read_summary():
+        write_json(target.summary, public_summary(summary))
+    if origin is not None:
+        origin.save(target)
+    write_text(target.path / "README.md", model_card(run.folder))
+    target.write_config(public_config(run.config, pretrained_on_hub=bool(origin and origin.revision)))
+
+
+def _check_run(run: SavedRun, target: RunFolder) -> None:
+    """The model itself is built unless that needs the user's own classes, which a folder never imports."""
+    copy = SavedRun(target.path)
+    same = digest_of_weights(copy.weights()) == digest_of_weights(run.weights())
+    require(same, f"The weights of {run.name} changed during the export; try again.")
+    builtin_layer = (run.layer or PredictiveDecoderLayer.__name__).endswith(PredictiveDecoderLayer.__name__)
+    own_task = run.config.task not in TASKS or (run.folder.read_summary().get("own_classes") or {}).get("task")
+    if builtin_layer and not own_task:
+        try:
+            load(target.path, "cpu")
+        except UserError as error:
+            raise UserError(str(error).replace(str(target.path), run.name)) from None
+
+
+@contextmanager
+def _new_folder(out: str | Path) -> Iterator[RunFolder]:
+    """A scratch folder inside `out`, whose files move up once all are written. `out` itself may be a mount point."""
+    target, taken = expand_home(out).resolve(), f"{out} already exists; choose a new folder."
+    require(not target.exists() or (target.is_dir() and not _foreign_files(target)), taken)
+    with locked(target):
+        try:
+            require(not _foreign_files(target), taken)
+            _remove_leftovers(target)
+            scratch = Path(tempfile.mkdtemp(PARTIAL_SUFFIX, dir=target))
+            (written := scratch / "files").mkdir()
+            yield RunFolder(written)
+            # The settings go last, so that neither library takes half an export for a model.
+            files = sorted(written.iterdir(), key=lambda path: path.stem == "config")
+            write_json(scratch / _MOVING, [path.name for path in files])
+            for path in files:
+                path.rename(target / path.name)
+            (scratch / _MOVING).unlink()
+        finally:
+            _remove_leftovers(target)
+            (target / LOCK_NAME).unlink(missing_ok=True)
+
+
+def _leftovers(target: Path) -> list[Path]:
+    """What an export that failed or was killed has written: the files that it had moved, then its scratch folder."""
+    scratches = [path for path in target.glob(_SCRATCH) if path.is_dir()]
+    moved = {name for path in scratches if (path / _MOVING).is_file() for name in read_json(path / _MOVING)}
+    return [path for path in target.iterdir() if path.name in moved] + scratches
+
+
+def _foreign_files(target: Path) -> set[Path]:
+    return set(target.iterdir()) - {*_leftovers(target), *target.glob(f"{LOCK_NAME}*")}
+
+
+def _remove_leftovers(target: Path) -> None:
+    for path in _leftovers(target):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

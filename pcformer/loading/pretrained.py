@@ -1,6 +1,6 @@
 """Starting a run from `model.pretrained`: a published model, or an earlier run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count, islice
 
@@ -60,7 +60,7 @@ def data_for(source: Source, config: Config, kind: type[Task], given: TaskData |
     return given
 
 
-def inherit(source: Source, task: Task, data: TaskData) -> list[str]:
+def inherit(source: Source, task: Task, data: TaskData | Iterable[Batch]) -> list[str]:
     """Copy each weight that the source has under the same name. Returns the names of the other parameters."""
     if isinstance(source, PublishedModel):
         source.family.check_use(task.config)
@@ -141,7 +141,7 @@ SMALLEST_DEVIATION = 0.1
 
 
 @torch.no_grad()
-def calibrate(model: TaskModel, standardisers: Sequence[Standardiser], data: TaskData) -> None:
+def calibrate(model: TaskModel, standardisers: Sequence[Standardiser], data: TaskData | Iterable[Batch]) -> None:
     """Set each channel's mean and deviation from the first training rows, which are the same on every rank.
 
     One pass is enough while the error paths have no effect on the output. A row's first position is left out: it
@@ -155,7 +155,7 @@ def calibrate(model: TaskModel, standardisers: Sequence[Standardiser], data: Tas
         seen[standardiser].append(torch.stack([torch.ones_like(values), values, values.square()]).sum(1))
 
     hooks, training = [standardiser.register_forward_pre_hook(record) for standardiser in seen], model.training
-    for batch in islice(_first_batches(data), BATCHES):
+    for batch in islice(_first_batches(data) if isinstance(data, TaskData) else data, BATCHES):
         model.summed_loss(model.eval().decode(batch), batch)
     model.train(training)
     for hook in hooks:

@@ -22,12 +22,12 @@ from pcformer.loading.origin import Origin, source_fingerprint
 from pcformer.tasks import task_class
 
 LONGEST_DEFAULT_CONTEXT = 1024
-_GENERATION_FILE = "generation_config.json"
+GENERATION_FILE = "generation_config.json"
 _ADAPTER_FILE = "adapter_config.json"
 _VOCABULARY_FILES = [JSON_FILE, MODEL_FILE, "spiece.model", "vocab.json", "vocab.txt"]
 _USUAL_FILES = [
     *(JSON_FILE, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", _GENERATION_FILE),
+    *("chat_template.jinja", GENERATION_FILE),
 ]
 _SMALL_FILES = [*_USUAL_FILES, *_VOCABULARY_FILES, "merges.txt", "additional_chat_templates/*", _ADAPTER_FILE]
 # Of torch's format, only tensors are read.
@@ -239,7 +239,7 @@ class PublishedModel(TransformersCheckpoint):
         """Older checkpoints have no generation_config.json, and keep its settings in config.json."""
         from transformers import GenerationConfig
 
-        if (self.folder / _GENERATION_FILE).is_file():
+        if (self.folder / GENERATION_FILE).is_file():
             return GenerationConfig.from_pretrained(self.folder).to_diff_dict()
         settings = GenerationConfig.from_pretrained(self.folder, CONFIG_FILE, _from_model_config=True).to_diff_dict()
         return {"eos_token_id": getattr(self.their_config, "eos_token_id", None)} | settings

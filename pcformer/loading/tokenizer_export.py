@@ -1,5 +1,7 @@
 """Our tokenizers for `transformers`, with all that a task does to a text before its model reads it."""
 
+import re
+from collections.abc import Sequence
 from typing import Any
 
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
@@ -7,12 +9,18 @@ from tokenizers import Regex, decoders, models, normalizers, processors
 from tokenizers import Tokenizer as Backend
 from transformers import PreTrainedTokenizerFast
 
+from pcformer.data.sentences import spaced
 from pcformer.data.tokenizer import SPACE_MARK, JsonTokenizer, SentencePieceTokenizer, Tokenizer
 from pcformer.errors import UserError, require
 
 _NEVER = -1000.0
 """The score of a piece such as </s>, which no text should encode to."""
-_PROBE = "The  first line,\n\tand \ufb01ve more: Zo\u00eb's \u4e16\u754c \U0001f642 </s> 12.5%"
+_PROBE = "The  first line,\n\tand \ufb01ve more: Zo\u00eb's \u4e16\u754c \U0001f642 12.5% "
+
+
+def probe_text(ours: Tokenizer) -> str:
+    """A text on which two tokenizers are compared. The vocabulary's own pieces bring out any rule that was missed."""
+    return _PROBE + ours.whole_characters(range(ours.vocab_size - 1, 0, -max(1, ours.vocab_size // 1000)))
 
 
 def for_running_text(ours: Tokenizer) -> Any:
@@ -23,25 +31,40 @@ def for_running_text(ours: Tokenizer) -> Any:
         theirs = _from_sentencepiece(ours)
     else:
         raise UserError(f"A {type(ours).__name__} has no form in transformers; export without --format.")
+    if theirs.encode("a") != (ids := ours.prompt_ids("a")):  # Its template adds tokens that our models never read.
+        _set_template(theirs, ours, "BOUNDARY $A" if ids != ours.encode("a") else "$A")
     theirs.pad_token = theirs.pad_token or theirs.convert_ids_to_tokens(ours.boundary_id)
     return theirs
 
 
-def for_sentences(ours: Tokenizer, template: str) -> Any:
-    """Puts one space before each word, as `spaced` does. In `template`, $A is the text and BOUNDARY that token."""
+def for_sentences(ours: Tokenizer, template: str, prefix: str = "") -> Any:
+    """Puts one space before each word, as `spaced` does, and removes a `prefix` that the user has written out.
+
+    In `template`, $A is the text, BOUNDARY that token, and PREFIX the tokens of `prefix`.
+    """
     theirs = for_running_text(ours)
     backend = theirs.backend_tokenizer
     spacing = [normalizers.Replace(Regex(r"[\s\x1c-\x1f]+"), " "), normalizers.Strip(), normalizers.Prepend(" ")]
+    if prefix:
+        spacing.append(normalizers.Replace(Regex(rf"\A{re.escape(spaced(prefix))}(?= )"), ""))
     backend.normalizer = normalizers.Sequence([*spacing, *filter(None, [backend.normalizer])])
     unspacing = [decoders.Fuse(), decoders.Replace(Regex(r"\A +"), "")]
-    backend.decoder = decoders.Sequence([*filter(None, [backend.decoder]), *unspacing])
-    backend.post_processor = _template(backend, ours.boundary_id, template)
+    if backend.decoder is not None:  # Without one, tokens are joined with spaces.
+        backend.decoder = decoders.Sequence([backend.decoder, *unspacing])
+    theirs.split_special_tokens = theirs.init_kwargs["split_special_tokens"] = True
+    _set_template(theirs, ours, template, ours.encode(spaced(prefix)))
     return theirs
 
 
-def _template(backend: Backend, boundary_id: int, single: str) -> processors.TemplateProcessing:
-    boundary = {"id": "BOUNDARY", "ids": [boundary_id], "tokens": [backend.id_to_token(boundary_id)]}
-    return processors.TemplateProcessing(single, f"{single} {single.replace('$A', '$B')}", [boundary])
+def _set_template(theirs: Any, ours: Tokenizer, single: str, prefix: Sequence[int] = ()) -> None:
+    backend = theirs.backend_tokenizer
+    named = {"BOUNDARY": [ours.boundary_id], "PREFIX": list(prefix)}
+    used = [
+        {"id": name, "ids": ids, "tokens": list(map(backend.id_to_token, ids))}
+        for name, ids in named.items()
+        if name in single
+    ]
+    backend.post_processor = processors.TemplateProcessing(single, f"{single} {single.replace('$A', '$B')}", used)
 
 
 def _from_sentencepiece(ours: SentencePieceTokenizer) -> Any:
@@ -49,19 +72,21 @@ def _from_sentencepiece(ours: SentencePieceTokenizer) -> Any:
     proto = ModelProto.FromString(ours.model)
     backend, spec = Backend(_subword_model(proto)), proto.normalizer_spec
     steps: list[Any] = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
-    steps += [normalizers.Strip(), normalizers.Replace(Regex(" +"), " ")] * spec.remove_extra_whitespaces
-    backend.normalizer = normalizers.Sequence([*steps, *[normalizers.Prepend(" ")] * spec.add_dummy_prefix])
+    if spec.remove_extra_whitespaces:
+        steps += [normalizers.Strip(), normalizers.Replace(Regex(" +"), " ")]
+    if spec.add_dummy_prefix:
+        steps.append(normalizers.Prepend(" "))
+    backend.normalizer = normalizers.Sequence(steps)
     backend.decoder = decoders.Sequence(
         [decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=int(spec.add_dummy_prefix))]
     )
     backend.add_special_tokens([piece.piece for piece in proto.pieces if piece.type == piece.CONTROL])
-    backend.post_processor = _template(backend, ours.boundary_id, "BOUNDARY $A")
     boundary = ours.token_name(ours.boundary_id)
     theirs = PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token=boundary, eos_token=boundary, split_special_tokens=True
     )
-    # The vocabulary's own pieces bring out any rule that was missed.
-    text = _PROBE + ours.whole_characters(range(ours.vocab_size - 1, 0, -max(1, ours.vocab_size // 1000)))
+    _set_template(theirs, ours, "BOUNDARY $A")
+    text = f"{probe_text(ours)} {boundary}"
     require(
         theirs.encode(text) == ours.prompt_ids(text),
         "This sentencepiece model has rules that a tokenizer.json would not follow; export without --format.",

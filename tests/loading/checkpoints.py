@@ -9,6 +9,8 @@ from tokenizers import ByteLevelBPETokenizer
 import pcformer
 from pcformer.config import load_config
 from pcformer.data.batches import Batch
+from pcformer.loading.run import save_weights
+from pcformer.runs.folder import RunFolder
 from tests.support import made_up_text, randomise, tiny_settings
 
 VOCABULARY = 280
@@ -97,6 +99,14 @@ def config_from(source, folder, overrides=None):
 def started(source, folder, overrides=None):
     """The Lightning module before its first step."""
     return pcformer.lightning_parts(config_from(source, folder, overrides))[0]
+
+
+def with_random_weights(config, layer=pcformer.PredictiveDecoderLayer):
+    """A finished run. New parts start at zero, and would pass any test."""
+    pcformer.fit(config, layer=layer)
+    model = randomise(pcformer.load(config.out, "cpu", layer).model)
+    save_weights(RunFolder(config.out), model.state_dict(), layer.__name__)
+    return config.out
 
 
 def some_ids(length=16):

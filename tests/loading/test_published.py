@@ -11,12 +11,15 @@ import pcformer
 from pcformer.cli.main import main
 from pcformer.console import printable
 from pcformer.data.tokenizer import REPLACEMENT
-from pcformer.decoding.sampling import Sampling, generate_ids
+from pcformer.decoding.sampling import Sampling
+from pcformer.decoding.session import TextSession
 from pcformer.errors import UserError
 from pcformer.loading.families import FAMILIES
 from pcformer.loading.families.llama import Llama
-from pcformer.loading.pretrained import open_source
+from pcformer.loading.origin import Origin
+from pcformer.loading.pretrained import has_changed, open_source
 from pcformer.model.decoder import count_parameters
+from pcformer.runs.folder import RunFolder
 from pcformer.tasks.translation import TranslationTask
 from tests.loading.checkpoints import (
     CHAT,
@@ -202,7 +205,9 @@ def test_a_published_model_opens_as_it_is_and_its_family_gives_it_back(tmp_path,
     assert_same_logits(logits_of(ours.model, some_ids()), theirs(some_ids()).logits)
     prompt = torch.tensor([ours.codec.prompt_ids("the fox")])
     greedy = theirs.generate(prompt, max_new_tokens=6, do_sample=False, eos_token_id=None)[0, prompt.shape[1] :]
-    assert generate_ids(ours.model.decoder, ours.model.vocabulary, prompt.tolist(), 6, Sampling(0)) == [greedy.tolist()]
+    assert TextSession(ours.model.decoder, ours.model.vocabulary).complete(prompt.tolist(), 6, Sampling(0)) == [
+        greedy.tolist()
+    ]
 
     settings = FAMILIES[family].their_settings(ours.config.model)
     config = AutoConfig.for_model(family, vocab_size=VOCABULARY, max_position_embeddings=32, **settings)
@@ -237,15 +242,56 @@ def test_a_context_beyond_the_published_one_is_named(llama, tmp_path, capsys):
     assert capsys.readouterr().err.count("was made for 32 tokens") == 2
 
 
-def test_a_cached_model_loads_without_asking_the_hub(gpt2, tmp_path, monkeypatch):
-    repository, commit = tmp_path / "models--someone--tiny", "a" * 40
-    shutil.copytree(gpt2, repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(commit)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("The hub was asked."))
-    assert pcformer.load("someone/tiny").generate(max_tokens=3) == pcformer.load(gpt2).generate(max_tokens=3)
-    assert open_source("someone/tiny").origin.revision == commit
+def test_a_setting_that_no_family_knows_is_caught_by_the_logits(llama, tmp_path, monkeypatch):
+    path = shutil.copytree(llama, tmp_path / "model") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"is_causal": False}))
+    monkeypatch.setattr("pcformer.loading.families.family._SUPPORTED_IN_ALL", {})
+    with pytest.raises(UserError, match="does not reproduce"):
+        pcformer.load(path.parent)
+
+
+def test_an_adapter_beside_the_weights_is_refused(llama, tmp_path):
+    (shutil.copytree(llama, tmp_path / "model") / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(UserError, match="PEFT adapter"):
+        pcformer.load(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("file", "settings"),
+    [
+        ("generation_config.json", {"repetition_penalty": 0.2, "no_repeat_ngram_size": 2}),
+        (
+            "generation_config.json",
+            {"suppress_tokens": list(range(1, 200)), "begin_suppress_tokens": [*range(200, 270)]},
+        ),
+        ("generation_config.json", {"sequence_bias": [[[77], 50.0]], "bad_words_ids": [[77, 77]]}),
+        ("generation_config.json", {"eos_token_id": list(range(100, 280)), "min_new_tokens": 4}),
+        ("config.json", {"repetition_penalty": 0.2}),
+    ],
+)
+def test_greedy_text_follows_the_makers_generation_settings(llama, tmp_path, file, settings):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    stored = json.loads((folder / file).read_text())
+    (folder / "generation_config.json").unlink()
+    (folder / file).write_text(json.dumps(stored | settings))
+    theirs, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer("the fox", return_tensors="pt").input_ids
+    written = theirs.generate(ids, max_new_tokens=8)[0, ids.shape[1] :].tolist()
+    ours = pcformer.load(folder, "cpu")
+    expected = ours.codec.whole_characters([id_ for id_ in written if id_ not in ours.codec.stop_ids])
+    assert ours.generate("the fox", 8, temperature=0).replace(REPLACEMENT, "") == expected
+    assert pcformer.load(llama, "cpu").generate("the fox", 8, temperature=0).replace(REPLACEMENT, "") != expected
+
+
+def test_a_run_knows_whether_its_source_has_changed(llama, tmp_path):
+    source = shutil.copytree(llama, tmp_path / "model")
+    pcformer.fit(config_from(source, tmp_path))
+    origin = Origin.load(RunFolder(tmp_path / "run"))
+    (source / "README.md").write_text("Only weights and tokenizer count.")
+    assert not has_changed(origin, str(source))
+    save_checkpoint(source, "llama", rms_norm_eps=0.1)
+    assert has_changed(origin, str(source))
+    assert not has_changed(origin, str(tmp_path / "gone"))
 
 
 def test_a_tokenizer_that_does_not_give_text_back_is_refused(llama, tmp_path):

@@ -37,7 +37,7 @@ def their_inputs(tokenizer, sources, language="German"):
 
 @torch.no_grad()
 def assert_same_logits(task, theirs, tokenizer, language="German"):
-    labels = tokenizer(TARGETS, padding=True, return_tensors="pt")
+    labels = tokenizer(text_target=TARGETS, padding=True, return_tensors="pt")
     expected = theirs(**their_inputs(tokenizer, SOURCES, language), labels=labels.input_ids).logits
     difference = task.model.eval().logits(task.batch(SOURCES, TARGETS)) - expected
     assert difference[labels.attention_mask.bool()].abs().max() < 1e-4
@@ -89,14 +89,23 @@ def test_a_query_that_would_change_the_model_is_refused(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["predictive", "plain"])
-def test_a_trained_run_leaves_for_transformers(checkpoint, tmp_path, kind):
+def test_an_export_translates_plain_sentences_as_the_run_does(checkpoint, tmp_path, kind):
     # A widened twin's decoder would have another FFN than its encoder, which a T5 cannot.
     settings = {"model.kind": kind, "model.ffn_width": 40, "train.steps": 2, "train.lr": 0.01}
     pcformer.fit(config_from(checkpoint, tmp_path, translating(tmp_path, settings | {"data.target": "fr"})))
     main(["export", str(tmp_path / "run"), "--out", str(tmp_path / "out"), "--format", "transformers"])
-    theirs, tokenizer = opened(tmp_path / "out", trust_remote_code=kind != "plain")
-    assert (theirs.config.model_type == "t5") == (kind == "plain")
-    assert_same_logits(pcformer.load(tmp_path / "run"), theirs, tokenizer, "French")
+    ours, (theirs, tokenizer) = pcformer.load(tmp_path / "run"), opened(tmp_path / "out", trust_remote_code=True)
+    batch = tokenizer(SOURCES, padding=True, return_tensors="pt")
+    written = tokenizer.batch_decode(theirs.generate(**batch, max_new_tokens=6), skip_special_tokens=True)
+    expected = ours.translate(SOURCES, 1, max_tokens=6)
+    assert [line.split() for line in written] == [line.replace("\u2047", "").split() for line in expected]
+    assert theirs.generation_config.max_length == 65
+    if kind == "plain":
+        stored = json.loads((tmp_path / "out/config.json").read_text())
+        assert (stored["model_type"], stored["tie_word_embeddings"]) == ("t5", ours.config.model.tie_embeddings)
+        assert opened(tmp_path / "out")[1](SOURCES[0]) == tokenizer(SOURCES[0])
+    # A prefix that the user writes out is not doubled, and the labels have none.
+    assert_same_logits(ours, theirs, tokenizer, "French")
     assert_same_logits(pcformer.load(tmp_path / "out"), theirs, tokenizer, "French")
     assert "translate English to French:" in (tmp_path / "out/README.md").read_text()
 

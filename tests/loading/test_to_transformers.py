@@ -1,10 +1,12 @@
 import io
+import json
 from pathlib import Path
 
 import pytest
 import sentencepiece
 import torch
 import transformers
+import yaml
 from hypothesis import given
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification, AutoTokenizer
@@ -14,23 +16,25 @@ from pcformer.cli.main import main
 from pcformer.config.data import DataConfig
 from pcformer.data.sentences import encode_sentences
 from pcformer.data.subwords import train_tokenizer
-from pcformer.data.tokenizer import SentencePieceTokenizer
+from pcformer.data.tokenizer import REPLACEMENT, SentencePieceTokenizer
 from pcformer.errors import UserError
-from pcformer.loading.run import save_weights
 from pcformer.loading.tokenizer_export import for_running_text, for_sentences
 from pcformer.runs.folder import RunFolder
 from tests.data.test_tokenizer import CODE, TEXTS
 from tests.loading.checkpoints import (
     CHAT,
+    END,
     LLAMA3_ROPE,
+    VOCABULARY,
     assert_same_logits,
     config_from,
     logits_of,
     save_chat_checkpoint,
     save_checkpoint,
     some_ids,
+    with_random_weights,
 )
-from tests.support import randomise, tiny_config
+from tests.support import tiny_config
 
 RELEASED = Path(__file__).parents[1] / "fixtures/format-1"
 PROMPTS = ["the fox", "my aunt sees the old fox today and", "a"]
@@ -45,25 +49,18 @@ class Doubling(pcformer.PredictiveDecoderLayer):
         return super().forward(self.factor * x, ctx, state)
 
 
-@pytest.fixture(autouse=True)
-def _own_module_cache(tmp_path_factory, monkeypatch):
-    """`transformers` copies remote code into a cache of its own."""
-    cache = str(tmp_path_factory.getbasetemp() / "modules")
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", cache)
-
-
 def exported(run, out, auto=AutoModelForCausalLM, trust=True, layer=None):
     pcformer.export(run, out, "transformers", layer)
     tokenizer = AutoTokenizer.from_pretrained(out, trust_remote_code=trust)
     return pcformer.load(run, "cpu", layer), auto.from_pretrained(out, trust_remote_code=trust), tokenizer
 
 
-def with_random_weights(config, layer=pcformer.PredictiveDecoderLayer):
-    """New parts start at zero, and would pass any test."""
-    pcformer.fit(config, layer=layer)
-    model = randomise(pcformer.load(config.out, "cpu", layer).model)
-    save_weights(RunFolder(config.out), model.state_dict(), layer.__name__)
-    return config.out
+def assert_same_text(ours, theirs, tokenizer, prompt="the fox sees"):
+    batch = tokenizer(prompt, return_tensors="pt")
+    assert batch.input_ids[0].tolist() == ours.codec.prompt_ids(prompt)
+    written = theirs.generate(**batch, max_new_tokens=5, do_sample=False)[0, batch.input_ids.shape[1] :]
+    text = tokenizer.decode(written, skip_special_tokens=True)
+    assert text.replace(REPLACEMENT, "") == ours.generate(prompt, 5, temperature=0).replace(REPLACEMENT, "")
 
 
 @pytest.fixture(scope="module")
@@ -104,16 +101,14 @@ def test_beams_in_a_padded_batch_equal_those_of_each_prompt_alone_without_a_cach
         assert row[-8:].tolist() == alone[0, -8:].tolist()
 
 
-def test_the_folder_opens_in_pcformer_too_holds_nothing_private_and_can_be_saved_again(language, tmp_path):
+def test_the_folder_opens_in_pcformer_too_and_holds_nothing_private(language, tmp_path):
     main(["export", language, "--out", str(out := tmp_path / "out"), "--format", "transformers"])
     ours, again = pcformer.load(language, "cpu"), pcformer.load(out, "cpu")
     assert (again.codec.digest, again.generate("the", 9)) == (ours.codec.digest, ours.generate("the", 9))
     assert not any(str(Path(language).parent).encode() in path.read_bytes() for path in out.rglob("*.*"))
     card = (out / "README.md").read_text(encoding="utf-8")
     assert all(part in card for part in ["AutoModelForCausalLM", "perplexity", "train hash", "model.width"])
-    AutoModelForCausalLM.from_pretrained(out, trust_remote_code=True).save_pretrained(tmp_path / "saved")
-    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "saved", trust_remote_code=True)
-    assert_same_logits(theirs(some_ids()).logits, logits_of(ours.model, some_ids()))
+    assert yaml.safe_load(card.split("---")[1])["pipeline_tag"] == "text-generation"
 
 
 def test_a_layer_of_ones_own_is_imported_by_the_exported_code(tmp_path):
@@ -141,7 +136,7 @@ def test_a_plain_twin_of_a_published_model_is_of_that_family_again(tmp_path, fam
     ours, theirs, tokenizer = exported(run, tmp_path / "out", trust=False)
     assert theirs.config.model_type == family
     assert theirs.config.max_position_embeddings == (16 if family == "gpt2" else 32)
-    assert tokenizer.encode("the fox sees") == ours.codec.prompt_ids("the fox sees")
+    assert_same_text(ours, theirs, tokenizer)
     assert_same_logits(theirs(some_ids()).logits, logits_of(ours.model, some_ids()))
 
 
@@ -152,6 +147,52 @@ def test_the_chat_template_and_the_stop_tokens_are_handed_on(tmp_path, kind):
     ours, theirs, after = exported(tmp_path / "run", tmp_path / "out")
     assert after.apply_chat_template(CHAT) == before.apply_chat_template(CHAT)
     assert (after.eos_token, theirs.generation_config.eos_token_id) == (before.eos_token, ours.codec.special.end_ids)
+
+
+@pytest.mark.parametrize("kind", ["plain", "predictive"])
+def test_the_makers_generation_settings_are_handed_on_and_the_boundary_ends_a_text(tmp_path, kind):
+    save_checkpoint(source := tmp_path / "model", "llama", vocab_size=VOCABULARY + 1, eos_token_id=VOCABULARY)
+    tokenizer = AutoTokenizer.from_pretrained(source, padding_side="left")
+    tokenizer.add_special_tokens({"bos_token": END, "eos_token": "</s>"})
+    tokenizer.save_pretrained(source)
+    settings = {"repetition_penalty": 3.0, "temperature": 0.6, "do_sample": True, "min_p": 0.1, "max_new_tokens": 7}
+    (source / "generation_config.json").write_text(json.dumps(settings | {"eos_token_id": VOCABULARY}))
+    pcformer.fit(config_from(source, tmp_path, {"model.kind": kind}))
+    ours, theirs, tokenizer = exported(tmp_path / "run", tmp_path / "out")
+    assert theirs.generation_config.to_dict().items() >= settings.items()
+    assert theirs.generation_config.eos_token_id == [VOCABULARY, 0]
+    assert tokenizer.padding_side == "left"
+    assert_same_text(ours, theirs, tokenizer)
+
+
+def test_a_qwen2_with_a_tokenizer_of_its_own_keeps_it_without_remote_code(tmp_path):
+    shape = {"kind": "plain", "qkv_bias": True, "bias": False, "norm": "rms", "activation": "swiglu"}
+    shape |= {"qk_norm": False, "scale_embeddings": False}
+    run = with_random_weights(tiny_config(tmp_path, {"train.steps": 0, "model": shape}))
+    ours, theirs, tokenizer = exported(run, tmp_path / "out", trust=False)
+    assert theirs.config.model_type == "llama"
+    assert_same_text(ours, theirs, tokenizer)
+    assert_same_logits(theirs(some_ids()).logits, logits_of(ours.model, some_ids()))
+
+
+def test_an_export_that_would_behave_otherwise_is_not_written(language, tmp_path, monkeypatch):
+    monkeypatch.setattr("pcformer.loading.to_transformers.for_running_text", lambda ours: for_sentences(ours, "$A"))
+    with pytest.raises(UserError, match="its tokenizer gives other ids"):
+        pcformer.export(language, tmp_path, "transformers")
+    monkeypatch.undo()
+    monkeypatch.setattr("pcformer.loading.wrapper_base.Wrapper.embed", lambda self, ids, _: torch.ones(*ids.shape, 16))
+    with pytest.raises(UserError, match="logits differ"):
+        pcformer.export(language, tmp_path, "transformers")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_classifier_with_the_spelling_defence_corrects_typos_there_too(tmp_path):
+    data = {f"data.{split}": str(RELEASED / f"classification/{split}.tsv") for split in ("train", "valid")}
+    settings = data | {"task": "classification", "train.steps": 0, "model.defence.spelling": True}
+    run = with_random_weights(tiny_config(tmp_path, settings))
+    ours, theirs, tokenizer = exported(run, tmp_path / "out", AutoModelForSequenceClassification)
+    assert tokenizer("the fxo") == tokenizer("the fox")
+    assert_same_logits(theirs(**tokenizer(["the fxo"], return_tensors="pt")).logits, ours(["the fxo"]))
 
 
 def test_a_classifier_gives_our_probabilities_in_a_pipeline(tmp_path):

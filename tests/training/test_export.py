@@ -1,15 +1,22 @@
 """A run folder that has moved, and an exported one, need nothing but themselves."""
 
 import json
+import math
+import re
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import sentencepiece
+from safetensors.torch import load_file, save_file
 
 import pcformer
 from pcformer import UserError, load_config
 from pcformer.cli.main import main
 from pcformer.config.paths import WITHHELD, without_local_paths
+from pcformer.data.tokenizer import SentencePieceTokenizer
+from pcformer.loading.privacy import public_config, public_sentencepiece
 from tests.support import made_up_text
 from tests.training.runs import Run
 
@@ -75,6 +82,62 @@ def test_an_export_overwrites_nothing_and_can_be_tried_again(copies, tmp_path):
         pcformer.export(broken, tmp_path / "second")
     pcformer.export(copies.exported, tmp_path / "second")
     assert pcformer.load(tmp_path / "second").generate("the fox", 12) == copies.text
+
+
+@pytest.mark.parametrize("format", ["pcformer", "transformers"])
+@pytest.mark.parametrize("damage", ["is damaged", "does not fit", "NaN"])
+def test_broken_weights_are_not_exported(copies, tmp_path, format, damage):
+    path = shutil.copytree(copies.exported, tmp_path / "run") / "model.safetensors"
+    weights = load_file(path)
+    if damage == "is damaged":
+        path.write_bytes(path.read_bytes()[:-9])
+    elif damage == "NaN":
+        save_file(weights | {"decoder.norm.weight": weights["decoder.norm.weight"] * math.nan}, path)
+    else:
+        save_file({name: tensor for name, tensor in weights.items() if name != "decoder.norm.weight"}, path)
+    with pytest.raises(UserError, match=damage):
+        pcformer.export(path.parent, tmp_path / "out", format)
+    assert not list((tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize("moves", [0, 2])
+def test_what_a_killed_export_left_does_not_block_the_next(copies, tmp_path, monkeypatch, moves):
+    out, left, rename = tmp_path / "out", tmp_path / "left", Path.rename
+
+    def rename_until_killed(path, target):
+        if len(list(out.glob("[!.]*"))) == 1 + moves:
+            shutil.copytree(out, left)
+            raise KeyboardInterrupt
+        rename(path, target)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(Path, "rename", rename_until_killed)
+        pcformer.export(copies.exported, out)
+    assert not list(out.iterdir())
+    (left / "notes.txt").write_text("mine")
+    with pytest.raises(UserError, match="already exists"):
+        pcformer.export(copies.exported, left)
+    (left / "notes.txt").unlink()
+    pcformer.export(copies.exported, left)
+    assert {path.name for path in left.iterdir()} == {path.name for path in copies.exported.iterdir()}
+
+
+def test_the_paths_and_samples_in_a_users_sentencepiece_model_are_left_out(tmp_path):
+    (corpus := tmp_path / f"{PRIVATE}.txt").write_text(made_up_text(50), encoding="utf-8")
+    options = {"vocab_size": 28, "self_test_sample_size": 5, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(input=corpus, model_prefix=tmp_path / PRIVATE, **options)
+    model = (tmp_path / f"{PRIVATE}.model").read_bytes()
+    public, line = public_sentencepiece(model), rb"(sees|paints|follows|forgets) \w+"
+    assert PRIVATE.encode() in model
+    assert re.search(line, model)
+    assert PRIVATE.encode() not in public
+    assert not re.search(line, public)
+    assert SentencePieceTokenizer(public).encode("Zoë  sees") == SentencePieceTokenizer(model).encode("Zoë  sees")
+
+
+def test_a_local_path_among_a_layers_settings_is_refused():
+    with pytest.raises(UserError, match=r"model\.layer.* holds a local path"):
+        public_config(load_config(overrides={"model.layer": {"table": "/home/me/table.pt"}}), False)
 
 
 @pytest.mark.parametrize(

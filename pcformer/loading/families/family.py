@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pcformer.config import Config, ModelConfig
-from pcformer.data.tokenizer import JsonTokenizer, SpecialTokens, Tokenizer
+from pcformer.data.tokenizer import JsonTokenizer, SpecialTokens
 from pcformer.errors import require
 
 Weights = dict[str, Tensor]
@@ -151,12 +151,14 @@ class Family(ABC):
         return ours
 
     @torch.no_grad()
-    def write_weights(self, weights: Weights, model: Any) -> None:
-        """The inverse of `read_weights`: fills their model."""
+    def write_weights(self, weights: Weights, model: Any, zero_biases: bool = False) -> None:
+        """The inverse of `read_weights`: fills their model. With `zero_biases`, a bias that ours lacks is zero."""
         ours, theirs = dict(weights), dict(model.named_parameters())
         for link in self.links(model.config):
             for name, parts in list(link.names(theirs)):
                 targets = [theirs.pop(part) for part in parts]
+                if zero_biases and name.endswith(".bias"):
+                    ours.setdefault(name, torch.zeros(sum(map(len, targets))))
                 for target, values in zip(targets, link.split(ours.pop(name), targets), strict=True):
                     target.copy_(values)
         require_placed([*ours, *theirs], f"a {self.model_type} checkpoint")
@@ -189,11 +191,6 @@ class Family(ABC):
         named_start = start if start in theirs.all_special_ids else None
         candidates = *leading, theirs.bos_token_id, named_start, theirs.eos_token_id, start
         return next((id_ for id_ in candidates if id_ in range(config.vocab_size)), None)
-
-    def write_tokenizer(self, ours: Tokenizer) -> Any:
-        from pcformer.loading.tokenizer_export import for_running_text
-
-        return for_running_text(ours)
 
     def rotary_settings(self, config: Any) -> Settings:
         """For a family with RoPE."""

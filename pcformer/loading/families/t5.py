@@ -6,7 +6,7 @@ from torch import nn
 
 from pcformer.config import Config, ModelConfig
 from pcformer.console import mention, warn
-from pcformer.data.tokenizer import JsonTokenizer, Tokenizer
+from pcformer.data.tokenizer import JsonTokenizer
 from pcformer.data.translation import source_prefix
 from pcformer.decoding.generation_config import active_penalties
 from pcformer.errors import require
@@ -105,8 +105,10 @@ class T5(Family):
     def read_weights(self, model: Any) -> Weights:
         return super().read_weights(_untied_if_unscaled(model))
 
-    def write_weights(self, weights: Weights, model: Any) -> None:
-        super().write_weights(weights, _untied_if_unscaled(model))
+    def write_weights(self, weights: Weights, model: Any, zero_biases: bool = False) -> None:
+        super().write_weights(weights, _untied_if_unscaled(model), zero_biases)
+        # Other libraries, and older versions of `transformers`, read this key alone.
+        model.config.tie_word_embeddings = model.config.scale_decoder_outputs
 
     def read_tokenizer(self, theirs: Any, config: Any, generation: Settings) -> JsonTokenizer:
         from tokenizers import Regex, pre_tokenizers
@@ -121,11 +123,6 @@ class T5(Family):
 
     def boundary_id(self, theirs: Any, config: Any) -> int | None:
         return theirs.eos_token_id
-
-    def write_tokenizer(self, ours: Tokenizer) -> Any:
-        from pcformer.loading.tokenizer_export import for_sentences
-
-        return for_sentences(ours, "$A BOUNDARY")
 
 
 def _untied_if_unscaled(model: Any) -> Any:
