@@ -24,6 +24,7 @@ RECIPES = "wikitext103", "wmt14"
 STEPS, CHECKPOINT_STEP, KILLED_AFTER_STEP = 4, 2, 3
 MAX_PREPARE_SECONDS = 15 * 60
 MAX_PREPARE_MEBIBYTES = 4096
+MAX_PADDING = 0.15
 MAX_START_SECONDS = 30
 
 Figures = dict[str, Any]
@@ -142,10 +143,15 @@ def targets(results: dict[str, Figures]) -> Iterator[tuple[str, bool]]:
     if prepare := results.get("prepare"):
         yield f"prepared in under {MAX_PREPARE_SECONDS} s", prepare["seconds"] < MAX_PREPARE_SECONDS
         yield f"prepared in under {MAX_PREPARE_MEBIBYTES} MiB", prepare["mebibytes"] < MAX_PREPARE_MEBIBYTES
+        if padding := prepare["output"].get("padding"):
+            yield f"{padding:.1%} of the training batches is padding, under {MAX_PADDING:.0%}", padding < MAX_PADDING
     for name in "train", "resume":
         if ready := results.get(name, {}).get("ready"):
             took = "{seconds:.1f} s ({cpu_seconds:.1f} CPU s)".format(**ready)
-            yield f"{name} is ready to step in {took}, under {MAX_START_SECONDS} s", ready["seconds"] < MAX_START_SECONDS
+            yield (
+                f"{name} is ready to step in {took}, under {MAX_START_SECONDS} s",
+                ready["seconds"] < MAX_START_SECONDS,
+            )
     if "resume" in results:
         before, after = (results[name]["losses"][str(KILLED_AFTER_STEP)] for name in ("train", "resume"))
         yield f"the step that the kill undid has the same loss again: {before} and {after}", before == after

@@ -12,7 +12,7 @@ from pcformer.config.length import SCHEDULES, in_steps, scaled
 from pcformer.config.paths import DATA_LOCATIONS
 from pcformer.config.reading import HUB_SETTINGS, LAYER_PREFIX, choices, inheriting, override, read_as_version
 from pcformer.console import mention
-from pcformer.errors import require
+from pcformer.errors import UserError, require
 from pcformer.runs.files import read_json, write_json
 from pcformer.runs.folder import RunFolder
 
@@ -87,8 +87,11 @@ def as_started(folder: RunFolder, wanted: Config) -> Config:
     kept = {key: stored[key] for key in candidates - chosen.by_user if not key.startswith(LAYER_PREFIX)}
     if wanted.data.train and kept.get("data.hub"):  # Beside data.train, a hub set holds only if it is the user's.
         wanted = override(wanted, {key: kept[key] for key in HUB_SETTINGS if key in kept})
-    # These schedules are already those of a run of this length, and are not to be scaled again.
-    return inheriting(wanted, {"train.steps": wanted.train.steps} | kept)
+    try:
+        # These schedules are already those of a run of this length, and are not to be scaled again.
+        return inheriting(wanted, {"train.steps": wanted.train.steps} | kept)
+    except UserError:  # They do not go with a changed setting, which `check_same_settings` will name.
+        return wanted
 
 
 def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:

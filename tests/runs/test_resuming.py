@@ -33,7 +33,7 @@ def started(tmp_path, config, recorded=True):
 def test_a_run_keeps_its_values_when_its_recipe_changes(tmp_path, recipe, capsys, recorded):
     first = load_config("mine", {"seed": 3})
     folder = started(tmp_path, first, recorded)
-    recipe.write_text("data: {hub: new/set}\nmodel: {width: 96}\ntrain: {steps: 2000, warmup: 7, lr: 0.02}")
+    recipe.write_text("data: {hub: new/set}\nmodel: {width: 96, heads: 4}\ntrain: {steps: 2000, warmup: 7, lr: 0.02}")
     assert resumed_config(folder, load_config("mine", {"seed": 3})) == first
     assert "keeps the settings with which it started: data.hub some/set, model.width 32" in capsys.readouterr().err
 
