@@ -1,4 +1,4 @@
-"""The settings that may name something on this machine."""
+"""The settings that may hold local paths."""
 
 import os
 from pathlib import Path
@@ -38,4 +38,5 @@ def without_local_paths(config: Config, pretrained_on_hub: bool) -> Config:
         keys.append("model.pretrained")
     # A null data.train would mean the built-in corpus, so a placeholder stands for each path.
     withheld = {key: WITHHELD for key in keys if values[key]}
-    return override(config, withheld | {"data.cache": None, "data.encoding": "utf-8"})  # It went with those files.
+    # data.encoding described only the withheld files.
+    return override(config, withheld | {"data.cache": None, "data.encoding": "utf-8"})

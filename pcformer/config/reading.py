@@ -19,7 +19,7 @@ from pcformer.errors import UserError, did_you_mean, require
 
 
 def expand_home(path: str | Path) -> Path:
-    """As a shell does it: a ~name that is no user's is an ordinary name, where `Path.expanduser` would raise."""
+    """Expand ~ as a shell does. `Path.expanduser` would raise for a ~name that is not a user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
@@ -158,6 +158,7 @@ def _parser(section: type = Config, prefix: str | None = None) -> ArgumentParser
 
 def _build(by_user: dict[str, Any], inherited: dict[str, Any], recipe: str | None) -> Config:
     config = _validated(inherited | by_user)
+    # Inherited values are kept as typed, so that `choices` finds them equal to the settings.
     typed = {key: value for key, value in flatten(config).items() if key in inherited and key not in by_user}
     return replace(config, chosen=Choices(frozenset(by_user), inherited | typed, recipe))
 

@@ -1,7 +1,7 @@
 """The tensors that a data module hands to a model, and which examples go into each step.
 
-Sentences are batched by length in few shapes, since each shape costs a CUDA graph. The plane of source and target
-lengths is cut into boxes, always where a cut saves the most padding, and each box is one shape.
+Sentence pairs are bucketed by length into few shapes, since each shape costs a CUDA graph. The plane of source and
+target lengths is split greedily into boxes, at the cut that saves the most padding. Each box is one bucket.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,7 +18,7 @@ from pcformer.model.vocabulary import IGNORE
 
 
 class Batch(NamedTuple):
-    """Right-padded rows. A row of length 0 whose targets are all IGNORE counts for nothing."""
+    """Right-padded rows. A row of length 0, whose targets are all IGNORE, adds nothing to the loss."""
 
     inputs: Tensor
     """(B, T) token ids, or (B, T, channels) frames: what the decoder reads."""
@@ -38,7 +38,7 @@ class Batch(NamedTuple):
         return self.map(lambda tensor: tensor.pin_memory().to(device, non_blocking=True))
 
     def blank(self) -> "Batch":
-        """A batch that counts for nothing, for a device that has to take part in a step but has no rows."""
+        """A batch without loss or gradient, for a rank that must take part in a step but has no rows."""
         return self._replace(
             targets=torch.full_like(self.targets, IGNORE), lengths=torch.zeros_like(self.row_lengths())
         )
@@ -49,7 +49,7 @@ class Batch(NamedTuple):
 
 
 class StepBatch(NamedTuple):
-    """One device's share of one optimiser step."""
+    """One rank's share of one optimiser step."""
 
     step: int
     """How many steps came before it."""
@@ -88,7 +88,7 @@ def pad_rows(rows: Iterable[Sequence[int] | np.ndarray], fill: int = 0, size: in
 
 
 def shuffled(count: int, seed: int, start: int, size: int) -> np.ndarray:
-    """Places `start` to `start + size` of an endless order, in which each epoch shows all `count` examples once."""
+    """A slice of `size` indices from `start`, in an endless sequence of permutations of `range(count)`."""
     epochs, places = np.divmod(np.arange(start, start + size), count)
     return np.concatenate([_permutation(count, seed, int(one))[places[epochs == one]] for one in np.unique(epochs)])
 
@@ -118,7 +118,7 @@ class Bucket:
 
 
 class Buckets:
-    """An endless order of batches, in which each epoch shows every pair once."""
+    """Training batches of sentence pairs, bucketed by length. Each epoch has every pair once."""
 
     def __init__(self, pairs: np.ndarray, lengths: np.ndarray, batch_tokens: int, seed: int) -> None:
         """`lengths` is (pairs, 2). Neither side of a batch exceeds `batch_tokens`, unless one sentence does."""

@@ -1,4 +1,4 @@
-"""Work that is done once and kept under a hash of what it was made from."""
+"""A cache of prepared data on disk, keyed by a hash of its inputs."""
 
 import os
 import shutil
@@ -20,8 +20,8 @@ FORMAT_VERSION = 1  # Raise it whenever the same key would give other contents.
 def cached(config: DataConfig, kind: str, key: Any, build: Callable[[Path], None], private: bool = True) -> Path:
     """The folder that `build` filled for this key, which is any JSON value.
 
-    One job builds while the others wait. The folder gets its name only when it is whole, so a job that is killed
-    leaves nothing that could be mistaken for an entry.
+    One job builds while the others wait. The folder is renamed into place when it is complete, so a killed job leaves
+    no partial entry.
 
     Tokens and vocabularies give away the text that they came from. So unless `private` is false, only its owner can
     read an entry, and each user of a shared cache has their own.

@@ -72,7 +72,7 @@ class LabelledCodec:
     def encode(
         self, texts: Sequence[TextOrPair], context: int, cut: Callable[[str], list[str]] | None = None
     ) -> list[list[int]]:
-        """As much of each text as fits, behind the boundary token. `cut` gives parts that no token may span."""
+        """The boundary token, then as much of each text as fits. `cut` gives parts that no token may span."""
         sides = chain.from_iterable(map(self.sides, texts))
         words = (map(self.speller or str, side.split(maxsplit=context)[:context]) for side in sides)
         starts = (spaced(" ".join(some))[: context * LONGEST_TOKEN] for some in words)
@@ -192,7 +192,7 @@ class ClassificationData(SplitData[LabelledCodec]):
         return self._batches_in_an_epoch
 
     def training_rows(self, step: int) -> np.ndarray:
-        """Every epoch deals the examples of each size anew, and takes the batches in a new order."""
+        """Every epoch reshuffles the examples within each length, and the order of the batches."""
         seed, sizes, count = self.config.seed, self._training_sizes, self._batches_in_an_epoch
         if self._epoch != step // count:
             self._epoch = step // count

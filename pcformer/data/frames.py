@@ -36,7 +36,7 @@ class Channels:
 
     @classmethod
     def fit(cls, name: str, predicted: bool, sequences: Sequence[np.ndarray]) -> Self:
-        # Sums about the first frame lose no digits to an offset, and are exactly zero in a constant channel.
+        # Subtracting the first frame avoids cancellation, and makes the variance of a constant channel exactly zero.
         origin, count = np.array(sequences[0][0], np.float64), sum(map(len, sequences))
         sums = np.zeros((2, origin.size))
         for frames in sequences:
@@ -45,7 +45,7 @@ class Channels:
                 sums += offsets.sum(0), np.square(offsets).sum(0)
         shift, square = sums / count
         variance = square - shift**2
-        if origin.ndim >= 2:  # On a scale of its own, a pixel that seldom changes would swamp the rest of the image.
+        if origin.ndim >= 2:  # Scaled by its own variance, a pixel that seldom changes would dominate the loss.
             variance.fill(variance.mean())
         deviation = np.sqrt(np.where(variance > 0, variance, 1))
         return cls(name, predicted, origin + shift.reshape(origin.shape), deviation.reshape(origin.shape))
@@ -201,7 +201,7 @@ class FramesData(SplitData[FrameCodec]):
         return len(self._slots) / self.rows_per_step
 
     def training_rows(self, step: int) -> np.ndarray:
-        """(rows, 2): a sequence and a start. Starts wander about their slots, so that sequences are cut anew."""
+        """(rows, 2): a sequence and a start. Starts are jittered, so that each epoch cuts the sequences elsewhere."""
         size, seed, rows = self._training_size, self.config.seed, self.rows_per_step
         sequence, start, last_start = self._slots[shuffled(len(self._slots), seed, step * rows, rows)].T
         shift = np.random.default_rng([seed, step]).integers(size, size=rows) - size // 2

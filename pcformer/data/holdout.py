@@ -14,7 +14,7 @@ MIN_BLOCK_UNITS = 100
 
 Draw = Literal["sample", "choice", "permutation"]
 
-# All are uniform. Each task keeps the one that its runs were split with, or they would resume on other data.
+# All are uniform. A task must not change its draw, or stored runs would resume with another split.
 _DRAWS: dict[Draw, Callable[[int, int, int], Sequence[int] | np.ndarray]] = {
     "sample": lambda seed, units, held: random.Random(seed).sample(range(units), held),
     "choice": lambda seed, units, held: np.random.default_rng(seed).choice(units, held, replace=False),
@@ -28,7 +28,7 @@ def held_out(units: int, config: DataConfig, too_few: str, draw: Draw) -> np.nda
 
 
 def held_out_blocks(units: int, config: DataConfig, too_few: str) -> list[range]:
-    """For units that run on from each other: blocks that are kept and held out in turn, spread over the whole."""
+    """For running text: consecutive ranges of units, alternately kept and held out, spread evenly over the data."""
     held = _count(units, config, too_few)
     kept, count = units - held, min(max(held // MIN_BLOCK_UNITS, 1), MAX_BLOCKS)
     generator = random.Random(config.seed)

@@ -1,4 +1,4 @@
-"""What the data modules of all tasks share: the global batch is a function of the step, and devices slice it."""
+"""The base of every task's data module. The global batch is a function of the step, and ranks slice it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -121,7 +121,7 @@ class TaskData(LightningDataModule, ABC, Generic[CodecT]):
         return _Shard(batches[::every][rank::world_size] or [None])
 
     def place(self) -> tuple[int, int]:
-        """This process's rank, and how many there are."""
+        """(rank, world size)"""
         return (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)
 
 
@@ -166,7 +166,7 @@ class CorpusData(SplitData[Tokenizer], Generic[CorpusT]):
 
 
 class _Steps:
-    """The whole run as one long epoch, from the step that the module in training has reached."""
+    """The whole run as one long epoch, starting at the Lightning module's current step."""
 
     def __init__(self, data: TaskData) -> None:
         self.data = data

@@ -1,4 +1,4 @@
-"""The training, validation and test data of a run, whatever it consists of."""
+"""The training, validation and test splits of a run, for any type of example."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Splits(ABC, Generic[T]):
-    """Nothing is read until it is asked for, and each split needs only its own files."""
+    """Splits are read lazily, and each needs only its own files."""
 
     cure: ClassVar[str] = "a path, or data.hub to a set that has one"
 

@@ -21,7 +21,7 @@ FIXED_PIECES = 256 + 3  # The bytes, the newline, the boundary, and the <unk> th
 MIN_VOCAB_SIZE = 270
 SAMPLE_CHARACTERS_PER_PIECE = 1000
 MAX_SAMPLE_CHARACTERS = 50_000_000
-SEGMENT_CHARACTERS = 1000  # The trainer skips lines of over 4,192 bytes without a word.
+SEGMENT_CHARACTERS = 1000  # The trainer skips lines of over 4,192 bytes silently.
 
 
 def given_tokenizer(path: str) -> Tokenizer:
@@ -72,7 +72,7 @@ def train_tokenizer(config: DataConfig, lines: Iterable[str], key: Any) -> Token
 
 
 def _sample(lines: Iterable[str], characters: int, seed: int) -> list[str]:
-    """A uniform sample in one pass: each segment draws a number, and the highest that fit are kept."""
+    """Reservoir sampling: each segment gets a random priority, and the highest that fit in `characters` are kept."""
     draw = random.Random(seed).random
     kept: list[tuple[float, str]] = []
     threshold = 0.0
@@ -90,7 +90,7 @@ def _sample(lines: Iterable[str], characters: int, seed: int) -> list[str]:
 
 
 def _within_alphabet(sample: list[str], size: int) -> list[str]:
-    """Leave rare characters to their bytes, so that a script with thousands of them fits a small vocabulary."""
+    """Remove rare characters, which then use byte fallback, so that a large script fits a small vocabulary."""
     counts = Counter("".join(sample))
     alphabet = {character for character, _ in counts.most_common(size)} - {SPACE_MARK, "\n", "\r", "\0", "\u2585"}
     outside = re.compile(f"[^ {re.escape(''.join(sorted(alphabet)))}]+")

@@ -27,7 +27,7 @@ Batches = Iterator[list[list[int]]]
 def _cached_tokens(
     text: Text | ParallelText, tokenizer: Tokenizer, encode: Callable[[Counter[str]], Batches]
 ) -> tuple[np.ndarray, np.ndarray, dict[str, int]]:
-    """The ids of all the rows that `encode` yields, the length of each row, and what it has counted on the way."""
+    """The concatenated ids of the rows that `encode` yields, each row's length, and the counts that it made."""
     id_type = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
 
     def write(entry: Path) -> None:
@@ -95,7 +95,7 @@ def _continues_a_word(lead: str, block: str) -> bool:
 
 
 def _encode(batch: list[tuple[str, str]], tokenizer: Tokenizer) -> Iterator[list[int]]:
-    """Each block is encoded behind the characters that precede it, as some tokenizers mark the start of a text."""
+    """Each block is encoded with its left context, since some tokenizers treat the start of a text specially."""
     leads = tokenizer.encode_batch([lead for lead, _ in batch])
     wholes = tokenizer.encode_batch([lead + block for lead, block in batch])
     for (lead, block), lead_ids, ids in zip(batch, leads, wholes, strict=True):

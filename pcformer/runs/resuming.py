@@ -42,7 +42,7 @@ CURES_FOR_DIVERGENCE = ("train.lr", "train.clip", "train.precision")
 
 
 def essential_settings(config: Config) -> dict[str, Any]:
-    """The settings that make a run the run that it is."""
+    """The settings that affect a run's result, and so may not change when it resumes."""
     return {key: value for key, value in flatten(config).items() if key not in _HARMLESS and not key.startswith("log.")}
 
 

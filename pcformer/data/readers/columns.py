@@ -1,4 +1,4 @@
-"""Wanted columns, and what the reader of any format of table has to offer in order to find them."""
+"""Finding columns by name, and the interface that the reader of each table format implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ class Column:
     per_row: bool = False
     """Whether each line of JSON may offer another of the names."""
     paired: bool = False
-    """Whether a later name counts only if the other paired columns also go by theirs."""
+    """Whether a fallback name is accepted only if the other paired columns use their fallback names too."""
     language: bool = False
     """Whether the first name is a language, which a header may spell otherwise: de-DE or German for de."""
 

@@ -1,4 +1,4 @@
-"""Opening a file, whatever it is compressed with or packed in."""
+"""Opening plain, compressed and archived files alike."""
 
 import lzma
 import re
@@ -56,7 +56,7 @@ def named_format(path: PurePath) -> str:
 
 
 def format_of(path: Path) -> str:
-    """As `named_format`, but an archive is asked for the name of its file."""
+    """As `named_format`, but for an archive, the format of the file inside."""
     if not _archive_suffix(path):
         return named_format(path)
     with _unpacked(path) as (name, _):

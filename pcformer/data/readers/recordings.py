@@ -159,7 +159,7 @@ Streams = Mapping[str, ArrayLike] | ArrayLike
 
 @dataclass(frozen=True)
 class Layout:
-    """What all the files of a run have in common."""
+    """The frame shapes and sample rate, which all the files of a run must share."""
 
     shapes: Mapping[str, tuple[int, ...]]
     """The shape of one frame in each stream."""
@@ -176,7 +176,7 @@ def cut(recording: Recording, start: int, stop: int | None = None) -> Recording:
 
 
 def blocks(frames: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """(first frame, flattened frames) in pieces, so that an array larger than memory can be gone through."""
+    """Chunks of (first frame, flattened frames), for arrays that are larger than memory."""
     size = max(1, _VALUES_AT_ONCE // frames[0].size)
     for start in range(0, len(frames), size):
         yield start, frames[start : start + size].reshape(-1, frames[0].size)

@@ -70,7 +70,7 @@ class Document(NamedTuple):
 
 @dataclass(frozen=True)
 class Text:
-    """Files that have been read through once and found sound, or some blocks of them."""
+    """Text files that have been validated and hashed, or some blocks of them."""
 
     config: DataConfig
     files: list[Path]
@@ -89,15 +89,15 @@ class Text:
         files_digest, tables = digest_of_files(files), [path for path in files if is_text_table(path, config)]
         formats = [format_of(path) for path in files]
         key = [files_digest, formats, config.encoding, config.text_column, config.rows, config.reading_version]
-        entry = cached(config, "texts", key, lambda entry: write_json(entry / "text.json", _survey(files, config)))
-        survey = read_json(entry / "text.json")
+        entry = cached(config, "texts", key, lambda entry: write_json(entry / "text.json", _scan(files, config)))
+        scan = read_json(entry / "text.json")
         mention_unused((open_table(path, config.encoding) for path in tables), [text_column(config)])
         if config.rows == "auto" and (lines := [path for path in tables if _rows_are_lines(path, config)]):
             mention(
                 f"{name_of(lines)}: its rows are read as the lines of one text. If not, set data.rows to documents."
             )
-        mention_left_out_rows(name_of(tables or files), survey.pop("empty_rows"), "the text is empty")
-        return cls(config, files, files_digest, **survey)
+        mention_left_out_rows(name_of(tables or files), scan.pop("empty_rows"), "the text is empty")
+        return cls(config, files, files_digest, **scan)
 
     def documents(self) -> Iterator[Iterable[str]]:
         """The lines of each document, or of each block within one. Read each before asking for the next."""
@@ -140,7 +140,7 @@ def _lines_in_blocks(documents: Iterable[Document], blocks: list[range]) -> Iter
                 yield (number, block), line
 
 
-def _survey(files: list[Path], config: DataConfig) -> dict[str, str | int]:
+def _scan(files: list[Path], config: DataConfig) -> dict[str, str | int]:
     digests = []
     size = units = empty_rows = 0
     with progress(f"Checking {name_of(files)}", len(files) if len(files) > 1 else None) as advance:
