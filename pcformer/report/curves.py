@@ -17,6 +17,7 @@ from pcformer.report.run_figures import (
     Curves,
     capital,
     chosen_plots,
+    other_plots,
     schedule_plots,
     task_plots,
 )
@@ -136,7 +137,9 @@ def _add_curves(page: Page, curves: Curves, view: View) -> None:
         ("Inference by predictive coding", [*regimes, inference.HOW_TO_READ], [*inference.inference_plots(curves)]),
         ("Schedule and speed", [], [*schedule_plots(curves)]),
     ]
-    chosen = {plot.name: plot for plot in view.select([plot for *_, plots in sections for plot in plots])}
+    usual = [plot for *_, plots in sections for plot in plots]
+    sections.append(("Other metrics", [], others := [*other_plots(curves, usual)]))
+    chosen = {plot.name: plot for plot in view.select(usual + others)}
     for heading, paragraphs, plots in sections:
         if charts := [view.draw(chosen[plot.name]) for plot in plots if plot.name in chosen]:
             page.heading(heading)

@@ -77,7 +77,7 @@ def divergences(run: History) -> Iterator[str]:
 
 
 def _settling(curves: Curves, group: Group, number: str, whose: str) -> Iterator[Plot]:
-    """The nudge scales the energy and changes through training, so each curve is relative to its own start."""
+    """Training lowers the energy far more than one inference does, so each curve is relative to its own start."""
     steps, keys = _validations(group), group.runs[0].numbered_keys(_ENERGY)
     places = np.linspace(0, len(steps) - 1, min(len(steps), MOST_VALIDATIONS_SHOWN)).round().astype(int)
     series = []

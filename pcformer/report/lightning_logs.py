@@ -66,13 +66,17 @@ class LightningLog:
 
 def _csv_values(path: Path) -> Iterator[tuple[int, str, float]]:
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-        reader = csv.DictReader(file)
-        require("step" in (reader.fieldnames or []), f"{path} has no column step; name the file as CSVLogger wrote it.")
+        reader = csv.DictReader(filter(str.strip, file))
+        header = reader.fieldnames or []
+        require(
+            "step" in header,
+            f"{path} has no column step: split at commas, its header is {header!s:.100}. Use CSVLogger's own file.",
+        )
         try:
             for row in reader:
                 yield from ((int(float(row["step"])), key, float(cell)) for key, cell in row.items() if cell)
         except (ValueError, TypeError, csv.Error) as error:
-            raise UserError(f"Line {reader.line_num} of {path} is no row of numbers ({in_one_line(error)}).") from None
+            raise UserError(f"Row {reader.line_num} of {path} is not all numbers ({in_one_line(error)}).") from None
 
 
 def _event_values(folder: Path) -> Iterator[tuple[int, str, float]]:

@@ -123,6 +123,14 @@ def chosen_plots(curves: Curves, keys: Sequence[str]) -> Iterator[Plot]:
     yield from curves.plot("metrics", ", ".join(keys), series, keys[0] if len(keys) == 1 else "value")
 
 
+def other_plots(curves: Curves, drawn: Sequence[Plot]) -> Iterator[Plot]:
+    """A plot for each key that a module other than ours has logged, and that no other plot shows."""
+    shown = {line.note for plot in drawn for line in plot.series} | {"step"}
+    for key in dict.fromkeys(key for run in curves.runs if run.config is None for key in run.curves):
+        if key not in shown and not key.startswith("valid/"):
+            yield from curves.plot(key, key, curves.of_each(key), key)
+
+
 def over_seeds(label: str, x: Values, y: np.ndarray, colour: int) -> Series:
     """The mean of the rows of y, and one standard deviation to each side if there are several."""
     mean = y.mean(0)

@@ -5,6 +5,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from pcformer.config import load_config
 from pcformer.errors import UserError
+from pcformer.report.curves import curves_page
 from pcformer.report.history import read_histories
 
 
@@ -34,13 +35,18 @@ def test_another_modules_log_needs_no_settings(hparams, tmp_path):
     assert (run.config, run.last("valid/mean_baseline")) == (None, 0.5)
 
 
+def test_another_modules_own_keys_are_drawn_too(tmp_path):
+    (tmp_path / "metrics.csv").write_text("step,train_loss,lr\n1,2.5,0.1\n")
+    assert [chart.name for chart in curves_page([tmp_path]).charts] == ["lr", "train_loss"]
+
+
 def test_the_folder_of_all_versions_leads_to_one(tmp_path):
     logged(CSVLogger, tmp_path, {})
     with pytest.raises(UserError, match=r"name one, such as .*version_0"):
         read_histories([tmp_path])
 
 
-@pytest.mark.parametrize(("text", "message"), [("step;lr\n1;2\n", "no column step"), ("step,lr\n1,x\n", "Line 2")])
+@pytest.mark.parametrize(("text", "message"), [("step;lr\n1;2\n", "no column step"), ("step,lr\n1,x\n", "Row 2")])
 def test_another_table_is_refused(text, message, tmp_path):
     (tmp_path / "metrics.csv").write_text(text)
     with pytest.raises(UserError, match=message):
