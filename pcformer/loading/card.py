@@ -9,7 +9,7 @@ from pcformer.config import Config, flatten, setting_text
 from pcformer.config.paths import WITHHELD, without_local_paths
 from pcformer.data.readers.parallel import language_code
 from pcformer.loading.origin import Origin
-from pcformer.report.table import Table
+from pcformer.report.table import Table, with_output_named
 from pcformer.runs.folder import RunFolder
 from pcformer.tasks import task_class
 
@@ -36,8 +36,9 @@ def model_card(run: RunFolder, use: str = _USE, library: str = "pcformer") -> st
     origin, summary = Origin.load(run), run.read_summary()
     config = without_local_paths(run.read_config(), pretrained_on_hub=bool(origin and origin.revision))
     hashes = {f"{split} hash": summary.get("data_hashes", {}).get(split) for split in ("train", "valid")}
+    valid = _metrics(summary.get("valid", {}))
     tables = [
-        Table.of_figures(_metrics(summary.get("valid", {})), "Validation metrics"),
+        Table.of_figures(with_output_named(valid) if config.model.errors_at_output else valid, "Validation metrics"),
         Table.of_figures(_provenance(config, summary), "Training run"),
         Table.of_figures(
             _metrics(summary.get("data", {})) | {name: one for name, one in hashes.items() if one}, "Data"

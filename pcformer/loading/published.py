@@ -233,6 +233,11 @@ class PublishedModel(TransformersCheckpoint):
         require_same_model(ours, theirs, problem)
 
     def _check_kind(self, kind: str) -> None:
+        require(
+            kind != "pcformer",
+            f"{self.name} is a pcformer export, which opens from a folder with its config.yaml and one file of "
+            "weights. Fetch it with `hf download NAME --local-dir FOLDER`, or save it without shards.",
+        )
         require(kind in FAMILIES, f"{self.name} is a {kind:.40} model; pcformer loads {', '.join(FAMILIES)}.")
 
     def _generation_settings(self) -> dict[str, Any]:

@@ -40,11 +40,7 @@ __all__ = [
     "SpellingTokenizer",
 ]
 
-_IDLE_ARGUMENTS = {
-    *("num_items_in_batch", "shift_labels", "ignore_index", "token_type_ids", "cache_position", "use_cache"),
-    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
-}
-"""Arguments that the loss reads, that repeat `position_ids`, or that mean nothing to these models."""
+_UNSUPPORTED = "output_attentions", "output_hidden_states", "decoder_inputs_embeds", "decoder_position_ids", "head_mask"
 
 
 def _standard_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -62,9 +58,9 @@ def _standard_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _refuse(others: dict[str, Any]) -> None:
-    """Ignoring an argument would give a wrong result in silence."""
-    for name in sorted(others.keys() - _IDLE_ARGUMENTS):
-        require(others[name] is None or others[name] is False, f"An exported pcformer model takes no {name}.")
+    """Ignoring one of these would give a wrong result in silence."""
+    for name in _UNSUPPORTED:
+        require(others.get(name) is None or others[name] is False, f"An exported pcformer model takes no {name}.")
 
 
 class _Rows:
@@ -160,6 +156,8 @@ class PcformerForCausalLM(Wrapper, GenerationMixin):
     ) -> CausalLMOutputWithPast:
         """With a cache, a row that fills the context goes on from its last half, as in `pcformer generate`."""
         _refuse(others)
+        packed = others.get("cu_seq_lens_q") is not None or others.get("seq_idx") is not None
+        require(position_ids is not None or not packed, "Packed sequences need position_ids.")
         x, decoder, states = self.embed(input_ids, inputs_embeds), self.model.decoder, None
         use_cache, cache = use_cache or cache is not None, _own_cache(cache)
         keep_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states

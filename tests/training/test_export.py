@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import sentencepiece
 from safetensors.torch import load_file, save_file
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 import pcformer
 from pcformer import UserError, load_config
@@ -124,14 +124,14 @@ def test_what_a_killed_export_left_does_not_block_the_next(copies, tmp_path, mon
 
 def test_the_paths_and_samples_in_a_users_sentencepiece_model_are_left_out(tmp_path):
     (corpus := tmp_path / f"{PRIVATE}.txt").write_text(made_up_text(50), encoding="utf-8")
-    options = {"vocab_size": 28, "self_test_sample_size": 5, "minloglevel": 2}
-    sentencepiece.SentencePieceTrainer.train(input=corpus, model_prefix=tmp_path / PRIVATE, **options)
+    sentencepiece.SentencePieceTrainer.train(
+        input=corpus, model_prefix=tmp_path / PRIVATE, vocab_size=28, minloglevel=2
+    )
     model = (tmp_path / f"{PRIVATE}.model").read_bytes()
-    public, line = public_sentencepiece(model), rb"(sees|paints|follows|forgets) \w+"
     assert PRIVATE.encode() in model
-    assert re.search(line, model)
-    assert PRIVATE.encode() not in public
-    assert not re.search(line, public)
+    proto = ModelProto.FromString(model)
+    proto.self_test_data.samples.add(input=PRIVATE)
+    assert PRIVATE.encode() not in (public := public_sentencepiece(proto.SerializeToString()))
     assert SentencePieceTokenizer(public).encode("Zoë  sees") == SentencePieceTokenizer(model).encode("Zoë  sees")
 
 
