@@ -10,6 +10,7 @@ from pcformer.console import printable
 from pcformer.errors import require
 from pcformer.experiments.compare import chosen_runs, is_comparison
 from pcformer.report.history import open_run
+from pcformer.report.lightning_logs import LightningLog
 from pcformer.report.plots import View
 from pcformer.runs.folder import RunFolder
 
@@ -45,7 +46,7 @@ class ReportCommand(Command):
         from pcformer.report.curves import GENERATOR, write_report
         from pcformer.report.page import generator_of
 
-        view, runs, labels = View(**self.options), [], list[str]()
+        view, runs, labels = View(**self.options), list[RunFolder | LightningLog](), list[str]()
         for path in self.runs:
             variants = chosen_runs(path) if is_comparison(path) else {}
             runs += map(open_run, chain(*variants.values()) if variants else [path])

@@ -33,7 +33,7 @@ def describe_settings() -> list[Setting]:
     config, settings = Config(), []
     for key, default in flatten(config).items():
         *path, name = key.split(".")
-        section = type(reduce(getattr, path, config))
+        section: Any = type(reduce(getattr, path, config))
         choices = _choices(get_type_hints(section)[name])
         settings.append(Setting(key, setting_text(default), choices, field_docs(section)[name]))
     return settings

@@ -184,7 +184,7 @@ def _samples(run: History, named: bool) -> Table:
 
 def _settings(runs: list[History], title: str, only_differences: bool = False) -> Table:
     known = [run for run in runs if run.config is not None]
-    settings = [{key: setting_text(value) for key, value in flatten(run.config).items()} for run in known]
+    settings = [{key: setting_text(value) for key, value in flatten(run.config or {}).items()} for run in known]
     if only_differences:
         keys = dict.fromkeys(key for each in settings for key in each)
         differing = [key for key in keys if key != "out" and len({each.get(key) for each in settings}) > 1]

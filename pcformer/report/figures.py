@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from itertools import count, islice, pairwise
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from matplotlib.patheffects import withStroke
 from numpy.typing import NDArray
 
 from pcformer.errors import UserError
+from pcformer.report.smoothing import Values, numbers, outline, smoothed
 from pcformer.report.style import (
     HATCHES,
     HEIGHT,
@@ -42,14 +43,12 @@ from pcformer.report.style import (
 from pcformer.report.table import Cell, Table, format_cell, one_line
 from pcformer.runs.files import claim_outputs, replacing
 
-Values = Sequence[float | None] | NDArray
 Range = tuple[float, float]
 
 IMAGE_SUFFIXES = ".png", ".pdf", ".svg"
 MOST_RANKED_LABELS = 6
 MOST_MARKERS, FEW_POINTS = 25, 8
 MOST_VECTOR_POINTS = 2000
-BUCKETS = 400
 ROWS_AT_ONCE = 10_000
 
 
@@ -85,36 +84,6 @@ class Series:
     """Whether the vertical axis has to hold it. The legend says where a line that is off the axis lies."""
     note: str = ""
     """Names it in the CSV, if it has no label."""
-
-
-def numbers(values: Values | Sequence[Values]) -> NDArray:
-    """Floats, with NaN for whatever cannot be drawn."""
-    array = np.array(values, dtype=float)
-    return np.where(np.isfinite(array), array, np.nan)
-
-
-def smoothed(y: NDArray, at: NDArray) -> NDArray:
-    """For each i in `at`, the mean of y[i - r ... i + r] with r = min(i / 8, n / 50). Gaps stay gaps.
-
-    The window is centred, so the curve does not lag, and starts narrow, so the steep first steps keep their shape.
-    Each is summed afresh: a running sum would lose its digits to one huge spike.
-    """
-    known, terms = ~np.isnan(y), np.nan_to_num(y)
-    radii = np.minimum(at // 8, len(y) // 50)
-    windows = map(slice, at - radii, at + radii + 1)
-    means = [terms[window].sum() / max(np.count_nonzero(known[window]), 1) for window in windows]
-    return np.where(known[at], means, np.nan)
-
-
-def outline(y: NDArray, log_x: bool = False) -> NDArray:
-    """The indices worth drawing: both ends, and the lowest and highest point of each bucket, so no spike is lost."""
-    if len(y) <= 2 * BUCKETS:
-        return np.arange(len(y))
-    spacing = np.geomspace if log_x else np.linspace
-    edges = np.unique(spacing(1, len(y) + 1, BUCKETS + 1).round().astype(int) - 1)
-    lows, highs = np.nan_to_num(y, nan=np.inf), np.nan_to_num(y, nan=-np.inf)
-    extremes = [(a + lows[a:b].argmin(), a + highs[a:b].argmax()) for a, b in pairwise(edges)]
-    return np.union1d(extremes, [0, len(y) - 1])
 
 
 @styled()
@@ -262,7 +231,7 @@ def bars(
     for index, (label, values) in enumerate(series.items()):
         places = np.arange(len(categories)) - 0.4 + (index + 0.5) * thickness
         own = [look_of(colours.get(label, colours.get(str(name), index)))["color"] for name in categories]
-        fill = {"color": own, "hatch": HATCHES[index % len(HATCHES)], "edgecolor": "white"}
+        fill: dict[str, Any] = {"color": own, "hatch": HATCHES[index % len(HATCHES)], "edgecolor": "white"}
         legend.append((label, axes.barh(places, numbers(values), 0.9 * thickness, linewidth=0, **fill)))
         low, high = numbers((intervals or {}).get(label, [[None] * len(categories)] * 2))
         if intervals and label in intervals:
@@ -332,16 +301,16 @@ def log_heat_map(
     figure, axes = _grid_canvas(values.tolist(), rows, columns, title, x_label, "", value_label, size)
     grid = np.ma.masked_where(~(numbers(values) > 0), values)
     low, high = (grid.min(), grid.max()) if grid.count() else (1, 1)
-    exponents = math.floor(math.log10(low)), math.floor(math.log10(high)) + 1
-    mesh = axes.pcolormesh(grid, cmap="cividis", norm=LogNorm(*(10.0**one for one in exponents)), rasterized=True)
-    ticks = 10.0 ** np.arange(exponents[0], exponents[1] + 1, math.ceil((exponents[1] - exponents[0]) / 5))
+    first, last = math.floor(math.log10(low)), math.floor(math.log10(high)) + 1
+    mesh = axes.pcolormesh(grid, cmap="cividis", norm=LogNorm(10.0**first, 10.0**last), rasterized=True)
+    ticks = 10.0 ** np.arange(first, last + 1, math.ceil((last - first) / 5))
     label = f"{value_label} (blank is 0)" if (values == 0).any() else value_label
     bar = figure.colorbar(mesh, label=wrapped(label), ticks=ticks, format="%g", aspect=25, pad=0.02)
     bar.outline.set_visible(False)
     bar.minorticks_off()
     for axis, names in (axes.xaxis, columns), (axes.yaxis, rows):
-        places = np.arange(0, len(names), math.ceil(len(names) / 9))
-        axis.set_ticks(places + 0.5, [shortened(names[place], 24) for place in places])
+        places = range(0, len(names), math.ceil(len(names) / 9))
+        axis.set_ticks(np.array(places) + 0.5, [shortened(names[place], 24) for place in places])
     axes.grid(False)
     return figure
 

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from pcformer.report.figures import Range, Series, numbers, scatter
+from pcformer.report.figures import Range, Series, scatter
 from pcformer.report.history import Group, History
 from pcformer.report.plots import Plot
 from pcformer.report.run_figures import Curves, over_seeds, with_points
+from pcformer.report.smoothing import numbers
 from pcformer.report.table import format_cell
 
 BASELINES = {"mean_baseline": "predicting the mean", "copy_baseline": "copying the last"}

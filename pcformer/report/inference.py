@@ -9,10 +9,11 @@ from functools import partial
 
 import numpy as np
 
-from pcformer.report.figures import log_heat_map, numbers
+from pcformer.report.figures import log_heat_map
 from pcformer.report.history import Group, History
 from pcformer.report.plots import Plot
 from pcformer.report.run_figures import Curves, over_seeds
+from pcformer.report.smoothing import numbers
 
 BACKPROP_COSINE = 0.99
 MOST_VALIDATIONS_SHOWN = 4

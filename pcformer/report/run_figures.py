@@ -7,9 +7,10 @@ from typing import Any, Literal
 import numpy as np
 
 from pcformer.errors import did_you_mean, require
-from pcformer.report.figures import Series, Values, lines, numbers, smoothed
+from pcformer.report.figures import Series, lines
 from pcformer.report.history import Group, History
 from pcformer.report.plots import Plot
+from pcformer.report.smoothing import Values, numbers, smoothed
 
 Against = Literal["steps", "tokens", "time"]
 

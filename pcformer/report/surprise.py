@@ -156,9 +156,10 @@ def _print_json(blocks: Iterable[Surprise]) -> None:
             files = files or [stack.enter_context(tempfile.TemporaryFile("w+", encoding="ascii")) for _ in lists]
             for file, values in zip(files, lists, strict=True):
                 file.write(comma + to_json(values)[1:-1])
-        pieces, surprisal, *layers = files
-        openings = ['{"pieces": [', '], "surprisal": [', *['], "errors": [[', *["], ["] * len(layers)][: len(layers)]]
-        for opening, file in zip(openings, [pieces, surprisal, *layers], strict=True):
+        layers = files[2:]
+        openings = ['{"pieces": [', '], "surprisal": [']
+        openings += ["], [" if number else '], "errors": [[' for number in range(len(layers))]
+        for opening, file in zip(openings, files, strict=True):
             print(opening, end="")
             file.seek(0)
             shutil.copyfileobj(file, sys.stdout)

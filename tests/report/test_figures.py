@@ -12,13 +12,12 @@ from pcformer.report.figures import (
     bars,
     heat_map,
     lines,
-    numbers,
     save_figure,
     save_figures,
     scatter,
-    smoothed,
     to_svg,
 )
+from pcformer.report.smoothing import numbers, smoothed
 
 pytestmark = pytest.mark.filterwarnings("error")
 
