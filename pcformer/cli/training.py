@@ -14,7 +14,7 @@ _SAMPLES_SHOWN = 2
 
 
 @dataclass(kw_only=True)
-class Fit(TakesLayer, Trains, ReadsConfig, Measures):
+class FitCommand(TakesLayer, Trains, ReadsConfig, Measures):
     """Train a model. The same command again resumes it."""
 
     uses = (
@@ -32,16 +32,21 @@ class Fit(TakesLayer, Trains, ReadsConfig, Measures):
             return
         samples, report = summary["samples"][:_SAMPLES_SHOWN], RunFolder(config.out).report
         notes = [f"{name.capitalize()}:\n{text}" for sample in samples for name, text in sample.items()]
-        notes += [f"Report: {report}"] * report.exists()
-        self.show(summary, Table.of_metrics(summary["valid"], "Validation"), ["\n\n".join(notes)] * bool(notes))
+        if report.exists():
+            notes.append(f"Report: {report}")
+        self.show(
+            summary,
+            Table.of_metrics(summary["valid"], "Validation", at_output=config.model.errors_at_output),
+            ["\n\n".join(notes)] if notes else [],
+        )
 
 
 @dataclass(kw_only=True)
-class Prepare(ReadsConfig, Measures):
+class PrepareCommand(ReadsConfig, Measures):
     """Download and tokenise the data, so that later commands work offline."""
 
     uses = (
-        "--config wikitext103-recommended",
+        "--config wikitext103",
         "--data.train corpus.txt --data.vocab_size 8192",
     )
 
@@ -51,7 +56,7 @@ class Prepare(ReadsConfig, Measures):
 
 
 @dataclass
-class Export(TakesLayer):
+class ExportCommand(TakesLayer):
     """Copy a run's model into a folder to hand on."""
 
     uses = (

@@ -116,9 +116,18 @@ class TaskData(LightningDataModule, ABC, Generic[CodecT]):
     def val_dataloader(self) -> "_Shard":
         batches, limit = self.evaluation_batches("valid"), self.config.train.eval_tokens
         every = 1 if limit is None else max(1, len(batches) * self.evaluation_batch_tokens // limit)
+        return self._shard(batches[::every])
+
+    def test_dataloader(self) -> "_Shard":
+        return self._shard(self.evaluation_batches("test"))
+
+    def predict_dataloader(self) -> "_Shard":
+        return self.test_dataloader()
+
+    def _shard(self, batches: Sequence[Batch]) -> "_Shard":
         rank, world_size = self.place()
         # A rank without a batch would skip Lightning's validation, and leave the others waiting for it.
-        return _Shard(batches[::every][rank::world_size] or [None])
+        return _Shard(batches[rank::world_size] or [None])
 
     def place(self) -> tuple[int, int]:
         """(rank, world size)"""
@@ -166,18 +175,32 @@ class CorpusData(SplitData[Tokenizer], Generic[CorpusT]):
 
 
 class _Steps:
-    """The whole run as one long epoch, starting at the Lightning module's current step."""
+    """The batches from the Trainer's count of batches on, so that a resumed run reads what an unbroken one would."""
 
     def __init__(self, data: TaskData) -> None:
         self.data = data
 
     def __len__(self) -> int:
-        return self.data.config.train.steps
+        """With `max_epochs`, an epoch is one pass over the data. Otherwise the whole run is one epoch."""
+        trainer = self.data.trainer
+        if trainer is None or trainer.max_epochs is None:
+            return self.data.config.train.steps
+        if trainer.max_epochs < 0 <= trainer.max_steps:
+            return trainer.max_steps * trainer.accumulate_grad_batches
+        return max(1, round(self.data.steps_per_epoch()))
 
     def __iter__(self) -> Iterator[StepBatch]:
-        trainer = self.data.trainer
-        for step in range(getattr(trainer and trainer.lightning_module, "step", 0), len(self)):
+        # As a generator it reads the count at the first batch. Lightning restores the count after it calls iter().
+        first = self.data.trainer.fit_loop.total_batch_idx + 1 if self.data.trainer else 0
+        for step in range(first, first + len(self)):
             yield self.data.step_batch(step, *self.data.place())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Empty, but it tells Lightning that this loader resumes within an epoch."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
 
 
 class _Shard:

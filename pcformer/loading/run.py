@@ -1,4 +1,4 @@
-"""Opening a trained model: a run folder, or a published one."""
+"""Opening a trained model: a run folder, a Lightning checkpoint, or a published model."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,8 +9,6 @@ from typing import Any, TypeVar, overload
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save
-from torch import Tensor
 
 from pcformer.config import flatten, override
 from pcformer.config.paths import without_lost_cache
@@ -19,13 +17,16 @@ from pcformer.data.classification import LabelledCodec
 from pcformer.data.module import Codec
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.errors import UserError, in_one_line, require
-from pcformer.loading.families.family import ENCODER_SHAPE, SHAPE, Weights
-from pcformer.loading.origin import Origin
-from pcformer.loading.published import CONFIG_FILE, PublishedModel, is_hub_name
+from pcformer.fingerprint import digest_of_code
+from pcformer.loading.families.family import ENCODER_SHAPE, SHAPE, Weights, within_context
+from pcformer.loading.hub_cache import CONFIG_FILE, is_hub_name
+from pcformer.loading.origin import Origin, source_fingerprint
+from pcformer.loading.published import PublishedModel
 from pcformer.model.custom import find_layer, layer_name
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
-from pcformer.runs.files import replacing
-from pcformer.runs.folder import RunFolder
+from pcformer.runs.folder import RunFolder, is_run
+from pcformer.runs.weights import load_weights, read_if_intact
+from pcformer.runs.weights import save_weights as save_weights
 from pcformer.tasks import Task, settings, task_class
 
 TaskT = TypeVar("TaskT", bound=Task)
@@ -35,15 +36,37 @@ OWN_CODEC = "codec"
 
 
 class SavedRun:
-    """A run folder, read as a `PublishedModel` is."""
+    """A run folder or a Lightning checkpoint, read as a `PublishedModel` is."""
 
     def __init__(self, path: str | Path) -> None:
         self.name, self.folder = str(path), RunFolder.existing(path)
         probe = self.folder.symbols.exists()
         require(not probe, f"{path} is a probe's model, which reads no text; open it with `Learner.load`.")
+        require(
+            not self.folder.token_ids.exists(),
+            f"{path} was trained on token ids and holds no tokenizer, so it reads no text. "
+            "Open it with TrainingModule.load_from_checkpoint, or pass `tokenizer=` when you train.",
+        )
         self.config = without_lost_cache(self.folder.read_config())
         trained = self.folder.weights.is_file()
         require(trained, f"{path} has no model.safetensors yet; it is written at the first validation.")
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        return self.folder.read_summary()
+
+    @cached_property
+    def started_from(self) -> Origin | None:
+        """What it recorded of its own `model.pretrained`."""
+        return Origin.load(self.folder)
+
+    @cached_property
+    def trained_on(self) -> dict[str, str] | None:
+        """The fingerprint of its data. An unfinished run of format 1 or 2 has it in its checkpoints only."""
+        if stored := self.folder.read_fingerprints().get("data") or self.summary.get("data_hashes"):
+            return stored
+        checkpoints = (read_if_intact(self.folder.checkpoint(step)) for step in self.folder.checkpoint_steps())
+        return next((saved["ledger"]["data_hashes"] for saved in checkpoints if saved), None)
 
     @cached_property
     def codec(self) -> Codec:
@@ -73,13 +96,11 @@ class SavedRun:
             shape=shape | {"model.ffn_ratio": ffn_width / model.width},
             defaults=defaults,
             positions=model.context if model.positions == "learned" else None,
+            fingerprint=source_fingerprint(self.name),
         )
 
     def weights(self) -> Weights:
-        try:
-            return load_file(self.folder.weights)
-        except SafetensorError as error:
-            raise UserError(f"{self.folder.weights} is damaged: {in_one_line(error):.200}") from None
+        return load_weights(self.folder)
 
     def merged_weights(self) -> Weights:
         """With the feed-forward units that the run added to its own source joined to the others."""
@@ -103,11 +124,13 @@ class SavedRun:
             raise UserError(f"{self.folder.weights} is damaged: {in_one_line(error):.200}") from None
 
     def check_layer(self, layer: LayerClass) -> None:
-        check_same_layer(self.layer or layer.__name__, layer, self.folder)
+        check_same_layer(self.layer or layer.__name__, layer, self.name)
+        if self.folder.read_fingerprints().get("layer") not in (None, digest_of_code(layer)):
+            warn(f"The code of {layer.__name__} has changed since {self.name} was trained.")
 
     def check_task(self, task: type[Task]) -> None:
         """As with a layer, only the class's name has to agree. A subclass of the task in the settings will do too."""
-        given_to_fit = (self.folder.read_summary().get("own_classes") or {}).get("task")
+        given_to_fit = (self.summary.get("own_classes") or {}).get("task")
         if task.__name__ == (given_to_fit or self.config.task.rpartition(":")[2]):
             return
         _require_subclass(task, self.config.task, self.name)
@@ -127,13 +150,12 @@ Source = PublishedModel | SavedRun
 
 
 def open_model(name: str | Path) -> Source:
-    """A run folder, or a published model's folder or hub name. Only its settings are read."""
+    """A run folder, a Lightning checkpoint, or a published model's folder or hub name. Only its settings are read."""
     return PublishedModel(str(name)) if is_published(name) else SavedRun(name)
 
 
 def is_published(name: str | Path) -> bool:
-    folder = RunFolder(name)
-    return not folder.config.is_file() and ((folder.path / CONFIG_FILE).is_file() or is_hub_name(str(name)))
+    return not is_run(name) and ((RunFolder(name).path / CONFIG_FILE).is_file() or is_hub_name(str(name)))
 
 
 @overload
@@ -160,7 +182,7 @@ def load(
     *,
     task: type[Task] | None = None,
 ) -> Task:
-    """A run folder, or a published model's folder or hub name, ready to use, on a GPU if there is one.
+    """A run folder, a Lightning checkpoint, or a published model's folder or hub name, on a GPU if there is one.
 
     A run that was trained with a layer class of your own needs it again, or its `module:Class`: a folder never imports
     code.
@@ -185,6 +207,7 @@ def load(
     if isinstance(source, PublishedModel):
         source.origin.warn_of_long_context(config.model)
     loaded = kind(config, codec, layer)
+    loaded.trained_on = source.trained_on if isinstance(source, SavedRun) else None
     loaded.input_encoding = given.get("data.encoding", "utf-8")
     try:
         loaded.model.load_state_dict(weights)
@@ -195,20 +218,12 @@ def load(
     decoder, drift = loaded.model.eval().decoder, config.model.drift
     decoder.control_drift(drift)
     if (drift.gain != 1 or drift.reset_above) and any(path.drift.reference.isinf() for path in decoder.error_paths):
-        warn("model.drift.gain and reset_above have no effect until the run has finished.")
+        warn("model.drift.gain and reset_above have no effect until `fit` has finished the run.")
     return loaded.to(device)
 
 
 def _require_subclass(kind: type[Task], task: str, run: str) -> None:
     require(issubclass(kind, task_class(task)), f"{run} is a {task} run, which a {kind.__name__} cannot open.")
-
-
-def within_context(weights: Weights, context: int) -> Weights:
-    """With each table of learned positions cut to the context."""
-    tables = {name: table for name, table in weights.items() if name.endswith(".positions.table.weight")}
-    for rows in map(len, tables.values()):
-        require(context <= rows, f"This model has learned {rows} positions; lower model.context from {context}.")
-    return weights | {name: table[:context] for name, table in tables.items()}
 
 
 def tokenizer_of(codec: object) -> Tokenizer | None:
@@ -217,25 +232,19 @@ def tokenizer_of(codec: object) -> Tokenizer | None:
     return codec if isinstance(codec, Tokenizer) else None
 
 
-def save_weights(folder: RunFolder, weights: Mapping[str, Tensor], layer: str) -> None:
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in weights.items()}
-    with replacing(folder.weights) as file:
-        file.write(save(tensors, {"layer": layer}))
-
-
-def check_same_layer(trained_with: str, layer: LayerClass, folder: RunFolder) -> None:
+def check_same_layer(trained_with: str, layer: LayerClass, run: str | Path) -> None:
     """`trained_with` is `module:Class`, or the class alone. Only the class has to agree: files get renamed."""
     module, _, name = trained_with.rpartition(":")
     importable = module if re.fullmatch(r"[\w.]+", module) and module != "__main__" else None
     if name == layer.__name__:
         if importable and layer is not PredictiveDecoderLayer and layer_name(layer) != trained_with:
-            warn(f"{folder.path} was trained with {trained_with}, and is opened with {layer_name(layer)}.")
+            warn(f"{run} was trained with {trained_with}, and is opened with {layer_name(layer)}.")
     elif name == PredictiveDecoderLayer.__name__:
-        raise UserError(f"{folder.path} was trained with the built-in layer, not {layer.__name__}; leave out --layer.")
+        raise UserError(f"{run} was trained with the built-in layer, not {layer.__name__}; leave out --layer.")
     else:
         named = f"{importable or 'MODULE'}:{name if name.isidentifier() else 'CLASS'}"
         raise UserError(
-            f"{folder.path} was trained with the layer class {name}, and a run folder never imports code.\n"
+            f"{run} was trained with the layer class {name}, and a run folder never imports code.\n"
             f"Pass --layer {named}, or `layer=` from Python."
         )
 

@@ -45,9 +45,9 @@ class MetricsLog:
             os.fsync(file.fileno())
 
     def rewind(self, step: int) -> None:
-        """Drop the lines past `step`, which a resumed run is about to write again, and those that a crash garbled."""
+        """Drop the lines that a start from `step` is about to write again, and those that a crash garbled."""
         if self.path.exists():
-            kept = [row for _, row in self._numbered_rows() if row and row["step"] <= step]
+            kept = [row for _, row in self._numbered_rows() if row and step and row["step"] <= step]
             write_text(self.path, "".join(to_json(row) + "\n" for row in kept))
 
     def _numbered_rows(self) -> list[tuple[int, Row]]:
@@ -71,6 +71,8 @@ _LOG_SUFFIXES = (".log", ".out", ".err")
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = expand_home(path)
+        self.source = self.path
+        """The path that the user gave: this folder, or the Lightning checkpoint that it was unpacked from."""
         self.config = self.path / "config.yaml"
         self.metrics = MetricsLog(self.path / "metrics.jsonl")
         self.weights = self.path / "model.safetensors"
@@ -81,10 +83,19 @@ class RunFolder:
         self.diverged = self.path / "diverged"
         self.origin = self.path / "pretrained.json"
         self.symbols = self.path / "symbols.json"
+        self.fingerprints = self.path / "fingerprints.json"
+        self.token_ids = self.path / "token-ids.json"
+        self.tensorboard = self.path / "tensorboard"
 
     @classmethod
     def existing(cls, path: str | Path) -> Self:
+        """A run folder, or a temporary one that holds what a Lightning checkpoint of a `TrainingModule` does."""
         folder = cls(path)
+        if _is_checkpoint(source := folder.path):
+            from pcformer.runs.packed import unpacked  # It imports torch, which a report does not need.
+
+            folder = cls(unpacked(source))
+            folder.source, folder.report = source, source.with_suffix(".html")
         if not folder.config.is_file():
             raise UserError(f"{path} is not a run folder: {_instead(folder.path)}.")
         return folder
@@ -110,6 +121,10 @@ class RunFolder:
         """The final metrics; empty until the run has finished."""
         return read_json(self.summary) if self.summary.exists() else {}
 
+    def read_fingerprints(self) -> dict[str, Any]:
+        """Of the code of the `layer` and the `task`, and of the `data`. Empty for a run of format 1 or 2."""
+        return read_json(self.fingerprints) if self.fingerprints.exists() else {}
+
     def has_work(self) -> bool:
         """Whether starting afresh here would lose anything."""
         return self.weights.exists() or bool(self.checkpoint_steps())
@@ -130,10 +145,10 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Clear what was written after the state at `step`. Only the lock's holder may call this."""
-        stale = [self.summary, self.report, *self.path.glob(f"*{PARTIAL_SUFFIX}")]
+        stale = [self.summary, *self.path.glob(f"*{PARTIAL_SUFFIX}")]
         stale += self.path.glob(f"checkpoints/*{PARTIAL_SUFFIX}")
         if not self.has_work():  # An earlier start may have had other settings.
-            stale += [self.wandb_id, self.diverged, self.origin, *self.path.glob("tokenizer.*")]
+            stale += [self.report, self.wandb_id, self.diverged, self.origin, *self.path.glob("tokenizer.*")]
         for path in stale:
             path.unlink(missing_ok=True)
         self._set_aside_what_cannot_be_resumed(step)
@@ -146,6 +161,16 @@ class RunFolder:
             written = time.strftime("%Y%m%d-%H%M%S", time.localtime(self.weights.stat().st_mtime))
             kept = self.weights.replace(self.path / f"abandoned-{written}.safetensors")
             say(f"The weights that it had reached are kept as {kept}.")
+
+
+def is_run(path: str | Path) -> bool:
+    """Whether it is a run folder or a Lightning checkpoint."""
+    folder = RunFolder(path)
+    return folder.config.is_file() or _is_checkpoint(folder.path)
+
+
+def _is_checkpoint(path: Path) -> bool:
+    return path.suffix.lower() == ".ckpt" and path.is_file()
 
 
 def _instead(path: Path) -> str:

@@ -1,9 +1,7 @@
 """Resumable states. They hold tensors and plain types only, and open on any number of devices."""
 
-import errno
 import io
 import math
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,28 +16,31 @@ from pcformer.console import say
 from pcformer.errors import require
 from pcformer.runs.files import replacing
 from pcformer.runs.folder import Row, RunFolder
+from pcformer.runs.weights import read_if_intact
 from pcformer.tasks import Metric
-from pcformer.training.hardware import is_out_of_memory
+
+Weights = dict[str, Tensor]
 
 
 @dataclass
 class Selection:
-    weights: dict[str, Tensor] = field(default_factory=dict)
+    """The weights that `train.select` has picked so far."""
+
+    weights: Weights = field(default_factory=dict)
     steps: list[int] = field(default_factory=list)
     """The steps that the weights come from: several for an average."""
     score: float | None = None
     """Their validation metric, with the sign that makes higher better."""
+    recent: list[Weights] = field(default_factory=list)
+    """The terms of an average. With them it can move on if the run is extended, and is whole if it stops early."""
 
-    def consider(
-        self, config: TrainConfig, row: Row, weights: dict[str, Tensor], metrics: Mapping[str, Metric]
-    ) -> bool:
+    def consider(self, config: TrainConfig, row: Row, weights: Weights, metrics: Mapping[str, Metric]) -> bool:
         """Offer the weights of a validation step. Returns whether the selection has changed."""
         step = int(row["step"])
-        if config.select == "average" and self.steps and self.steps[0] >= _first_averaged_step(config):
-            self.steps.append(step)
-            self.weights = {name: _mean(self.weights[name], new, len(self.steps)) for name, new in weights.items()}
+        if config.select == "average":
+            self._average(step, weights, config.average_last)
             return True
-        if config.select not in ("last", "average"):
+        if config.select != "last":
             score = metrics[config.select].sign * row[f"valid/{config.select}"]
             score = -math.inf if math.isnan(score) else score
             if self.score is not None and score <= self.score:
@@ -48,20 +49,25 @@ class Selection:
         self.weights, self.steps = weights, [step]
         return True
 
+    def _average(self, step: int, weights: Weights, count: int) -> None:
+        self.steps, self.recent = [*self.steps, step], [*self.recent, weights][-count:]
+        if len(self.recent) < min(count, len(self.steps)):
+            # Format 2 kept only the mean. It grows until there are enough terms to replace it.
+            self.weights = _with_term(self.weights, weights, len(self.steps))
+            return
+        self.steps, self.weights = self.steps[-count:], self.recent[0]
+        for terms, term in enumerate(self.recent[1:], 2):
+            self.weights = _with_term(self.weights, term, terms)
 
-def _first_averaged_step(config: TrainConfig) -> int:
-    validations = [*range(config.eval_every, config.steps, config.eval_every), config.steps]
-    return validations[-config.average_last :][0]
 
-
-def _mean(earlier_mean: Tensor, new: Tensor, count: int) -> Tensor:
+def _with_term(mean: Weights, term: Weights, terms: int) -> Weights:
     # What never changes stays exact, and an unmeasured (infinite) drift level does not become NaN.
-    return new if earlier_mean.equal(new) else earlier_mean.lerp(new, 1 / count)
+    return {name: new if mean[name].equal(new) else mean[name].lerp(new, 1 / terms) for name, new in term.items()}
 
 
 @dataclass
 class TrainState:
-    """All that a run has to remember beside its weights and its optimiser. The place in the data is the step."""
+    """All that a run has to remember beside its weights and its optimiser. The step fixes the place in the data."""
 
     schedule_length: int
     """`train.steps` at the first start."""
@@ -72,7 +78,7 @@ class TrainState:
     new_parts: list[str] = field(default_factory=list)
     """The parameters that a pretrained checkpoint did not supply."""
     precision: str | None = None
-    """Of the products: what `train.precision` came to at the first start. None in a run of format 1."""
+    """Of the matmuls: what `train.precision` came to at the first start. None in a run of format 1."""
     step: int = 0
     tokens: int = 0
     train_seconds: float = 0.0
@@ -82,6 +88,8 @@ class TrainState:
     """After early stopping, the `train.steps` that the run did not need."""
     callbacks: dict[str, Any] = field(default_factory=dict)
     """The states of the user's callbacks."""
+    rule: dict[str, Any] = field(default_factory=dict)
+    """The state of the learning rule."""
 
     def has_trained(self, steps: int) -> bool:
         return self.step >= steps or self.stopped_short_of == steps
@@ -90,8 +98,10 @@ class TrainState:
 @dataclass
 class Checkpoint:
     state: TrainState
-    weights: dict[str, Tensor]
+    weights: Weights
     optimizer: dict[str, Tensor]
+    for_lightning: dict[str, Any] = field(default_factory=dict)
+    """The entries with which `TrainingModule.load_from_checkpoint` opens it too."""
 
 
 def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint, keep: int) -> None:
@@ -101,7 +111,7 @@ def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint, keep: int) -> Non
     folder.metrics.sync()
     with replacing(folder.checkpoint(checkpoint.state.step)) as file:
         try:
-            torch.save(content | {"format_version": FORMAT_VERSION}, file)
+            torch.save(checkpoint.for_lightning | content | {"format_version": FORMAT_VERSION}, file)
         except RuntimeError as error:
             # torch reports a failed write as its own error, raised while it handles the real one.
             raise error.__context__ or error from None
@@ -120,25 +130,13 @@ def is_plain(value: Any) -> bool:
 
 
 def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
-    """The newest checkpoint that is whole."""
+    """The newest checkpoint that is not damaged."""
     for step in folder.checkpoint_steps():
         path = folder.checkpoint(step)
-        if saved := _read_if_whole(path):
+        if saved := read_if_intact(path):
             return _from_plain(saved, path)
         say(f"{path} is damaged, so the run goes back to the state before it.")
     return None
-
-
-def _read_if_whole(path: Path) -> dict[str, Any] | None:
-    """torch.save writes a zip archive, whose checksums torch.load does not check."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return None if archive.testzip() else torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # A damaged archive fails in many ways. Only a fault of the machine is no damage.
-        unreadable = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL, errno.ENOENT)
-        if unreadable or is_out_of_memory(error):
-            raise
-        return None
 
 
 def _from_plain(saved: dict[str, Any], path: Path) -> Checkpoint:

@@ -3,7 +3,6 @@
 import ctypes
 import logging
 import platform
-import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,13 +19,14 @@ from pcformer.config import TrainConfig
 from pcformer.console import console
 from pcformer.errors import OutOfMemory, RunStopped, UserError, in_one_line
 from pcformer.loading.run import default_device
+from pcformer.runs.weights import is_out_of_memory
 
 # Dense bf16 TFLOP/s, from the makers' data sheets. The first name that matches counts.
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
 
 
 def build_trainer(config: TrainConfig, cluster: ClusterEnvironment, folder: Path) -> Trainer:
-    """A trainer that runs steps, and leaves it to callbacks to say when to validate, log and save."""
+    """A trainer that runs steps, and leaves it to `RunLoop` to say when to validate, log and save."""
     accelerator = default_device().type if config.accelerator == "auto" else config.accelerator
     try:
         trainer = Trainer(
@@ -37,7 +37,7 @@ def build_trainer(config: TrainConfig, cluster: ClusterEnvironment, folder: Path
             plugins=[cluster],
             # Under SLURM, Lightning resumes from any hpc_ckpt_N.ckpt in its root, by default the working folder.
             default_root_dir=folder,
-            max_epochs=1,
+            max_epochs=-1,
             val_check_interval=1,
             check_val_every_n_epoch=None,
             log_every_n_steps=1,
@@ -97,12 +97,6 @@ def reuse_freed_memory() -> None:
         mallopt(trim_threshold, 2**31 - 1)
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    """Only the GPU's own allocator has an exception class for it."""
-    words = "out of memory|can't allocate memory|bad_alloc|ALLOC_FAILED"
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(re.search(words, str(error)))
-
-
 @contextmanager
 def explaining_out_of_memory() -> Iterator[None]:
     try:
@@ -127,7 +121,7 @@ def explaining_failed_compilation() -> Iterator[None]:
 
 @contextmanager
 def quiet(completely: bool) -> Iterator[None]:
-    """Lightning's tips are about choices that this package has already made, and one rank speaks for all."""
+    """Lightning's tips are about choices that this package has already made, and only rank 0 prints."""
     loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
     levels, was_quiet = [logger.level for logger in loggers], console.quiet
     with warnings.catch_warnings():

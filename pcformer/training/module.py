@@ -1,120 +1,56 @@
-"""The Lightning module: one optimiser step for each batch, for any task and any kind of model."""
+"""The training step, as a Lightning module. It serves any task and any kind of model, under `fit` or any `Trainer`.
 
-from collections.abc import Collection, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, cast
+Lightning optimises automatically. `training_step` computes the loss of a batch, and Lightning then calls `backward`,
+`configure_gradient_clipping` and `optimizer_step`.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
-from lightning.pytorch.strategies import DDPStrategy
-from torch import Tensor
+from lightning.pytorch.utilities import GradClipAlgorithmType
+from torch import Tensor, nn
 
-from pcformer.config import CurriculumConfig
 from pcformer.data.batches import Batch, StepBatch
-from pcformer.data.module import TaskData
-from pcformer.model.decoder import Stack
-from pcformer.tasks import Task
-from pcformer.tasks.measurement import Measurement
-from pcformer.tasks.model import Counts, Objective, TaskModel, objective
+from pcformer.tasks.model import Counts, Losses, Objective, objective
 from pcformer.training import distributed
-from pcformer.training.checkpoints import TrainState
-from pcformer.training.cuda_graphs import GraphedUpdate, Update
-from pcformer.training.distributed import sharded_copy, whole
+from pcformer.training.base import ConfiguredModule
+from pcformer.training.cuda_graphs import GraphedUpdate
+from pcformer.training.curriculum import scheduled_sampling
+from pcformer.training.evaluation import Evaluation
+from pcformer.training.inputs import as_batch, restore_padding
 from pcformer.training.optimizer import MuonAdamW, Schedule
 
 _TERMS = Objective._fields[:-1]
+_IN_PROGRESS_BAR = ("train/loss", "train/free_energy", "valid/loss")
 
 
-@torch.no_grad()
-def scheduled_sampling(model: TaskModel, batch: Batch, teacher_forcing: Tensor, curriculum: CurriculumConfig) -> Batch:
-    """Replace input t, with probability 1 - teacher_forcing, by what the model proposes at t - 1.
+class TrainingModule(ConfiguredModule):
+    """Minimises task loss + beta * free energy, with the schedules of learning rate, beta and teacher forcing."""
 
-    Targets stay true. So do padding, the first input, and an anchor at every `anchor_every` positions.
-    """
-    true_inputs = batch.inputs
-    positions = torch.arange(true_inputs.shape[1], device=true_inputs.device)
-    replaced = torch.rand(true_inputs.shape[:2], device=true_inputs.device) >= teacher_forcing
-    replaced &= (positions % curriculum.anchor_every != 0) & (positions < batch.row_lengths()[:, None])
-    replaced = replaced.view(*replaced.shape, *[1] * (true_inputs.ndim - 2))
-    for _ in range(curriculum.passes):
-        batch = batch._replace(inputs=torch.where(replaced, model.propose(batch).roll(1, dims=1), true_inputs))
-    # Autocast has cached these passes' casts of the weights, which would silently cut the next pass off from them.
-    torch.clear_autocast_cache()
-    return batch
+    optimizer: MuonAdamW | None = None
+    saved_optimizer_state: Mapping[str, Tensor] | None = None
+    observed = True
+    """Whether a user's callback or logger may be watching. If not, a step logs nothing and may be a CUDA graph."""
 
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, decoder_input_ids: Tensor | None = None
+    ) -> Tensor:
+        """The logits of the next token at each position, (B, T, vocabulary), or a classifier's, (B, classes).
 
-class StepTally:
-    """What the steps have measured. It stays on the device, so that a step never waits for it."""
+        For translation, `input_ids` is the source, and the logits are those of `decoder_input_ids`.
+        """
+        given = {"input_ids": input_ids, "attention_mask": attention_mask, "decoder_input_ids": decoder_input_ids}
+        return self.predict_step(given)
 
-    def __init__(self, layers: int, device: torch.device) -> None:
-        self.terms = torch.zeros(len(_TERMS) + layers, device=device)
-        """This rank's share of the latest step's `Objective`."""
-        self.grad_norm = torch.zeros((), device=device)
-        self.tokens = torch.zeros((), dtype=torch.long, device=device)
-        """On all ranks, since this process started."""
-        self.bad_steps = torch.zeros_like(self.tokens)
-        """The steps from the first whose loss or gradient was not finite up to the latest."""
-
-    def begin(self, tokens: Tensor) -> None:
-        self.terms.zero_()
-        self.tokens += tokens
-
-    def add(self, terms: Objective) -> None:
-        self.terms += torch.hstack(terms).detach()
-
-    def end(self, grad_norm: Tensor) -> None:
-        self.grad_norm.copy_(grad_norm)
-        self.bad_steps += (self.bad_steps > 0) | ~(self.terms.sum() + grad_norm).isfinite()
-
-    def metrics(self) -> dict[str, float]:
-        values = distributed.summed(self.terms).tolist()
-        layers = [f"free_energy/layer_{index}" for index in range(len(values) - len(_TERMS))]
-        names = [*_TERMS, *layers] if layers else ["loss", "task_loss"]
-        metrics = {f"train/{name}": value for name, value in zip(names, values, strict=False)}
-        return metrics | {"grad_norm": self.grad_norm.item()}
-
-
-class TrainingModule(LightningModule):
-    """Minimises task loss + beta * free energy. Pair it with the task's data module, under `fit` or any `Trainer`."""
-
-    def __init__(self, task: Task, new_parts: Collection[str] = (), state: TrainState | None = None) -> None:
-        """`new_parts` names the parameters that a pretrained checkpoint did not supply. A given `state` has its own."""
-        super().__init__()
-        self.automatic_optimization = False
-        self.task, self.config = task, task.config
-        self.model: TaskModel = task.model
-        self.state = state or TrainState(self.config.train.steps, new_parts=list(new_parts))
-        self.schedule = Schedule(self.config, self.state.schedule_length)
-        self.saved_optimizer_state: Mapping[str, Tensor] | None = None
-        self.validation_metrics: dict[str, float] = {}
-        """Those of the latest validation, under the keys of metrics.jsonl."""
-        self.observed = True
-        """Whether a user's callback or logger may be watching. If not, a step need not log, nor even run Python."""
-        self._configured = False
-        if self.config.train.new_parts_only:
-            for name, parameter in self.model.named_parameters():
-                parameter.requires_grad_(name in self.state.new_parts)
-
-    @property
-    def step(self) -> int:
-        """How many optimiser steps are done."""
-        return self.state.step
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.state.step = checkpoint["global_step"]
-
-    def configure_model(self) -> None:
-        if self._configured:
-            return
-        self._configured = True
-        for stack in self.model.modules():
-            if isinstance(stack, Stack):
-                stack.recompute_layers = self.config.train.activation_checkpointing
-        if self.device_mesh is not None:
-            self.model = sharded_copy(self.model, self.device_mesh["data_parallel"])
-        if self.config.train.compile:
-            self.model.compile()
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor | None:
+        """The logits, as `forward` gives them."""
+        if batch is None:
+            return None
+        self.build()
+        return restore_padding(self.task.model.logits(as_batch(batch, self.task)), batch, self.task)
 
     def configure_optimizers(self) -> MuonAdamW:
         self.optimizer = MuonAdamW(self.model, self.config.train, self.state.new_parts)
@@ -123,97 +59,221 @@ class TrainingModule(LightningModule):
             self.saved_optimizer_state = None
         return self.optimizer
 
-    def on_train_start(self) -> None:
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
         self.model.train()
+        self.model.zero_grad()
+        self.schedule = Schedule(self.config, self.state.schedule_length)
         # As tensors, new values need no new graph.
         self.beta, self.teacher_forcing = torch.zeros(2, device=self.device)
-        self.tally = StepTally(len(self.model.decoder.predicted_horizons), self.device)
-        self.update: Update = GraphedUpdate(self._update) if self._can_replay_steps() else self._update
+        self.metrics = StepMetrics(len(self.model.decoder.predicted_horizons), int(self.tokens), self.device)
+        self.tokens = self.metrics.tokens
+        self.graph = GraphedUpdate(self._whole_step) if self._can_use_cuda_graphs() else None
 
-    def _can_replay_steps(self) -> bool:
-        train, on_one_gpu = self.config.train, self.device.type == "cuda" and self.trainer.world_size == 1
-        wanted = train.cuda_graph and not train.activation_checkpointing
-        return wanted and on_one_gpu and self.model.capturable and not self.observed
-
-    def training_step(self, batch: StepBatch) -> None:
-        point = self.schedule.at(batch.step)
-        self.optimizer.set_lr_factor(point.lr_factor)
+    def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor | None:
+        point = self.schedule.at(self.global_step)
+        if self.optimizer is not None:  # A subclass may configure another.
+            self.optimizer.set_lr_factor(point.lr_factor)
         self.beta.fill_(point.beta)
         self.teacher_forcing.fill_(point.teacher_forcing)
-        self._reseed(batch.step)
-        self.update(batch.micro_batches, point.teacher_forcing < 1)
-        self.state.step = batch.step + 1
-        self.trainer.should_stop |= self.step >= self.config.train.steps
-        if self.observed and self.step % self.trainer.log_every_n_steps == 0:  # type: ignore[attr-defined]
-            self.log_dict(self.training_metrics(), batch_size=1)
+        self._reseed()
+        batches = batch.micro_batches if isinstance(batch, StepBatch) else [as_batch(batch, self.task)]
+        if self.graph is not None:
+            return self.graph(batches, point.teacher_forcing < 1)
+        return self.forward_backward(batches, point.teacher_forcing < 1)
 
-    def training_metrics(self) -> dict[str, float]:
-        """The latest step, under the keys of metrics.jsonl. Every rank has to ask at once."""
-        point = self.schedule.at(self.step - 1)
-        return self.tally.metrics() | {
-            "beta": point.beta,
-            "teacher_forcing": point.teacher_forcing,
-            "lr": point.lr_factor * self.config.train.lr,
-        }
+    def forward_backward(self, batches: list[Batch], with_proposals: bool) -> Tensor:
+        """The loss of these micro-batches. All but the last are backpropagated here, and Lightning does the last.
 
-    def _update(self, batches: list[Batch], with_proposals: bool) -> None:
-        """Sums are divided by the counts of the whole step, so accumulation and devices do not change the gradient."""
+        Sums are divided by the counts of all micro-batches and ranks, so neither changes the gradient.
+        """
+        trainer, loss = self.trainer, torch.zeros((), device=self.device)
         totals = distributed.summed(torch.stack([torch.hstack(self.model.counts(batch)) for batch in batches]).sum(0))
         counts = Counts._make([*totals[:4], totals[4:]])
-        self.tally.begin(counts.tokens)
+        self.share = self.metrics.begin_batch(counts)
+        if trainer.accumulate_grad_batches > 1:
+            self._scale_gradients(1 - self.share)
+
+        def criterion(losses: Losses) -> Objective:
+            return objective(losses, counts, self.beta, self.config.objective.predictor_penalty)
+
         for number, batch in enumerate(batches, 1):
             if with_proposals:
                 batch = scheduled_sampling(self.model, batch, self.teacher_forcing, self.config.curriculum)
-            terms = objective(self.model(batch), counts, self.beta, self.config.objective.predictor_penalty)
-            self.tally.add(terms)
-            with self._outside_autocast(), self._gradient_sync(number == len(batches)):
-                # DDP and FSDP average gradients over ranks, where we need their sum.
-                self.manual_backward(self.trainer.world_size * terms.loss)
-        with self._outside_autocast():
-            self.tally.end(whole(torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.config.train.clip)))
-            cast(Any, self.optimizers()).step()
-        self.optimizer.zero_grad()
+            terms = self.rule(self.model, batch, criterion)
+            self.metrics.add(terms, self.share)
+            # DDP and FSDP average gradients over ranks, where we need their sum.
+            loss = loss.detach() + trainer.world_size * terms.loss
+            if number < len(batches):
+                with self._without_autocast():
+                    trainer.strategy.backward(loss / trainer.accumulate_grad_batches, None)
+        return loss
 
-    def _outside_autocast(self) -> AbstractContextManager:
-        return torch.autocast(self.device.type, enabled=False)
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Weight each batch of `accumulate_grad_batches` by its targets. Lightning would weight them equally."""
+        if (batches := self.trainer.accumulate_grad_batches) > 1:
+            loss = loss * batches * self.share
+        loss.backward(*args, **kwargs)
 
-    def _gradient_sync(self, needed: bool) -> AbstractContextManager:
-        strategy = self.trainer.strategy
-        return strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) and not needed else nullcontext()
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
+    ) -> None:
+        """The Trainer's `gradient_clip_val` replaces `train.clip`, and 0 turns clipping off."""
+        parameters = [parameter for parameter in self.parameters() if parameter.grad is not None]
+        if not parameters:  # A CUDA graph has done the whole step.
+            return
+        norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
+        self.metrics.end_step(distributed.whole(norm))
+        limit = self.config.train.clip if gradient_clip_val is None else gradient_clip_val
+        if limit and gradient_clip_algorithm == GradClipAlgorithmType.VALUE:
+            nn.utils.clip_grad_value_(parameters, limit)
+        elif limit:
+            nn.utils.clip_grads_with_norm_(parameters, limit, norm)
 
-    def _reseed(self, step: int) -> None:
-        """Dropout and sampling depend on the seed, the step and the rank alone, so a resumed run draws the same."""
-        seed = int(np.random.SeedSequence([self.config.seed, step, self.global_rank]).generate_state(1)[0])
-        generators = torch.default_generator if self.device.type == "cpu" else torch.get_device_module(self.device)
-        generators.manual_seed(seed)
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Callable[[], Any] | None = None
+    ) -> None:
+        optimizer.step(closure=optimizer_closure)
+        optimizer.zero_grad()
+        self.rule.end_step(distributed.summed)
+        self.state.step = self.global_step + 1
+        if self.observed:
+            self._log_step()
 
-    def whole_weights(self) -> dict[str, Tensor]:
-        """A copy of the weights on the CPU. Every rank has to ask at once."""
-        return {name: whole(tensor).to("cpu", copy=True) for name, tensor in self.model.state_dict().items()}
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Any) -> None:
+        """Lightning calls this after `training_step`, whose gradients must stay. `optimizer_step` clears them."""
+
+    def training_metrics(self) -> dict[str, float]:
+        """The latest step, under the keys of metrics.jsonl. Collective: call on all ranks."""
+        point = self.schedule.at(self.step - 1)
+        lr = point.lr_factor * self.config.train.lr
+        if self.optimizer is None:
+            lr = float(self.trainer.optimizers[0].param_groups[0]["lr"])
+        own = {f"train/{name}": value for name, value in self.rule.metrics().items()}
+        return self.metrics.read() | own | {"beta": point.beta, "teacher_forcing": point.teacher_forcing, "lr": lr}
+
+    def flops_per_token(self) -> int:
+        """Of training with this learning rule."""
+        return round(self.task.flops_per_token(self.data) * self.rule.flops_factor(self.task.model))
 
     def on_validation_epoch_start(self) -> None:
-        self.measurement = Measurement()
-        if self.model is not self.task.model:
-            # On a whole copy, ranks may validate on unequal numbers of batches, and decode as they please.
-            self.task.model.load_state_dict(self.whole_weights())
-            self.task.to(self.device)
-        self.task.model.eval()
+        self.evaluation = self.new_evaluation()
 
-    def validation_step(self, batch: Batch | None) -> None:
-        if batch is not None:
-            with self._outside_autocast():
-                self.measurement.add(self.task.model, batch)
+    def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+        self.evaluation.add(batch, dataloader_idx)
 
     def on_validation_epoch_end(self) -> None:
-        measurement = Measurement.merged(distributed.gathered(self.measurement.cpu()))
-        metrics = measurement.metrics(self.config.objective.predictor_penalty) | {"targets": measurement.targets}
-        metrics |= measurement.errors_by_layer()
-        metrics |= self.task.validation_metrics(self.data)
-        if self.model is not self.task.model:
-            self.task.to("cpu")
-        self.validation_metrics = {f"valid/{name}": value for name, value in metrics.items()}
-        self.log_dict(self.validation_metrics)
+        trainer = self.trainer
+        self.validation_metrics = self.evaluation.validation_metrics(None if trainer.sanity_checking else self.data)
+        self._log(self.validation_metrics | ({"step": self.step} if trainer.state.fn == "fit" else {}), sync_dist=True)
+        if self.observed and not trainer.sanity_checking:
+            self.record(self.validation_metrics)
 
-    @property
-    def data(self) -> TaskData:
-        return cast(Any, self.trainer).datamodule
+    def on_test_epoch_start(self) -> None:
+        self.evaluation = self.new_evaluation()
+
+    def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
+        self.evaluation.add(batch, dataloader_idx)
+
+    def on_test_epoch_end(self) -> None:
+        whole_split = self.trainer.limit_test_batches == 1.0 and isinstance(self.trainer.limit_test_batches, float)
+        self._log(self.evaluation.test_metrics(self.data if whole_split else None), sync_dist=True)
+
+    def new_evaluation(self) -> Evaluation:
+        """Collective: call on all ranks."""
+        beta = Schedule(self.config, self.state.schedule_length).at(max(self.step - 1, 0)).beta
+        weights = None if self.model is self.task.model else self.whole_weights()
+        return Evaluation(self.task, self.rule, beta, self.device, weights)
+
+    def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
+        """Validate without calling the Trainer's callbacks. Collective: call on all ranks."""
+        training, evaluation = self.model.training, self.new_evaluation()
+        for batch in batches:
+            evaluation.add(self.trainer.strategy.batch_to_device(batch))
+        # Decoding with random weights is slow, since nothing ends, and its BLEU says nothing.
+        metrics = evaluation.validation_metrics(self.data if self.step or self.config.model.pretrained else None)
+        self.model.train(training)
+        return metrics
+
+    def _log_step(self) -> None:
+        trainer = self.trainer
+        every: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        is_due = bool(every) and self.step % every == 0
+        self.log("step", float(self.step))  # Loggers then count finished steps, as metrics.jsonl does.
+        if is_due or self.step in (1, trainer.max_steps) or trainer.progress_bar_callback:
+            self._log(metrics := self.training_metrics())
+            if is_due or self.step in (1, trainer.max_steps):
+                self.record(metrics)
+
+    def _log(self, metrics: dict[str, float], sync_dist: bool = False) -> None:
+        for name, value in metrics.items():
+            self.log(name, float(value), prog_bar=name in _IN_PROGRESS_BAR, sync_dist=sync_dist, batch_size=1)
+
+    def _scale_gradients(self, factor: Tensor) -> None:
+        for parameter in self.parameters():
+            if parameter.grad is not None:
+                distributed.local(parameter.grad).mul_(factor)
+
+    def _reseed(self) -> None:
+        """Dropout and sampling depend on the seed, the batch number and the rank alone, so a resume draws the same."""
+        entropy = [self.config.seed, self.trainer.fit_loop.total_batch_idx, self.global_rank]
+        generators = torch.default_generator if self.device.type == "cpu" else torch.get_device_module(self.device)
+        generators.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+
+    def _without_autocast(self) -> AbstractContextManager:
+        return torch.autocast(self.device.type, enabled=False)
+
+    def _can_use_cuda_graphs(self) -> bool:
+        train, on_one_gpu = self.config.train, self.device.type == "cuda" and self.trainer.world_size == 1
+        wanted = train.cuda_graph and not train.activation_checkpointing
+        return wanted and on_one_gpu and self.model.capturable and self.rule.capturable and not self.observed
+
+    def _whole_step(self, batches: list[Batch], with_proposals: bool) -> None:
+        """What Lightning would do, in one call that a CUDA graph can capture. It leaves no gradient."""
+        assert self.optimizer is not None
+        loss = self.forward_backward(batches, with_proposals)
+        with self._without_autocast():
+            self.backward(loss)
+            self.configure_gradient_clipping(self.optimizer)
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+class StepMetrics:
+    """What the steps have measured. It stays on the device, so that a step needs no host sync."""
+
+    def __init__(self, layers: int, tokens: int, device: torch.device) -> None:
+        self.terms = torch.zeros(len(_TERMS) + layers, device=device)
+        """This rank's part of the latest step's `Objective`."""
+        self.grad_norm = torch.zeros((), device=device)
+        self.tokens = torch.tensor(tokens, device=device)
+        """Of the whole run, on all ranks."""
+        self.targets = torch.zeros_like(self.tokens)
+        """Of the optimiser step so far."""
+        self.bad_steps = torch.zeros_like(self.tokens)
+        """The steps from the first whose loss or gradient was not finite up to the latest."""
+
+    def begin_batch(self, counts: Counts) -> Tensor:
+        """Returns the batch's share of the step's targets so far. Without `accumulate_grad_batches` that is 1."""
+        first = self.targets == 0
+        self.tokens += counts.tokens
+        self.targets += counts.targets.long()
+        share = torch.where(first, 1, counts.targets / self.targets.clamp(min=1))
+        self.terms.masked_fill_(first, 0).mul_(1 - share)
+        return share
+
+    def add(self, terms: Objective, share: Tensor) -> None:
+        self.terms += share * torch.hstack(terms).detach()
+
+    def end_step(self, grad_norm: Tensor) -> None:
+        self.targets.zero_()
+        self.grad_norm.copy_(grad_norm)
+        self.bad_steps += (self.bad_steps > 0) | ~(self.terms.sum() + grad_norm).isfinite()
+
+    def read(self) -> dict[str, float]:
+        """Collective: call on all ranks."""
+        values = distributed.summed(self.terms).tolist()
+        layers = [f"free_energy/layer_{index}" for index in range(len(values) - len(_TERMS))]
+        names = [*_TERMS, *layers] if layers else ["loss", "task_loss"]
+        metrics = {f"train/{name}": value for name, value in zip(names, values, strict=False)}
+        return metrics | {"grad_norm": self.grad_norm.item()}

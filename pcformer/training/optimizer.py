@@ -24,7 +24,7 @@ class MuonAdamW(torch.optim.Optimizer):
     """Learning rates and step counts are device tensors, so a step needs no host sync and fits in a CUDA graph."""
 
     def __init__(self, model: nn.Module, config: TrainConfig, new_parts: Collection[str] = ()) -> None:
-        super().__init__(_parameter_groups(model, config, new_parts), defaults={})
+        super().__init__(_parameter_groups(model, config, new_parts), defaults={"capturable": True})
         for group in self.param_groups:
             device = group["params"][0].device
             group["lr"] = torch.tensor(group["peak_lr"], device=device)

@@ -57,7 +57,7 @@ def kill_once(settings: dict[str, Any], number: signal.Signals, rng: random.Rand
     target = min(steps, max(run.checkpoint_steps(), default=0) + rng.randint(1, STEPS_BETWEEN_KILLS))
 
     def new_rows() -> list[Row]:
-        return [row for row in run.metrics.read() if row not in old_rows]
+        return [row for row in run.metrics.read() if row["step"] and row not in old_rows]
 
     with forked.Forked(pcformer, command(settings)) as process:
         if rng.random() < 0.2:

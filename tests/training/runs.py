@@ -30,7 +30,8 @@ class Run(RunFolder):
         return kills.outcome(self)
 
     def column(self, key):
-        return [row[key] for row in self.metrics.read() if key in row]
+        """Without the validation before the first step."""
+        return [row[key] for row in self.metrics.read() if key in row and row["step"]]
 
     def contents(self):
         return {path: path.read_bytes() for path in self.path.rglob("[!.]*") if path.is_file()}

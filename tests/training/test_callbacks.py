@@ -12,6 +12,7 @@ import pcformer
 from pcformer import PredictiveDecoderLayer, RunStopped, UserError
 from pcformer.data.language import LanguageData
 from pcformer.errors import RunInterrupted
+from pcformer.report.live import LiveReport
 from pcformer.tasks.language import LanguageTask
 from tests.support import tiny_config
 from tests.training.runs import After, Crash, Run, ask_to_stop, crash, never_satisfied, terminate
@@ -20,7 +21,7 @@ EVERY_SECOND = {"train.steps": 9, "train.eval_every": 2, "train.checkpoint_every
 
 
 def test_early_stopping_leaves_a_finished_run_that_more_steps_continue(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("pcformer.report.curves.write_report", lambda runs, path: path.write_text("drawn"))
+    monkeypatch.setattr(LiveReport, "_draw", lambda report, live: report.folder.report.write_text("drawn"))
     run = Run(tmp_path, EVERY_SECOND | {"log.report": True})
     summary = run.fit({}, never_satisfied())
     assert (summary["step"], summary["stopped_early"], run.checkpoint_steps()) == (6, True, [6])
@@ -48,7 +49,7 @@ def test_early_stopping_keeps_its_patience_over_pauses_and_is_not_hidden_by_one(
     with pytest.raises(RunInterrupted, match="from step 6"):
         run.fit({}, never_satisfied(), After(6, terminate))
     assert run.fit()["step"] == 6
-    assert [row["step"] for row in run.metrics.read() if "valid/loss" in row] == [2, 4, 6]
+    assert [row["step"] for row in run.metrics.read() if "valid/loss" in row] == [0, 2, 4, 6]
 
 
 def test_model_checkpoint_keeps_the_best_and_counts_steps_over_a_pause(tmp_path):

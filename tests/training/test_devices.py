@@ -209,7 +209,7 @@ def test_a_warning_to_any_slurm_task_saves_and_requeues_the_job_once(tmp_path, s
     run = Run(tmp_path, {"train.nodes": 2, "train.steps": 10**6, "train.checkpoint_every": 10**6})
     with ExitStack() as stack:
         tasks = srun(stack, run.command(), run.command())
-        tasks[0].wait_until(run.metrics.read)
+        tasks[0].wait_until(lambda: run.column("step"))
         tasks[1].send(signal.SIGUSR1)
         endings = [task.wait() for task in tasks]
     assert [ending.status for ending in endings] == [1, 1], endings

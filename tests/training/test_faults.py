@@ -37,7 +37,7 @@ def run(tmp_path):
 def test_a_signal_saves_the_step_and_exits_with_1(tmp_path, number, scontrol):
     run = Run(tmp_path, {"train.steps": 10**6, "train.checkpoint_every": 10**6, "log.progress": False})
     with forked.Forked(main, run.command()) as process:
-        process.wait_until(run.metrics.read)
+        process.wait_until(lambda: run.column("step"))
         process.send(number)
         status, output = process.wait()
     step = run.column("step")[-1]

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 import pcformer
 from pcformer import RunStopped, UserError
 from pcformer.cli.main import main
+from pcformer.report.live import LiveReport
 from pcformer.runs.folder import locked
 from pcformer.training.checkpoints import newest_checkpoint
 from tests.training import forked, kills
@@ -83,7 +84,7 @@ def test_a_finished_run_is_left_alone_until_it_gets_more_steps(tmp_path, capsys)
     assert run.contents() == before
 
     assert run.fit({"train.steps": 20})["step"] == 20
-    assert run.metrics.read()[:6] == rows
+    assert run.metrics.read()[:7] == rows
     assert run.column("lr")[6:] == [rows[-1]["lr"]] * 14
     assert run.column("teacher_forcing")[6:] == [0.5] * 14
 
@@ -109,7 +110,7 @@ def test_going_back_to_a_checkpoint_takes_the_model_back_too(tmp_path):
 
 
 def test_a_report_that_a_kill_prevented_is_drawn_by_the_next_start(tmp_path, monkeypatch):
-    monkeypatch.setattr("pcformer.report.curves.write_report", lambda runs, path: path.write_text("drawn"))
+    monkeypatch.setattr(LiveReport, "_draw", lambda report, live: report.folder.report.write_text("drawn"))
     run = Run(tmp_path)
     run.fit()
     run.fit({"log.report": True})

@@ -42,7 +42,7 @@ def test_an_offline_run_holds_every_curve_under_one_id_across_a_resume(tmp_path,
     logged = [record for path in sorted(run.path.glob("wandb/offline-run-*/*.wandb")) for record in records(path)]
     histories = [record.history.item for record in logged if record.HasField("history")]
     rows = [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in items} for items in histories]
-    assert [row["train/free_energy"] for row in rows] == run.column("train/free_energy")
+    assert [row["train/free_energy"] for row in rows[1:]] == run.column("train/free_energy")
     assert [{key: row[key] for key in row if not key.startswith("_")} for row in rows] == run.metrics.read()
     starts = [
         (record.run.run_id, record.run.run_group, record.run.resume) for record in logged if record.HasField("run")
