@@ -263,8 +263,9 @@ class JsonTokenizer(Tokenizer):
 
     def save(self, folder: Path) -> None:
         write_text(folder / BOUNDARY_FILE, f"{self.boundary_id}\n")
-        if self.special != SpecialTokens():
-            write_json(folder / SPECIAL_FILE, asdict(self.special))
+        # What is saved belongs to a run, whose training data has boundaries between its documents.
+        if (special := replace(self.special, boundary_ends=True)) != SpecialTokens():
+            write_json(folder / SPECIAL_FILE, asdict(special))
         write_text(folder / JSON_FILE, self._definition)
 
     def __reduce__(self) -> tuple[type, tuple[str, int, SpecialTokens]]:

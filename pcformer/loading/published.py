@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -71,7 +72,7 @@ class TransformersCheckpoint:
         import transformers
 
         self.download()
-        self._refuse_adapter()
+        refuse_adapter(self.folder, self.name)
         with self._reading(), torch.random.fork_rng(devices=[]):
             return getattr(transformers, auto_class).from_pretrained(
                 self.folder,
@@ -94,7 +95,7 @@ class TransformersCheckpoint:
     def _read_config(self) -> Any:
         from transformers import AutoConfig
 
-        self._refuse_adapter()
+        refuse_adapter(self.folder, self.name)
         path = self.folder / CONFIG_FILE
         require(path.is_file(), f"{self.name} has neither a model's {CONFIG_FILE} nor a run's config.yaml.")
         with self._reading():
@@ -103,13 +104,6 @@ class TransformersCheckpoint:
             require(not settings.get("auto_map"), f"{self.name} needs its own code (auto_map), which is never run.")
             require(not settings.get("quantization_config"), f"{self.name} is quantised; choose the full weights.")
             return AutoConfig.for_model(**settings)
-
-    def _refuse_adapter(self) -> None:
-        require(
-            not (self.folder / _ADAPTER_FILE).exists(),
-            f"{self.name} holds a PEFT adapter ({_ADAPTER_FILE}), which pcformer does not apply. "
-            "Merge it with peft's `merge_and_unload()`, and save the result in a new folder.",
-        )
 
     def _has_vocabulary(self) -> bool:
         return any((self.folder / name).is_file() for name in _VOCABULARY_FILES)
@@ -136,6 +130,14 @@ class TransformersCheckpoint:
             raise
         except Exception as error:
             raise UserError(f"Cannot read the model in {self.name}: {in_one_line(error):.200}") from None
+
+
+def refuse_adapter(folder: Path, name: str) -> None:
+    require(
+        not (folder / _ADAPTER_FILE).exists(),
+        f"{name} holds a PEFT adapter ({_ADAPTER_FILE}), which pcformer does not apply. "
+        "Merge it with peft's `merge_and_unload()`, and save the result in a new folder.",
+    )
 
 
 @contextmanager

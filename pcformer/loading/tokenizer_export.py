@@ -52,6 +52,7 @@ def for_sentences(ours: Tokenizer, template: str, prefix: str = "") -> Any:
     if backend.decoder is not None:  # Without one, tokens are joined with spaces.
         backend.decoder = decoders.Sequence([backend.decoder, *unspacing])
     theirs.split_special_tokens = theirs.init_kwargs["split_special_tokens"] = True
+    theirs.truncation_side = theirs.init_kwargs["truncation_side"] = "right"
     _set_template(theirs, ours, template, ours.encode(spaced(prefix)))
     return theirs
 

@@ -16,9 +16,10 @@ from transformers.modeling_outputs import (
     Seq2SeqLMOutput,
     SequenceClassifierOutput,
 )
+from transformers.utils import logging
 
 from pcformer.config import Config
-from pcformer.data.batches import Batch
+from pcformer.data.batches import Batch, pad_rows
 from pcformer.data.typos import Speller
 from pcformer.decoding.session import Session
 from pcformer.errors import require
@@ -40,6 +41,7 @@ __all__ = [
     "SpellingTokenizer",
 ]
 
+logger = logging.get_logger("transformers.pcformer")
 _UNSUPPORTED = "output_attentions", "output_hidden_states", "decoder_inputs_embeds", "decoder_position_ids", "head_mask"
 
 
@@ -207,6 +209,8 @@ class PcformerForSequenceClassification(Wrapper):
         **others: Any,
     ) -> SequenceClassifierOutput:
         _refuse(others)
+        if input_ids is not None and position_ids is None and input_ids.shape[1] > self.config.max_position_embeddings:
+            input_ids, attention_mask = self._truncated(input_ids, attention_mask)
         rows = _Rows(self.embed(input_ids, inputs_embeds), attention_mask, position_ids)
         require(not rows.packed, "A classifier reads one text in each row, but position_ids pack several.")
         output, states = _decode(self.model.decoder, rows, output_hidden_states)
@@ -214,6 +218,20 @@ class PcformerForSequenceClassification(Wrapper):
         logits = self.model.read_out(output, Batch(rows.x[..., 0], rows.lengths, rows.lengths))
         loss = None if labels is None else ForSequenceClassificationLoss(labels, logits, self.config)
         return SequenceClassifierOutput(loss=loss, logits=logits, hidden_states=states)
+
+    def _truncated(self, ids: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Cut each row to the context, as pcformer does. The model has never seen a longer text."""
+        context = self.config.max_position_embeddings
+        real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
+        rows = [row[kept].tolist() for row, kept in zip(ids, real, strict=True)]
+        for row in rows:
+            if len(row) > context:
+                logger.warning_once(f"Texts of over {context} tokens are cut there, as they were in training.")
+            if self.config.bos_token_id in row[1:]:  # Of a pair, the longer text is cut first.
+                second = row.index(self.config.bos_token_id, 1)
+                del row[max(context - len(row) + second, context // 2) : second]
+        cut, lengths = pad_rows(row[:context] for row in rows)
+        return cut.to(ids.device), real_positions(lengths, cut.shape[1]).to(ids.device)
 
 
 class SpellingTokenizer(TokenizersBackend):

@@ -200,7 +200,7 @@ def test_a_classifier_gives_our_probabilities_in_a_pipeline(tmp_path):
     ours, theirs, tokenizer = exported(run, tmp_path / "out", AutoModelForSequenceClassification)
     texts = [*PROMPTS, "  the\told\u00a0 fox \n", "the fox " * 99]
     classify = transformers.pipeline("text-classification", theirs, tokenizer=tokenizer, device="cpu")
-    for answer, shares in zip(classify(texts, batch_size=5, truncation=True), ours(texts).softmax(-1), strict=True):
+    for answer, shares in zip(classify(texts, batch_size=5), ours(texts).softmax(-1), strict=True):
         assert answer == {"label": ours.codec.labels[shares.argmax()], "score": pytest.approx(shares.max().item())}
 
 
@@ -212,6 +212,8 @@ def test_a_classifier_of_pairs_from_a_published_model_gives_our_logits(gpt2, tmp
     ours, theirs, tokenizer = exported(run, tmp_path / "out", AutoModelForSequenceClassification)
     batch = tokenizer(["the fox", "a"], ["a  heron", "my aunt"], padding=True, return_tensors="pt")
     assert_same_logits(theirs(**batch).logits, ours([("the fox", "a  heron"), ("a", "my aunt")]))
+    long = [("the fox " * 30, "a heron"), ("a", "my aunt " * 30), ("the fox " * 20, "my aunt " * 30), ("a", "a")]
+    assert_same_logits(theirs(**tokenizer(long, padding=True, return_tensors="pt")).logits, ours(long))
 
 
 def test_a_translator_gives_our_loss_and_our_translations(tmp_path):
