@@ -2,7 +2,7 @@
 
 import signal
 
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 
 from pcformer import fit, load_config
@@ -71,3 +71,13 @@ class Crash(Exception):
 
 def crash(module):
     raise Crash
+
+
+def stock_trainer(**options):
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    return Trainer(accelerator="cpu", enable_model_summary=False, **quiet | options)
+
+
+class Gradients(Callback):
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.latest = {name: None if p.grad is None else p.grad.clone() for name, p in module.model.named_parameters()}

@@ -5,26 +5,15 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.loggers import CSVLogger
 from torch.nn import functional as F
 
 import pcformer
 from pcformer.data.language import LanguageData
 from pcformer.runs.folder import RunFolder
 from tests.support import CURRICULUM, model_configs, randomise, tiny_config
+from tests.training.runs import Gradients, stock_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
-
-
-def stock_trainer(**options):
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    return Trainer(accelerator="cpu", enable_model_summary=False, **quiet | options)
-
-
-class Gradients(Callback):
-    def on_before_optimizer_step(self, trainer, module, optimizer):
-        self.latest = {name: None if p.grad is None else p.grad.clone() for name, p in module.model.named_parameters()}
 
 
 @settings(max_examples=8)
@@ -78,21 +67,3 @@ def test_the_model_cannot_beat_chance_on_random_tokens(tmp_path):
     pcformer.fit(config, data=Noise(config))
     losses = [row["train/task_loss"] for row in RunFolder(config.out).metrics.read()[-50:]]
     assert math.log(8) - 0.005 < np.mean(losses) < math.log(8) + 0.1
-
-
-def test_a_stock_trainer_logs_resumes_and_ends_with_the_weights_of_fit(tmp_path):
-    config = tiny_config(tmp_path, {"train.select": "last", "model.dropout": 0.1} | CURRICULUM)
-    summary = pcformer.fit(config)
-
-    first = stock_trainer(max_steps=4)
-    first.fit(*pcformer.lightning_parts(config))
-    first.save_checkpoint(tmp_path / "stock.ckpt")
-    module, data = pcformer.lightning_parts(config)
-    second = stock_trainer(logger=CSVLogger(tmp_path), log_every_n_steps=1)
-    second.fit(module, datamodule=data, ckpt_path=tmp_path / "stock.ckpt")
-
-    assert second.global_step == 6
-    assert second.callback_metrics["valid/loss"].item() == pytest.approx(summary["valid"]["loss"])
-    assert "train/free_energy" in (tmp_path / "lightning_logs/version_0/metrics.csv").read_text()
-    for name, parameter in pcformer.load(config.out, "cpu").model.named_parameters():
-        assert parameter.equal(module.model.get_parameter(name))
