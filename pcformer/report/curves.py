@@ -121,7 +121,7 @@ def _warnings(runs: list[History]) -> Iterator[str]:
         if run.divergence:
             yield f"{run.name} diverged. {run.divergence}"
         yield from inference.divergences(run)
-        yield from free_energy.narrow_margins(run)
+        yield from free_energy.narrow_margin(run)
     # The hashes are of the text. Another tokenizer shows in how many tokens it made of that.
     measured = [(run.summary.get("data_hashes"), run.validation().get("tokens")) for run in runs if run.summary]
     if any(other != measured[0] for other in measured):

@@ -36,20 +36,22 @@ def free_energy_plots(curves: Curves) -> Iterator[Plot]:
     yield from _against_loss(curves)
 
 
-def narrow_margins(run: History) -> Iterator[str]:
-    """Warnings, from the same numbers as the table. The baselines are squared errors, which free energy may not be."""
+def narrow_margin(run: History) -> Iterator[str]:
+    """A warning, from the same numbers as the table. The baselines are squared errors, which free energy may not be."""
     valid = run.validation()
-    error = valid.get("prediction_error")
+    scores = [(valid[name], label) for name, label in BASELINES.items() if valid.get(name)]
+    if not scores or (error := valid.get("prediction_error")) is None:
+        return
+    score, baseline = min(scores)
+    if (margin := 1 - error / score) >= LEAST_MARGIN:
+        return
     subject, their = ("output of {} does", "its") if run.errors_at_output else ("layers of {} do", "their")
+    verdict, side = ("barely better", "below") if margin > 0 else ("no better", "above")
     cure = "Train longer" if run.errors_at_output else "Train longer, or raise objective.beta"
-    for name, baseline in BASELINES.items():
-        if error is None or not (score := valid.get(name)) or (margin := 1 - error / score) >= LEAST_MARGIN:
-            continue
-        verdict, side = ("barely better", "below") if margin > 0 else ("no better", "above")
-        yield (
-            f"The {subject.format(run.name)} {verdict} than {baseline}: {their} prediction error of "
-            f"{format_cell(error)} is {abs(margin):.2%} {side} the baseline's {format_cell(score)}. {cure}."
-        )
+    yield (
+        f"The {subject.format(run.name)} {verdict} than {baseline}: {their} prediction error of "
+        f"{format_cell(error)} is {abs(margin):.2%} {side} the baseline's {format_cell(score)}. {cure}."
+    )
 
 
 def _overall(curves: Curves) -> Iterator[Plot]:

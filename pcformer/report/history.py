@@ -159,7 +159,7 @@ def open_run(run: RunSource) -> RunFolder | LightningLog:
 
 def read_histories(runs: Sequence[RunSource]) -> list[History]:
     """One history for each distinct run, named by the shortest path ending that tells the runs apart."""
-    distinct = {getattr(run, "source", run.path).resolve(): run for run in map(open_run, runs)}
+    distinct = {run.source.resolve(): run for run in map(open_run, runs)}
     return [_read(run, name) for run, name in zip(distinct.values(), short_names(list(distinct)), strict=True)]
 
 
@@ -179,7 +179,8 @@ def _read(run: RunFolder | LightningLog, name: str) -> History:
     outdated = summary.get("step", 0) < max(curves.get("step", {}), default=0)
     divergence = run.diverged.read_text(encoding="utf-8").strip() if run.diverged.exists() else ""
     layer = run.layer_name().rpartition(":")[2]
-    return History(name, name, config, curves, {} if outdated else summary, config.train.steps, divergence, layer)
+    planned = config.train.steps if run.source == run.path else 0
+    return History(name, name, config, curves, {} if outdated else summary, planned, divergence, layer)
 
 
 def _curves(rows: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
@@ -191,11 +192,13 @@ def _curves(rows: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
 
 
 def _derived(row: Mapping[str, Any]) -> dict[str, float | None]:
-    """Overall and by layer: the share of variance explained, and the better baseline.
+    """The share of variance explained and the better baseline, overall and by layer; and what inference changed.
 
     The error of predicting the mean is the observations' variance.
     """
     derived: dict[str, float | None] = {}
+    if (before := row.get("train/energy_before")) and (after := row.get("train/energy_after")) is not None:
+        derived["train/energy_change"] = 100 * (after - before) / abs(before)
     for layer in (key.removeprefix("valid/mean_baseline") for key in row if key.startswith("valid/mean_baseline")):
         error, mean, copy = (
             row.get(f"valid/{name}{layer}") for name in ("prediction_error", "mean_baseline", "copy_baseline")

@@ -25,6 +25,7 @@ HOW_TO_READ = (
 )
 
 _COSINE, _ENERGY = "valid/gradient_cosine", "valid/energy/iteration_"
+_CHANGE = "change in inference energy (%)"
 
 
 def inference_plots(curves: Curves) -> Iterator[Plot]:
@@ -39,6 +40,8 @@ def inference_plots(curves: Curves) -> Iterator[Plot]:
         labels = {key: _layer_label(key) for key in group.runs[0].layer_keys("train/energy")}
         name, title = f"inference_energy_by_layer{number}", f"Inference energy by layer{whose}"
         yield from curves.plot(name, title, curves.of_one(group, labels), "inference energy", log_y=True, ordered=True)
+    changes, title = curves.of_each("train/energy_change"), "Change of the energy in each inference"
+    yield from curves.plot("inference_energy_change", title, changes, _CHANGE)
     nudges = curves.of_each("train/nudge")
     if any((numbers(line.y) < 0).any() for line in nudges):
         sizes = [replace(line, y=abs(numbers(line.y)), band=None) for line in nudges]
@@ -85,10 +88,10 @@ def _settling(curves: Curves, group: Group, number: str, whose: str) -> Iterator
     for colour, step in enumerate(steps[place] for place in places):
         energy = _values_at(group, step, keys)
         with np.errstate(divide="ignore", invalid="ignore"):
-            fall = 100 * (energy - energy[:, :1]) / abs(energy[:, :1])
-        series.append(replace(over_seeds(f"step {step:,}", range(len(keys)), fall, colour), markers=True))
+            change = 100 * (energy - energy[:, :1]) / abs(energy[:, :1])
+        series.append(replace(over_seeds(f"step {step:,}", range(len(keys)), change, colour), markers=True))
     name, title = f"inference_by_iteration{number}", f"Inference energy by iteration{whose}"
-    yield from curves.plot(name, title, series, "change in inference energy (%)", x_label="iteration", ordered=True)
+    yield from curves.plot(name, title, series, _CHANGE, x_label="iteration", ordered=True)
 
 
 def _error_spread(group: Group, number: str, whose: str) -> Iterator[Plot]:

@@ -32,6 +32,7 @@ def test_the_page_has_every_figure_of_inference_and_counts_divergences(run, read
         "Spread of the error, at step 2",
         "Inference energy",
         "Inference energy by layer",
+        "Change of the energy in each inference",
         "Nudge, without its sign",
         "Measured strength",
         "Cosine with backprop's gradient",
@@ -42,7 +43,9 @@ def test_the_page_has_every_figure_of_inference_and_counts_divergences(run, read
 
 
 def test_the_figures_hold_the_logged_inference(run):
-    settling, spread = curves_page([run], view=View(only=["inference_by_iteration", "error_spread"])).charts
+    view = View(only=["inference_by_iteration", "error_spread", "inference_energy_change"])
+    settling, spread, change = curves_page([run], view=view).charts
+    assert [row[2] for row in change.rows()] == [-25, -25]
     assert [row[2] for row in settling.rows() if row[0] == "step 2"] == [0, -25, -50, -50]
     cells = spread.axes[0].collections[0].get_array()
     assert cells.filled(0).tolist() == (2 * np.array(SPREAD)).tolist()
