@@ -85,7 +85,7 @@ class TaskData(LightningDataModule, ABC, Generic[CodecT]):
     def _check_held_out(self, fingerprint: Mapping[str, str]) -> None:
         now = self.fingerprint
         cause = f"The training data ({self.config.data.train or self.config.data.hub or 'the built-in corpus'})"
-        if "code" in fingerprint and now.get("code") != fingerprint["code"]:
+        if "code" in fingerprint and "code" in now and now["code"] != fingerprint["code"]:
             cause = f"The code of {type(self).__name__}"
         elif now["valid"] == fingerprint.get("valid"):
             return

@@ -92,7 +92,8 @@ class Text:
         entry = cached(config, "texts", key, lambda entry: write_json(entry / "text.json", _scan(files, config)))
         scan = read_json(entry / "text.json")
         mention_unused((open_table(path, config.encoding) for path in tables), [text_column(config)])
-        if config.rows == "auto" and (lines := [path for path in tables if _rows_are_lines(path, config)]):
+        guessed = [path for path in tables if config.rows == "auto" and not _is_hub_wikitext(path, config)]
+        if lines := [path for path in guessed if _rows_are_lines(path, config)]:
             mention(
                 f"{name_of(lines)}: its rows are read as the lines of one text. If not, set data.rows to documents."
             )
@@ -172,8 +173,7 @@ def file_documents(path: Path, config: DataConfig) -> Iterator[Document]:
     elif not is_text_table(path, config):
         yield Document(read_lines(path, config.encoding))
     elif _rows_are_lines(path, config) or len(list(islice(_rows(path, config), 2))) == 1:  # One row is like a file.
-        # The hub's WikiText keeps each line's " \n", except on blank lines, which it empties.
-        blank = " " if next(filter(None, _rows(path, config)), "").endswith(" \n") else ""
+        blank = " " if _is_hub_wikitext(path, config) else ""
         yield Document(line for row in _rows(path, config) for line in _row_lines(row or blank))
     else:
         yield from (Document(_row_lines(row) if row.strip() else [], is_row=True) for row in _rows(path, config))
@@ -197,6 +197,11 @@ def is_text_table(path: Path, config: DataConfig) -> bool:
 
 def _rows(path: Path, config: DataConfig) -> Iterator[str]:
     return (row.cells[0] for row in table_rows(open_table(path, config.encoding), [text_column(config)]))
+
+
+def _is_hub_wikitext(path: Path, config: DataConfig) -> bool:
+    """Its rows keep each line's " \\n", except for blank lines, which are empty."""
+    return next(filter(None, _rows(path, config)), "").endswith(" \n")
 
 
 def _row_lines(row: str) -> list[str]:
