@@ -1,4 +1,4 @@
-"""Batched beam search on the decoding state."""
+"""Batched beam search with a KV cache."""
 
 import math
 from collections.abc import Callable
@@ -22,7 +22,7 @@ Correction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Search:
+class BeamSettings:
     beam: int = 4
     """1 is greedy."""
     length_penalty: float = 0.6
@@ -55,16 +55,16 @@ def beam_search(
     source: Source,
     limits: Tensor,
     boundary_id: int,
-    search: Search,
+    search: BeamSettings,
     start_id: int | None = None,
     correct: Correction | None = None,
 ) -> list[list[int]]:
     """The best output for each source. One ends at the boundary, which is left out, or at its limit of tokens.
 
     Each step keeps a sentence's `beam` likeliest continuations. Of those, the decoder goes on only with the ones
-    that have not ended and could still beat the best that has, so its rows dwindle to none.
+    that have not ended and could still beat the best that has, until no row is left.
     """
-    state, best = decoder.start(len(limits), source, room=int(limits.max())), _Best(limits, boundary_id)
+    state, best = decoder.start(len(limits), source, room=int(limits.max())), _Finished(limits, boundary_id)
     # One row for each live hypothesis: its sentence, its place in that sentence's beam, its log P and its tokens.
     sentences, places = torch.arange(len(limits), device=limits.device), torch.zeros_like(limits)
     totals = torch.zeros(len(limits), device=limits.device)
@@ -77,11 +77,11 @@ def beam_search(
         totals, parents, tokens = _continuations(logits, totals, sentences, places, len(limits), search.beam)
         length, grown = ids.shape[1], torch.cat([ids[parents], tokens[..., None]], -1)
         ended = (tokens == boundary_id) | (limits[:, None] <= length)
-        best.consider(search.score(totals, length).where(ended, -math.inf), grown[..., 1:])
+        best.update(search.score(totals, length).where(ended, -math.inf), grown[..., 1:])
         # log P can only fall, so a hypothesis scores at most what it would at the limit with no further loss.
-        hopeful = ~ended & (search.score(totals, limits[:, None]) > best.scores[:, None])
-        sentences, places = hopeful.nonzero(as_tuple=True)
-        order = _in_parents_rows(parents[sentences, places], len(logits))
+        can_win = ~ended & (search.score(totals, limits[:, None]) > best.scores[:, None])
+        sentences, places = can_win.nonzero(as_tuple=True)
+        order = _least_copying_order(parents[sentences, places], len(logits))
         sentences, places = live = sentences[order], places[order]
         totals, ids = totals[live], grown[live]
         state.select(parents[live])
@@ -93,7 +93,7 @@ def _continuations(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """(count, beam) each: the log P, parent row and token of each sentence's likeliest. An empty place has -inf."""
     width = min(beam, logits.shape[1])
-    log_probabilities, tokens = _likeliest(logits, width)
+    log_probabilities, tokens = _log_softmax_topk(logits, width)
     candidates = log_probabilities.new_full((count, beam, width), -math.inf)
     candidates[sentences, places] = totals[:, None] + log_probabilities
     rows = sentences.new_zeros(count, beam)
@@ -103,10 +103,10 @@ def _continuations(
     return totals, parents, tokens[parents, chosen % width]
 
 
-def _likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`logits.log_softmax(-1).topk(count)`, three times as fast on a processor. Overwrites the logits.
+def _log_softmax_topk(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`logits.log_softmax(-1).topk(count)`, three times as fast on a CPU. Overwrites the logits.
 
-    With the vocabulary folded into a table, the likeliest tokens lie in the columns whose maxima are the highest.
+    With the logits reshaped to (_FOLDS, -1), the likeliest tokens lie in the columns whose maxima are the highest.
     """
     if spare := -logits.shape[1] % _FOLDS:
         logits = F.pad(logits, (0, spare), value=-math.inf)
@@ -118,20 +118,21 @@ def _likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return top - top[:, :1] - totals.log(), tokens.gather(1, places)
 
 
-def _in_parents_rows(parents: Tensor, rows: int) -> Tensor:
-    """An order in which each parent's last child keeps its row, if the row remains. Only the others cost a copy."""
+def _least_copying_order(parents: Tensor, rows: int) -> Tensor:
+    """An order of the new beams in which each parent's last child keeps its row, so its KV cache is not copied."""
     children = torch.arange(len(parents), device=parents.device)
     # By sorting, since Apple's GPUs have no scatter_reduce for integers.
-    in_order, siblings = parents.sort(stable=True)
-    last = in_order.diff(append=parents.new_full((1,), -1)) != 0
-    heirs = parents.new_full((max(rows, len(parents)),), -1)
-    heirs[in_order[last]] = siblings[last]
-    moving_first = ((heirs[parents] == children) & (parents < len(parents))).argsort(stable=True)
-    heirs = heirs[: len(parents)]
-    return heirs.where(heirs >= 0, moving_first[(heirs < 0).cumsum(0) - 1])
+    sorted_parents, sorted_children = parents.sort(stable=True)
+    is_last = sorted_parents.diff(append=parents.new_full((1,), -1)) != 0
+    last_child = parents.new_full((max(rows, len(parents)),), -1)
+    last_child[sorted_parents[is_last]] = sorted_children[is_last]
+    stays = (last_child[parents] == children) & (parents < len(parents))
+    # The children that have to move fill the rows that are left free.
+    order, moving = last_child[: len(parents)], stays.argsort(stable=True)
+    return order.where(order >= 0, moving[(order < 0).cumsum(0) - 1])
 
 
-class _Best:
+class _Finished:
     """Each sentence's best hypothesis that has ended."""
 
     def __init__(self, limits: Tensor, boundary_id: int) -> None:
@@ -139,7 +140,7 @@ class _Best:
         self.scores = torch.full(limits.shape, -math.inf, device=limits.device)
         self.ids = limits.new_full((len(limits), int(limits.max()) + 1), boundary_id)
 
-    def consider(self, scores: Tensor, ids: Tensor) -> None:
+    def update(self, scores: Tensor, ids: Tensor) -> None:
         """`scores` is (sentences, beam), and `ids` (sentences, beam, length)."""
         top, places = scores.max(1)
         better, offered = top > self.scores, ids.take_along_dim(places[:, None, None], 1)[:, 0]
@@ -148,3 +149,6 @@ class _Best:
 
     def outputs(self) -> list[list[int]]:
         return [row[: row.index(self.boundary_id)] for row in self.ids.tolist()]
+
+
+Search = BeamSettings

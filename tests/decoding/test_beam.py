@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from pcformer.config import Config, ModelConfig
 from pcformer.data.batches import pad_rows
 from pcformer.data.translation import pair_batch
-from pcformer.decoding.beam import Search, _likeliest, beam_search
+from pcformer.decoding.beam import BeamSettings, _log_softmax_topk, beam_search
 from pcformer.errors import UserError
 from pcformer.model import PredictiveDecoderLayer
 from pcformer.tasks.translation_model import TranslationModel
@@ -25,7 +25,7 @@ def model_of(config=SMALL, vocab_size=6, seed=0):
 
 def search(model, sources, limits, beam, penalty=0.6):
     source = model.encode(*pad_rows(sources))
-    return beam_search(model.decoder, model.vocabulary, source, torch.tensor(limits), END, Search(beam, penalty))
+    return beam_search(model.decoder, model.vocabulary, source, torch.tensor(limits), END, BeamSettings(beam, penalty))
 
 
 @torch.no_grad()
@@ -106,11 +106,11 @@ def test_finished_sentences_leave_the_batch():
 @pytest.mark.parametrize(("beam", "penalty"), [(0, 0.6), (10**6, 0.6), (4, -1), (4, math.nan), (4, 1e9)])
 def test_impossible_settings_are_refused(beam, penalty):
     with pytest.raises(UserError, match="must be from"):
-        Search(beam, penalty)
+        BeamSettings(beam, penalty)
 
 
 @pytest.mark.parametrize(("vocabulary", "count"), [(3, 3), (17, 4), (40, 40), (1000, 4), (1024, 70)])
-def test_the_likeliest_tokens_are_those_of_a_plain_top_k(vocabulary, count):
+def test_the_log_softmax_topk_tokens_are_those_of_a_plain_top_k(vocabulary, count):
     logits = 5 * torch.randn(6, vocabulary, generator=torch.Generator().manual_seed(0))
     expected = logits.log_softmax(-1).topk(count)
-    torch.testing.assert_close(_likeliest(logits, count), tuple(expected))
+    torch.testing.assert_close(_log_softmax_topk(logits, count), tuple(expected))
