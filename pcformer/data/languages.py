@@ -31,7 +31,7 @@ def names_language(name: str, language: str) -> bool:
 
 
 def is_language_header(cells: list[str]) -> bool:
-    """Whether the cells name different languages, as "fr-FR, es-ES" does and the pair "German, Deutsch" does not."""
+    """Whether the cells name different languages, as fr-FR and es-ES do."""
     parsed = set(map(_parsed, cells))
     return len(parsed) == len(cells) and all(code in _NAMES or (len(code) <= 3 and variety) for code, variety in parsed)
 

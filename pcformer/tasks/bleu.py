@@ -8,8 +8,8 @@ from sacrebleu.metrics import BLEU, CHRF
 
 from pcformer.config import Config, expand_home
 from pcformer.console import warn
+from pcformer.data.languages import language_code
 from pcformer.data.readers.lines import read_lines
-from pcformer.data.readers.parallel import language_code
 from pcformer.data.readers.sources import Split
 from pcformer.data.readers.tables import is_table
 from pcformer.data.translation import TranslationData

@@ -120,10 +120,23 @@ def test_a_language_does_not_pair_with_a_column_called_source_or_target(tmp_path
 
 
 def test_a_table_without_a_header_is_read_in_order_and_says_so_even_from_the_cache(tmp_path, capsys):
-    (tmp_path / "t.tsv").write_text("German\tEnglish\nJa\tYes\n")
+    (tmp_path / "t.tsv").write_text("Cat\tKatze\nYes\tJa\n")
     for _ in range(2):
-        assert read(tmp_path / "t.tsv") == [("German", "English"), ("Ja", "Yes")]
-        assert "'German' to 'English'" in capsys.readouterr().err
+        assert read(tmp_path / "t.tsv") == [("Cat", "Katze"), ("Yes", "Ja")]
+        assert "'Cat' to 'Katze'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("header", ["de-DE\ten-US", "DE_de\ten_GB", "German\tEnglish (UK)", "deu_Latn\teng_Latn"])
+def test_a_header_may_name_the_languages_in_other_ways(tmp_path, header):
+    (tmp_path / "t.tsv").write_text(f"{header}\nJa\tYes\n")
+    assert read(tmp_path / "t.tsv") == [("Yes", "Ja")]
+
+
+@pytest.mark.parametrize(("header", "target"), [("fr-FR\tpl-PL", "de"), ("en-US\tde-DE", "de-CH")])
+def test_a_header_of_other_languages_is_not_read_as_a_pair(tmp_path, header, target):
+    (tmp_path / "t.tsv").write_text(f"{header}\nOui\tTak\n")
+    with pytest.raises(UserError, match="has no column"):
+        read(tmp_path / "t.tsv", data__target=target)
 
 
 def test_the_other_direction(tmp_path):

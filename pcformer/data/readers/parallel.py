@@ -2,7 +2,6 @@
 
 import glob
 import hashlib
-import re
 import zlib
 from array import array
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from pcformer.config import DataConfig, expand_home
 from pcformer.console import progress
 from pcformer.data.cache import cached
 from pcformer.data.holdout import held_out
+from pcformer.data.languages import language_code as language_code
 from pcformer.data.readers.columns import Column, TableFile
 from pcformer.data.readers.delimited import DelimitedFile
 from pcformer.data.readers.files import format_of, named_format, unpacked_name
@@ -48,6 +48,9 @@ from pcformer.errors import UserError, require
 from pcformer.fingerprint import digest_of, digest_of_files
 from pcformer.runs.files import read_json, write_json
 
+_READER_VERSION = 2
+"""Part of the cache key. Raise it when the same bytes are read as other pairs."""
+
 Pair = tuple[str, str]
 
 Part = tuple[Path, ...]
@@ -66,11 +69,6 @@ class _Side(NamedTuple):
         name = unpacked_name(path)
         prefix, _, language = (name[:-4] if name.lower().endswith(".txt") else name).rpartition(".")
         return cls(path.parent, prefix, language.lower())
-
-
-def language_code(language: str) -> str:
-    """Without a region or script, as in zh-CN or jpn_Jpan."""
-    return re.split("[-_]", language.lower())[0]
 
 
 def split_parts(config: DataConfig, split: Split) -> list[Part]:
@@ -101,7 +99,7 @@ def read_pairs(part: Part, config: DataConfig) -> Iterator[Pair]:
 
 def read_sources(path: Path, config: DataConfig, encoding: str) -> Iterator[str]:
     """What there is to translate: one text for each row of a table or each line of another file, blank ones too."""
-    columns = [Column("data.source", (config.source, "source", "text", "sentence"), or_only=True)]
+    columns = [Column("data.source", (config.source, "source", "text", "sentence"), or_only=True, language=True)]
     if not holds_table(path, columns, encoding):
         return as_plain_lines(read_lines(path, encoding), path)
     return (row.cells[0] for row in read_table(path, columns, encoding, blank_rows=True))
@@ -205,6 +203,7 @@ class ParallelText:
     def of(cls, parts: list[Part], config: DataConfig) -> Self:
         files_digest = digest_of_files(chain(*parts))
         key = [files_digest, [format_of(path) for path in chain(*parts)], config.encoding, config.source, config.target]
+        key += [_READER_VERSION, config.reading_version]
         entry = cached(config, "parallel", key, lambda entry: _survey(parts, config, entry))
         mention_tables(parts, config)
         source_hashes = np.load(entry / "sources.npy", mmap_mode="r")

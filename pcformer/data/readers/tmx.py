@@ -1,5 +1,6 @@
 """TMX, the XML format in which translators' tools exchange translation memories."""
 
+import html
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,14 +8,31 @@ from xml.etree import ElementTree
 
 from pcformer.config import DataConfig
 from pcformer.console import say
+from pcformer.data.languages import language_code, names_language
 from pcformer.data.readers.files import listed, open_file
-from pcformer.data.readers.parallel import Pair, language_code
+from pcformer.data.readers.parallel import Pair
 from pcformer.errors import UserError, require
 
 _XML_LANGUAGE = "{http://www.w3.org/XML/1998/namespace}lang"
 _FORMATTING = {"bpt", "ept", "it", "ph", "ut"}
 """These hold the codes of the original document, such as <b>, and no text."""
-_PLACEHOLDER = "\0"  # XML cannot hold it.
+_GAP = "\0"  # XML cannot hold it.
+"""Marks a code that separates the words on its two sides."""
+_BREAK = re.compile(
+    r"^\s+$|\\(line|par|tab|cell|[nrt])\b|</?(br|p|div|li|t[dhr]?|lb|w:br|w:tab|text:line-break)\d*\b", re.I
+)
+_WITHIN_WORD = re.compile(r"\\-|&shy;|\u00ad|softhyphen|^[{}]$|^\{?\\[a-z]|^</|^<[^<>]*[^/]>$|<wbr", re.I)
+"""Soft hyphens, and codes that start or end a style."""
+_RTF_CHARACTERS = {
+    "_": "-",
+    "~": "\u00a0",
+    "endash": "\u2013",
+    "emdash": "\u2014",
+    "lquote": "\u2018",
+    "rquote": "\u2019",
+}
+_OMEGAT_TAG = re.compile(r"</?(?!h[1-6]>)[a-zA-Z]+\d+/?>")
+"""OmegaT writes its short tags, such as <f0>, as escaped text."""
 
 
 def read_tmx(path: Path, config: DataConfig) -> list[Pair]:
@@ -33,7 +51,7 @@ def read_tmx(path: Path, config: DataConfig) -> list[Pair]:
             repeated += sum(_language(one) in wanted for one in unit.iterfind("{*}tuv")) > len(wanted)
             dates = (one.get(name, "") for one in (unit, target) for name in ("creationdate", "changedate"))
             dated.append((max(dates), (_segment(source), _segment(target))))
-            formatted += any(_name(part) in _FORMATTING for side in (source, target) for part in side.iter())
+            formatted += _has_codes(source) or _has_codes(target)
     both = f"both {config.source} and {config.target}"
     found = f"Its languages are {listed(sorted(languages))}; set --data.source and --data.target."
     require(dated, f"{path} has no unit with {both}. {found if units else 'Is it a TMX file?'}")
@@ -69,24 +87,39 @@ def _language(variant: ElementTree.Element) -> str:
 
 
 def _variant(variants: dict[str, ElementTree.Element], language: str, path: Path) -> ElementTree.Element | None:
-    """de stands for de-DE as well, but de-CH does not."""
+    """de stands for de-DE as well, and the reverse, but de-CH does not."""
     wanted = language.lower().replace("_", "-")
     names = [name for name in variants if name.replace("_", "-") == wanted]
-    names = names or [name for name in variants if language_code(name) == wanted]
+    names = names or [name for name in variants if language_code(name) == wanted or names_language(name, wanted)]
     require(len(names) < 2, f"{path} has {listed(names)} in one unit; name one in --data.source or --data.target.")
     return variants[names[0]] if names else None
 
 
+def _has_codes(variant: ElementTree.Element) -> bool:
+    return any(_name(part) in _FORMATTING or _OMEGAT_TAG.search(part.text or "") for part in variant.iter())
+
+
 def _segment(variant: ElementTree.Element) -> str:
-    """A placeholder may stand for a line break, so it keeps the words on its two sides apart."""
     text = "".join(map(_text, variant.iterfind("{*}seg")))
-    return re.sub(rf"(?<=[^\s{_PLACEHOLDER}]){_PLACEHOLDER}+(?=\w)", " ", text).replace(_PLACEHOLDER, "")
+    text = _OMEGAT_TAG.sub(lambda tag: _code(tag[0], stands_alone=tag[0].endswith("/>")), text)
+    return re.sub(rf"(?<=[^\s{_GAP}]){_GAP}+(?=\w)", " ", text).replace(_GAP, "")
 
 
 def _text(element: ElementTree.Element) -> str:
-    if _name(element) in _FORMATTING:
-        return _PLACEHOLDER * (_name(element) == "ph")
-    return (element.text or "") + "".join(_text(child) + (child.tail or "") for child in element)
+    if _name(element) not in _FORMATTING:
+        return (element.text or "") + "".join(_text(child) + (child.tail or "") for child in element)
+    if element.get("type", "").removeprefix("x-") in ("lb", "pb", "cb", "br", "tab"):
+        return _GAP
+    return _code(element.text or "", stands_alone=_name(element) == "ph")
+
+
+def _code(code: str, stands_alone: bool) -> str:
+    """What a code leaves in the text. One that stands alone, such as an image or a variable, separates words."""
+    if code.startswith("\\") and code[1:].strip() in _RTF_CHARACTERS:
+        return _RTF_CHARACTERS[code[1:].strip()]
+    if re.fullmatch(r"&#?\w+;", code) and len(character := html.unescape(code)) == 1:
+        return character.replace("\u00ad", "")
+    return _GAP if _BREAK.search(code) or (stands_alone and not _WITHIN_WORD.search(code)) else ""
 
 
 def _name(element: ElementTree.Element) -> str:
