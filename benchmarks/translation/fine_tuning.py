@@ -15,9 +15,9 @@ from pathlib import Path
 import pcformer
 from benchmarks.translation.post_editing import MODEL, kept, show
 from pcformer.experiments.compare import Comparison
+from pcformer.memory.post_editing import bleu_gain, ngram_counts
 from pcformer.runs.files import write_text
 from pcformer.tasks.bleu import translation_metrics
-from pcformer.tasks.post_editing import bleu_gain, ngram_counts
 from pcformer.tasks.translation import TranslationTask
 
 SETTINGS = {

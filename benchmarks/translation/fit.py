@@ -17,13 +17,13 @@ from torch import Tensor
 
 import pcformer
 from benchmarks.translation.methods import METHODS
-from pcformer.memory import Contexts
 from pcformer.memory.correction import gains_of
+from pcformer.memory.entries import Contexts
 from pcformer.memory.evidence import Evidence
-from pcformer.memory.sentences import SentenceMemory
+from pcformer.memory.sentences import AlignedEntries, SentenceMemory
+from pcformer.memory.translation import TranslationMemory
 from pcformer.memory.trust import STRENGTHS
 from pcformer.runs.files import write_text
-from pcformer.tasks.corrections import TranslationMemory
 from pcformer.tasks.translation import TranslationTask
 
 NEWS_LINES, SHORT_JOB, REPEATED_SHARE, HELD_OUT = 300, 25, 0.1, 5
@@ -49,16 +49,19 @@ def lessons(line: int, messages: int) -> dict[str, tuple[int, int]]:
 @torch.no_grad()
 def cases(memory: TranslationMemory, pairs: list, messages: int, cache: Path) -> dict[str, Cases]:
     """What the store said at each position, and what came there, for each kind of lesson."""
-    store, vocabulary = memory.store, memory.translator.vocabulary
+    store, vocabulary = memory.store, memory.task.model.vocabulary
+    examples = [example for pair in pairs for example in memory.examples(pair, whole_lines=True)]
+    sources = memory.sources([example.source_ids for example in examples], [range(0)] * len(examples))
     if not cache.exists():
-        made = memory.passes(memory.encoded(pairs))
-        torch.save(
-            [(*seen.contexts[:2], seen.tokens, lines, vars(store.entries_of(seen))) for seen, lines in made], cache
-        )
+        passes = [
+            (*seen.contexts[:2], seen.tokens, lines, vars(store.entries_of(seen, words)))
+            for seen, words, lines in memory.passes(examples)
+        ]
+        torch.save(passes, cache)
     passes = torch.load(cache)
     every_line = torch.cat([lines for *_, lines, _ in passes])
     entries = {name: torch.cat([one[-1][name] for one in passes]) for name in passes[0][-1]}
-    store.add(type(store.entries)(**entries)[every_line.argsort(stable=True)])
+    store.add(AlignedEntries(**entries)[every_line.argsort(stable=True)])
     starts = torch.cat([torch.zeros(1).long(), every_line.bincount().cumsum(0)])
     found: dict[str, list[Cases]] = {}
     for vectors, recent, came, lines, _ in passes:
@@ -67,7 +70,8 @@ def cases(memory: TranslationMemory, pairs: list, messages: int, cache: Path) ->
         for kind in sorted({kind for one in ranges for kind in one}):
             rows = torch.tensor([row for row, one in enumerate(ranges) if kind in one])
             part = Contexts(*(tensor[rows] for tensor in contexts))
-            evidence = store.look_up(part, starts[torch.tensor([ranges[row][kind] for row in rows])])
+            reach = starts[torch.tensor([ranges[row][kind] for row in rows])]
+            evidence = store.evidence(part, sources.part(lines[rows])._replace(reach=reach))
             own = part.log_probabilities.gather(1, came[rows, None])[:, 0]
             said = dict(zip(Evidence._fields[:4], evidence, strict=False))
             found.setdefault(kind, []).append(said | {"came": came[rows], "line": lines[rows], "own": own})
@@ -116,7 +120,7 @@ def main() -> None:
     messages, news = (
         task.open_data(arguments.data / name)[0].pairs("test") for name in ("postgres/valid", "wmt14/newstest2013")
     )
-    kinds = cases(task.open_memory(), messages + news[:NEWS_LINES], len(messages), arguments.out / "passes.pt")
+    kinds = cases(TranslationMemory(task), messages + news[:NEWS_LINES], len(messages), arguments.out / "passes.pt")
     training = joined([at(data, data["line"] % HELD_OUT > 0) for data in kinds.values()])
     held = {kind: at(data, data["line"] % HELD_OUT == 0) for kind, data in kinds.items()}
     print("none", json.dumps({kind: round(-data["own"].mean().item(), 4) for kind, data in held.items()}))

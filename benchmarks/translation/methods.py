@@ -19,7 +19,7 @@ class Errors(SentenceMemory):
 class NoPredictions(Errors):
     """It does not know what the model had expected. The inputs for X and S get two more views of O."""
 
-    def read(self, contents: Evidence, ctx: object = None) -> Tensor:
+    def read(self, contents: Evidence) -> Tensor:
         own, came = contents.token_features[..., :1], contents.token_features[..., 1 : 1 + KERNELS]
         views = torch.cat([own, came, torch.tanh(4 * came), came.square()], -1)
         return super().read(contents._replace(token_features=views))
@@ -35,7 +35,7 @@ class NearestNeighbours(Errors):
         super().__init__()
         self.shift[-1] = nn.Linear(UNITS[1], KERNELS)
 
-    def read(self, contents: Evidence, ctx: object = None) -> Tensor:
+    def read(self, contents: Evidence) -> Tensor:
         shares = 3e-3 * torch.expm1(5 * contents.token_features[..., 1 : 1 + KERNELS])  # Undoes `scaled`.
         odds = (self.shift(self.of_position(contents.position_features)) - 2).clamp(max=20).exp()
         real, own = contents.log_probabilities.isfinite(), contents.log_probabilities.clamp(min=-50)

@@ -21,11 +21,11 @@ from scipy.stats import binomtest
 
 import pcformer
 from benchmarks.translation.methods import METHODS, fitted
-from pcformer.decoding.beam import Search
-from pcformer.memory.entries import Entries
+from pcformer.decoding.beam import BeamSettings
+from pcformer.memory.post_editing import bleu_gain, document_starts, ngram_counts, post_editing_metrics
+from pcformer.memory.sentences import AlignedEntries
+from pcformer.memory.translation import Example, TranslationMemory
 from pcformer.runs.files import read_json, replacing, write_json
-from pcformer.tasks.corrections import Encoded, TranslationMemory
-from pcformer.tasks.post_editing import bleu_gain, document_starts, ngram_counts, post_editing_metrics
 from pcformer.tasks.translation import TranslationTask
 
 MODEL = "google-t5/t5-small"
@@ -37,17 +37,17 @@ class CachedMemory(TranslationMemory):
     """The model's errors on a sentence are the same for every method, so they are computed once and kept in a file."""
 
     def __init__(self, task: TranslationTask, cache: Path) -> None:
-        super().__init__(task.model, task.codec, task.config)
+        super().__init__(task)
         self.cache, self.passed = cache, torch.load(cache) if cache.exists() else {}
 
-    def errors_on(self, sentences: Sequence[Encoded]) -> Entries:
-        if new := [one for one in sentences if str(one) not in self.passed]:
-            entries, end = super().errors_on(new), 0
+    def entries_of(self, examples: Sequence[Example]) -> AlignedEntries:
+        if new := [one for one in examples if str(one) not in self.passed]:
+            entries, end = super().entries_of(new), 0
             for one in new:
-                self.passed[str(one)] = vars(entries[end : (end := end + len(one[1]))])
+                self.passed[str(one)] = vars(entries[end : (end := end + len(one.target_ids))])
             with replacing(self.cache) as file:
                 torch.save(self.passed, file)
-        return reduce(add, (Entries(**self.passed[str(one)]) for one in sentences))
+        return reduce(add, (AlignedEntries(**self.passed[str(one)]) for one in examples))
 
 
 def kept(path: Path, work: Callable[[], Any]) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def term_rates(references: list[str], baseline: list[str], outputs: list[str]) -
 class Experiment:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments, self.task = arguments, pcformer.load(MODEL, task=TranslationTask)
-        self.search = Search(arguments.beam)
+        self.search = BeamSettings(arguments.beam)
 
     def pairs(self, name: str) -> list[tuple[str, str]]:
         return self.task.open_data(self.arguments.data / name)[0].pairs("test")
@@ -94,7 +94,7 @@ class Experiment:
             memory = CachedMemory(self.task, self.arguments.out / "errors.pt")
             if method != "errors":  # That is the memory as it ships.
                 memory.network = fitted(method, self.arguments.constants)
-            return self.task.post_edit(pairs, memory, starts, self.search)
+            return memory.post_edit(pairs, starts, self.search)
 
         return kept(self.arguments.out / f"{name}-{len(pairs)}-beam{self.search.beam}-{method}.json", work)["result"]
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.translation.scale $PCFORMER_DATA --out runs/post-editing
 
-Learning that many real pairs takes hours on a processor. The entries are instead copies, with noise on their keys, of
+Learning that many real pairs takes hours on a CPU. The entries are instead copies, with noise on their keys, of
 those that `benchmarks.translation.post_editing` has left in --out.
 """
 
@@ -22,8 +22,7 @@ from torch.nn import functional as F
 
 import pcformer
 from benchmarks.translation.post_editing import MODEL
-from pcformer.memory.entries import Entries
-from pcformer.memory.sentences import SentenceStore
+from pcformer.memory.sentences import AlignedEntries, SentenceStore
 from pcformer.tasks.translation import TranslationTask
 
 PAIRS, TIMED_LINES, RECALL_QUERIES = 100_000, 64, 128
@@ -57,7 +56,7 @@ def main() -> None:
     torch.manual_seed(0)
     task, sentences = pcformer.load(MODEL, task=TranslationTask), torch.load(arguments.out / "errors.pt")
     pairs = task.open_data(arguments.data / "postgres/valid")[0].pairs("test")[:TIMED_LINES]
-    real, memory = reduce(add, (Entries(**one) for one in sentences.values())), task.open_memory()
+    real, memory = reduce(add, (AlignedEntries(**one) for one in sentences.values())), task.open_memory()
     for _ in range(-(-PAIRS // len(sentences))):
         memory.store.add(replace(real, keys=noisy(real.keys)))
     figures = {

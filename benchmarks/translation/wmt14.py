@@ -15,7 +15,8 @@ from pathlib import Path
 from sacrebleu.metrics import BLEU, CHRF
 
 import pcformer
-from pcformer.data.tokenizer import UNKNOWN
+from pcformer.data.sentences import UNKNOWN, decode_sentence, encode_sentences
+from pcformer.decoding.beam import BeamSettings
 from pcformer.runs.files import read_json, write_json
 from pcformer.tasks.translation import TranslationTask
 
@@ -37,7 +38,9 @@ def main() -> int:
     for part in range(PARTS):
         sources, wanted = zip(*module.pairs(split)[part::PARTS], strict=True)
         if not (path := arguments.out / f"{part}.json").exists():
-            start, lines = time.process_time(), task.translate(sources, beam=4, length_penalty=0.6, whole_lines=True)
+            start, translator = time.process_time(), task.translator(BeamSettings(beam=4, length_penalty=0.6))
+            found = translator.search_ids(encode_sentences(task.codec, sources))
+            lines = [decode_sentence(task.codec, ids) for ids in found]
             write_json(path, {"lines": lines, "seconds": time.process_time() - start})
         done = read_json(path)
         hypotheses, references, seconds = hypotheses + done["lines"], [*references, *wanted], seconds + done["seconds"]

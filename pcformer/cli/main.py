@@ -14,13 +14,13 @@ from pcformer.cli.inference import Evaluate, Generate, Surprise
 from pcformer.cli.memory import Chat
 from pcformer.cli.report import ReportCommand
 from pcformer.cli.training import ExportCommand, FitCommand, PrepareCommand
-from pcformer.cli.translation import Classify, Translate
+from pcformer.cli.translation import ClassifyCommand, TranslateCommand
 from pcformer.console import mentioning_once, say
 from pcformer.errors import RunStopped, UserError, did_you_mean, require
 
 GROUPS: dict[str, list[type[Command]]] = {
     "Train a model": [FitCommand, PrepareCommand, ReportCommand, ExportCommand],
-    "Use it": [Evaluate, Generate, Chat, Translate, Classify, Surprise],
+    "Use it": [Evaluate, Generate, Chat, TranslateCommand, ClassifyCommand, Surprise],
     "Compare models": [Compare, Sweep, Benchmark, Probe],
     "Ask how far to trust one": [Attack, Bound, Meta],
 }

@@ -19,7 +19,7 @@ from pcformer.data.readers.lines import decode_lines
 from pcformer.data.readers.parallel import read_sources
 from pcformer.data.readers.tables import as_plain_lines
 from pcformer.errors import require
-from pcformer.runs.files import to_json
+from pcformer.runs.files import require_not_input, to_json
 
 _CHUNK_SENTENCES = 10_000
 _CHUNK_TEXTS = 2000
@@ -54,7 +54,7 @@ class _AnswersLines(OpensRun):
 
 
 @dataclass(kw_only=True)
-class Translate(_AnswersLines, Remembers, Decodes):
+class TranslateCommand(_AnswersLines, Remembers, Decodes):
     """Translate a text, or a file line by line."""
 
     settings = *OpensRun.settings, "data.source", "data.target", "data.prefix"
@@ -79,14 +79,17 @@ class Translate(_AnswersLines, Remembers, Decodes):
         return super().remembers or self.corrections is not None
 
     def execute(self) -> None:
-        from pcformer.decoding.beam import Search
+        from pcformer.decoding.beam import BeamSettings
+        from pcformer.tasks.translation import TranslationTask
 
         stored = self.memory_file is not None and expand_home(self.memory_file).exists()
         require(
             not self.remembers or stored or self.corrections is not None,
             "The memory would be empty; give --corrections, or a --memory_file that exists.",
         )
-        search, task = Search(self.beam, self.length_penalty), self.load_run("translate").pack(self.int8)
+        if self.memory_file is not None:
+            require_not_input(expand_home(self.memory_file), [self.input, self.corrections], "--memory_file")
+        search, task = BeamSettings(self.beam, self.length_penalty), self.load_run(TranslationTask).pack(self.int8)
         if "data.target" in self.overrides and "{target}" not in task.config.data.prefix:
             warn("data.target has no effect, since no data.prefix tells this model which language to write.")
         with self.opened_memory(task, save=self.corrections is not None) as opened:
@@ -100,7 +103,7 @@ class Translate(_AnswersLines, Remembers, Decodes):
 
 
 @dataclass
-class Classify(_AnswersLines):
+class ClassifyCommand(_AnswersLines):
     """Classify a text, or a file line by line."""
 
     settings = *OpensRun.settings, "data.text_column", "data.pair_column"
@@ -118,7 +121,9 @@ class Classify(_AnswersLines):
     """for each text, print an object with the probabilities"""
 
     def execute(self) -> None:
-        task = self.load_run("classify")
+        from pcformer.tasks.classification import ClassificationTask
+
+        task = self.load_run(ClassificationTask)
         named = [key for key in self.overrides if key.endswith("_column")]
         require(not named or self.input not in (None, "-"), f"{', '.join(named)} needs a table; name one with --input.")
         data, encoding, paired = task.config.data, task.input_encoding, task.codec.paired

@@ -8,6 +8,7 @@ from itertools import islice
 import sentencex
 
 from pcformer.config.data import DataConfig
+from pcformer.data.literals import Literals
 from pcformer.data.tokenizer import Tokenizer
 
 UNKNOWN = "\u2047"
@@ -18,6 +19,7 @@ _ORDINARY_SPACE = re.compile(r"[^\S\u00a0\u2007\u2009\u202f\u3000]+")
 # An ordinal, as in "am 3. Mai"; an ellipsis; a mark with no space after it, as in "System.Console";
 # a Japanese quotation, after which the sentence goes on.
 _DOUBTFUL_END = re.compile(r"(\b\d\d?\.\s*|\.\.\.\s*|[.!?\u300d\u300f])$")
+_LITERALS = Literals()
 _SPACE_BEFORE_STOP = re.compile(r"\s(?=\s*\.)")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])")
 
@@ -52,21 +54,17 @@ def decode_sentence(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     return typeset(tokenizer.whole_characters(ids))[1:]
 
 
-def with_unknown_copied(translation: str, source: str, unknown: Sequence[str]) -> str:
-    """If the model wrote the unknown token as often as it read it, each stands for the source's characters."""
-    runs = re.findall(f"[{re.escape(''.join(unknown))}]+", source) if unknown else []
-    first, *rest = translation.split(UNKNOWN)
-    return first + "".join(map(str.__add__, runs, rest)) if len(runs) == len(rest) else translation
-
-
 def split_sentences(line: str, language: str) -> list[str]:
-    """By the language's abbreviations, and in doubt not at all. Together they are the line."""
+    """By the language's abbreviations, and never within markup or in doubt. Together they are the line."""
     sentences: list[str] = []
+    inside, place = {at for start, end in _LITERALS.spans(line) for at in range(start + 1, end)}, 0
     # sentencex panics at a no-break or ideographic space between an initial and its full stop.
     characters = iter(line)
     for found in sentencex.segment(language, _SPACE_BEFORE_STOP.sub(" ", line)):
         part = "".join(islice(characters, len(found)))
-        sentences.append(sentences.pop() + part if sentences and _DOUBTFUL_END.search(sentences[-1]) else part)
+        continues = sentences and (place in inside or _DOUBTFUL_END.search(sentences[-1]))
+        sentences.append(sentences.pop() + part if continues else part)
+        place += len(part)
     return sentences
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from pcformer.config import DataConfig
 from pcformer.errors import UserError
-from pcformer.tasks.corrections import read_corrections
+from pcformer.memory.translation import read_corrections
 
 TMX = """<?xml version="1.0" encoding="{encoding}"?>
 <!DOCTYPE tmx SYSTEM "tmx14.dtd">
@@ -36,7 +36,7 @@ def test_units_are_read_by_date_and_without_formatting(tmp_path, capsys, name, e
 @pytest.mark.parametrize(
     ("text", "target", "message"),
     [
-        (TMX, "de-CH", "Its languages are de, de-de"),
+        (TMX, "es", "Its languages are de, de-de"),
         (TMX[:-30], "de", "not well-formed"),
         (TMX.replace('"EN-US"><seg>', '"de-AT"><seg>'), "de", "de-de, de-at in one unit"),
         (TMX, "en-US", "en and en-US name the same text"),
@@ -68,3 +68,23 @@ def test_a_placeholder_keeps_words_apart_and_merged_variants_are_named(tmp_path,
     (tmp_path / "a.tmx").write_text(f"<tmx><body>{unit.format('DE')}{unit.format('CH')}</body></tmx>")
     assert read(tmp_path / "a.tmx") == [("a b c.", "d")] * 2
     assert "all count as de" in " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.parametrize(
+    ("segment", "text"),
+    [
+        (r"Table<ph>\-</ph>space", "Tablespace"),
+        ("Table<ph>&amp;shy;</ph>space", "Tablespace"),
+        ("Table<ph>&lt;b&gt;</ph>space<ph>&lt;/b&gt;</ph>s", "Tablespaces"),
+        (r"Table<ut>{\b </ut>space<ut>}</ut>", "Tablespace"),
+        (r"e<ph>\_</ph>mail R<ph>&amp;amp;</ph>D", "e-mail R&D"),
+        (r"one<ut>\line </ut>two<ut>&lt;br/&gt;</ut>three<it type='lb'/>four", "one two three four"),
+        ("one<bpt>&lt;li&gt;</bpt>two", "one two"),
+        ("&lt;f0&gt;Open&lt;/f0&gt; the&lt;br1/&gt;fi&lt;f2&gt;le&lt;/f2&gt;", "Open the file"),
+        ("&lt;h1&gt;Title&lt;/h1&gt; &lt;b&gt;", "<h1>Title</h1> <b>"),
+    ],
+)
+def test_a_code_joins_or_separates_words_as_it_does_in_the_document(tmp_path, segment, text):
+    unit = f'<tu><tuv lang="en"><seg>{segment}</seg></tuv><tuv lang="de"><seg>d</seg></tuv></tu>'
+    (tmp_path / "a.tmx").write_text(f"<tmx><body>{unit}</body></tmx>")
+    assert read(tmp_path / "a.tmx") == [(text, "d")]

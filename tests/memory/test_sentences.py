@@ -10,15 +10,19 @@ from torch.nn import functional as F
 
 import pcformer
 from pcformer.cli.main import main
-from pcformer.decoding.beam import Search
+from pcformer.decoding.beam import BeamSettings
 from pcformer.errors import UserError
-from pcformer.memory import Contexts, recent_tokens, sentences
+from pcformer.memory import sentences
+from pcformer.memory.alignment import ALIGNED_WORDS
+from pcformer.memory.entries import Contexts, recent_tokens
 from pcformer.memory.index import Index
+from pcformer.memory.post_editing import document_starts, post_editing_metrics
 from pcformer.memory.store import Observations
-from pcformer.tasks.post_editing import document_starts, post_editing_metrics
 from tests.tasks.test_translation import trained_run, word_for_word, write
 
-PAIRS = [(source, target.replace("Hund", "Meer Meer")) for source, target in dict(word_for_word(14, 3)).items()]
+NEAR = [("big red dog", "groß rot Meer"), ("one big red dog", "eins groß rot Meer")]
+PAIRS = [(source, target.replace("Hund", "Meer Meer")) for source, target in dict(word_for_word(12, 3)).items()]
+PAIRS = NEAR + PAIRS
 
 
 @pytest.fixture(scope="module")
@@ -44,11 +48,22 @@ def observations(count, seed):
     return Observations(Contexts(vectors, recent_tokens(tokens.roll(1)), logits.log_softmax(1)), tokens)
 
 
-def test_the_evidence_is_the_sums_of_a_plain_loop():
+def add(store, seen, word=7):
+    store.add(store.entries_of(seen, torch.full((len(seen.tokens), ALIGNED_WORDS), word, dtype=torch.int32)))
+
+
+def sources(count, end, word=7):
+    return sentences.Sources(torch.full((count, 1), word), torch.tensor([[0, end]] * count), end_id=-1)
+
+
+def test_the_evidence_is_the_sums_of_a_plain_loop(monkeypatch):
+    monkeypatch.setattr(sentences, "MAX_FALL", math.inf)
     store, past, now = sentences.SentenceMemory(8, 20).start(), observations(12, 0), observations(1, 1)
     store.calibrate(past.contexts.vectors)
-    store.write(past)
-    evidence = store.write(now)
+    best = now.contexts.log_probabilities.argmax()
+    past.contexts.log_probabilities[:, best] = -0.5  # No entry is gated out.
+    add(store, past)
+    evidence = store.evidence(now.contexts, sources(1, 12))
     cosines = (store.keys(now.contexts.vectors) @ (store.entries.keys[:12].float() / 384).T)[0]
     shares, predictions = (sentences.SHARPNESSES[0] * cosines).softmax(0), past.contexts.log_probabilities.exp()
     real = evidence.log_probabilities[0].isfinite()
@@ -68,9 +83,27 @@ def test_entries_out_of_reach_change_nothing():
         store = memory.start()
         store.calibrate(observations(12, 0).contexts.vectors)
         for sentence in observations(3, 0), *later:
-            store.add(store.entries_of(sentence))
-        shifted.append(memory.shifted(observations(5, 1).contexts, store, torch.tensor([[0, 3]] * 5)))
+            add(store, sentence)
+        shifted.append(memory.shifted(observations(3, 0).contexts, store, sources(3, 3)))
     torch.testing.assert_close(*shifted)
+    assert not torch.allclose(shifted[0], observations(3, 0).contexts.log_probabilities)
+
+
+@pytest.mark.parametrize("change", ["another word", "its token is less likely", "another token is likelier"])
+def test_an_entry_counts_only_for_its_source_words_and_a_like_prediction(change):
+    memory, seen, word = sentences.SentenceMemory(8, 20), observations(1, 0), 7
+    store = memory.start()
+    store.calibrate(observations(12, 0).contexts.vectors)
+    add(store, seen)
+    alone = seen.contexts.log_probabilities
+    if change == "another word":
+        word = 9
+    elif change == "its token is less likely":
+        alone[0, seen.tokens] -= 1.1
+    else:
+        alone[0, alone.argmin()] = 0
+    contexts = seen.contexts._replace(log_probabilities=alone.clone())
+    assert torch.equal(memory.shifted(contexts, store, sources(1, 1, word)), alone)
 
 
 def test_the_index_finds_the_nearest_key_among_few_candidates():
@@ -96,9 +129,9 @@ def test_a_correction_takes_effect_and_a_later_one_wins(task, beam):
 
 @pytest.mark.parametrize("ids", ["a" * len(PAIRS), "aaaaabbbbbaaaaaaa"[: len(PAIRS)]])
 def test_post_editing_in_batches_is_learning_line_by_line(task, ids, monkeypatch):
-    monkeypatch.setattr("pcformer.tasks.translation.PAIRS_AT_ONCE", 7)
+    monkeypatch.setattr("pcformer.memory.translation.SENTENCES_AT_ONCE", 7)
     starts = document_starts(ids)
-    batched, one_by_one = task.post_edit(PAIRS, task.open_memory(), starts, Search()), []
+    batched, one_by_one = task.open_memory().post_edit(PAIRS, starts, BeamSettings()), []
     assert batched != task.translate([source for source, _ in PAIRS])
     for line, (source, target) in enumerate(PAIRS):
         task.memory = None if line in starts else task.memory
@@ -109,13 +142,13 @@ def test_post_editing_in_batches_is_learning_line_by_line(task, ids, monkeypatch
 
 @pytest.mark.parametrize("exact_search", [10**6, 16])
 def test_no_line_sees_its_own_reference_or_a_later_one(task, exact_search, monkeypatch):
-    monkeypatch.setattr("pcformer.tasks.translation.PAIRS_AT_ONCE", 6)
+    monkeypatch.setattr("pcformer.memory.translation.SENTENCES_AT_ONCE", 6)
     monkeypatch.setattr(sentences, "EXACT_SEARCH", exact_search)
     pairs, memory = [*PAIRS[:9], PAIRS[8], PAIRS[8]], task.open_memory()
-    honest = task.post_edit(pairs, memory, [0] * 11, Search())
+    honest = memory.post_edit(pairs, [0] * 11, BeamSettings())
     assert (memory.store.index is None) == (exact_search > 16)
     changed = [*pairs[:8], *((source, "eins eins eins") for source, _ in pairs[8:])]
-    outputs = task.post_edit(changed, task.open_memory(), [0] * 11, Search())
+    outputs = task.open_memory().post_edit(changed, [0] * 11, BeamSettings())
     assert outputs[:9] == honest[:9]
     assert outputs[9] != honest[9]
 
@@ -130,9 +163,62 @@ def test_corrections_add_up_in_a_file(run, tmp_path, capsys, monkeypatch):
     assert "1 correction that it knew already" in output(capsys, *translate, "--corrections", tuesday).err
     assert output(capsys, *translate).out == "groß rot zwei\neins zwei Hund\n"
     saved = (tmp_path / "memory").read_bytes()
-    said = output(capsys, "evaluate", run, "--data", monday, "--memory_file", tmp_path / "memory").err
-    assert "the memory starts with" in said
+    said = output(capsys, "evaluate", run, "--data", monday, "--memory_file", tmp_path / "memory", "--json").out
+    assert json.loads(said)["already_read"] == 2
     assert (tmp_path / "memory").read_bytes() == saved
+
+
+def test_two_commands_on_one_file_keep_the_corrections_of_both(task, tmp_path):
+    first, second = task.open_memory(tmp_path / "memory"), task.open_memory(tmp_path / "memory")
+    first.learn([("big red dog", "groß rot Meer"), ("two dog", "zwei Meer")])
+    second.learn([("two dog", "zwei Meer"), ("one two sea", "eins zwei Hund")])
+    first.save()
+    second.save()
+    task.memory, together = task.open_memory(tmp_path / "memory"), task.open_memory()
+    together.learn([("big red dog", "groß rot Meer"), ("two dog", "zwei Meer"), ("one two sea", "eins zwei Hund")])
+    assert task.memory.store.sentences == together.store.sentences
+    assert torch.equal(task.memory.store.entries.tokens[:, 0], together.store.entries.tokens[:, 0])
+    assert task.translate(["big red dog", "one two sea"]) == ["groß rot Meer", "eins zwei Hund"]
+
+
+def test_a_sentence_that_a_file_corrects_twice_is_learned_once(task):
+    twice = [("big red dog", "groß rot Meer"), ("big  red dog", "groß rot zwei")]
+    for _ in range(2):
+        task.learn_corrections(twice)
+        assert task.memory.store.sentences == [("big red dog", "groß rot zwei", 0)]
+
+
+def test_a_corrected_sentence_comes_back_letter_for_letter(task):
+    task.learn("one dog. Two dog.", "Ö\u00a0m² {x}")
+    assert task.translate(["one dog.  Two dog."]) == ["Ö\u00a0m² {x}"]
+
+
+def test_a_term_carries_over_to_other_sentences_but_not_to_other_words(task):
+    task.learn_corrections([("big red dog", "groß rot Meer"), ("two red dog", "zwei rot Meer")])
+    wanted = {"one big red dog": "eins groß rot Meer", "big red two": "groß rot zwei", "big red": "groß rot"}
+    assert task.translate(list(wanted)) == list(wanted.values())
+    assert task.translate(["one red dog"]) in (["eins rot Meer"], ["eins rot Hund"])
+
+
+def test_a_translation_that_fits_the_near_match_better_gives_way_to_the_models_own(task, monkeypatch):
+    def insist(logits, hidden, ids, rows):
+        return logits.index_fill(1, torch.tensor([wanted[ids.shape[1] - 1]]), 1e4)
+
+    task.learn("big red dog", "groß rot Hund")
+    [wanted] = task.batch(["big red dog"], ["groß rot Hund"]).targets.tolist()
+    monkeypatch.setattr(task.memory, "correction", lambda *_: insist)
+    assert task.translate(["big red sea"], beam=1) == ["groß rot Meer"]
+    monkeypatch.setattr(task.memory, "near_matches", lambda *_: [])
+    assert task.translate(["big red sea"], beam=1) == ["groß rot Hund"]
+
+
+def test_entries_of_a_version_1_file_correct_only_their_own_sentence(task):
+    task.learn_corrections([("big red dog", "groß rot Meer"), ("two red dog", "zwei rot Meer")])
+    tensors, store = task.memory.store.tensors(), task.memory.network.start()
+    store.count = len(task.memory)
+    store.restore({name: tensor for name, tensor in tensors.items() if name not in ("words", "sentences")})
+    task.memory.store = store
+    assert task.translate(["big red dog", "one big red dog"]) == ["groß rot Meer", "eins groß rot Hund"]
 
 
 def test_what_cannot_be_learned_is_named(task, capsys):
@@ -144,7 +230,7 @@ def test_what_cannot_be_learned_is_named(task, capsys):
     with pytest.raises(UserError, match="raise memory_size"):
         task.learn_corrections(PAIRS)
     assert not len(task.memory)
-    assert not task.memory.store.learned
+    assert not task.memory.store.sentences
 
 
 def test_evaluate_plays_a_post_editor(run, task, tmp_path, capsys):
@@ -175,6 +261,8 @@ def test_the_gains_are_sacrebleus_and_their_spans_cover_every_line():
         ("translate --memory", "give --corrections"),
         ("translate --memory_file absent", "give --corrections"),
         ("translate --corrections absent", "absent"),
+        ("translate --corrections ids --memory_file ids", "is an input"),
+        ("translate --corrections ids --memory_file twelve", "no memory file"),
         ("evaluate --documents ids", "add --memory"),
         ("evaluate --documents ids --memory", "one id for each of the 12 pairs"),
         ("evaluate --documents twelve --memory_file new", "leave out its file"),

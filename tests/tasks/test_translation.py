@@ -148,7 +148,7 @@ def test_a_translation_that_is_cut_or_made_in_parts_is_said_to_be(trained, task,
 
 
 def test_output_is_one_line_even_if_the_model_writes_line_ends(task, monkeypatch):
-    monkeypatch.setattr("pcformer.tasks.translation.beam_search", lambda *_: [task.codec.encode("a\nb\r\x0c\u2028c")])
+    monkeypatch.setattr("pcformer.tasks.translator.beam_search", lambda *_: [task.codec.encode("a\nb\r\x0c\u2028c")])
     assert task.translate(["dog"]) == ["a b c"]
 
 

@@ -1,0 +1,119 @@
+"""Literals: the numbers, placeholders and markup that a translation has to carry over from its source."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from itertools import count
+
+_PRINTF = r"(?<!\d)%[-+#0]*[\d*]*(?:\.[\d*]+)?(?:hh?|ll?|z)?[a-zA-Z@]"
+_TAG = r"</?\w[^<>]*>|\[/?(?:[bius]|url|img|code|quote|color)(?:=[^\]]*)?\]"
+_CODES = (
+    r"(?:https?|ftp)://[^\s<>\"]*[^\s<>\".,;:!?)']|(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)+",
+    r"<!--.*?-->|<!\[CDATA\[|\]\]>|&#?\w+;",
+    r"`[^`]+`|\*+|\[(?=[^\[\]]*\]\()|\]\([^()\s]+\)",  # Markdown
+    r"[$#%]?\{(?:[^{}]|\{[^{}]*\})*\}|\[\[[^\[\]]*\]\]",
+    r"%[A-Z_]{2,}%|%(?:\(\w+\)|\d+\$)[-+#0]*\d*(?:\.\d+)?l*[a-zA-Z@]",
+    _PRINTF,
+    _TAG,
+    r"(?<!\d)%\d+|\$[A-Za-z_]\w*|(?<![\w:]):[a-z]\w+",
+    r"\\u[0-9a-fA-F]{4}|\\[nrt](?![a-z])|\\[A-Za-z]+",
+    r"\b[A-Za-z0-9]*_\w+",
+)
+_ORDERED = re.compile(f"{_PRINTF}|{_TAG}")
+"""Arguments are filled in by position, and tags nest."""
+_GROUPED = r"\d{1,3}(?:[.,' \u00a0\u2009\u2019\u202f]\d{3})+(?!\d)"
+_NUMBER = rf"(?:(?<![^\s(])[-\u2212](?=\d))?(?:\d+(?:[-/.]\d+){{2,}}|{_GROUPED}(?:[.,]\d+)?|\d+(?:[.,:]\d+)*)"
+_AFTERNOON = re.compile(r"\b(1[01]|0?[1-9])(?=(?:[:.]\d\d)? ?p\.?m\b)", re.IGNORECASE)
+_CLAUSE_END = re.compile(r"[,;:] | [-\u2013\u2014] ")
+_FIRST_STAND_IN = 73
+
+
+class Literals:
+    """Finds them for one tokenizer: `unknown` are characters that it lacks, which can only be copied."""
+
+    def __init__(self, unknown: Sequence[str] = ()) -> None:
+        symbols = re.escape("".join(one for one in unknown if not one.isalnum()))
+        letters = re.escape("".join(one for one in unknown if one.isalpha()))
+        codes = [*_CODES]
+        if symbols:
+            codes.append(f"[{symbols}]")
+        if letters:
+            codes.append(rf"\b[{letters}]+\b")
+        self.pattern = re.compile(f"(?P<code>{'|'.join(codes)})|(?P<number>{_NUMBER})")
+
+    def survive(self, source: str, translation: str, added_numbers: bool = True) -> bool:
+        """Codes must be the same. A number may be written as the other language does, or in 24-hour time.
+
+        With `added_numbers`, the translation may have further ones, as when "twelve" becomes 12.
+        """
+        wanted, found = self._codes(source), self._codes(translation)
+        in_order = [*filter(_ORDERED.fullmatch, wanted)] == [*filter(_ORDERED.fullmatch, found)]
+        values = self._values(translation)
+        readings = map(self._values, [source, _AFTERNOON.sub(lambda hour: str(int(hour[0]) + 12), source)])
+        numbers = any(one <= values if added_numbers else one == values for one in readings)
+        return in_order and sorted(wanted) == sorted(found) and numbers
+
+    def masked(self, source: str, translation: str) -> tuple[str, dict[str, re.Match[str]]]:
+        """The source with stand-ins, which models copy well, for its codes and the numbers that the translation lost.
+
+        Also returns what each stand-in replaces.
+        """
+        lost, replaced = self._values(source) - self._values(translation), {}
+        unused = (str(number) for number in count(_FIRST_STAND_IN) if str(number) not in source)
+
+        def stand_in(match: re.Match[str]) -> str:
+            if match["number"] and _value(match[0]) not in lost:
+                return match[0]
+            name = next(unused) if match["number"] else f"[{next(unused)}]"
+            replaced[name] = match
+            before, after = _touches_words(match)
+            return f"{' ' if before else ''}{name}{' ' if after else ''}"
+
+        return self.pattern.sub(stand_in, source), replaced
+
+    def parts(self, source: str) -> list[str]:
+        """Its clauses or, if it has one, its literals and the text between them. Together they are the source."""
+        spans = self.spans(source)
+        ends = (clause.end() for clause in _CLAUSE_END.finditer(source.rstrip()))
+        cuts = [end for end in ends if not any(start < end <= stop for start, stop in spans)]
+        cuts = cuts or sorted({edge for span in spans for edge in span} - {0, len(source)})
+        return [source[start:end] for start, end in zip([0, *cuts], [*cuts, len(source)], strict=True)]
+
+    def has_words(self, text: str) -> bool:
+        return any(map(str.isalpha, self.pattern.sub("", text)))
+
+    def spans(self, text: str) -> list[tuple[int, int]]:
+        return [match.span() for match in self.pattern.finditer(text)]
+
+    def _codes(self, text: str) -> list[str]:
+        return [match[0] for match in self.pattern.finditer(text) if match["code"]]
+
+    def _values(self, text: str) -> Counter[str]:
+        return Counter(_value(match[0]) for match in self.pattern.finditer(text) if match["number"])
+
+
+def unmasked(translation: str, replaced: dict[str, re.Match[str]]) -> str:
+    """Undoes `Literals.masked`, with the spaces that it added."""
+
+    def literal(found: re.Match[str]) -> str:
+        if found[2] not in replaced:
+            return found[0]
+        before, after = _touches_words(replaced[found[2]])
+        return f"{'' if before else found[1]}{replaced[found[2]][0]}{'' if after else found[3]}"
+
+    return re.sub(r"( ?)(\[\d+\]|\d+)( ?)", literal, translation)
+
+
+def _touches_words(match: re.Match[str]) -> tuple[bool, bool]:
+    """Whether a code has a word right before it, and right after it."""
+    before, after = match.string[: match.start()][-1:], match.string[match.end() :][:1]
+    return bool(match["code"]) and before.isalnum(), bool(match["code"]) and after.isalnum()
+
+
+def _value(number: str) -> str:
+    """The same for 1,000.5 and 1 000,5, and for 9:00 and 9."""
+    number = re.sub(_GROUPED, lambda grouped: re.sub(r"\D", "", grouped[0]), number, count=1)
+    groups = ["".join(str(unicodedata.digit(digit)) for digit in group) for group in re.findall(r"\d+", number)]
+    value = ".".join([groups[0].lstrip("0") or "0", *groups[1:]]).removesuffix(".00")
+    return value if number[0].isdigit() else f"-{value}"
