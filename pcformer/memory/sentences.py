@@ -191,8 +191,8 @@ class SentenceStore(Store):
         first = len(self.index or ())
         if self._unindexed is None:
             self._unindexed = self.entries.keys[first:].float()
-        start, end = (max(0, int(bound) - first) for bound in (reach[:, 0].min(), reach[:, 1].max()))
-        products, index = matmul(queries, self._unindexed[start:end].T), self.entries.positions[first:][start:end]
+        skipped = max(0, int(reach[:, 0].min()) - first)
+        products, index = matmul(queries, self._unindexed[skipped:].T), self.entries.positions[first + skipped :]
         products.masked_fill_((index < reach[:, :1]) | (index >= reach[:, 1:]), -math.inf)
         index = index.expand_as(products)
         if self.index is not None:
