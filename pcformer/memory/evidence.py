@@ -11,12 +11,14 @@ O - X is the summed prediction error.
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from pcformer.kernels.matmul import matmul
 from pcformer.memory.entries import HORIZONS, Contexts, Entries
 
 NEIGHBOURS = 128
@@ -27,6 +29,8 @@ SHARPNESSES = (6, 14, 30)
 NEIGHBOUR_KERNELS = len(SHARPNESSES) + 4
 KERNELS = NEIGHBOUR_KERNELS + len(HORIZONS)
 TOKEN_FEATURES, POSITION_FEATURES = 1 + 3 * KERNELS, NEIGHBOUR_KERNELS + 4
+_RANKS_AT_ONCE = 2**17  # They stay in the CPU's cache.
+_GROUP = 4
 
 
 class Queries(NamedTuple):
@@ -55,12 +59,9 @@ class Neighbours(NamedTuple):
 
     @classmethod
     def among(cls, entries: Entries, queries: Queries) -> "Neighbours":
-        keys, recent, positions = queries.keys, queries.contexts.recent, queries.positions
-        same = recent[:, :1] == entries.recent[:, 0].contiguous()
-        ranks = (keys @ entries.keys.T).add_(same, alpha=SAME_TOKEN_BONUS)
-        ranks.masked_fill_(entries.positions >= positions[:, None], -math.inf)
-        ranks, index = ranks.topk(min(NEIGHBOURS, len(entries)), sorted=False)
-        found = entries[index]
+        recent, positions = queries.contexts.recent, queries.positions
+        ranks, index = top_columns(_ranks(entries, queries), min(NEIGHBOURS, len(entries)))
+        found = replace(entries, keys=entries.keys[:, :0])[index]  # Gathering the keys would be slow, and of no use.
         matched = (found.recent == recent[:, None]).cumprod(-1)
         cosines = ranks - SAME_TOKEN_BONUS * matched[..., 0]
         broad, middle, sharp = (torch.exp(sharpness * (cosines - 1)) for sharpness in SHARPNESSES)
@@ -77,6 +78,33 @@ class Neighbours(NamedTuple):
         weights = self.weights[:, 0] * (self.entries.tokens[..., 0] == tokens[:, None])
         best = F.pad(weights, (0, count)).topk(count)
         return F.pad(self.distances, (0, count)).gather(1, best.indices) * (best.values > 0)
+
+
+def _ranks(entries: Entries, queries: Queries) -> Tensor:
+    """(T, S): the cosine, plus a bonus for the same last token; -inf for an entry that the query may not read."""
+    # A buffer that grew at every call would come fresh from the system, which costs more than the matmul.
+    ranks = queries.keys.new_empty(len(queries.keys), 1 << (len(entries) - 1).bit_length())[:, : len(entries)]
+    # Comparing floats into floats is vectorised, and exact for ids below 2^24.
+    own, theirs = queries.contexts.recent[:, :1].float(), entries.recent[:, 0].float()
+    size = _RANKS_AT_ONCE // len(ranks)
+    for part, keys, tokens in zip(ranks.split(size, 1), entries.keys.split(size), theirs.split(size), strict=True):
+        cosines = matmul(queries.keys, keys.T)
+        torch.add(cosines, torch.eq(own, tokens, out=torch.empty_like(cosines)), alpha=SAME_TOKEN_BONUS, out=part)
+    last = slice(-len(ranks), None)  # Only the queries' own entries can be too late.
+    ranks[:, last].masked_fill_(entries.positions[last] >= queries.positions[:, None], -math.inf)
+    return ranks
+
+
+def top_columns(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`x.topk(k, sorted=False)` for a matrix, faster: the k largest lie in the k groups with the largest maxima."""
+    size, groups = _GROUP, x.shape[1] // _GROUP
+    if groups < 2 * k or not k:
+        return x.topk(k, sorted=False)
+    _, best = top_columns(x[:, : size * groups].unflatten(1, (size, groups)).amax(1), k)
+    members = (best[:, None] + groups * torch.arange(size, device=x.device)[:, None]).flatten(1)
+    columns = torch.cat([members, torch.arange(size * groups, x.shape[1], device=x.device).expand(len(x), -1)], 1)
+    values, places = x.gather(1, columns).topk(k, sorted=False)
+    return values, columns.gather(1, places)
 
 
 class Evidence(NamedTuple):

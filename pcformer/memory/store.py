@@ -36,6 +36,8 @@ class Store:
         self.count = 0
         """The tokens read, forgotten ones included."""
         self.entries, self.trust = Entries.none(self.device), Trust()
+        self._spare = self.entries
+        """Preallocated rows, of which the entries may be the first."""
         self.moments = Moments(*torch.zeros(2, self.width, device=self.device))
         self.totals = torch.zeros(3, len(HORIZONS), self.vocab_size, device=self.device)
         self.mark_saved()
@@ -71,12 +73,21 @@ class Store:
         probabilities = contexts.log_probabilities.gather(1, tokens).exp()
         probabilities[:, 1:] *= likeliest != came
         new = Entries(keys, contexts.recent, tokens, probabilities, positions)
-        entries, count = self.entries + new, self.count + len(new)
+        entries, count = self._with(new), self.count + len(new)
         evidence = gather_evidence(entries, self.totals, self.count, Queries(contexts, keys, likeliest, positions))
         totals = sums(new, recency(count - 1 - positions), tokens, self.vocab_size)
         totals.addcmul_(self.totals, recency(positions.new_tensor([len(new)])))
         self.entries, self.totals, self.moments, self.count = self._bounded(entries), totals, moments, count
         return evidence
+
+    def _with(self, new: Entries) -> Entries:
+        """The entries followed by `new`, mostly without copying the former."""
+        start, end = len(self.entries), len(self.entries) + len(new)
+        if end > len(self._spare) or self.entries.keys.data_ptr() != self._spare.keys.data_ptr():
+            self._spare = (self.entries + new)[torch.arange(max(end, min(2 * end, self.capacity))).clamp(max=end - 1)]
+        for rows, values in zip(vars(self._spare[start:end]).values(), vars(new).values(), strict=True):
+            rows.copy_(values)
+        return self._spare[:end]
 
     def _bounded(self, entries: Entries) -> Entries:
         """A full memory forgets the eighth of its entries that is worth least."""

@@ -7,7 +7,7 @@ import torch
 
 from pcformer.memory.correction import ErrorMemory
 from pcformer.memory.entries import HORIZONS, STORED_PREDICTIONS, Contexts, recent_tokens
-from pcformer.memory.evidence import KERNELS, NEIGHBOUR_KERNELS, SHARPNESSES
+from pcformer.memory.evidence import KERNELS, NEIGHBOUR_KERNELS, SHARPNESSES, top_columns
 from pcformer.memory.store import Observations
 from pcformer.memory.trust import PRIOR, SHARE, Trust
 
@@ -114,3 +114,11 @@ def test_trust_returns_after_a_long_bad_stretch():
     trust, helpful = Trust(), torch.tensor([0.0, 0.5, 1.0, 0.5]).expand(20, -1)
     assert trust.update(-5 * helpful.repeat(100, 1))[-1] > -0.01
     assert trust.update(helpful)[-1] > 0.9
+
+
+@pytest.mark.parametrize("columns", [5, 39, 40, 1003])
+def test_the_fast_top_k_is_exact(columns):
+    x = torch.randn(3, columns, generator=torch.Generator().manual_seed(0)).cumsum(1)
+    values, index = top_columns(x, 5)
+    assert values.sort(descending=True).values.equal(x.topk(5).values)
+    assert x.gather(1, index).equal(values)
