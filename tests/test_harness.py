@@ -3,6 +3,7 @@
 import json
 import socket
 import sys
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -12,11 +13,12 @@ from lm_eval import simple_evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
+from transformers import AutoTokenizer
 
 import pcformer
 from pcformer.cli.main import main
 from pcformer.harness import HarnessLM, benchmark, results_table
-from tests.loading.checkpoints import save_checkpoint
+from tests.loading.checkpoints import VOCABULARY, save_checkpoint
 from tests.support import made_up_text
 
 LINES = made_up_text(12, seed=3).splitlines()
@@ -106,6 +108,31 @@ def test_generated_text_is_that_of_hf_and_ends_where_it_is_told(task, theirs):
     assert written[1] != free[0]
 
 
+def test_a_published_generation_config_applies_as_in_hf_and_in_generate(tmp_path, task):
+    model = save_checkpoint(tmp_path, "llama")
+    model.generation_config.update(repetition_penalty=3.0, no_repeat_ngram_size=2)
+    model.generation_config.save_pretrained(tmp_path)
+    penalised = pcformer.load(tmp_path, "cpu")
+    options = {"max_gen_toks": 12}, {"max_gen_toks": 12, "repetition_penalty": 0.5}
+    requests = asking(*((line, one) for line in LINES[:4] for one in options))
+    written = HarnessLM(penalised).generate_until(requests)
+    assert written == HFLM(str(tmp_path), device="cpu", batch_size=1).generate_until(requests)
+    assert written != HarnessLM(task).generate_until(requests)
+    assert penalised.generate(LINES[0], 12, temperature=0).rstrip("\ufffd") == written[0].rstrip("\ufffd")
+
+
+def test_a_special_token_that_is_no_end_token_ends_nothing(tmp_path, monkeypatch):
+    save_checkpoint(tmp_path, "llama", vocab_size=VOCABULARY + 1)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path, chat_template="{{ messages[-1].content }}:")
+    tokenizer.add_tokens("<think>", special_tokens=True)
+    tokenizer.save_pretrained(tmp_path)
+    task = pcformer.load(tmp_path, "cpu")
+    script = cycle([*tokenizer.encode("<think>the fox"), tokenizer.eos_token_id])
+    monkeypatch.setattr("pcformer.decoding.sampling.Sampling.choose", lambda *_: torch.tensor([next(script)]))
+    [harness] = HarnessLM(task).generate_until(asking(("a", {"max_gen_toks": 9})))
+    assert task.generate("a") == task.chat().ask("a") == harness == "the fox"
+
+
 def test_samples_differ_among_repeats_and_follow_the_harnesss_seed(task, capsys):
     requests = asking(*[("the fox", {"max_gen_toks": 6, "temperature": 1.0, "num_beams": 2})] * 3)
     written = []
@@ -164,7 +191,9 @@ def test_the_command_starts_from_a_memory_file_and_leaves_it_alone(folder, task,
     saved, perplexities = Path("read.memory").read_bytes(), []
     for options in ["--memory"], ["--memory_file", "read.memory"]:
         main(["benchmark", str(folder), "--tasks", "task.yaml", *options])
-        [row] = [line.split() for line in capsys.readouterr().out.splitlines() if "perplexity" in line]
+        shown = capsys.readouterr().out
+        assert ("had already read" in shown) == ("--memory_file" in options)
+        [row] = [line.split() for line in shown.splitlines() if "perplexity" in line]
         assert row[:4] == ["last_word", "0", "12", "perplexity"]
         perplexities.append(float(row[4].replace(",", "")))
     assert perplexities[1] < perplexities[0]

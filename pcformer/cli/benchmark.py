@@ -10,7 +10,7 @@ from pcformer.errors import require
 
 
 @dataclass(kw_only=True)
-class Benchmark(Remembers, Decodes, Measures):
+class BenchmarkCommand(Remembers, Decodes, Measures):
     """Score a language model on tasks of lm-evaluation-harness."""
 
     settings = "task", "model.drift.", "model.context"
@@ -31,10 +31,11 @@ class Benchmark(Remembers, Decodes, Measures):
 
     def execute(self) -> None:
         from pcformer.harness import HarnessLM, benchmark, results_table
+        from pcformer.tasks.language import LanguageTask
 
         file = self.memory_file
         require(file is None or file.is_file(), f"There is no memory file {file}; `evaluate --memory_file` writes one.")
-        task = self.load_run("generate")
+        task = self.load_run(LanguageTask)
         if self.int8:
             task.pack(int8=True)
         memory = task.open_memory(file, self.memory_size) if self.remembers else False

@@ -40,7 +40,7 @@ def _periods(text: str) -> list[int | None]:
 
 
 @dataclass
-class Evaluate(Remembers, Decodes, Measures):
+class EvaluateCommand(Remembers, Decodes, Measures):
     """Measure a run or a published model on validation, test or new data."""
 
     settings = *OpensRun.settings, "model.carry", "data."
@@ -113,7 +113,8 @@ class Evaluate(Remembers, Decodes, Measures):
         with self.opened_memory(task, scored=True) as memory:
             metrics = task.evaluate(self.data, self.split, **options, **memory)
         title = self.data or {"valid": "Validation", "test": "Test"}[self.split]
-        tables = gain_tables(metrics, title) if memory else Table.of_metrics(metrics, title)
+        at_output = task.config.model.errors_at_output
+        tables = gain_tables(metrics, title) if memory else Table.of_metrics(metrics, title, at_output=at_output)
         if rollout:
             rows = [row | {"inject_every": row["inject_every"] or "never"} for row in rollout]
             tables.append(Table.of_records(rows, title="Rollout"))
@@ -126,10 +127,8 @@ class Evaluate(Remembers, Decodes, Measures):
         for name in ("rollout", "hypotheses"):
             require(not self.remembers or getattr(self, name) is None, f"--{name} uses no memory; leave one out.")
         if self.out:
-            from pcformer.report.surprise import check_plot_path
-
             require(self.remembers, "--out plots what a memory gains; add --memory.")
-            check_plot_path(self.out)
+            self.check_out(self.out, self.data, self.documents, self.overrides.get(f"data.{self.split}"))
 
     def _score_without_model(self) -> None:
         require(self.hypotheses and self.data, "Name a RUN, or give both --hypotheses and --data.")
@@ -152,7 +151,7 @@ class Evaluate(Remembers, Decodes, Measures):
 
 
 @dataclass(kw_only=True)
-class Generate(Remembers, Decodes):
+class GenerateCommand(Remembers, Decodes):
     """Continue a prompt."""
 
     uses = (
@@ -175,9 +174,10 @@ class Generate(Remembers, Decodes):
 
     def execute(self) -> None:
         from pcformer.decoding.sampling import Sampling
+        from pcformer.tasks.language import LanguageTask
 
         sampling = Sampling(self.temperature, self.top_k, self.top_p, self.seed)
-        task = self.load_run("generate").pack(self.int8)
+        task = self.load_run(LanguageTask).pack(self.int8)
         with self.opened_memory(task) as memory:
             pieces = task.generate_stream(self.prompt, self.max_tokens, sampling, **memory)
             for piece in chain([self.prompt], pieces, ["\n"]):
@@ -185,7 +185,7 @@ class Generate(Remembers, Decodes):
 
 
 @dataclass(kw_only=True)
-class Surprise(Remembers, Measures):
+class SurpriseCommand(Remembers, Measures):
     """Show a run's prediction error along an input."""
 
     settings = *OpensRun.settings, "data.frames.ignored"
@@ -207,13 +207,13 @@ class Surprise(Remembers, Measures):
     """also write an .html page, or the curve as a .pdf or .png"""
 
     def execute(self) -> None:
-        from pcformer.report.surprise import check_plot_path
+        from pcformer.report.surprise import ShowsSurprise
 
         require(self.input or self.text is not None, "One of the arguments --input --text is required.")
         if self.out:
-            check_plot_path(self.out)
+            self.check_out(self.out, self.input)
         require(self.depth is None or not self.remembers, "--memory shows no layer's error; leave out --depth.")
-        task = self.load_run("surprise_report")
+        task = self.load_run(ShowsSurprise)
         with self.opened_memory(task) as memory:
             report = task.surprise_report(self.input, self.text, self.sequence, **memory)
         report.present(self.depth, self.json, self.out)

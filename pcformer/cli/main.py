@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import pcformer
 from pcformer.cli.analysis import Attack, Bound, Meta
-from pcformer.cli.benchmark import Benchmark
+from pcformer.cli.benchmark import BenchmarkCommand
 from pcformer.cli.command import Command
 from pcformer.cli.experiments import Compare, Probe, Sweep
-from pcformer.cli.inference import Evaluate, Generate, Surprise
-from pcformer.cli.memory import Chat
+from pcformer.cli.inference import EvaluateCommand, GenerateCommand, SurpriseCommand
+from pcformer.cli.memory import ChatCommand
 from pcformer.cli.report import ReportCommand
 from pcformer.cli.training import ExportCommand, FitCommand, PrepareCommand
 from pcformer.cli.translation import ClassifyCommand, TranslateCommand
@@ -20,8 +20,8 @@ from pcformer.errors import RunStopped, UserError, did_you_mean, require
 
 GROUPS: dict[str, list[type[Command]]] = {
     "Train a model": [FitCommand, PrepareCommand, ReportCommand, ExportCommand],
-    "Use it": [Evaluate, Generate, Chat, TranslateCommand, ClassifyCommand, Surprise],
-    "Compare models": [Compare, Sweep, Benchmark, Probe],
+    "Use it": [EvaluateCommand, GenerateCommand, ChatCommand, TranslateCommand, ClassifyCommand, SurpriseCommand],
+    "Compare models": [Compare, Sweep, BenchmarkCommand, Probe],
     "Ask how far to trust one": [Attack, Bound, Meta],
 }
 COMMANDS = {command.name(): command for group in GROUPS.values() for command in group}

@@ -31,6 +31,14 @@ class Remembers(OpensRun):
     def remembers(self) -> bool:
         return self.memory or self.memory_file is not None or self.memory_size is not None
 
+    def check_out(self, out: Path, *inputs: str | Path | None) -> None:
+        """Refuse an --out that is no page or image, or would replace an input or the memory's file."""
+        from pcformer.report.page import check_plot_path
+
+        check_plot_path(out, [*inputs, self.memory_file])
+        same = self.memory_file is not None and self.memory_file.resolve() == out.resolve()
+        require(not same, f"--out and --memory_file both name {out}; change one.")
+
     @contextmanager
     def opened_memory(self, task: Any, save: bool = True, scored: bool = False) -> Iterator[dict[str, Any]]:
         """The `memory` argument for the task's methods, if there is to be one. It is saved if all goes well."""
@@ -55,7 +63,7 @@ class Remembers(OpensRun):
 
 
 @dataclass(kw_only=True)
-class Chat(Remembers, Decodes):
+class ChatCommand(Remembers, Decodes):
     """Talk with a model that has a chat template."""
 
     uses = (
@@ -77,7 +85,9 @@ class Chat(Remembers, Decodes):
     """the same seed gives the same replies"""
 
     def execute(self) -> None:
-        task = self.load_run("chat").pack(self.int8)
+        from pcformer.tasks.language import LanguageTask
+
+        task = self.load_run(LanguageTask).pack(self.int8)
         with self.opened_memory(task) as memory:
             chat = task.chat(
                 self.system, self.max_tokens, self.temperature, self.top_k, self.top_p, self.seed, **memory

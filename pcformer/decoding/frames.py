@@ -61,7 +61,7 @@ class FrameStream:
 
 @torch.inference_mode()
 def roll_out(
-    model: FramePredictor, truth: Tensor, lengths: Tensor, inject_every: int | None, predictor_penalty: float = 1e-4
+    model: FramePredictor, truth: Tensor, lengths: Tensor, inject_every: int | None, predictor_penalty: float
 ) -> list[dict[str, Any]]:
     """Read the start of each row of `truth`, then the model's own frames, with a true one at every `inject_every`.
 

@@ -44,16 +44,3 @@ class Sampling:
 def draw(logits: Tensor, generator: torch.Generator | None = None) -> Tensor:
     """A sample from softmax(logits), by the Gumbel trick: unlike `multinomial`, it never waits for the GPU."""
     return (logits - torch.empty_like(logits).exponential_(generator=generator).log()).argmax(-1)
-
-
-def Stream(decoder, x, lengths):
-    from pcformer.decoding.session import Session
-
-    (session := Session(decoder)).prefill(x, lengths)
-    return session
-
-
-def generate_ids(decoder, vocabulary, prompts, max_tokens, sampling):
-    from pcformer.decoding.session import TextSession
-
-    return TextSession(decoder, vocabulary).complete(prompts, max_tokens, sampling)

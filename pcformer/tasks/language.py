@@ -16,6 +16,7 @@ from pcformer.data.language import LanguageData
 from pcformer.data.module import Split
 from pcformer.data.readers.sources import reading_config
 from pcformer.data.readers.text import is_text_table, read_text
+from pcformer.data.subwords import is_lossless
 from pcformer.data.tokenizer import Tokenizer, load_tokenizer
 from pcformer.data.tokens import document_ids
 from pcformer.decoding.chat import Conversation
@@ -33,6 +34,7 @@ from pcformer.tasks.task import Metric, Metrics, Task
 
 ROLLOUT_ROWS = 32
 _MOST_BYTES_PER_WORD = 25
+_TOKENS_WORTH_PACKING = 20
 
 
 class TextMemory(Protocol):
@@ -115,12 +117,14 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
 
     def _perplexities(self, data: LanguageData, split: Split, nats: torch.Tensor, targets: int) -> Metrics:
         text = data.corpus.tokens(split)
-        if text.bytes > _MOST_BYTES_PER_WORD * text.words:
+        # A tokenizer that drops characters gets them for free, so scores per word or byte would be too good.
+        lossless = is_lossless(self.codec)
+        if lossless and text.bytes > _MOST_BYTES_PER_WORD * text.words:
             warn("this text has few spaces, so word_perplexity counts whole phrases as words; go by bits_per_byte.")
         return {
             "perplexity": (nats / targets).exp().item(),
-            "word_perplexity": (nats / text.words).exp().item(),
-            "bits_per_byte": nats.item() / text.bytes / float(np.log(2)),
+            "word_perplexity": (nats / text.words).exp().item() if lossless else None,
+            "bits_per_byte": nats.item() / text.bytes / float(np.log(2)) if lossless else None,
             "tokens": targets,
             "words": text.words,
             "stride": self.config.model.context,
@@ -145,7 +149,16 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
         memory: TextMemory | bool = False,
     ) -> str:
         """The text that follows the prompt. Temperature 0 is greedy. A memory reads the prompt first."""
-        return "".join(self.generate_stream(prompt, max_tokens, Sampling(temperature, top_k, top_p, seed), memory))
+        pieces = self.generate_stream(prompt, max_tokens, Sampling(temperature, top_k, top_p, seed), memory)
+        # The weights get their layout back afterwards, since the caller may go on to train or save them.
+        unpacked = [(parameter, parameter.data) for parameter in self.model.parameters()]
+        try:
+            if max_tokens >= _TOKENS_WORTH_PACKING:
+                self.pack()
+            return "".join(pieces)
+        finally:
+            for parameter, data in unpacked:
+                parameter.data = data
 
     def generate_stream(
         self,
@@ -164,7 +177,7 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
         elif size > context:
             warn(f"the prompt has {size:,} tokens, and the model reads only the last {context:,}; {cure}.")
         elif size > context // 2 and size + max_tokens - 1 > context:
-            warn(f"the prompt's start leaves the model's view after {context - size + 1:,} new tokens; {cure}.")
+            warn(f"the prompt's start leaves the window after {context - size + 1:,} new tokens; {cure}.")
         return self._write(text, max_tokens, sampling or Sampling(), opened)
 
     def _write(
@@ -254,7 +267,7 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
         temperature: float = 1.0,
         seed: int = 0,
     ) -> list[dict[str, Any]]:
-        """Free energy and repetition by position, while the model reads its own samples and a few true tokens."""
+        """Free energy, prediction error and repetition by position, while the model reads its own samples."""
         require(length >= 1, f"A rollout needs at least 1 token, not {length}.")
         module, split = self.open_data(data, split)
         ids, size = module.corpus.tokens(split).ids, PROMPT_TOKENS + length

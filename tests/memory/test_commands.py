@@ -97,6 +97,17 @@ def test_the_part_that_was_read_is_counted_even_by_a_full_memory(task, size):
     assert 20 <= found <= 80 if size else (found, count(read[20:25])) == (80, 5)
 
 
+@pytest.mark.parametrize(
+    "words", ["evaluate --memory --data {0}", "surprise --input {0}", "surprise --text a --memory_file {0}.html"]
+)
+def test_no_output_replaces_an_input(folder, tmp_path, words):
+    (page := tmp_path / "text.html").write_text(TEXT, encoding="utf-8")
+    command, *options = words.format(page).split()
+    with pytest.raises(SystemExit, match="2"):
+        main([command, str(folder / "gpt2"), *options, "--out", options[-1]])
+    assert [path.read_text("utf-8") for path in tmp_path.iterdir()] == [TEXT]
+
+
 def test_what_an_earlier_document_forgot_is_named(folder, tmp_path, capsys):
     for name, text in ("a.txt", TEXT[:200]), ("b.txt", "the fox"):
         (tmp_path / name).write_text(text, encoding="utf-8")

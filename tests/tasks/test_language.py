@@ -92,6 +92,22 @@ def test_the_same_seed_gives_the_same_text(task):
     assert texts[0] == texts[1] != texts[2]
 
 
+def test_generate_leaves_the_weights_as_they_were_laid_out(task, monkeypatch):
+    monkeypatch.setattr("pcformer.model.packing.LEAST_UNCACHED_WEIGHTS", 1)
+    layouts, weight = [], task.model.vocabulary.output_weight
+    with (
+        task.model.decoder.register_forward_hook(lambda *_: layouts.append(weight.is_contiguous())),
+        torch.inference_mode(),
+    ):
+        task.generate("the", max_tokens=20, temperature=0)
+    assert (layouts[0], weight.is_contiguous(), weight.is_inference()) == (False, True, False)
+
+
+def test_a_samples_prompt_is_whole_words(task):
+    [sample] = task.samples(task.open_data()[0])
+    assert set() < set(sample["prompt"].split()) <= set(made_up_text(50).split())
+
+
 def test_a_continuation_keeps_its_first_space_under_a_tokenizer_that_marks_the_start(task, monkeypatch):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
@@ -103,6 +119,9 @@ def test_a_continuation_keeps_its_first_space_under_a_tokenizer_that_marks_the_s
     script = iter([*tokenizer.encode("sees"), space, *tokenizer.encode("a heron"), tokenizer.boundary_id])
     monkeypatch.setattr("pcformer.decoding.sampling.Sampling.choose", lambda *_: torch.tensor([next(script)]))
     assert LanguageTask(task.config, tokenizer).generate("the fox") == " sees  a heron"
+    # It drops line ends, which would flatter a score per byte.
+    metrics = LanguageTask(task.config, tokenizer).evaluate()
+    assert (metrics["bits_per_byte"], metrics["word_perplexity"]) == (None, None)
 
 
 @pytest.mark.parametrize("name", ["null", "#1.txt"])
