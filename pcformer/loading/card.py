@@ -44,7 +44,7 @@ def model_card(run: RunFolder, use: str = _USE, library: str = "pcformer") -> st
             _metrics(summary.get("data", {})) | {name: one for name, one in hashes.items() if one}, "Data"
         ),
         _settings(config, "Architecture", "model."),
-        _settings(config, "Training settings", "seed", "objective.", "curriculum.", "train."),
+        _settings(config, "Training settings", "seed", "objective.", "learning.", "curriculum.", "train."),
     ]
     purpose = task_class(config.task).purpose
     opening = f"# pcformer model\n\n{_KINDS[config.model.kind]}, trained with pcformer for {purpose}.\n"

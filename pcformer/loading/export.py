@@ -14,7 +14,6 @@ from pcformer.data.tokenizer import MODEL_FILE
 from pcformer.errors import UserError, require, require_extra
 from pcformer.fingerprint import digest_of_weights
 from pcformer.loading.card import model_card
-from pcformer.loading.origin import Origin
 from pcformer.loading.privacy import public_config, public_sentencepiece, public_summary
 from pcformer.loading.run import SavedRun, load
 from pcformer.model.custom import find_layer
@@ -73,13 +72,15 @@ def _write_for_transformers(run: SavedRun, layer: LayerClass, target: RunFolder)
 
 
 def _write_run(run: SavedRun, target: RunFolder) -> None:
-    origin = Origin.load(run.folder)
+    origin = run.started_from
     run.codec.save(target.path)
     if (pieces := target.path / MODEL_FILE).is_file():
         pieces.write_bytes(public_sentencepiece(pieces.read_bytes()))
     shutil.copyfile(run.folder.weights, target.weights)
-    if summary := run.folder.read_summary():
-        write_json(target.summary, public_summary(summary))
+    if run.summary:
+        write_json(target.summary, public_summary(run.summary))
+    if fingerprints := run.folder.read_fingerprints():
+        write_json(target.fingerprints, fingerprints)
     if origin is not None:
         origin.save(target)
     write_text(target.path / "README.md", model_card(run.folder))
@@ -92,7 +93,7 @@ def _check_run(run: SavedRun, target: RunFolder) -> None:
     same = digest_of_weights(copy.weights()) == digest_of_weights(run.weights())
     require(same, f"The weights of {run.name} changed during the export; try again.")
     builtin_layer = (run.layer or PredictiveDecoderLayer.__name__).endswith(PredictiveDecoderLayer.__name__)
-    own_task = run.config.task not in TASKS or (run.folder.read_summary().get("own_classes") or {}).get("task")
+    own_task = run.config.task not in TASKS or (run.summary.get("own_classes") or {}).get("task")
     if builtin_layer and not own_task:
         try:
             load(target.path, "cpu")

@@ -23,7 +23,7 @@ from pcformer.model import start_at_zero
 from pcformer.model.decoder import count_parameters
 from pcformer.model.state import real_positions
 from pcformer.model.transformer import Standardiser
-from pcformer.runs.folder import RunFolder
+from pcformer.runs.folder import is_run
 from pcformer.tasks import Task
 from pcformer.tasks.model import TaskModel
 
@@ -31,12 +31,17 @@ _RISKY_RATE_MULTIPLE = 10
 
 
 def open_source(name: str) -> Source:
-    return SavedRun(name) if RunFolder(name).config.is_file() else PublishedModel(name)
+    return SavedRun(name) if is_run(name) else PublishedModel(name)
 
 
 def resolved(config: Config) -> Config:
     """The settings as `fit` will use them: with the shape of `model.pretrained`, and its defaults for the unset."""
     return open_source(config.model.pretrained).origin.adopt(config) if config.model.pretrained else config
+
+
+def fingerprinted_origin(source: Source) -> Origin:
+    """The origin as a run records it. Hashing reads all the weights, so merely opening a model does not."""
+    return replace(source.origin, fingerprint=source_fingerprint(source.name))
 
 
 def has_changed(origin: Origin, name: str) -> bool:

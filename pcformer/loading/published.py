@@ -18,7 +18,7 @@ from pcformer.loading import hub_cache
 from pcformer.loading.agreement import require_same_model
 from pcformer.loading.families import FAMILIES
 from pcformer.loading.families.family import Weights, require_placed, within_context
-from pcformer.loading.hub_cache import CONFIG_FILE, is_hub_name  # noqa: F401
+from pcformer.loading.hub_cache import CONFIG_FILE
 from pcformer.loading.origin import Origin, source_fingerprint
 from pcformer.tasks import task_class
 

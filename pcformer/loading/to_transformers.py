@@ -18,7 +18,6 @@ from pcformer.errors import UserError, require
 from pcformer.loading.card import model_card
 from pcformer.loading.families import FAMILIES
 from pcformer.loading.families.family import Family
-from pcformer.loading.origin import Origin
 from pcformer.loading.published import GENERATION_FILE, quiet_transformers
 from pcformer.loading.run import OWN_CODEC, SavedRun
 from pcformer.loading.tokenizer_export import for_running_text, for_sentences
@@ -122,7 +121,7 @@ def _families(run: SavedRun) -> Iterator[tuple[Family, ModelConfig]]:
 
 
 def _longest_context(run: SavedRun) -> int:
-    origin, model = Origin.load(run.folder), run.config.model
+    origin, model = run.started_from, run.config.model
     published = origin.longest if origin and model.positions != "learned" else None
     return max(published or 0, model.context)
 

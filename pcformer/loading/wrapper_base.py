@@ -20,13 +20,14 @@ from pcformer.data.classification import LabelledCodec
 from pcformer.data.tokenizer import JSON_FILE, JsonTokenizer
 from pcformer.errors import UserError, require
 from pcformer.kernels.matmul import full_precision
-from pcformer.loading.run import OWN_CODEC, save_weights, tokenizer_of
+from pcformer.loading.run import OWN_CODEC, tokenizer_of
 from pcformer.loading.tokenizer_export import for_running_text
 from pcformer.model.custom import layer_name
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer, Stack
 from pcformer.model.vocabulary import TokenEmbedding
 from pcformer.runs.files import write_text
 from pcformer.runs.folder import RunFolder
+from pcformer.runs.weights import save_weights
 from pcformer.tasks import Task
 
 _HALF = torch.bfloat16, torch.float16

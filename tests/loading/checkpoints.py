@@ -9,8 +9,8 @@ from tokenizers import ByteLevelBPETokenizer
 import pcformer
 from pcformer.config import load_config
 from pcformer.data.batches import Batch
-from pcformer.loading.run import save_weights
 from pcformer.runs.folder import RunFolder
+from pcformer.runs.weights import save_weights
 from tests.support import made_up_text, randomise, tiny_settings
 
 VOCABULARY = 280

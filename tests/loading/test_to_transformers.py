@@ -8,6 +8,7 @@ import torch
 import transformers
 import yaml
 from hypothesis import given
+from lightning.pytorch import Trainer
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -32,6 +33,7 @@ from tests.loading.checkpoints import (
     save_chat_checkpoint,
     save_checkpoint,
     some_ids,
+    started,
     with_random_weights,
 )
 from tests.support import tiny_config
@@ -225,6 +227,21 @@ def test_a_translator_gives_our_loss_and_our_translations(tmp_path):
     assert torch.equal(*beams)
     pairs = ours.batch(PROMPTS, ["heute", "die alte", "malt"])
     assert_same_logits(theirs(**batch, labels=pairs.targets).logits[:, :2], ours.model.logits(pairs)[:, :2])
+
+
+@pytest.mark.parametrize("kind", ["plain", "predictive"])
+def test_a_lightning_checkpoint_is_exported_and_can_start_a_run(gpt2, tmp_path, kind):
+    module, data = pcformer.lightning_parts(config_from(gpt2, tmp_path, {"model.kind": kind, "train.steps": 1}))
+    trainer = Trainer(
+        max_steps=1, logger=False, enable_checkpointing=False, enable_progress_bar=False, accelerator="cpu"
+    )
+    trainer.fit(module, data)
+    trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    ours, theirs, tokenizer = exported(path, tmp_path / "out")
+    assert_same_text(ours, theirs, tokenizer)
+    for logits in theirs(some_ids()).logits, logits_of(started(path, tmp_path / "next").model, some_ids()):
+        assert_same_logits(logits, logits_of(module.model, some_ids()))
+    assert not any(str(tmp_path.parent).encode() in file.read_bytes() for file in (tmp_path / "out").rglob("*.*"))
 
 
 def test_a_model_of_frames_is_refused(tmp_path):

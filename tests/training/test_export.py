@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 import sentencepiece
 from safetensors.torch import load_file, save_file
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 import pcformer
 from pcformer import UserError, load_config
@@ -48,7 +47,13 @@ def test_a_copy_generates_and_evaluates_as_the_original_did(copies, name, capsys
 
 def test_an_export_holds_a_card_and_no_checkpoint_path_or_corpus_text(copies):
     files = {path.name: path.read_bytes() for path in copies.exported.iterdir()}
-    assert set(files) == {"README.md", "config.yaml", "model.safetensors", "summary.json", "tokenizer.model"}
+    assert set(files) - {"fingerprints.json"} == {
+        "README.md",
+        "config.yaml",
+        "model.safetensors",
+        "summary.json",
+        "tokenizer.model",
+    }
     assert b"Validation metrics" in files["README.md"]
     assert json.loads(files["summary.json"])["valid"] == copies.summary["valid"]
     phrases = {" ".join(line.split()[1:4]) for line in made_up_text(300).splitlines()}
@@ -129,9 +134,8 @@ def test_the_paths_and_samples_in_a_users_sentencepiece_model_are_left_out(tmp_p
     )
     model = (tmp_path / f"{PRIVATE}.model").read_bytes()
     assert PRIVATE.encode() in model
-    proto = ModelProto.FromString(model)
-    proto.self_test_data.samples.add(input=PRIVATE)
-    assert PRIVATE.encode() not in (public := public_sentencepiece(proto.SerializeToString()))
+    samples = b"\x22\x10\x0a\x0e\x0a\x0c" + PRIVATE.encode()  # self_test_data, which older versions write.
+    assert PRIVATE.encode() not in (public := public_sentencepiece(model + samples))
     assert SentencePieceTokenizer(public).encode("Zoë  sees") == SentencePieceTokenizer(model).encode("Zoë  sees")
 
 
