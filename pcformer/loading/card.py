@@ -7,7 +7,7 @@ import yaml
 
 from pcformer.config import Config, flatten, setting_text
 from pcformer.config.paths import WITHHELD, without_local_paths
-from pcformer.data.readers.parallel import language_code
+from pcformer.data.languages import language_code
 from pcformer.loading.origin import Origin
 from pcformer.report.table import Table, with_output_named
 from pcformer.runs.folder import RunFolder

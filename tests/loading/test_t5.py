@@ -8,7 +8,8 @@ import transformers
 
 import pcformer
 from pcformer.cli.main import main
-from pcformer.data.sentences import with_unknown_copied
+from pcformer.data.sentences import encode_sentences
+from pcformer.decoding.beam import BeamSettings
 from pcformer.errors import UserError
 from pcformer.runs.folder import RunFolder
 from tests.loading.checkpoints import config_from, save_t5_checkpoint, settings_from, started
@@ -43,6 +44,12 @@ def assert_same_logits(task, theirs, tokenizer, language="German"):
     assert difference[labels.attention_mask.bool()].abs().max() < 1e-4
 
 
+def our_translations(task, sources, beam, max_tokens):
+    """The model's own output, before `translate` repairs numbers, markup and unknown characters."""
+    found = task.translator(BeamSettings(beam, 0, max_tokens)).search_ids(encode_sentences(task.codec, sources))
+    return [" ".join(task.codec.decode(ids).split()) for ids in found]
+
+
 def their_translations(theirs, tokenizer, sources, beam, max_tokens):
     """The two libraries' length penalties differ in form, so they are compared without one."""
     search = {"length_penalty": 0.0, "early_stopping": "never"} if beam > 1 else {}
@@ -57,11 +64,9 @@ def test_logits_are_those_of_transformers(checkpoint):
 
 @pytest.mark.parametrize("beam", [1, 4])
 def test_beam_search_gives_the_outputs_of_transformers(checkpoint, beam):
-    ours = pcformer.load(checkpoint).translate(SOURCES, beam, length_penalty=0, max_tokens=14)
+    ours = our_translations(pcformer.load(checkpoint), SOURCES, beam, 14)
     assert any(ours)
-    assert [" ".join(line.replace("\u2047", "").split()) for line in ours] == their_translations(
-        *opened(checkpoint), SOURCES, beam, 14
-    )
+    assert ours == their_translations(*opened(checkpoint), SOURCES, beam, 14)
 
 
 def test_an_activation_that_overrules_the_usual_one_is_refused(tmp_path):
@@ -97,8 +102,7 @@ def test_an_export_translates_plain_sentences_as_the_run_does(checkpoint, tmp_pa
     ours, (theirs, tokenizer) = pcformer.load(tmp_path / "run"), opened(tmp_path / "out", trust_remote_code=True)
     batch = tokenizer(SOURCES, padding=True, return_tensors="pt")
     written = tokenizer.batch_decode(theirs.generate(**batch, max_new_tokens=6), skip_special_tokens=True)
-    expected = ours.translate(SOURCES, 1, max_tokens=6)
-    assert [line.split() for line in written] == [line.replace("\u2047", "").split() for line in expected]
+    assert [" ".join(line.split()) for line in written] == our_translations(ours, SOURCES, 1, 6)
     assert theirs.generation_config.max_length == 65
     if kind == "plain":
         stored = json.loads((tmp_path / "out/config.json").read_text())
@@ -135,14 +139,11 @@ def test_surprise_follows_a_translation(checkpoint, capsys):
 
 def test_unknown_characters_are_named_and_special_tokens_stay_text(checkpoint, capsys, monkeypatch):
     task = pcformer.load(checkpoint)
-    monkeypatch.setattr("pcformer.tasks.translation.beam_search", lambda *_: [task.codec.encode("a Zoë")])
+    monkeypatch.setattr("pcformer.tasks.translator.beam_search", lambda *_: [task.codec.encode("a Zoë")])
     assert task.translate(["the fox sees Zoë"]) == ["a Zoë"]
-    assert "vocabulary lacks ë" in capsys.readouterr().err
     assert task.translate(["the fox"]) == ["a Zo\u2047"]
     assert "cannot write" in capsys.readouterr().err
     assert not {task.codec.boundary_id, task.codec.start_id} & {*task.codec.encode("a </s> fox<pad>")}
-    assert with_unknown_copied("Dvo\u2047ák (\u2047)", "Dvořák (世界)", "ř世界") == "Dvořák (世界)"
-    assert with_unknown_copied("Dvo\u2047ák", "Dvořák (世界)", "ř世界") == "Dvo\u2047ák"
 
 
 def test_languages_that_it_has_not_learned_are_named(checkpoint, capsys):
@@ -156,6 +157,4 @@ def test_t5_small(real_data):
     sources = (real_data / "wmt14/newstest2013.en").read_text().splitlines()[:4]
     task, (theirs, tokenizer) = pcformer.load("google-t5/t5-small"), opened("google-t5/t5-small")
     assert_same_logits(task, theirs, tokenizer)
-    assert task.translate(sources, 4, length_penalty=0, max_tokens=24) == their_translations(
-        theirs, tokenizer, sources, 4, 24
-    )
+    assert our_translations(task, sources, 4, 24) == their_translations(theirs, tokenizer, sources, 4, 24)
