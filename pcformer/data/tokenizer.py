@@ -30,7 +30,7 @@ REPLACEMENT = "\ufffd"
 LONGEST_WAIT_FOR_A_CHARACTER = 8
 
 _SURROGATE = re.compile("[\ud800-\udfff]")  # How Python passes on undecodable bytes of a command line.
-_CUT = "\ud800"  # No text holds it.
+_CUT = "\ud800"  # A separator that no valid text contains.
 # A byte-level tokenizer spells a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _SPELT_BYTES = {256 + place: byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE_BYTES}))}
@@ -47,11 +47,11 @@ class SpecialTokens:
     roles: dict[str, str] = field(default_factory=dict)
     """Tokens under the names that `transformers` gives them, such as `eos_token` and `pad_token`."""
     end_ids: list[int] = field(default_factory=list)
-    """The tokens with which it ends a text or a turn."""
+    """Its EOS tokens, which end a text or a turn."""
     chat_template: str | dict[str, str] | None = None
     """One template, or several by name."""
     start_id: int | None = None
-    """The token with which it starts a translation, if that is not the boundary."""
+    """Its `decoder_start_token_id`, if that is not the boundary."""
     boundary_ends: bool = True
     """Whether the boundary ends a text too. It does after any training here, where it separates documents."""
     generation: dict[str, Any] = field(default_factory=dict)
@@ -65,7 +65,7 @@ class SpecialTokens:
 class Tokenizer(ABC):
     vocab_size: int
     boundary_id: int
-    """The one special token: it starts a text and ends a translation. No text encodes to it; it decodes to nothing."""
+    """Serves as both BOS and EOS: it starts a text and ends a translation. No text encodes to it."""
     digest: str
     """A hash that differs between tokenizers that differ."""
     special = SpecialTokens()
@@ -90,11 +90,11 @@ class Tokenizer(ABC):
 
     @property
     def start_id(self) -> int:
-        """What a translator's decoder reads first."""
+        """The first input of a translator's decoder."""
         return self.boundary_id if self.special.start_id is None else self.special.start_id
 
     def unknown_characters(self, texts: Iterable[str]) -> list[str]:
-        """Those that the vocabulary lacks. Our own tokenizers lack none."""
+        """The characters of these texts that the vocabulary lacks. Our own tokenizers lack none."""
         characters = sorted(character for character in set().union(*texts) if not character.isspace())
         encoded = zip(characters, self.encode_batch(characters), strict=True)
         return [character for character, ids in encoded if self.unknown_id in ids]
@@ -104,15 +104,15 @@ class Tokenizer(ABC):
         return self.encode_batch([text])[0]
 
     def encode_continuation(self, text: str) -> list[int]:
-        """As the text is spelt behind another: without the space that some tokenizers put before a whole text."""
-        for lead in "\n", ".":  # The first that does not merge with the text.
+        """Encode text that continues other text, without the prefix space that some tokenizers add."""
+        for lead in "\n", ".":  # Use the first lead that does not merge with the text.
             known, ids = self.encode_batch([lead, lead + text])
             if ids[: len(known)] == known:
                 return ids[len(known) :]
         return self.encode(text)
 
     def prompt_ids(self, text: str) -> list[int]:
-        """What a model reads in order to continue the text."""
+        """The input ids from which a model continues the text."""
         return [self.boundary_id, *self.encode(text)]
 
     def chat_ids(self, messages: Sequence[Message], reply: bool = True) -> list[int]:
@@ -120,7 +120,7 @@ class Tokenizer(ABC):
         raise UserError("This model has no chat template; choose an instruction-tuned one.")
 
     def token_bytes(self, id_: int) -> bytes:
-        """What the token adds in the middle of a text, in UTF-8. It may be part of a character."""
+        """The UTF-8 bytes that the token adds in the middle of a text. They may be part of a character."""
         word = self._word
         text = self.decode([*word, id_])[len(self.decode(word)) :]
         name = self.token_name(id_) if REPLACEMENT in text else REPLACEMENT
@@ -130,12 +130,12 @@ class Tokenizer(ABC):
         return bytes.fromhex(byte[1]) if byte else name.translate(_SPELT_BYTES).encode("latin-1")
 
     def token_name(self, id_: int) -> str:
-        """As the vocabulary spells it, such as <0xE4>."""
+        """The token as the vocabulary spells it, such as <0xE4>."""
         return self.decode([id_])
 
     @cached_property
     def ids_by_bytes(self) -> dict[bytes, int]:
-        """Each token that is text. Where a byte's token has a twin, the twin comes later and is the one in use."""
+        """Maps bytes to their token. A normal piece takes precedence over the byte-fallback token for the same byte."""
         return {text: id_ for id_ in range(self.vocab_size) if (text := self.token_bytes(id_))}
 
     @cached_property
@@ -283,7 +283,7 @@ class JsonTokenizer(Tokenizer):
         return {id_: token.content for id_, token in added.items() if token.special}
 
     def _with_special_tokens_cut(self, text: str) -> str:
-        """The template's own special tokens are tokens, but those that a message spells out stay text."""
+        """Split each special token that a message spells out, so that it is encoded as ordinary text."""
         _require_unicode(text)
         for token in self._special_texts.values():
             text = text.replace(token, token[0] + _CUT + token[1:])

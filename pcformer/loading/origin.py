@@ -13,7 +13,7 @@ from pcformer.loading.hub_cache import CONFIG_FILE, cached_snapshot, is_hub_name
 from pcformer.runs.files import read_json, write_json
 from pcformer.runs.folder import RunFolder
 
-RATE_TIMES_WIDTH = 0.1
+LR_TIMES_WIDTH = 0.1
 _RUN_FILES = "model.safetensors", "tokenizer.*", "codec/tokenizer.*"
 _PUBLISHED_FILES = CONFIG_FILE, "*.safetensors", "pytorch_model*.bin", "*token*", "*.model", "vocab.*", "merges.txt"
 
@@ -32,14 +32,14 @@ def source_fingerprint(name: str | Path) -> str | None:
 
 @dataclass(frozen=True)
 class Origin:
-    """A run keeps this, so that it can read the same command in the same way once its source is gone."""
+    """What a run records of `model.pretrained`, so that it can resume once that model is gone."""
 
     shape: dict[str, Any]
     """The settings that the weights dictate."""
     defaults: dict[str, Any]
     """The settings that hold unless the user sets them."""
     positions: int | None
-    """How many positions have a learned encoding, if any have."""
+    """The size of the table of learned positions, if the model has one."""
     revision: str | None = None
     """The hub commit that the weights came from."""
     longest: int | None = None
@@ -55,9 +55,9 @@ class Origin:
         write_json(folder.origin, asdict(self))
 
     @property
-    def rate(self) -> float:
-        """The default rate, to one digit. An update of one size moves a wider layer further."""
-        return min(float(f"{RATE_TIMES_WIDTH / self.shape['model.width']:.0e}"), TrainConfig().lr)
+    def default_lr(self) -> float:
+        """Inversely proportional to the width, since the same update changes a wider layer's output more."""
+        return min(float(f"{LR_TIMES_WIDTH / self.shape['model.width']:.0e}"), TrainConfig().lr)
 
     @property
     def ffn_width(self) -> int:
@@ -66,9 +66,9 @@ class Origin:
     def adopt(self, config: Config) -> Config:
         """The settings as the run uses them."""
         chosen = chosen_settings(config)
-        defaults = self.defaults | {"train.lr": self.rate}
+        defaults = self.defaults | {"train.lr": self.default_lr}
         if "model.kind" in chosen and config.model.kind != defaults.get("model.kind"):
-            defaults.pop("model.ffn_width", None)  # Only a twin that stays what it is keeps its exact size.
+            defaults.pop("model.ffn_width", None)  # Another kind gets an FFN width of its own.
         adopted = override(config, self.shape | {key: value for key, value in defaults.items() if key not in chosen})
         model = adopted.model
         model.check_shape()
@@ -78,7 +78,7 @@ class Origin:
         )
         require(
             model.own_ffn_width >= self.ffn_width,
-            f"{model.pretrained} has {self.ffn_width} feed-forward units; raise model.ffn_width or leave it out.",
+            f"{model.pretrained} has {self.ffn_width} FFN units; raise model.ffn_width or leave it out.",
         )
         return adopted
 

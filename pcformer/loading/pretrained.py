@@ -27,7 +27,7 @@ from pcformer.runs.folder import is_run
 from pcformer.tasks import Task
 from pcformer.tasks.model import TaskModel
 
-_RISKY_RATE_MULTIPLE = 10
+_RISKY_LR_MULTIPLE = 10
 
 
 def open_source(name: str) -> Source:
@@ -35,7 +35,7 @@ def open_source(name: str) -> Source:
 
 
 def resolved(config: Config) -> Config:
-    """The settings as `fit` will use them: with the shape of `model.pretrained`, and its defaults for the unset."""
+    """The settings as `fit` will use them, with the shape and the defaults of `model.pretrained`."""
     return open_source(config.model.pretrained).origin.adopt(config) if config.model.pretrained else config
 
 
@@ -51,7 +51,7 @@ def has_changed(origin: Origin, name: str) -> bool:
 
 
 def data_for(source: Source, config: Config, kind: type[Task], given: TaskData | None = None) -> TaskData:
-    """The task's data module with the source's codec, or the user's own once it is seen to have the same tokenizer."""
+    """The task's data module with the source's codec, or the `given` one if it has the same tokenizer."""
     codec = kind.inherited_codec(config, source.tokenizer, source.codec)
     if given is None:
         return kind.data_class(config, codec)
@@ -90,19 +90,20 @@ def inherit(source: Source, task: Task, data: TaskData | Iterable[Batch]) -> lis
 
 
 def notices(source: Source, asked: Config, task: Task, new_parts: list[str]) -> Iterator[str]:
-    """What the source has decided, and warnings of settings that would undo what it has learned."""
+    """The lines that `fit` prints about the source, and about settings that could spoil its weights."""
     model, train, origin = task.config.model, task.config.train, source.origin
     if task.config.log.progress and train.steps:
         size = sum(task.model.get_parameter(name).numel() for name in new_parts)
-        old = "are frozen" if train.new_parts_only else f"train at rate {train.lr:g}"
+        old = "are frozen" if train.new_parts_only else f"train at learning rate {train.lr:g}"
         share, rate = size / max(1, count_parameters(task.model) - size), train.new_parts_lr or train.lr
         new = f", and {size:,} new ones ({share:.1%} more) train at {rate:g}" if new_parts else ""
         yield f"Starting from {model.pretrained} with context {model.context}. Its parameters {old}{new}."
     if overruled := origin.overruled(asked):
         yield f"The shape and tokenizer of {model.pretrained} replace {', '.join(overruled)}."
-    if train.steps and not train.new_parts_only and train.lr > _RISKY_RATE_MULTIPLE * origin.rate:
+    if train.steps and not train.new_parts_only and train.lr > _RISKY_LR_MULTIPLE * origin.default_lr:
         yield (
-            f"Warning: train.lr {train.lr:g} may wreck trained weights of this width. Left out, it is {origin.rate:g}."
+            f"Warning: train.lr {train.lr:g} may wreck trained weights of this width. "
+            f"The default is {origin.default_lr:g}."
         )
     if _changes_error_path(source.config.model, model):
         yield (
@@ -116,7 +117,7 @@ def _changes_error_path(before: ModelConfig, now: ModelConfig) -> bool:
 
 
 def _fitting_weights(source: Source, task: Task) -> Weights:
-    """The source's weights that have a place in the task's model. For its own task, a published model's all must."""
+    """The source's weights that fit the task's model. A published model must fit its own task entirely."""
     weights = source.merged_weights() if isinstance(source, SavedRun) else source.weights()
     # Drift levels are measured on a run's own data, and a head means nothing for other classes.
     stale = () if _labels(source.codec) == _labels(task.codec) else ("head.",)
@@ -142,12 +143,12 @@ def _labels(codec: object) -> list[str] | None:
 BATCHES = 4
 BATCH_TOKENS = 512
 SMALLEST_DEVIATION = 0.1
-"""As a share of the median channel's: one that is nearly constant in the sample must not be blown up later."""
+"""As a share of the median standard deviation, so that a nearly constant channel is not amplified."""
 
 
 @torch.no_grad()
 def calibrate(model: TaskModel, standardisers: Sequence[Standardiser], data: TaskData | Iterable[Batch]) -> None:
-    """Set each channel's mean and deviation from the first training rows, which are the same on every rank.
+    """Set each channel's mean and standard deviation from the first training rows, which are the same on every rank.
 
     One pass is enough while the error paths have no effect on the output. A row's first position is left out: it
     serves as an attention sink, with values hundreds of times those of any other.
@@ -170,7 +171,7 @@ def calibrate(model: TaskModel, standardisers: Sequence[Standardiser], data: Tas
 
 
 def _first_batches(data: TaskData) -> Iterator[Batch]:
-    """Small batches, whatever the size of a step and however devices share it."""
+    """Small batches that depend neither on the batch size nor on the number of devices."""
     rng, parts = np.random.default_rng(data.config.seed), data.config.train.batch_tokens // BATCH_TOKENS
     for step in count():
         rows = data.training_rows(step)

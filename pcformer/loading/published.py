@@ -31,23 +31,23 @@ _USUAL_FILES = [
     *("chat_template.jinja", GENERATION_FILE),
 ]
 _SMALL_FILES = [*_USUAL_FILES, *_VOCABULARY_FILES, "merges.txt", "additional_chat_templates/*", _ADAPTER_FILE]
-# Of torch's format, only tensors are read.
+# A .bin file is read with weights_only.
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
 _PLAIN_SENTENCE = "Two words, and then 12 more."
 
 
 class TransformersCheckpoint:
-    """Of any architecture. Opening one reads only its configuration, so a refusal comes before any download."""
+    """A checkpoint of any architecture. Opening it reads only config.json, so a refusal precedes any download."""
 
     def __init__(self, name: str) -> None:
         require_extra("transformers", f"{name} is not a run folder, and a published model")
         self.name, self.folder = name, expand_home(name)
-        self.is_local = self.folder.is_dir()
-        if not self.is_local:
+        self.revision: str | None = None
+        if not self.folder.is_dir():
             self.folder = hub_cache.cached_snapshot(name) or hub_cache.download(
                 name, None, [CONFIG_FILE, _ADAPTER_FILE]
             )
-        self.revision = None if self.is_local else self.folder.name
+            self.revision = self.folder.name
         self.their_config = self._read_config()
 
     @property
@@ -68,7 +68,7 @@ class TransformersCheckpoint:
             return AutoTokenizer.from_pretrained(self.folder, config=self.their_config, trust_remote_code=False)
 
     def their_model(self, auto_class: str) -> tuple[Any, dict[str, Any]]:
-        """As this class of `transformers` loads it, and the weights that were missing or unexpected."""
+        """The model as this Auto class loads it, and its `output_loading_info`."""
         import transformers
 
         self.download()
@@ -90,7 +90,7 @@ class TransformersCheckpoint:
                 self._fetch([file.replace(".", "*."), f"{file}.index.json"])
 
     def _check_kind(self, kind: str) -> None:
-        """Refuse a `model_type`."""
+        """A subclass may refuse a `model_type` here."""
 
     def _read_config(self) -> Any:
         from transformers import AutoConfig
@@ -116,13 +116,13 @@ class TransformersCheckpoint:
         return all((self.folder / name).is_file() for name in set(files))
 
     def _fetch(self, patterns: list[str]) -> None:
-        """Bring these files into the hub's own cache, all from one commit."""
-        if not self.is_local:
+        """Download these files into the hub's cache, all from one commit."""
+        if self.revision is not None:
             hub_cache.download(self.name, self.revision, patterns)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
-        """`transformers` fails with many types of exception, and with messages of many lines."""
+        """Turn any exception of `transformers` into a one-line `UserError`."""
         try:
             with quiet_transformers():
                 yield
@@ -159,7 +159,7 @@ Checkpoint = TransformersCheckpoint
 
 
 class PublishedModel(TransformersCheckpoint):
-    """Of a family that our own model can hold."""
+    """A checkpoint of one of the `FAMILIES`, converted to our model."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

@@ -17,7 +17,7 @@ from pcformer.data.translation import source_prefix
 from pcformer.errors import UserError, require
 from pcformer.loading.card import model_card
 from pcformer.loading.families import FAMILIES
-from pcformer.loading.families.family import Family
+from pcformer.loading.families.family import ModelFamily
 from pcformer.loading.published import GENERATION_FILE, quiet_transformers
 from pcformer.loading.run import OWN_CODEC, SavedRun
 from pcformer.loading.tokenizer_export import for_running_text, for_sentences
@@ -107,7 +107,7 @@ def write_as_family(run: SavedRun, folder: Path) -> bool:
     return False
 
 
-def _families(run: SavedRun) -> Iterator[tuple[Family, ModelConfig]]:
+def _families(run: SavedRun) -> Iterator[tuple[ModelFamily, ModelConfig]]:
     """Each family that computes exactly this model, with the model's shape in it."""
     if run.config.model.kind != "plain":
         return

@@ -1,4 +1,4 @@
-"""Our tokenizers for `transformers`, with all that a task does to a text before its model reads it."""
+"""Our tokenizers as objects of `transformers`, including each task's preprocessing."""
 
 import re
 from collections.abc import Sequence
@@ -69,7 +69,7 @@ def _set_template(theirs: Any, ours: Tokenizer, single: str, prefix: Sequence[in
 
 
 def _from_sentencepiece(ours: SentencePieceTokenizer) -> Any:
-    """Its pieces are spelt with real spaces, so that a U+2581 in a text stays what it is."""
+    """The pieces are spelt with real spaces, so that a U+2581 in a text does not become a space."""
     proto = ModelProto.FromString(ours.model)
     backend, spec = Backend(_subword_model(proto)), proto.normalizer_spec
     steps: list[Any] = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []

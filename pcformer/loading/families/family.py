@@ -1,4 +1,4 @@
-"""A checkpoint family: its settings, weights and tokenizer, from `transformers` to us and back."""
+"""Converting a model family's settings, weights and tokenizer between `transformers` ("theirs") and us."""
 
 import math
 from abc import ABC, abstractmethod
@@ -23,7 +23,7 @@ SHAPE = (
     *("parallel_ffn", "qk_norm", "tie_embeddings", "scale_embeddings"),
     *("relative_buckets", "relative_distance", "scale_attention", "scale_output"),
 )
-"""The settings under `model` that trained weights dictate, besides the feed-forward width."""
+"""The settings under `model` that trained weights dictate, besides the FFN width."""
 ENCODER_SHAPE = "encoder_layers", "encoder_ffn_ratio"
 
 GELUS = {"gelu": "gelu"} | dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu_tanh")
@@ -39,7 +39,7 @@ _NOT_INHERITED = "bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_
 
 
 class Link:
-    """A module of ours, and those of theirs whose rows are stacked in it. In a name, {} is any layer's number."""
+    """Maps one of our modules to the modules of theirs that are stacked in it. In a name, {} is the layer index."""
 
     def __init__(self, ours: str, *theirs: str) -> None:
         self.ours, self.theirs = ours, theirs
@@ -61,8 +61,8 @@ class Link:
                 yield ours, theirs
 
 
-class Family(ABC):
-    """A subclass declares its tables, and extends `settings` and `their_settings` for what needs arithmetic."""
+class ModelFamily(ABC):
+    """A subclass fills in the class attributes, and extends `settings` and `their_settings` for computed values."""
 
     model_type: ClassVar[str]
     """As in config.json."""
@@ -81,11 +81,11 @@ class Family(ABC):
     constants: ClassVar[Settings] = {"qk_norm": False, "scale_embeddings": False}
     """Our settings that are the same in the whole family."""
     supported: ClassVar[Mapping[str, Sequence[Any]]] = {}
-    """Their settings of which our layer computes only these values."""
+    """Maps keys of their config to the only values that our layer supports."""
 
     @abstractmethod
     def links(self, config: Any) -> list[Link]:
-        """Where each of their modules goes. A tied output layer is no weight of its own, so its link is idle."""
+        """Where each of their modules goes. With tied embeddings, the output layer's link matches no weight."""
 
     def settings(self, config: Any) -> Settings:
         """From their configuration to our settings under `model`. Refuses what our layer would get wrong."""
@@ -118,10 +118,10 @@ class Family(ABC):
         return AutoConfig.for_model(self.model_type, **self.their_settings(model) | more)
 
     def has(self, model: ModelConfig) -> bool:
-        """Whether a plain model of this shape is a member: whether the shape survives the way there and back."""
+        """Whether a plain model of this shape is in the family, that is, survives a round trip through its config."""
         try:
             again = replace(model, **self.settings(self.their_config(model, max_position_embeddings=model.context)))
-        except Exception:  # Either library refuses, each in ways of its own.
+        except Exception:  # Either library may refuse the shape, with any type of exception.
             return False
         return _shape(again) == _shape(model)
 
@@ -129,7 +129,7 @@ class Family(ABC):
         return config.max_position_embeddings
 
     def defaults(self, config: Any) -> Settings:
-        """Further dotted settings that hold unless the user sets them."""
+        """Dotted settings that hold unless the user sets them."""
         return {}
 
     def their_defaults(self, config: Config) -> Settings:
@@ -225,7 +225,7 @@ def _shape(model: ModelConfig) -> Settings:
 
 
 def require_placed(names: Collection[str], where: str) -> None:
-    """Without one of its weights, a model would run and be wrong."""
+    """Refuse weights that are left over: without them, the model would run and be wrong."""
     require(not names, f"Some weights have no place in {where}: {', '.join(sorted(names)):.200}.")
 
 

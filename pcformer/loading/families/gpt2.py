@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from pcformer.config import ModelConfig
-from pcformer.loading.families.family import GELUS, THEIR_GELUS, Family, Link, Settings
+from pcformer.loading.families.family import GELUS, THEIR_GELUS, Link, ModelFamily, Settings
 
 
 class Transposed(Link):
@@ -19,10 +19,10 @@ class Transposed(Link):
         return [whole.t()]
 
 
-class GPT2(Family):
+class GPT2(ModelFamily):
     model_type = "gpt2"
-    renamed = Family.renamed | {"norm_eps": "layer_norm_epsilon"}
-    constants = Family.constants | {"norm": "layer", "bias": True, "positions": "learned"}
+    renamed = ModelFamily.renamed | {"norm_eps": "layer_norm_epsilon"}
+    constants = ModelFamily.constants | {"norm": "layer", "bias": True, "positions": "learned"}
     supported: ClassVar = {
         "activation_function": list(GELUS),
         "scale_attn_weights": [True],

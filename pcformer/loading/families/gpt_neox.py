@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from pcformer.config import ModelConfig
-from pcformer.loading.families.family import GELUS, THEIR_GELUS, Family, Link, Settings
+from pcformer.loading.families.family import GELUS, THEIR_GELUS, Link, ModelFamily, Settings
 
 
 class ByHead(Link):
@@ -23,10 +23,10 @@ class ByHead(Link):
         return [whole.unflatten(0, (3, self.heads, -1)).transpose(0, 1).flatten(0, 2)]
 
 
-class GPTNeoX(Family):
+class GPTNeoX(ModelFamily):
     model_type = "gpt_neox"
-    renamed = Family.renamed | {"norm_eps": "layer_norm_eps", "parallel_ffn": "use_parallel_residual"}
-    constants = Family.constants | {"norm": "layer", "bias": True, "positions": "rotary"}
+    renamed = ModelFamily.renamed | {"norm_eps": "layer_norm_eps", "parallel_ffn": "use_parallel_residual"}
+    constants = ModelFamily.constants | {"norm": "layer", "bias": True, "positions": "rotary"}
     supported: ClassVar = {"hidden_act": list(GELUS), "attention_bias": [True]}
 
     def settings(self, config: Any) -> Settings:

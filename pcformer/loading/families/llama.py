@@ -3,13 +3,13 @@
 from typing import Any, ClassVar
 
 from pcformer.config import ModelConfig
-from pcformer.loading.families.family import Family, Link, Settings
+from pcformer.loading.families.family import Link, ModelFamily, Settings
 
 
-class Llama(Family):
+class Llama(ModelFamily):
     model_type = "llama"
-    renamed = Family.renamed | {"kv_heads": "num_key_value_heads", "norm_eps": "rms_norm_eps"}
-    constants = Family.constants | {"activation": "swiglu", "norm": "rms", "positions": "rotary"}
+    renamed = ModelFamily.renamed | {"kv_heads": "num_key_value_heads", "norm_eps": "rms_norm_eps"}
+    constants = ModelFamily.constants | {"activation": "swiglu", "norm": "rms", "positions": "rotary"}
     supported: ClassVar = {"hidden_act": ["silu", "swish"], "rope_interleaved": [False]}
 
     def settings(self, config: Any) -> Settings:

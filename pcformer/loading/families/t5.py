@@ -1,4 +1,4 @@
-"""T5, and version 1.1 with Flan-T5, which have a gated FFN and an output layer of their own."""
+"""T5, T5 v1.1 and Flan-T5. The last two have a gated FFN and an untied output layer."""
 
 from typing import Any, ClassVar
 
@@ -10,7 +10,7 @@ from pcformer.data.tokenizer import JsonTokenizer
 from pcformer.data.translation import source_prefix
 from pcformer.decoding.generation_config import active_penalties
 from pcformer.errors import require
-from pcformer.loading.families.family import Family, Link, Settings, Weights
+from pcformer.loading.families.family import Link, ModelFamily, Settings, Weights
 
 PREFIX = "translate {source} to {target}:"
 TRAINED_TARGETS = "German", "French", "Romanian"
@@ -19,7 +19,7 @@ _EXPORTED_DATA = "source", "target", "prefix"
 _START_OF_A_SPECIAL_TOKEN = r"<(?=(/s|pad|unk|extra_id_\d+)>)"
 
 
-class T5(Family):
+class T5(ModelFamily):
     model_type, task, auto_class, lossless = "t5", "translation", "AutoModelForSeq2SeqLM", False
     renamed: ClassVar = {
         "width": "d_model",
@@ -29,7 +29,7 @@ class T5(Family):
         "relative_buckets": "relative_attention_num_buckets",
         "relative_distance": "relative_attention_max_distance",
     }
-    constants = Family.constants | {"norm": "rms", "positions": "relative", "scale_attention": False}
+    constants = ModelFamily.constants | {"norm": "rms", "positions": "relative", "scale_attention": False}
     supported: ClassVar = {"feed_forward_proj": list(_ACTIVATIONS)}
 
     def settings(self, config: Any) -> Settings:
