@@ -14,7 +14,7 @@ from benchmarks.speed.harness import Contender, Turns
 from benchmarks.speed.shapes import DEVICE, MODES, OURS, PEERS, PRECISIONS, Shape, peer_model
 from pcformer import PredictiveDecoderLayer
 from pcformer.config import override
-from pcformer.decoding.beam import Search, beam_search
+from pcformer.decoding.beam import BeamSettings, beam_search
 from pcformer.decoding.sampling import Sampling
 from pcformer.decoding.session import TextSession
 from pcformer.model import Encoder
@@ -151,7 +151,7 @@ def _our_beam_search(name: str, shape: Shape, turns: Turns) -> None:
     for _ in turns:
         with torch.inference_mode():
             source = encoder(model.vocabulary.embedding(sources), lengths)
-        outputs = beam_search(model.decoder, model.vocabulary, source, lengths, 0, Search(BEAM))
+        outputs = beam_search(model.decoder, model.vocabulary, source, lengths, 0, BeamSettings(BEAM))
         assert min(map(len, outputs)) == SENTENCE_TOKENS, "A sentence ended early, which would flatter us."
 
 
