@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import count
 
 _PRINTF = r"(?<!\d)%[-+#0]*[\d*]*(?:\.[\d*]+)?(?:hh?|ll?|z)?[a-zA-Z@]"
-_TAG = r"</?\w[^<>]*>|\[/?(?:[bius]|url|img|code|quote|color)(?:=[^\]]*)?\]"
+_TAG = r"</?(?:[A-Za-z][^<>]*|\d+/?)>|\[/?(?:[bius]|url|img|code|quote|color)(?:=[^\]]*)?\]"
 _CODES = (
     r"(?:https?|ftp)://[^\s<>\"]*[^\s<>\".,;:!?)']|(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)+",
     r"<!--.*?-->|<!\[CDATA\[|\]\]>|&#?\w+;",
@@ -16,14 +16,16 @@ _CODES = (
     r"%[A-Z_]{2,}%|%(?:\(\w+\)|\d+\$)[-+#0]*\d*(?:\.\d+)?l*[a-zA-Z@]",
     _PRINTF,
     _TAG,
-    r"(?<!\d)%\d+|\$[A-Za-z_]\w*|(?<![\w:]):[a-z]\w+",
+    r"(?<!\d)%\d+|\$[A-Za-z_][A-Za-z0-9_]*|(?<![\w:]):[a-z][A-Za-z0-9_]+",
     r"\\u[0-9a-fA-F]{4}|\\[nrt](?![a-z])|\\[A-Za-z]+",
-    r"\b[A-Za-z0-9]*_\w+",
+    r"(?<![A-Za-z0-9])[A-Za-z0-9]*_[A-Za-z0-9_]+",
+    r"[\u00b2\u00b3\u00b9\u00bc-\u00be\u2070-\u2089\u2150-\u215e]+",  # Some tokenizers turn 10² into 102.
 )
 _ORDERED = re.compile(f"{_PRINTF}|{_TAG}")
 """Arguments are filled in by position, and tags nest."""
 _GROUPED = r"\d{1,3}(?:[.,' \u00a0\u2009\u2019\u202f]\d{3})+(?!\d)"
-_NUMBER = rf"(?:(?<![^\s(])[-\u2212](?=\d))?(?:\d+(?:[-/.]\d+){{2,}}|{_GROUPED}(?:[.,]\d+)?|\d+(?:[.,:]\d+)*)"
+_SIGN, _DATE, _HALF_OF_DAY = r"(?<![^\s(])[-\u2212]", r"\d+(?:[-/.]\d+){2,}(?!,?\d)", r"(?i: ?[ap]\.m\.| ?[ap]m\b)"
+_NUMBER = rf"(?:{_SIGN})?(?:{_DATE}|{_GROUPED}(?:[.,]\d+)?|\d+(?:[.,:]\d+)*){_HALF_OF_DAY}?"
 _AFTERNOON = re.compile(r"\b(1[01]|0?[1-9])(?=(?:[:.]\d\d)? ?p\.?m\b)", re.IGNORECASE)
 _CLAUSE_END = re.compile(r"[,;:] | [-\u2013\u2014] ")
 _FIRST_STAND_IN = 73
@@ -73,11 +75,13 @@ class Literals:
         return self.pattern.sub(stand_in, source), replaced
 
     def parts(self, source: str) -> list[str]:
-        """Its clauses or, if it has one, its literals and the text between them. Together they are the source."""
-        spans = self.spans(source)
+        """Cut off the codes at its ends; failing that, cut between clauses; or else at every literal."""
+        found, text = list(self.pattern.finditer(source)), source.strip()
+        edges = [source.index(text), source.index(text) + len(text)]
+        outer = {at for one in found if one["code"] and {*one.span()} & {*edges} for at in one.span()}
         ends = (clause.end() for clause in _CLAUSE_END.finditer(source.rstrip()))
-        cuts = [end for end in ends if not any(start < end <= stop for start, stop in spans)]
-        cuts = cuts or sorted({edge for span in spans for edge in span} - {0, len(source)})
+        clauses = {end for end in ends if not any(one.start() < end <= one.end() for one in found)}
+        cuts = sorted(outer - {*edges} or clauses or {at for one in found for at in one.span()} - {0, len(source)})
         return [source[start:end] for start, end in zip([0, *cuts], [*cuts, len(source)], strict=True)]
 
     def has_words(self, text: str) -> bool:
@@ -113,7 +117,9 @@ def _touches_words(match: re.Match[str]) -> tuple[bool, bool]:
 
 def _value(number: str) -> str:
     """The same for 1,000.5 and 1 000,5, and for 9:00 and 9."""
-    number = re.sub(_GROUPED, lambda grouped: re.sub(r"\D", "", grouped[0]), number, count=1)
+    grouped = re.match(rf"\D?{_GROUPED}", number)
+    if grouped and not number.startswith(grouped[0][-4], grouped.end()):  # 1,000,5 is no number.
+        number = number.replace(grouped[0][-4], "")
     groups = ["".join(str(unicodedata.digit(digit)) for digit in group) for group in re.findall(r"\d+", number)]
     value = ".".join([groups[0].lstrip("0") or "0", *groups[1:]]).removesuffix(".00")
     return value if number[0].isdigit() else f"-{value}"

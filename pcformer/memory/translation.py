@@ -139,6 +139,8 @@ class TranslationMemory(StoredMemory):
         if known:
             warning = f"The memory had already learned {known:,} of the {len(pairs):,} lines, so its gain is too high."
             metrics |= {"already_read": known, "warning": warning}
+        elif self.store.unaligned:
+            metrics["warning"] = "The memory lacks the sources of its oldest corrections, so it may know these lines."
         return metrics
 
     def prepare(self) -> None:

@@ -14,10 +14,7 @@ from pcformer.data.batches import Batch
 from pcformer.data.module import Split
 from pcformer.data.readers.lines import read_lines
 from pcformer.data.readers.parallel import Pair
-from pcformer.data.sentences import (
-    encode_sentences,
-    target_spacing,
-)
+from pcformer.data.sentences import encode_sentences, target_spacing
 from pcformer.data.tokenizer import Tokenizer, load_tokenizer
 from pcformer.data.translation import TranslationData, pair_batch, source_prefix
 from pcformer.decoding.beam import BeamSettings

@@ -182,7 +182,7 @@ class Translator:
         found = iter(self._with_literals(worded, literals) if worded else [])
         for row, own in parts.items():
             done = [next(found) if literals.has_words(part) else Translation(part.strip()) for part in own]
-            text = "".join(map(_in_place_of, own, (one.text for one in done)))
+            text = "".join(map(_in_place_of, own, (one.text for one in done))).strip()
             translations[row] = Translation(text, any(one.split for one in done), any(one.truncated for one in done))
         return translations
 
