@@ -44,7 +44,7 @@ BATCH_TOKENS = 2048
 RESAMPLES = 1000
 """For a bootstrapped standard error, which is then good to 2%. The harness's 100,000 can take longer than the model."""
 _TRANSFORMERS_DEFAULTS: dict[str, Any] = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
-_UNDERSTOOD = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p", *PROCESSED}
+_UNDERSTOOD = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p", "num_beams", *PROCESSED}
 
 
 class HarnessLM(LM):
@@ -109,6 +109,7 @@ class HarnessLM(LM):
         return Continuation(tuple(start), tuple(ids or self.codec.encode_continuation(text[len(stem) :])))
 
     def _generate(self, prompts: list[list[int]], options: Any) -> Iterator[tuple[int, str]]:
+        require(options.get("num_beams", 1) == 1, "This task generates by beam search, which `HarnessLM` cannot do.")
         if ignored := sorted(options.keys() - _UNDERSTOOD):
             warn(f"the task's generation_kwargs {', '.join(ignored)} have no effect here.")
         max_tokens, until = options["max_gen_toks"], list(filter(None, options["until"]))

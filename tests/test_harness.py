@@ -134,14 +134,16 @@ def test_a_special_token_that_is_no_end_token_ends_nothing(tmp_path, monkeypatch
 
 
 def test_samples_differ_among_repeats_and_follow_the_harnesss_seed(task, capsys):
-    requests = asking(*[("the fox", {"max_gen_toks": 6, "temperature": 1.0, "num_beams": 2})] * 3)
+    requests = asking(*[("the fox", {"max_gen_toks": 6, "temperature": 1.0, "renormalize_logits": True})] * 3)
     written = []
     for _ in range(2):
         torch.manual_seed(0)
         written.append(HarnessLM(task, batch_tokens=1).generate_until(requests))
     assert written[0] == written[1]
     assert len(set(written[0])) == 3
-    assert "num_beams have no effect" in capsys.readouterr().err
+    assert "renormalize_logits have no effect" in capsys.readouterr().err
+    with pytest.raises(pcformer.UserError, match="beam search"):
+        HarnessLM(task).generate_until(asking(("the fox", {"num_beams": 2})))
 
 
 def test_what_hf_refuses_is_scored_in_full(task):

@@ -2,7 +2,6 @@
 
 from argparse import ArgumentTypeError
 from dataclasses import KW_ONLY, dataclass
-from inspect import signature
 from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
@@ -11,10 +10,9 @@ from pcformer.cli.command import Decodes, Measures, OpensRun, flag
 from pcformer.cli.memory import Remembers
 from pcformer.config import load_config
 from pcformer.config.paths import WITHHELD
-from pcformer.console import printable, say, warn
+from pcformer.console import printable, say
 from pcformer.errors import require
 from pcformer.report.table import Table
-from pcformer.runs.folder import RunFolder
 
 _OPTIONS_OF_SOME_TASKS = (
     "stride",
@@ -56,7 +54,7 @@ class EvaluateCommand(Remembers, Decodes, Measures):
     }
 
     run: Path = flag(None, nargs="?", metavar="RUN")
-    """a run folder, or a published model's hub name or folder; --hypotheses needs none"""
+    """a run folder, a Lightning .ckpt, or a published model's hub name or folder; --hypotheses needs none"""
     _: KW_ONLY
     data: str | None = flag(None, metavar="PATH")
     """new data, in any form that data.train takes"""
@@ -99,15 +97,7 @@ class EvaluateCommand(Remembers, Decodes, Measures):
         from pcformer.memory.report import gain_tables, write_gain
 
         task = self.load_run().pack(int8=True) if self.int8 else self.load_run()
-        for name in options:
-            require(
-                name in signature(task.evaluate).parameters, f"--{name} does not apply to a {task.config.task} run."
-            )
-        require(
-            self.rollout is None or isinstance(task, RollsOut), f"--rollout does not apply to a {task.config.task} run."
-        )
-        if self.data is None:
-            self._check_own_data(task)
+        self._check_task(task, options)
         periods = {"inject_every": self.inject_every} if self.inject_every else {}
         rollout = [] if self.rollout is None else task.rollout(self.data, self.split, self.rollout, **periods)
         with self.opened_memory(task, scored=True) as memory:
@@ -126,9 +116,7 @@ class EvaluateCommand(Remembers, Decodes, Measures):
     def _check_memory_options(self) -> None:
         for name in ("rollout", "hypotheses"):
             require(not self.remembers or getattr(self, name) is None, f"--{name} uses no memory; leave one out.")
-        if self.out:
-            require(self.remembers, "--out plots what a memory gains; add --memory.")
-            self.check_out(self.out, self.data, self.documents, self.overrides.get(f"data.{self.split}"))
+        require(self.remembers or not self.out, "--out plots what a memory gains; add --memory.")
 
     def _score_without_model(self) -> None:
         require(self.hypotheses and self.data, "Name a RUN, or give both --hypotheses and --data.")
@@ -139,15 +127,20 @@ class EvaluateCommand(Remembers, Decodes, Measures):
         config = load_config(overrides=self.overrides | {"data.test": self.data})
         self.show_metrics(score_hypotheses(str(self.hypotheses), config), str(self.data))
 
-    def _check_own_data(self, task: Any) -> None:
-        data, stored = task.config.data, RunFolder(self.run).read_summary().get("data_hashes")
+    def _check_task(self, task: Any, options: dict[str, Any]) -> None:
+        data, kind = task.config.data, f"a {task.config.task} run"
+        for name in options:
+            require(name in task.evaluate_options, f"--{name} does not apply to {kind}.")
+        require(self.rollout is None or isinstance(task, RollsOut), f"--rollout does not apply to {kind}.")
         require(
-            (getattr(data, self.split) or data.hub or data.train) != WITHHELD,
+            self.data is not None or (getattr(data, self.split) or data.hub or data.train) != WITHHELD,
             f"{self.run} is an exported or published model and has no data of its own; name some with --data.",
         )
-        held_out = self.split == "valid" and not (data.valid or data.hub)
-        if held_out and stored and stored != task.open_data()[0].hashes:
-            warn("the training data has changed, so the part now held out may have been trained on.")
+        if self.out:
+            from pcformer.data.readers.sources import matching_files
+
+            patterns = filter(None, [self.data, data.train, data.valid, data.test])
+            self.check_out(self.out, self.documents, *chain.from_iterable(map(matching_files, patterns)))
 
 
 @dataclass(kw_only=True)

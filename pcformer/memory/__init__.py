@@ -4,11 +4,3 @@
 `trust.py` bounds the harm that it can do. `store.py` holds the entries, and `file.py` saves them.
 `document.py` is the memory of a language model, and `translation.py` that of a translator.
 """
-
-from pcformer.memory.entries import Contexts, recent_tokens  # noqa: F401
-from pcformer.memory.file import StoredMemory
-
-
-class ModelMemory(StoredMemory):
-    def _open(self, scope, file, resized):
-        StoredMemory.__init__(self, self.network, [self.translator], file, resized, scope)

@@ -30,7 +30,7 @@ class Scores(NamedTuple):
     gain: Tensor
     """(T,): how many nats less it is with the memory."""
     sources: Tensor
-    """(T, SOURCES): how many tokens earlier the same token came in the most similar contexts; 0 for no more."""
+    """(T, SOURCES): how many tokens earlier the same token occurred in the most similar contexts; 0 for no more."""
 
     @classmethod
     def joined(cls, parts: list["Scores"]) -> "Scores":
@@ -87,7 +87,7 @@ class ErrorMemory(nn.Module):
 
 
 def blocks(contexts: Contexts, tokens: Tensor, store: Store) -> Iterator[Observations]:
-    """Parts to be written in turn. One ends where the store forgets, so that their size changes nothing."""
+    """Split the text into blocks. A block ends where the store evicts entries, so the result ignores BLOCK."""
     start = 0
     while start < len(tokens):
         rows = slice(start, start := start + min(BLOCK, store.room))

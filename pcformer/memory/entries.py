@@ -18,7 +18,7 @@ class Contexts(NamedTuple):
     """What a model knew and predicted at T positions."""
 
     vectors: Tensor
-    """(T, D): its inner state."""
+    """(T, D): its hidden states."""
     recent: Tensor
     """(T, RECENT_TOKENS): the last tokens that it read, the latest first."""
     log_probabilities: Tensor
@@ -35,16 +35,16 @@ def recent_tokens(ids: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Entries:
-    """S contexts, each with what was predicted there and what came."""
+    """S contexts, each with what was predicted there and what was observed."""
 
     keys: Tensor
     """(S, KEY_WIDTH), at unit length."""
     recent: Tensor
     """(S, RECENT_TOKENS)"""
     tokens: Tensor
-    """(S, 1 + STORED_PREDICTIONS): the token that came, then the likeliest."""
+    """(S, 1 + STORED_PREDICTIONS): the observed token, then the model's top tokens."""
     probabilities: Tensor
-    """The model's for each of `tokens`. If the token that came is among the likeliest, it has 0 there."""
+    """The model's probability of each of `tokens`. An observed token that is also a top token has 0 the second time."""
     positions: Tensor
     """(S,): how many tokens the memory had read before."""
 
@@ -77,7 +77,7 @@ class Moments(NamedTuple):
     def keys(self, vectors: Tensor, count: int, in_order: bool) -> tuple[Tensor, "Moments"]:
         """The keys of (T, D) vectors and, if each comes after the one before, the moments after them.
 
-        The centre is the text's own running mean: from a fixed one, all contexts of a novel look alike.
+        The centre is the text's own running mean: with a fixed centre, all contexts of a novel look alike.
         """
         earlier = count + in_order * torch.arange(len(vectors), device=vectors.device)[:, None]
         sums = self.sums + (vectors.cumsum(0) - vectors if in_order else 0)

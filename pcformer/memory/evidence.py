@@ -5,7 +5,7 @@ token x_s there, each candidate token w has three sums:
 
     O(w) = sum over s of K(t, s) [x_s = w]                 how often it was observed in such contexts
     X(w) = sum over s of K(t, s) p_s(w)                    how often the model expected it there
-    S(w) = sum over s of K(t, s) [x_s = w] (-ln p_s(w))    how surprising it was when it came
+    S(w) = sum over s of K(t, s) [x_s = w] (-ln p_s(w))    how surprising it was when it occurred
 
 O - X is the summed prediction error.
 """
@@ -39,7 +39,7 @@ class Queries(NamedTuple):
     contexts: Contexts
     keys: Tensor
     """(T, KEY_WIDTH)"""
-    likeliest: Tensor
+    top_tokens: Tensor
     """(T, STORED_PREDICTIONS): the model's own candidates, best first."""
     positions: Tensor
     """(T,): each reads only the entries that were written before it."""
@@ -74,7 +74,7 @@ class Neighbours(NamedTuple):
         return self.weights / self.weights.sum(-1, keepdim=True).clamp(min=1e-20)
 
     def sources(self, tokens: Tensor, count: int) -> Tensor:
-        """(T, count): the distances of the nearest neighbours at which `tokens` came, and 0 where there are fewer."""
+        """(T, count): the distances of the nearest neighbours at which `tokens` occurred; 0 where there are fewer."""
         weights = self.weights[:, 0] * (self.entries.tokens[..., 0] == tokens[:, None])
         best = F.pad(weights, (0, count)).topk(count)
         return F.pad(self.distances, (0, count)).gather(1, best.indices) * (best.values > 0)
@@ -108,12 +108,12 @@ def top_columns(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 class Evidence(NamedTuple):
-    """For T positions, C candidate tokens each. All other tokens keep their odds against each other."""
+    """For T positions, C candidate tokens each. The logits of all other tokens stay as they are."""
 
     tokens: Tensor
     """(T, C)"""
     log_probabilities: Tensor
-    """(T, C): the model's; -inf in a place that holds no candidate."""
+    """(T, C): under the model alone; -inf in an empty slot."""
     token_features: Tensor
     """(T, C, TOKEN_FEATURES): ln p, then O, X and S for each kernel."""
     position_features: Tensor
@@ -135,16 +135,16 @@ def recency(ages: Tensor) -> Tensor:
 def sums(entries: Entries, weights: Tensor, columns: Tensor, size: int) -> Tensor:
     """(..., 3, K, size): O, X and S for (..., K, M) weights. `columns` says where each of the entries' tokens goes."""
     shape, columns = (*weights.shape[:-1], size), columns[..., None, :, :].expand(*weights.shape, -1)
-    came = weights.new_zeros(shape).scatter_add_(-1, columns[..., 0], weights)
+    observed = weights.new_zeros(shape).scatter_add_(-1, columns[..., 0], weights)
     surprise = weights.new_zeros(shape).scatter_add_(-1, columns[..., 0], weights * entries.surprisal[..., None, :])
     mass = weights[..., None] * entries.probabilities[..., None, :, :]
     expected = weights.new_zeros(shape).scatter_add_(-1, columns.flatten(-2), mass.flatten(-2))
-    return torch.stack([came, expected, surprise], -3)
+    return torch.stack([observed, expected, surprise], -3)
 
 
 def recalled_tokens(entries: Entries, neighbours: Neighbours, queries: Queries) -> tuple[Tensor, Tensor]:
-    """(T, RECALLED_CANDIDATES) tokens that came before and might again, beside the likeliest; and which are real."""
-    log_probabilities, likeliest, positions = queries.contexts.log_probabilities, queries.likeliest, queries.positions
+    """(T, RECALLED_CANDIDATES) earlier tokens to add to the model's top tokens; and a mask of the filled slots."""
+    log_probabilities, top_tokens, positions = queries.contexts.log_probabilities, queries.top_tokens, queries.positions
     rows = torch.arange(len(entries), device=positions.device, dtype=torch.float32)  # Apple's GPUs reduce no integers.
     first_rows = rows.new_full(log_probabilities.shape[1:], math.inf)
     first_rows.scatter_reduce_(0, entries.tokens[:, 0], rows, "amin")
@@ -152,7 +152,7 @@ def recalled_tokens(entries: Entries, neighbours: Neighbours, queries: Queries) 
     support = (entries.positions[first_rows[seen].long()] < positions[:, None]).float()
     found = torch.searchsorted(seen, neighbours.entries.tokens[..., 0].contiguous())
     support.scatter_add_(1, found, NEIGHBOUR_SUPPORT * neighbours.shares()[:, 0])
-    listed = torch.zeros_like(log_probabilities, dtype=torch.bool).scatter_(1, likeliest, True)[:, seen]
+    listed = torch.zeros_like(log_probabilities, dtype=torch.bool).scatter_(1, top_tokens, True)[:, seen]
     scores = (log_probabilities[:, seen] / 2 + support.log()).masked_fill(listed, -math.inf)
     best = scores.topk(min(RECALLED_CANDIDATES, len(seen)), sorted=False)
     spare = 0, RECALLED_CANDIDATES - best.indices.shape[1]
@@ -164,10 +164,10 @@ def gather_evidence(entries: Entries, totals: Tensor, count: int, queries: Queri
 
     `totals`, (3, horizons, vocabulary), hold O, X and S over the first `count` tokens; later entries are added here.
     """
-    log_probabilities, likeliest, positions = queries.contexts.log_probabilities, queries.likeliest, queries.positions
+    log_probabilities, top_tokens, positions = queries.contexts.log_probabilities, queries.top_tokens, queries.positions
     neighbours = Neighbours.among(entries, queries)
     recalled, real = recalled_tokens(entries, neighbours, queries)
-    tokens, real = torch.cat([likeliest, recalled], 1), F.pad(real, (likeliest.shape[1], 0), value=True)
+    tokens, real = torch.cat([top_tokens, recalled], 1), F.pad(real, (top_tokens.shape[1], 0), value=True)
     own = log_probabilities.gather(1, tokens)
 
     # Column 0 takes all tokens that are no candidates.
@@ -182,14 +182,14 @@ def gather_evidence(entries: Entries, totals: Tensor, count: int, queries: Queri
     near, new = summed(neighbours.entries, neighbours.shares()), entries[int((entries.positions < count).sum()) :]
     lately = summed(new, recency(positions[:, None] - 1 - new.positions))
     lately += totals[..., tokens].movedim(2, 0) * recency((positions - count)[:, None])[:, None]
-    came, expected, surprise = torch.cat([near, lately], 2).unbind(1)
+    observed, expected, surprise = torch.cat([near, lately], 2).unbind(1)
 
-    top = own[:, : likeliest.shape[1]]
+    top = own[:, : top_tokens.shape[1]]
     of_token = [
         scaled(own.exp(), 1e-10)[:, None],
-        scaled(came, 3e-3),
+        scaled(observed, 3e-3),
         scaled(expected, 3e-4),
-        surprise / (came + 1e-2) / 5,
+        surprise / (observed + 1e-2) / 5,
     ]
     of_position = [
         neighbours.nearest,

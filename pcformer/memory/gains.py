@@ -9,9 +9,9 @@ import numpy as np
 
 from pcformer.memory.correction import Scores
 
-FIRST_SPAN = 256
-"""Positions are pooled in spans that start this long, and double."""
-ENOUGH_DOCUMENTS, BLOCK_TOKENS = 20, 2 * FIRST_SPAN
+FIRST_BIN = 256
+"""Positions are pooled in bins that start this long, and double."""
+ENOUGH_DOCUMENTS, BLOCK_TOKENS = 20, 2 * FIRST_BIN
 
 
 @dataclass
@@ -21,22 +21,22 @@ class Gains:
     nats: float = 0.0
     """The summed loss of the model alone."""
     documents: list[tuple[float, int]] = field(default_factory=list)
-    """The summed gain and the tokens of each."""
+    """The summed gain and the number of tokens of each document."""
     blocks: list[tuple[float, int]] = field(default_factory=list)
-    spans: dict[int, tuple[float, int]] = field(default_factory=dict)
-    """The same for each span of positions, by its last."""
+    bins: dict[int, tuple[float, int]] = field(default_factory=dict)
+    """The same for each bin of positions, by its last position."""
 
     def add(self, scores: Scores, position: int = 0) -> None:
         """The part of a document that follows its first `position` tokens."""
         surprisal, gain = scores.surprisal.cpu().numpy(), scores.gain.cpu().numpy()
         self.nats += float(surprisal.sum(dtype=float))
-        # No block or span ends within a piece.
-        for piece in filter(len, np.split(gain, range(-position % FIRST_SPAN, len(gain), FIRST_SPAN))):
+        # No block or bin ends within a piece.
+        for piece in filter(len, np.split(gain, range(-position % FIRST_BIN, len(gain), FIRST_BIN))):
             summed = float(piece.sum(dtype=float)), len(piece)
             for totals, continued in (self.documents, position), (self.blocks, position % BLOCK_TOKENS):
                 totals.append(_total([totals.pop(), summed]) if continued else summed)
-            end = FIRST_SPAN << (position // FIRST_SPAN).bit_length()
-            self.spans[end] = _total([self.spans.get(end, (0.0, 0)), summed])
+            end = FIRST_BIN << (position // FIRST_BIN).bit_length()
+            self.bins[end] = _total([self.bins.get(end, (0.0, 0)), summed])
             position += len(piece)
 
     def metrics(self) -> dict[str, Any]:
@@ -63,8 +63,8 @@ class Gains:
 
     def by_position(self) -> list[dict[str, Any]]:
         return [
-            {"from": 1 if end == FIRST_SPAN else end // 2 + 1, "to": end, "tokens": tokens, "gain": gain / tokens}
-            for end, (gain, tokens) in self.spans.items()
+            {"from": 1 if end == FIRST_BIN else end // 2 + 1, "to": end, "tokens": tokens, "gain": gain / tokens}
+            for end, (gain, tokens) in self.bins.items()
         ]
 
 

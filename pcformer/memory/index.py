@@ -48,7 +48,7 @@ class Index:
         return type(self)(self.centroids, torch.cat([self.cells, _nearest(keys[len(self) :], self.centroids)]))
 
     def search(self, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """(T, CANDIDATES) each: products with keys, -inf where the cells hold too few; and which keys those are."""
+        """(T, CANDIDATES) each: dot products with keys, -inf where the cells hold too few; and which keys those are."""
         cells = matmul(queries, self.centroids.T).topk(min(PROBED_CELLS, len(self.centroids))).indices
         ends = self._sizes[cells].cumsum(1)
         slots = torch.arange(CANDIDATES, device=keys.device).repeat(len(queries), 1)

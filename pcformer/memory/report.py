@@ -30,7 +30,7 @@ class Corrections:
     """-ln p(token), with the memory."""
     surprisal_without_memory: list[float]
     sources: list[list[int]]
-    """Up to three earlier tokens, counted from 0, that were the same and came in the most similar contexts.
+    """Up to three earlier tokens, counted from 0, that were the same and occurred in the most similar contexts.
 
     A negative one lies in what the memory had read before this text.
     """
@@ -80,8 +80,7 @@ class Corrections:
     def _write(self, out: Path) -> None:
         gains, page = self.gains(), Page("The memory's corrections", "Hover over a token to see where it was learnt.")
         total = Series(ALREADY_READ if self.already_read else "", range(len(gains)), list(accumulate(gains)))
-        title = _marked("What the memory has saved so far", total)
-        chart = lines([total], title=title, x_label="token", y_label="nats saved so far")
+        chart = lines([total], title="What the memory has saved so far", x_label="token", y_label="nats saved so far")
         if self.warning:
             page.warning(_sentence(self.warning))
         page.headline(self._headline())
@@ -105,7 +104,12 @@ def gain_tables(metrics: Mapping[str, Any], title: str) -> list[Table]:
 
 def write_gain(metrics: Mapping[str, Any], title: str, out: Path) -> None:
     translates, page = "gain_by_corrections" in metrics, Page("A memory of errors", title)
-    chart = _by_corrections(metrics["gain_by_corrections"]) if translates else _by_position(metrics)
+    label = ALREADY_READ if "already_read" in metrics else ""  # It reaches the legend and the CSV.
+    chart = (
+        _by_corrections(metrics["gain_by_corrections"], label)
+        if translates
+        else _by_position(metrics["gain_by_position"], label)
+    )
     score = "bleu" if translates else "loss"
     if "warning" in metrics:
         page.warning(_sentence(metrics["warning"]))
@@ -120,17 +124,10 @@ def _sentence(warning: str) -> str:
     return warning[0].upper() + warning[1:]
 
 
-def _marked(title: str, series: Series) -> str:
-    """The mark is the series' name, so that the figure's CSV has it too."""
-    return f"{title}\n({series.label})" if series.label else title
-
-
-def _by_position(metrics: Mapping[str, Any]) -> Chart:
-    ends, gains = ([part[name] for part in metrics["gain_by_position"]] for name in ("to", "gain"))
-    series = Series(ALREADY_READ if "already_read" in metrics else "", ends, gains, markers=True)
+def _by_position(bins: Sequence[Mapping[str, Any]], label: str) -> Chart:
     return lines(
-        [series],
-        title=_marked("The gain by position: each point covers the tokens since the one before", series),
+        [Series(label, [part["to"] for part in bins], [part["gain"] for part in bins], markers=True)],
+        title="The gain by position: each point covers the tokens since the one before",
         x_label="tokens into the document",
         y_label=GAIN,
         log_x=True,
@@ -138,10 +135,10 @@ def _by_position(metrics: Mapping[str, Any]) -> Chart:
     )
 
 
-def _by_corrections(spans: Sequence[Mapping[str, Any]]) -> Chart:
-    ends, gains, low, high = ([span[name] for span in spans] for name in ("to", "gain", "gain_low", "gain_high"))
+def _by_corrections(bins: Sequence[Mapping[str, Any]], label: str) -> Chart:
+    ends, gains, low, high = ([part[name] for part in bins] for name in ("to", "gain", "gain_low", "gain_high"))
     return lines(
-        [Series("", ends, gains, band=(low, high), markers=True)],
+        [Series(label, ends, gains, band=(low, high), markers=True)],
         title="The gain, with its 95% interval: each point covers the lines since the one before",
         x_label="corrections so far",
         y_label="gain in BLEU",

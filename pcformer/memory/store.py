@@ -21,7 +21,7 @@ class Observations(NamedTuple):
 
     contexts: Contexts
     tokens: Tensor
-    """(T,): what came next at each."""
+    """(T,): the token that followed each."""
 
 
 class Store:
@@ -59,22 +59,22 @@ class Store:
         """What all the entries say about each of these contexts, which are independent of each other."""
         keys, _ = self.moments.keys(contexts.vectors, self.count, in_order=False)
         positions = torch.full((len(keys),), self.count, device=self.device)
-        likeliest = contexts.log_probabilities.topk(STORED_PREDICTIONS).indices
-        return gather_evidence(self.entries, self.totals, self.count, Queries(contexts, keys, likeliest, positions))
+        top_tokens = contexts.log_probabilities.topk(STORED_PREDICTIONS).indices
+        return gather_evidence(self.entries, self.totals, self.count, Queries(contexts, keys, top_tokens, positions))
 
     @torch.no_grad()
     def write(self, observations: Observations) -> Evidence:
-        """Store the observations, and return what each position could know before its own token came."""
-        contexts, came = observations.contexts, observations.tokens[:, None]
+        """Store the observations, and return what each position could know before it saw its own token."""
+        contexts, observed = observations.contexts, observations.tokens[:, None]
         keys, moments = self.moments.keys(contexts.vectors, self.count, in_order=True)
-        positions = self.count + torch.arange(len(came), device=self.device)
-        likeliest = contexts.log_probabilities.topk(STORED_PREDICTIONS).indices
-        tokens = torch.cat([came, likeliest], 1)
+        positions = self.count + torch.arange(len(observed), device=self.device)
+        top_tokens = contexts.log_probabilities.topk(STORED_PREDICTIONS).indices
+        tokens = torch.cat([observed, top_tokens], 1)
         probabilities = contexts.log_probabilities.gather(1, tokens).exp()
-        probabilities[:, 1:] *= likeliest != came
+        probabilities[:, 1:] *= top_tokens != observed
         new = Entries(keys, contexts.recent, tokens, probabilities, positions)
         entries, count = self._with(new), self.count + len(new)
-        evidence = gather_evidence(entries, self.totals, self.count, Queries(contexts, keys, likeliest, positions))
+        evidence = gather_evidence(entries, self.totals, self.count, Queries(contexts, keys, top_tokens, positions))
         totals = sums(new, recency(count - 1 - positions), tokens, self.vocab_size)
         totals.addcmul_(self.totals, recency(positions.new_tensor([len(new)])))
         self.entries, self.totals, self.moments, self.count = self._bounded(entries), totals, moments, count
@@ -128,7 +128,3 @@ class Store:
         valid = has_keys and entries.probabilities.any(1).all() and (entries.positions.diff() > 0).all()
         held = sums(entries, recency(self.count - 1 - entries.positions), entries.tokens, self.vocab_size)
         return bool(valid and (self.totals >= 0.99 * held - 1e-6).all())
-
-
-def fingerprint(model):
-    return ""

@@ -1,4 +1,4 @@
-"""How far the memory is believed: a Bayesian mixture over strengths of its correction, of which one is 0."""
+"""The weight given to the memory: a Bayesian mixture over strengths of its correction, of which one is 0."""
 
 import numpy as np
 import torch
@@ -7,7 +7,7 @@ from torch import Tensor
 STRENGTHS = (0.0, 0.5, 1.0, 1.5)
 PRIOR = (0.15, 0.25, 0.5, 0.1)
 SHARE = 0.002
-"""After each token, this much of the belief returns to the prior (fixed share; Herbster and Warmuth 1998)."""
+"""After each token, this share of the posterior returns to the prior (fixed share; Herbster and Warmuth 1998)."""
 
 
 class Trust:
@@ -27,5 +27,5 @@ class Trust:
         return torch.from_numpy(mixed).to(gains)
 
     def mix(self, gains: Tensor) -> Tensor:
-        """(..., strengths) -> (...), as `update`, for tokens that have not come."""
+        """(..., strengths) -> (...), as `update`, but for candidates, and without changing the weights."""
         return (gains + gains.new_tensor(np.log(self.weights))).logsumexp(-1)

@@ -4,12 +4,14 @@ import io
 import json
 import sys
 
+import lightning
 import numpy as np
 import pytest
 import torch
 
 import pcformer
 from pcformer.cli.main import main
+from pcformer.console import printable
 from pcformer.decoding.sampling import Sampling
 from pcformer.memory.correction import Scores
 from pcformer.memory.gains import Gains
@@ -98,7 +100,13 @@ def test_the_part_that_was_read_is_counted_even_by_a_full_memory(task, size):
 
 
 @pytest.mark.parametrize(
-    "words", ["evaluate --memory --data {0}", "surprise --input {0}", "surprise --text a --memory_file {0}.html"]
+    "words",
+    [
+        "evaluate --memory --data {0}",
+        "evaluate --data {0.parent}/*.html --memory --out {0}",
+        "surprise --input {0}",
+        "surprise --text a --memory_file {0}.html",
+    ],
 )
 def test_no_output_replaces_an_input(folder, tmp_path, words):
     (page := tmp_path / "text.html").write_text(TEXT, encoding="utf-8")
@@ -260,3 +268,17 @@ def test_mistakes_are_explained(folder, capsys, words, message):
     with pytest.raises(SystemExit, match="2"):
         main([command, str(folder / "gpt2"), *options])
     assert message in capsys.readouterr().err
+
+
+def test_the_commands_take_a_lightning_checkpoint(tmp_path, capsys):
+    module, data = pcformer.lightning_parts(tiny_config(tmp_path))[:2]
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    (trainer := lightning.Trainer(max_steps=1, accelerator="cpu", **quiet)).fit(module, data)
+    trainer.save_checkpoint(checkpoint := tmp_path / "mine.ckpt")
+    capsys.readouterr()
+    metrics = json.loads(output(capsys, "evaluate", checkpoint, "--rollout", 4, "--json").out)
+    assert metrics["loss"] == pytest.approx(module.task.evaluate()["loss"], abs=1e-5)
+    assert (
+        output(capsys, "generate", checkpoint, "--max_tokens", 5).out == printable(module.task.generate("", 5)) + "\n"
+    )
+    assert "learnt at" in output(capsys, "surprise", checkpoint, "--text", TEXT, "--memory").out

@@ -136,7 +136,7 @@ def test_a_path_is_never_read_as_yaml(task, path, monkeypatch, name):
     [
         ({"drift.gain": 2, "kind": "plain"}, "a plain model"),
         ({"drift.reset_above": 2, "predictive.memory": "recall"}, "memory is recall"),
-        ({"drift.reset_every": 16}, "within model.context 16"),
+        ({"drift.reset_every": 16}, "within 16 positions"),
         ({"drift.reset_every": 15}, None),
         ({"drift.gain": 2, "predictive.memory": "recall"}, None),
     ],
