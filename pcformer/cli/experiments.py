@@ -5,15 +5,16 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 from pcformer.cli.command import Measures, ReadsConfig, TakesLayer, Trains, flag
-from pcformer.config import load_config
+from pcformer.config import Config, load_config
 from pcformer.console import warn
 from pcformer.errors import require
 from pcformer.experiments import compare, sweep
 from pcformer.experiments.experiment import Experiment
 from pcformer.experiments.runner import stop_if_any
 from pcformer.experiments.sizes import ComparisonBySize
-from pcformer.experiments.variants import KINDS, read_changes, read_variants
+from pcformer.experiments.variants import BUILT_IN, read_changes, read_variants
 from pcformer.report.results import REPORT
+from pcformer.runs.files import require_not_input
 from pcformer.theory import probes
 from pcformer.theory.probes.catalogue import find_tasks
 from pcformer.theory.probes.plan import DEFAULT_SETTINGS, PRESETS
@@ -34,7 +35,14 @@ class _RunsExperiment(TakesLayer, ReadsConfig, _RunsJobs):
     list_jobs: bool = False
     """print the job numbers of each stage and stop"""
 
+    def read_config(self) -> Config:
+        if self.overrides.get("out") == Config.out:  # The library takes this value for "not given".
+            self.overrides["out"] = f"./{Config.out}"
+        return super().read_config()
+
     def carry_out(self, experiment: Experiment) -> None:
+        for name in experiment.outputs:  # As in `sweep --config OUT/best.yaml --out OUT`.
+            require_not_input(experiment.folder / name, [self.config])
         if self.list_jobs:
             table = experiment.job_table()
             self.show({"stages": table.records()}, [table])
@@ -60,16 +68,17 @@ class Compare(_RunsExperiment):
     uses = (
         "--data.train corpus.txt --out runs/twins",
         "--data.train corpus.txt --variants predictive,strong --seeds 5 --workers 4 --out runs/strong",
+        "--data.train corpus.txt --variants pc,backprop --out runs/rules",
     )
 
     variants: str = flag(
         ",".join(compare.VARIANTS),
         metavar="KINDS_OR_FILE",
-        help=f"some of {','.join(KINDS)} and layers as module:Class, or a YAML file that maps names to settings "
+        help=f"some of {','.join(BUILT_IN)} and layers as module:Class, or a YAML file that maps names to settings "
         "(default: predictive,plain)",
     )
     baseline: str | None = flag(None, metavar="NAME")
-    """what to compare with (default: strong, plain, or else the last)"""
+    """what to compare with (default: strong, plain, backprop, or else the last)"""
     rates: Sequence[float] = compare.RATES
     """multiples of train.lr to try for each variant; 1 means no tuning"""
     extend: int | None = None

@@ -10,7 +10,8 @@ from pcformer.console import say
 from pcformer.errors import require
 from pcformer.experiments.arm import Arm, finished
 from pcformer.experiments.differences import SHRINKING, Difference, Pair
-from pcformer.experiments.experiment import Experiment, Layer, Stage, check_size, read_marker
+from pcformer.experiments.experiment import Experiment, Layer, Stage, check_size, output_names, read_marker
+from pcformer.experiments.reuse import with_started_settings
 from pcformer.experiments.runs import Run, Training, error_and_loss, timing_fault
 from pcformer.experiments.variants import ORDINARY, Variants, variant_setups
 from pcformer.report.results import RESULTS, Results, write_results
@@ -27,7 +28,7 @@ TOKENS_PER_PARAMETER = 20
 class Comparison(Experiment):
     """`Comparison(config).run()` trains into `config.out`, reusing the runs that are there, and returns the results."""
 
-    command = "compare"
+    command, outputs = "compare", output_names("variants", "differences", "runs")
 
     def __init__(
         self,
@@ -48,9 +49,10 @@ class Comparison(Experiment):
         self.extend = extend if extend is not None else EXTEND if self.version > 1 else 0
         require(0 <= self.extend <= MAX_EXTEND, f"--extend must be from 0 to {MAX_EXTEND}, not {extend}.")
         check_size(len(variants) * (len(rates) + seeds * (1 + equal_time)))
-        self.variants = variant_setups(config, variants, layer, baseline in (None, "plain"), self.version)
+        setups = variant_setups(config, variants, layer, baseline in (None, "plain"), self.version)
+        self.variants = with_started_settings(setups, self.folder)
         self.rates, self.equal_time, names = sorted(set(rates)), equal_time, list(self.variants)
-        self.baseline = baseline or next((kind for kind in ORDINARY if kind in names), names[-1])
+        self.baseline = baseline or next((name for name in (*ORDINARY, "backprop") if name in names), names[-1])
         require(self.baseline in names, f"--baseline {baseline} is none of the variants: {', '.join(names)}.")
 
     def stages(self) -> list[Stage]:

@@ -7,17 +7,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
-import pcformer
-from pcformer.config import Config, expand_home, flatten
+from pcformer.config import Config, expand_home, flatten, override
+from pcformer.config.length import in_steps
 from pcformer.config.reading import FORMAT_VERSION, read_as_version
 from pcformer.errors import UserError, require
+from pcformer.experiments.inputs import input_files
+from pcformer.experiments.reuse import InputCheck, unverifiable_inputs
 from pcformer.experiments.runner import Runner
 from pcformer.experiments.runs import Run, Setup, Training
-from pcformer.report.results import Results
+from pcformer.report.results import FIGURES, REPORT, RESULTS, Results
 from pcformer.report.table import Table
-from pcformer.runs.files import read_json, write_json
+from pcformer.runs.files import claim_outputs, read_json, write_json
 from pcformer.runs.folder import is_unused, locked
-from pcformer.runs.resuming import check_same_data, check_same_settings
 
 if TYPE_CHECKING:
     from pcformer.model.decoder import LayerClass
@@ -28,6 +29,7 @@ Layer: TypeAlias = "LayerClass | str | None"
 MAX_JOBS = 10_000
 COMMON_SETTINGS = ("task", "seed", "out")
 MARKER = "experiment.json"
+_OF_EACH_JOB = "seed", "train.steps", "train.lr", "train.new_parts_lr"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Stage:
 
 class Experiment(ABC):
     command: ClassVar[str]
+    outputs: ClassVar[tuple[str, ...]]
+    """The files that `conclude` writes."""
 
     def __init__(self, config: Config, seeds: int, metric: str | None) -> None:
         from pcformer.tasks import task_class
@@ -58,7 +62,7 @@ class Experiment(ABC):
         """The format under which the folder was begun, which says what the command means."""
         self.failures: dict[str, str] = {}
         """What went wrong, by the name of the run."""
-        self._hashes: dict[str, dict[str, str]] = {}
+        self._inputs = InputCheck()
         self._sound_layers: set[type] = set()
 
     @abstractmethod
@@ -74,6 +78,7 @@ class Experiment(ABC):
         claim_folder(self.folder, self.command)
         self.failures = {}
         with locked(self.folder), runner:
+            claim_outputs(self.folder, self.outputs, input_files(self.config.data), adopt=True)
             for stage in self.stages():
                 if jobs := stage.jobs():
                     self._work_through(stage, jobs, runner)
@@ -112,61 +117,51 @@ class Experiment(ABC):
         self.failures |= {job.name: "It diverged." for job in jobs if job.chosen and job.status == "diverged"}
 
     def _account(self, runs: Sequence[Run]) -> Results:
-        """What the results say of how the jobs went."""
+        """What the results say of how the jobs went. Other processes may have trained them, so each is checked."""
+        for run in runs:
+            self._inputs.require_same(run.job)
         diverged = [run.job.name for run in runs if run.job.status == "diverged" and run.job.name not in self.failures]
         return {
             "devices": sorted({run.summary["device"] for run in runs if run.summary}),
             "failures": self.failures,
             "warnings": [f"{name} failed. {message}" for name, message in self.failures.items()]
             + [f"{name} diverged." for name in diverged]
-            + [
-                f"The file of {name} has changed since some of its runs were trained, and they were not trained again. "
-                "If the layer itself has changed, choose another --out."
-                for name in sorted({run.job.layer.__name__ for run in runs if run.job.layer_was_edited})
-            ],
+            + list(unverifiable_inputs([run.job for run in runs])),
         }
 
     def _checked(self, job: Training) -> Training:
-        """Refuses a run in the folder that is not the one that was asked for, and drops a test on other data."""
-        if job.folder.has_work() or job.status == "finished":
-            check_same_settings(job.folder, job.config)
+        """Refuses a run in the folder that had other inputs, and drops a test result on other data."""
+        self._inputs.require_same(job)
         self._check_layer(job)
-        hashes = self._data_hashes(job)
+        hashes = self._inputs.data_hashes(job)
         test_hash = hashes.get("test") if job.chosen else None
         if job.chosen and job.test_file.exists() and read_json(job.test_file)["data_hash"] != test_hash:
             job.test_file.unlink()
-        if job.status == "finished":
-            check_same_data(job.folder, job.folder.read_summary()["data_hashes"], hashes)
-        rivals = [] if job.config.model.kind == "predictive" else self._predictive_settings
-        shared = [key for key, value in flatten(job.config).items() if any(one.get(key) == value for one in rivals)]
-        return replace(job, test_hash=test_hash, excused=tuple(shared))
+        return replace(job, test_hash=test_hash, excused=self._meant_for_others(job.config))
+
+    def _meant_for_others(self, config: Config) -> tuple[str, ...]:
+        """The settings that a twin shares with a predictive model, or a backprop run with predictive coding."""
+        settings, is_twin = flatten(config), config.model.kind != "predictive"
+        others = [
+            other
+            for other in self._all_settings
+            if (is_twin and other["model.kind"] == "predictive") or other["learning.rule"] != config.learning.rule
+        ]
+        return tuple(key for key, value in settings.items() if any(other.get(key) == value for other in others))
 
     @cached_property
-    def _predictive_settings(self) -> list[dict[str, Any]]:
-        return [flatten(job.config) for job in self.stages()[0].jobs() if job.config.model.kind == "predictive"]
+    def _all_settings(self) -> list[dict[str, Any]]:
+        return [flatten(job.config) for job in self.stages()[0].jobs()]
 
     def _check_layer(self, job: Training) -> None:
         """`fit` checks each run too, but by then others may have trained for hours."""
         import torch
 
-        from pcformer.loading.run import SavedRun
         from pcformer.model.custom import check_before_training
 
-        if job.folder.weights.exists():
-            SavedRun(job.folder.path).check_layer(job.layer)
-        elif job.layer not in self._sound_layers:
+        if job.layer not in self._sound_layers and not job.folder.weights.exists():
             check_before_training(job.layer, job.config.model, job.task.has_encoder(), torch.device("cpu"))
             self._sound_layers.add(job.layer)
-
-    def _data_hashes(self, job: Training) -> dict[str, str]:
-        key = repr((job.config.data, job.config.model.pretrained, job.config.model.context))
-        if key not in self._hashes:
-            self._hashes[key] = prepare_data(job)
-        require(
-            len({(hashes["valid"], hashes.get("test")) for hashes in self._hashes.values()}) == 1,
-            f"{job.name} would be measured on other data than the rest. Give all the same data.valid and data.test.",
-        )
-        return self._hashes[key]
 
 
 def folder_of(config: Config, command: str) -> Path:
@@ -191,17 +186,8 @@ def claim_folder(folder: Path, command: str, parts: Collection[Path] = ()) -> No
         raise UserError(f"Cannot write to {folder} ({error.strerror}); choose another --out.") from None
 
 
-def prepare_data(setup: Setup) -> dict[str, str]:
-    """Fill the cache, so that bad data is refused before any job starts. Returns the content hash of each split."""
-    config, data_class = setup.config, setup.task.data_class
-    pcformer.prepare(config)
-    data = data_class(config)
-    if not data.has("test"):
-        return data.hashes
-    if config.data.test is None:
-        return data.hashes | {"test": f"{config.data.hub} {config.data.subset} {config.data.revision}"}
-    test_as_valid = replace(config, data=replace(config.data, valid=config.data.test))
-    return data.hashes | {"test": data_class(test_as_valid).hashes["valid"]}
+def output_names(*tables: str) -> tuple[str, ...]:
+    return *(f"{table}.{suffix}" for table in tables for suffix in ("csv", "tex")), RESULTS, REPORT, FIGURES
 
 
 def runnable(config: Config, layer: Layer, version: int) -> Setup:
@@ -218,7 +204,11 @@ def runnable(config: Config, layer: Layer, version: int) -> Setup:
     found, task = find_layer(layer), task_class(config.task)
     config = read_as_version(resolved(config) if config.model.pretrained else config, version)
     task.check(config)
-    return Setup(with_layer_settings(config, found), found, task)
+    setup = Setup(with_layer_settings(config, found), found, task)
+    config = in_steps(setup.config, setup.steps_per_epoch)
+    # These vary between the jobs, so they count as the user's and no job inherits them from another.
+    own = {key: value for key, value in flatten(config).items() if key in _OF_EACH_JOB}
+    return replace(setup, config=override(config, own))
 
 
 def check_size(jobs: int) -> None:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from matplotlib.figure import Figure
 
 from pcformer.config import Config, flatten, setting_text
 from pcformer.experiments.arm import Arm
+from pcformer.experiments.inputs import without_folders
 from pcformer.experiments.statistics import Interval, difference_within_range, t_interval
 from pcformer.model.custom import find_layer, layer_name
 from pcformer.report.figures import Series, Values, bars, heat_map, lines, numbers, scatter
@@ -134,12 +136,12 @@ def _cells(results: Results) -> Table:
 
 def _best(results: Results) -> Table:
     best = results["best"]
-    metrics = {name: best[name] for name in ("valid", "test", "config")} if best else {}
+    metrics = {"valid": best["valid"], "test": best["test"], "config": Path(best["config"]).name} if best else {}
     return Table.of_figures(_as_typed(best["settings"] if best else {}) | metrics, "The best cell")
 
 
 def _as_typed(settings: Mapping[str, Any]) -> dict[str, str]:
-    return {key: setting_text(value) for key, value in settings.items()}
+    return {key: setting_text(value) for key, value in without_folders(settings).items()}
 
 
 def _named(*keys: str) -> dict[str, str]:
@@ -159,8 +161,13 @@ def _correlations(results: Results) -> Table:
     )
 
 
+def _colours(results: Results) -> dict[str, int]:
+    """Each variant's index in the palette, the same in every figure and table."""
+    return {name: index for index, name in enumerate(dict.fromkeys(row["variant"] for row in results["variants"]))}
+
+
 def _page_of_verdicts(results: Results) -> Page:
-    page = Page(f"Comparison with {results['baseline']}", _subtitle(results))
+    page = Page(f"Comparison with {results['baseline']}", _subtitle(results), _colours(results))
     for verdict in verdicts(results):
         page.paragraph(verdict)
     for warning in results["warnings"]:
@@ -188,7 +195,7 @@ def _comparison_page(results: Results, arms: Sequence[Arm], config: Config) -> P
 def _sweep_page(results: Results, config: Config) -> Page:
     page = Page(f"Sweep over {', '.join(results['grid'])}", _subtitle(results))
     if best := results["best"]:
-        settings = {f"best {key}": setting_text(value) for key, value in best["settings"].items()}
+        settings = {f"best {key}": text for key, text in _as_typed(best["settings"]).items()}
         page.headline(settings | {f"validation {results['metric']}": best["mean"]})
     for warning in results["warnings"]:
         page.warning(warning)
@@ -214,7 +221,8 @@ def _heat_maps(results: Results) -> Iterator[Figure]:
         rows = labels.get(second, [""])
         values = [[squares[row, column] for column in labels[first]] for row in rows]
         best_of = ", best over the other settings" if len(others) > 1 else ""
-        yield heat_map(values, rows, labels[first], title=title + best_of, x_label=first, y_label=second)
+        down, across = ([_as_typed({key: text})[key] for text in labels.get(key, [""])] for key in (second, first))
+        yield heat_map(values, down, across, title=title + best_of, x_label=first, y_label=second)
 
 
 def _described(results: Results) -> str:
@@ -258,7 +266,14 @@ def _comparison_figures(results: Results, arms: Sequence[Arm]) -> Iterator[Figur
     if rows := _against_baseline(results, "differences"):
         variants, means, low, high = ([row[key] for row in rows] for key in ("variant", "mean", "low", "high"))
         title, value = f"Final difference from {baseline}", f"validation {metric} minus {baseline}'s (95% interval)"
-        yield bars(variants, {"": means}, title=title, value_label=value, intervals={"": (low, high)})
+        yield bars(
+            variants,
+            {"": means},
+            title=title,
+            value_label=value,
+            intervals={"": (low, high)},
+            colours=_colours(results),
+        )
     if len(results["rates"]) > 1:
         yield _tuning(arms, metric)
     yield from _error_against_loss(results, [arm.name for arm in arms])
@@ -280,7 +295,7 @@ def _gaps(own: dict[int, dict[float, float]], other: dict[int, dict[float, float
 
 
 def _gains_by_size(results: Results) -> Iterator[Figure]:
-    gain, names = _Gain(results, results["metric"]), list(dict.fromkeys(row["variant"] for row in results["variants"]))
+    gain, colours = _Gain(results, results["metric"]), _colours(results)
     budgets = {"differences": "equal steps"} | (
         {"equal_time_differences": "equal time"} if results["equal_time"] == "trained" else {}
     )
@@ -288,7 +303,7 @@ def _gains_by_size(results: Results) -> Iterator[Figure]:
         points: dict[str, dict[float, Interval]] = defaultdict(dict)
         for row in _against_baseline(results, key):
             points[row["variant"]][results["sizes"][row["size"]] / 1e6] = Interval(row["mean"], row["low"], row["high"])
-        series = [gain.series(name, own, names.index(name)) for name, own in points.items()]
+        series = [gain.series(name, own, colours[name]) for name, own in points.items()]
         yield gain.figure(series, f"Gain by size, at {budget}", "million parameters outside the embedding", log_x=True)
 
 
@@ -347,13 +362,8 @@ def _error_against_loss(results: Results, groups: Sequence[str]) -> Iterator[Fig
 
 
 def _changes(arms: Sequence[Arm], config: Config) -> Table:
-    common = flatten(config)
-    rows = [
-        [arm.name, key, setting_text(value)]
-        for arm in arms
-        for key, value in flatten(arm.config).items()
-        if (key, value) not in common.items()
-    ]
+    common = _as_typed(flatten(config)).items()
+    rows = [[arm.name, *item] for arm in arms for item in _as_typed(flatten(arm.config)).items() if item not in common]
     rows += [
         [arm.name, "layer", layer_name(arm.setup.layer)] for arm in arms if arm.setup.layer is not find_layer(None)
     ]
@@ -361,5 +371,5 @@ def _changes(arms: Sequence[Arm], config: Config) -> Table:
 
 
 def _settings(config: Config) -> Table:
-    rows = [[key, setting_text(value)] for key, value in flatten(config).items()]
+    rows = list(map(list, _as_typed(flatten(config)).items()))
     return Table(["setting", "value"], rows, "Common settings")

@@ -1,14 +1,11 @@
 """One run of an experiment: the job that trains it, and what its folder has recorded."""
 
-import hashlib
 import math
-import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean, median
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -29,8 +26,8 @@ if TYPE_CHECKING:
 
 Split = Literal["valid", "test"]
 
-# Hidden, so that they can be written before `fit`, which takes only an empty folder or a run's.
-_SHARED, _LAYER_DIGEST = ".shared-device", ".layer.sha256"
+# Hidden, so that it can be written before `fit`, which takes only an empty folder or a run's.
+_SHARED = ".shared-device"
 
 
 @dataclass(frozen=True)
@@ -40,6 +37,14 @@ class Setup:
     config: Config
     layer: "LayerClass"
     task: "type[Task]"
+
+    def steps_per_epoch(self) -> float:
+        from pcformer.loading.pretrained import data_for, open_source
+
+        config, name = self.config, self.config.model.pretrained
+        return (
+            data_for(open_source(name), config, self.task) if name else self.task.data_class(config)
+        ).steps_per_epoch()
 
 
 @dataclass(frozen=True)
@@ -78,12 +83,6 @@ class Training(Setup, Job):
         return any((self.folder.path / name).exists() for name in (_SHARED, "shared-device"))
 
     @property
-    def layer_was_edited(self) -> bool:
-        """Whether the file that defines a user's layer has changed since the run began."""
-        file = self.folder.path / _LAYER_DIGEST
-        return file.exists() and _digest_of_source(self.layer) not in (None, file.read_text())
-
-    @property
     def status(self) -> Literal["finished", "diverged", "unfinished"]:
         """Divergence is an outcome: the run would only diverge again, unless a setting that cures it has changed."""
         if self.folder.summary.exists():
@@ -118,7 +117,11 @@ class Training(Setup, Job):
 
         from pcformer.tasks.settings import excusing
 
-        self._note_the_circumstances()
+        # Marked before training, so that a killed job leaves the mark too.
+        if self.shares_device:
+            write_text(self.folder.path / _SHARED, "Other jobs ran on the same device, and distorted the times.\n")
+        elif not self.folder.has_work():
+            (self.folder.path / _SHARED).unlink(missing_ok=True)
         try:
             with excusing(self.excused):
                 pcformer.fit(self.config, layer=self.layer)
@@ -129,33 +132,12 @@ class Training(Setup, Job):
             if self.config.train.compile:  # Past a few recompilations, torch would silently stop compiling.
                 torch.compiler.reset()
 
-    def _note_the_circumstances(self) -> None:
-        """Before training, so that a killed job leaves them too."""
-        if not self.folder.has_work():
-            (self.folder.path / _SHARED).unlink(missing_ok=True)
-            if digest := _digest_of_source(self.layer):
-                write_text(self.folder.path / _LAYER_DIGEST, digest)
-        if self.shares_device:
-            write_text(self.folder.path / _SHARED, "Other jobs ran on the same device, and distorted the times.\n")
-
     def _test(self) -> None:
         accelerator = self.config.train.accelerator
         # The data may have moved, or gained its test split, since the run was trained.
         data = {key: value for key, value in flatten(self.config).items() if key.startswith("data.")}
         task = pcformer.load(self.config.out, None if accelerator == "auto" else accelerator, self.layer, data)
         write_json(self.test_file, task.evaluate(split="test") | {"data_hash": self.test_hash})
-
-
-def _digest_of_source(layer: type) -> str | None:
-    """None for our own layer, and for one that has no file, as in a notebook."""
-    module = sys.modules.get(layer.__module__)
-    return None if module is None or layer.__module__.startswith("pcformer.") else _digest_of_module(module)
-
-
-@cache  # The code that a process has imported stays the same, whatever happens to the file.
-def _digest_of_module(module: ModuleType) -> str | None:
-    file = Path(getattr(module, "__file__", ""))
-    return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else None
 
 
 class Run:

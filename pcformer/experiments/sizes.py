@@ -9,9 +9,11 @@ from pcformer.console import say
 from pcformer.errors import UserError, require
 from pcformer.experiments.compare import VARIANTS, Comparison, is_comparison
 from pcformer.experiments.differences import SHRINKING
-from pcformer.experiments.experiment import claim_folder, folder_of
+from pcformer.experiments.experiment import claim_folder, folder_of, output_names
+from pcformer.experiments.inputs import input_files
 from pcformer.experiments.variants import Changes, Variants, checked_changes
 from pcformer.report.results import Results, write_results
+from pcformer.runs.files import claim_outputs
 from pcformer.runs.folder import locked
 
 _DIFFERENCES = "differences", "test_differences", "equal_time_differences"
@@ -22,7 +24,7 @@ class ComparisonBySize:
 
     def __init__(self, config: Config, sizes: Changes, variants: Variants = VARIANTS, **options: Any) -> None:
         require(sizes, "--sizes names no size. Write one on each line, as `small: {model.width: 128}`.")
-        self.folder = folder_of(config, Comparison.command)
+        self.config, self.folder = config, folder_of(config, Comparison.command)
         self.comparisons: dict[str, Comparison] = {}
         for name, changes in checked_changes(sizes, "size").items():
             try:
@@ -41,6 +43,9 @@ class ComparisonBySize:
         # Sizes may have been compared one by one, as on a cluster, before this command joins them.
         claim_folder(self.folder, "compare --sizes", [path for path in self.folder.glob("*") if is_comparison(path)])
         with locked(self.folder):
+            claim_outputs(
+                self.folder, output_names("variants", "differences"), input_files(self.config.data), adopt=True
+            )
             by_size = {}
             for number, (name, comparison) in enumerate(self.comparisons.items(), 1):
                 say(f"Size {number} of {len(self.comparisons)}: {name}")

@@ -13,7 +13,16 @@ from pcformer.config import Config, dump_config, flatten, override, setting_text
 from pcformer.config.paths import with_absolute_paths
 from pcformer.config.yaml_file import parse_yaml
 from pcformer.errors import UserError, require
-from pcformer.experiments.experiment import COMMON_SETTINGS, Experiment, Layer, Stage, check_size, runnable
+from pcformer.experiments.experiment import (
+    COMMON_SETTINGS,
+    Experiment,
+    Layer,
+    Stage,
+    check_size,
+    output_names,
+    runnable,
+)
+from pcformer.experiments.reuse import with_started_settings
 from pcformer.experiments.runs import (
     Run,
     Setup,
@@ -72,11 +81,12 @@ def cells_of(config: Config, grid: Grid, layer: Layer, version: int) -> list[Cel
 
 def _cell(config: Config, settings: dict[str, Any], layer: Layer, version: int) -> Cell:
     try:
-        setup = runnable(override(config, settings), layer, version)
+        config = override(config, settings)
+        setup = runnable(config, layer, version)
     except UserError as error:
         where = ", ".join(f"{key}={setting_text(value)}" for key, value in settings.items())
         raise UserError(f"In the cell {where}: {error}") from None
-    typed = flatten(setup.config)
+    typed = flatten(setup.config) | {"train.epochs": config.train.epochs}
     for key in settings:
         require(key in typed, f"{key} is a section; give --grid one of its settings, as {key}.NAME.")
     return Cell({key: typed[key] for key in settings}, setup)
@@ -85,14 +95,16 @@ def _cell(config: Config, settings: dict[str, Any], layer: Layer, version: int) 
 class Sweep(Experiment):
     """`Sweep(config, grid).run()` trains into `config.out`, reusing the runs there, and returns the results."""
 
-    command = "sweep"
+    command, outputs = "sweep", (*output_names("cells", "runs"), BEST)
 
     def __init__(
         self, config: Config, grid: Grid = GRID, *, seeds: int = SEEDS, metric: str | None = None, layer: Layer = None
     ) -> None:
         super().__init__(config, seeds, metric)
         check_size(seeds * math.prod(map(len, grid.values())))
-        self.cells = cells_of(config, grid, layer, self.version)
+        cells = cells_of(config, grid, layer, self.version)
+        setups = with_started_settings({cell.label: cell.setup for cell in cells}, self.folder)
+        self.cells = [replace(cell, setup=setups[cell.label]) for cell in cells]
         self.grid = {key: _distinct([cell.settings[key] for cell in self.cells]) for key in grid}
 
     def stages(self) -> list[Stage]:

@@ -14,6 +14,9 @@ from pcformer.experiments.experiment import COMMON_SETTINGS, Layer, runnable
 from pcformer.experiments.runs import Setup
 
 KINDS = get_args(Kind)
+RULES = "pc", "backprop"
+BUILT_IN = {kind: {"model.kind": kind} for kind in KINDS} | {rule: {"learning.rule": rule} for rule in RULES}
+"""The names that stand for a setting: a kind of model, or a learning rule."""
 ORDINARY = "strong", "plain"
 """The kinds that are an ordinary Transformer, the harder to beat first."""
 
@@ -51,10 +54,10 @@ def checked_changes(changes: Changes, what: str) -> dict[str, dict[str, Any]]:
 def variant_setups(
     config: Config, variants: Variants, layer: Layer = None, add_twin: bool = True, version: int = FORMAT_VERSION
 ) -> dict[str, Setup]:
-    """A variant that is named after a kind is of that kind, unless it says otherwise.
+    """A variant that is named after a kind of model or a learning rule has that setting, unless it says otherwise.
 
     `layer` goes to each variant that names none, except to the ordinary Transformers. Beside a user's layer there is
-    always one of those, if `add_twin`.
+    always one of those, if `add_twin`, unless learning rules are compared.
     """
     changes = checked_changes(variants if isinstance(variants, Mapping) else _by_name(variants, layer), "variant")
     kinds = {name: own.get("model.kind", name if name in KINDS else None) for name, own in changes.items()}
@@ -66,14 +69,19 @@ def variant_setups(
         require(isinstance(own, str | type | None), f"The variant {name} should name its layer as module:Class.")
     custom = [name for name in changes if layers[name]]
     require(custom or not layer, "--layer would go unused: these variants are all ordinary Transformers.")
-    if custom and add_twin and "plain" not in changes and not any(kind in ORDINARY for kind in kinds.values()):
+    if (
+        custom
+        and add_twin
+        and changes.keys().isdisjoint(["plain", *RULES])
+        and not any(kind in ORDINARY for kind in kinds.values())
+    ):
         changes["plain"], layers["plain"] = {}, None
     require(len(changes) >= 2, "A comparison needs at least two variants, such as --variants predictive,plain.")
 
     def set_up(name: str) -> Setup:
         # The settings of a user's layer mean nothing to the built-in one.
         common = replace(config, model=replace(config.model, layer={})) if custom and not layers[name] else config
-        settings = ({"model.kind": name} if name in KINDS else {}) | changes[name]
+        settings = BUILT_IN.get(name, {}) | changes[name]
         try:
             return runnable(override(common, settings), layers[name], version)
         except UserError as error:
@@ -92,9 +100,13 @@ def _by_name(variants: Sequence[Layer], layer: Layer) -> Changes:
 
     changes: dict[str, dict[str, Any]] = {}
     for variant in variants:
+        if isinstance(variant, str) and variant in RULES:
+            require(variant not in changes, "Two variants have the same name.")
+            changes[variant] = {}
+            continue
         if isinstance(variant, str) and ":" not in variant:
-            choices = f"{', '.join(KINDS)}, a layer as module:Class, or a YAML file"
-            require(variant in KINDS, f"{variant!r} is no kind of model. --variants takes {choices}.")
+            choices = f"{', '.join(BUILT_IN)}, a layer as module:Class, or a YAML file"
+            require(variant in KINDS, f"{variant!r} is no kind of model or learning rule. --variants takes {choices}.")
             kind, own = variant, None if variant in ORDINARY else layer
         else:
             kind, own = "predictive", variant

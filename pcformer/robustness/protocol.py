@@ -12,6 +12,7 @@ from pcformer.experiments.runner import Job, Runner, stop_if_any
 from pcformer.loading.run import is_published
 from pcformer.model.custom import find_layer
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
+from pcformer.report.results import FIGURES
 from pcformer.robustness.attacks import Attack, TextAttack, Transfer, Trial, Typos, WordOrder, worst_case
 from pcformer.robustness.evaluation import STORED_RESULTS, Evaluation
 from pcformer.robustness.gradients import PGD, HotFlip
@@ -60,7 +61,9 @@ def attack(
     protocol = _Protocol(Lineup(specs, options, device, layers, overrides), folder)
     inputs = input_files(protocol.lineup.examples.config.data, *(getattr(options, name) for name in PATH_OPTIONS))
     with locked(folder):
-        claim_outputs(folder, FILES, inputs, adopt=(folder / STORED_RESULTS).is_dir() and (folder / SUMMARY).exists())
+        claim_outputs(
+            folder, [*FILES, FIGURES], inputs, adopt=(folder / STORED_RESULTS).is_dir() and (folder / SUMMARY).exists()
+        )
         results = protocol.run(overrides)
         write_files(results)
     return results

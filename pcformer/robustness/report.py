@@ -38,7 +38,7 @@ def write_files(results: Results) -> None:
     write_text(folder / TEXTS, "".join(f"{to_json(row)}\n" for row in results.adversarial_rows()), private=True)
     page = _page(results)
     write_text(folder / PAGE, page.html(), private=True)
-    save_figures(page.charts, folder / FIGURES)
+    save_figures(page.charts, folder / FIGURES, adopt=True)
 
 
 def tables(results: Results) -> list[Table]:
@@ -183,7 +183,9 @@ def _page(results: Results) -> Page:
     summary, models = results.summary, results.models
     attacks, detection, compared, certified, headline = tables(results)
     names = ", ".join(name if len(runs) == 1 else f"{name} ({len(runs)} seeds)" for name, runs in models.items())
-    page = Page("Adversarial robustness", f"{names}: {summary['task']}, {summary['examples']:,} examples")
+    page = Page(
+        "Adversarial robustness", f"{names}: {summary['task']}, {summary['examples']:,} examples", _colours(results)
+    )
 
     def add(table: Table, folded: bool, by_model: bool = False) -> None:
         for part in _for_each_model(table) if by_model and len(models) > 1 else [table] * bool(table.rows):
@@ -217,6 +219,12 @@ def _page(results: Results) -> Page:
     return page
 
 
+def _colours(results: Results) -> dict[str, int]:
+    """Each model's and each run's index in the palette. The order is that of the command, and so that of `compare`."""
+    models = {name: index for index, name in enumerate(dict.fromkeys(run.victim.model for run in results.runs))}
+    return {run.victim.name: models[run.victim.model] for run in results.runs} | models
+
+
 def _for_each_model(table: Table) -> list[Table]:
     """A published model's name is too long for a column of the page."""
     rows = defaultdict(list)
@@ -243,7 +251,9 @@ def _series(results: Results, model: str, name: str, budgets: list[float]) -> Se
     by_seed = [[0.0], *([harm / weight for harm, weight in seeds if weight] or [float("nan")] for seeds in sums)]
     band = ([min(one) for one in by_seed], [max(one) for one in by_seed]) if len(results.models[model]) > 1 else None
     label = model if len(results.models) > 1 else ""
-    return Series(label, [0, *budgets], list(map(fmean, by_seed)), band=band, markers=True)
+    return Series(
+        label, [0, *budgets], list(map(fmean, by_seed)), band=band, markers=True, colour=_colours(results)[model]
+    )
 
 
 def _add_examples(page: Page, run: Findings, results: Results) -> None:

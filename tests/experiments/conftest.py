@@ -6,7 +6,7 @@ import pytest
 import pcformer
 from pcformer.config import load_config
 from pcformer.errors import RunStopped
-from pcformer.experiments import experiment, report
+from pcformer.experiments import report, reuse
 from pcformer.runs.files import write_json
 from pcformer.runs.folder import RunFolder
 
@@ -54,7 +54,7 @@ def planted(tmp_path, monkeypatch):
     trainer = PlantedTrainer(tmp_path / "out")
     monkeypatch.setattr(pcformer, "fit", trainer.fit)
     monkeypatch.setattr(pcformer, "load", trainer.load)
-    monkeypatch.setattr(experiment, "prepare_data", lambda setup: trainer.hashes)
+    monkeypatch.setattr(reuse, "prepare_data", lambda setup: trainer.hashes)
     # Drawing would take most of each test's time.
     monkeypatch.setattr(report.Page, "figures", lambda self, figures: None)
     return trainer

@@ -5,7 +5,9 @@ import pytest
 
 import pcformer
 from pcformer.cli.main import main
-from pcformer.experiments.compare import chosen_runs
+from pcformer.errors import UserError
+from pcformer.experiments.compare import Comparison, chosen_runs
+from pcformer.experiments.sweep import Sweep
 from tests.support import flags, made_up_text, tiny_settings
 
 
@@ -37,6 +39,40 @@ def test_the_best_config_of_a_sweep_trains_the_best_run_again(tmp_path, capsys):
     config = pcformer.load_config(best["config"], {"out": tmp_path / "again"})
     assert (config.seed, config.objective.beta) == (7, 0)
     assert pcformer.fit(config)["valid"]["loss"] == best["mean"]
+    with pytest.raises(SystemExit, match="2"):
+        main(["sweep", "--config", best["config"], "--out", str(tmp_path / "run")])
+    assert "best.yaml is an input" in capsys.readouterr().err
+
+
+def test_runs_from_other_pretrained_weights_are_not_pooled(tmp_path):
+    def compare(seeds):
+        settings = {key: value for key, value in tiny.items() if not key.startswith("model.")}
+        settings |= {"model.pretrained": tiny["out"], "out": tmp_path / "twins", "train.steps": 1}
+        return Comparison(
+            pcformer.load_config(overrides=settings), {"a": None, "b": None}, seeds=seeds, rates=[1]
+        ).run()
+
+    tiny = tiny_settings(tmp_path, {"train.steps": 1})
+    pcformer.fit(pcformer.load_config(overrides=tiny))
+    assert not compare(1)["failures"]
+    pcformer.fit(pcformer.load_config(overrides=tiny | {"train.steps": 2}))
+    with pytest.raises(UserError, match=r"model.pretrained .* has changed"):
+        compare(2)
+    assert len(list(tmp_path.glob("twins/runs/*"))) == 2
+
+
+def test_a_sweep_over_epochs(tmp_path):
+    settings = {key: value for key, value in tiny_settings(tmp_path).items() if key != "train.steps"}
+    one, two = Sweep(pcformer.load_config(overrides=settings), {"train.epochs": [1, 2]}).cells
+    assert (one.settings, two.settings) == ({"train.epochs": 1}, {"train.epochs": 2})
+    assert two.setup.config.train.steps == pytest.approx(2 * one.setup.config.train.steps, abs=1)
+    assert one.setup.config.train.steps == round(one.setup.steps_per_epoch()) > 2
+
+
+def test_an_out_that_equals_the_default_of_fit_is_honoured(planted, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    main(["compare", "--seeds", "1", "--rates", "1", "--out", "runs/default"])
+    assert (tmp_path / "runs/default/results.json").exists()
 
 
 def test_compare_ends_with_its_verdict_and_its_report(planted, capsys):

@@ -4,11 +4,13 @@ import shutil
 import pytest
 from scipy import stats
 
+from pcformer.config import load_config, override
 from pcformer.errors import RunInterrupted, UserError
 from pcformer.experiments import report
 from pcformer.experiments.compare import Comparison, chosen_runs
 from pcformer.experiments.sizes import ComparisonBySize
 from pcformer.experiments.variants import read_variants
+from pcformer.runs.folder import RunFolder
 
 NOISE = {"predictive": [0.01, -0.01, 0.005, 0], "plain": [0, 0.01, -0.01, 0.02], "shift": [0, 0, 0.01, 0]}
 
@@ -315,6 +317,41 @@ def test_variants_from_a_file_and_what_makes_them_unequal(planted, tmp_path):
     assert [row["lr"] for row in results["variants"]] == [0.003, 0.03]
     for words in "no verdict: their tokenizers differ", "deep has 100% more parameters", "unequal steps":
         assert words in verdict(results)
+
+
+def test_each_learning_rule_gets_its_own_learning_rate_on_the_same_model(planted):
+    def valid(config):
+        is_pc = config.learning.rule == "pc"
+        kinds.add(config.model.kind)
+        return {"loss": bowl({"plain": 0.02 if is_pc else 0.01})(config)["loss"] + is_pc * (0.2 + config.seed / 100)}
+
+    planted.valid, kinds = valid, set()
+    results = Comparison(planted.config({"model.kind": "plain"}), ["backprop", "pc"]).run()
+    assert [(row["variant"], row["lr"]) for row in results["variants"]] == [("backprop", 0.01), ("pc", 0.02)]
+    assert (results["baseline"], verdict(results), kinds) == ("backprop", "backprop is better", {"plain"})
+
+
+def test_schedules_shrink_with_the_runs_and_new_runs_keep_those_of_the_folder(planted):
+    def warmups():
+        return {RunFolder(run).read_config().train.warmup for run in (planted.out / "runs").iterdir()}
+
+    usual = load_config().train
+    Comparison(planted.config(), seeds=1, rates=[1]).run()
+    assert warmups() == {round(usual.warmup * 100 / usual.steps)} != {usual.warmup}
+    for run in map(RunFolder, (planted.out / "runs").iterdir()):  # As a release, which scaled nothing, left them.
+        run.write_config(override(run.read_config(), {"train.warmup": usual.warmup}))
+    Comparison(planted.config(), ["predictive", "plain", "shift"], seeds=2, rates=[1, 2], extend=0).run()
+    assert (len(planted.trained), warmups()) == (9, {usual.warmup})
+
+
+def test_a_file_of_the_users_is_not_replaced_and_their_folders_stay_off_the_page(planted, tmp_path):
+    config = planted.config({"data.train": tmp_path / "patients" / "notes.txt"})
+    Comparison(config, seeds=1, rates=[1]).run()
+    page = (planted.out / "report.html").read_text()
+    assert "notes.txt" in page
+    assert str(tmp_path) not in page
+    with pytest.raises(UserError, match="is an input"):
+        Comparison(planted.config({"data.test": planted.out / "runs.csv"}), seeds=1, rates=[1]).run()
 
 
 def test_runs_of_other_settings_or_data_are_not_reused(planted):

@@ -1,5 +1,6 @@
 """A user's own layer, from the command line and from Python."""
 
+import hashlib
 import json
 import shutil
 import sys
@@ -42,6 +43,7 @@ class Peeking(PredictiveDecoderLayer):
     def forward(self, x, ctx=None, state=None):
         return super().forward(x + x.roll(-1, 1), ctx, state)
 """
+EDITED = MODULE.replace("x + self.extra(x)", "x - 2 * self.extra(x)")
 BUILT_IN = "PredictiveDecoderLayer"
 
 
@@ -93,17 +95,23 @@ def test_a_layer_is_compared_with_a_plain_twin_of_its_size_and_a_worker_gets_the
     Path("other.yaml").write_text("Wide: {layer: 'ideas:Peeking'}")
     assert "with the layer class Wide" in refusal(capsys, *command[:-1], "--variants=other.yaml")
 
+    del sys.modules["ideas"]
+    Path("ideas.py").write_text(EDITED)
+    assert "code of the layer Wide has changed" in refusal(capsys, *command, "--layer=ideas:Wide", "--seeds=2")
+    assert not list(tmp_path.glob("run/runs/*seed1"))
 
-def test_an_edited_layer_is_noticed(planted):
-    def warnings():
+
+def test_an_edited_layer_is_refused_in_a_folder_of_format_2(planted):
+    def compare():
         sys.modules.pop("ideas", None)
-        return Comparison(planted.config(), layer="ideas:Wide", seeds=1, rates=[1]).run()["warnings"]
+        Comparison(planted.config(), layer="ideas:Wide", seeds=1, rates=[1]).run()
 
-    before = warnings()
-    assert warnings() == before
-    Path("ideas.py").write_text(MODULE.replace("x + self.extra(x)", "x - 2 * self.extra(x)"))
-    [new] = set(warnings()) - set(before)
-    assert new.startswith("The file of Wide has changed")
+    compare()
+    (chosen_runs(planted.out)["Wide"][0] / ".layer.sha256").write_text(hashlib.sha256(MODULE.encode()).hexdigest())
+    compare()
+    Path("ideas.py").write_text(EDITED)
+    with pytest.raises(UserError, match="The file of Wide has changed"):
+        compare()
 
 
 def test_a_layers_own_setting_can_be_swept(tmp_path, capsys):
@@ -133,6 +141,7 @@ def test_which_variants_get_the_layer():
     both = wide | {"predictive": (BUILT_IN, "predictive")}
     assert layers([import_module("ideas").Wide, "predictive"], add_twin=False) == both
     assert layers({"Wide": None, "predictive": {"layer": None}, "plain": None}, "ideas:Wide") == both | plain
+    assert layers(["pc", "backprop"], "ideas:Wide") == dict.fromkeys(["pc", "backprop"], wide["Wide"])
     with pytest.raises(UserError, match="would go unused"):
         layers({"plain": None, "deep": {"model.kind": "plain"}}, "ideas:Wide")
 

@@ -189,7 +189,8 @@ def _spelt(word: Word) -> str:
 
 def _page(results: Results) -> Page:
     short, long = Lengths(*results["train_lengths"]), Lengths(*results["test_lengths"])
-    page = Page("Formal-language probes", f"Trained on lengths {short}, tested on lengths {long}")
+    colours = {variant: index for index, (variant,) in enumerate(grouped(results["models"], "variant"))}
+    page = Page("Formal-language probes", f"Trained on lengths {short}, tested on lengths {long}", colours)
     for warning in results["warnings"]:
         page.warning(warning)
     page.paragraph(_METHOD)
