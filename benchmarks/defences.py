@@ -20,12 +20,12 @@ import pcformer
 from benchmarks.robustness import QUIET, rows, words, write_splits
 from pcformer.report.table import Table
 from pcformer.robustness import Options, attack, report
-from pcformer.robustness.defences import Reading, Spelling, Voting
-from pcformer.robustness.reading import Lexicon, PredictiveReader, Prior
+from pcformer.robustness.defences import NearestWord, SpellChecked, Voting
 from pcformer.robustness.recipes import DeepWordBug, TextFooler
 from pcformer.robustness.resources import WordList
-from pcformer.robustness.task_victims import victim_class
-from pcformer.robustness.victim import Case, VictimModel
+from pcformer.robustness.spelling import ContextPrior, Lexicon, PredictiveReader
+from pcformer.robustness.victims import victim_class
+from pcformer.robustness.victims.base import Case, VictimModel
 from pcformer.runs.files import write_text
 
 DATA = Path(os.environ["PCFORMER_DATA"])
@@ -44,13 +44,13 @@ RUNS = {
     "gpt2-plain": FINE_TUNED | {"model.kind": "plain"},
 }
 
-READERS = ["spelling", "unigram", "reading"]
+SPELLING_DEFENCES = ["spelling", "unigram", "reading"]
 # The victims, and their options beside the protocol's.
 TABLES = {
-    "characters": ([DISTILBERT], {"attacks": ["deepwordbug", "adaptive"], "defences": READERS}),
-    "swaps": ([DISTILBERT], {"attacks": ["textfooler"], "defences": READERS[1:]}),
+    "characters": ([DISTILBERT], {"attacks": ["deepwordbug", "adaptive"], "defences": SPELLING_DEFENCES}),
+    "swaps": ([DISTILBERT], {"attacks": ["textfooler"], "defences": SPELLING_DEFENCES[1:]}),
     "recipes": ([DISTILBERT], {"attacks": ["textbugger", "pwws", "bertattack"]}),
-    "clean": ([DISTILBERT], {"attacks": ["typos"], "defences": READERS, "headline": 0}),
+    "clean": ([DISTILBERT], {"attacks": ["typos"], "defences": SPELLING_DEFENCES, "headline": 0}),
     "certified": (["deletions"], {"attacks": ["typos"], "defences": ["voting"], "headline": 0}),
     "twins": (["gpt2-plain", "gpt2-predictive"], {"attacks": ["deepwordbug", "textfooler"]}),
     "freelb": (["small", "freelb"], {"attacks": ["deepwordbug", "textfooler", "adaptive"], "similarity": 0}),
@@ -81,7 +81,7 @@ def accuracy(victim: VictimModel, cases: list[Case]) -> float:
 
 
 def tune(work: Path, limit: int) -> None:
-    """Each reader's accuracy on clean sentences, and on what fooled the undefended model. Then voting's certificate."""
+    """Each defence's accuracy on clean text, and on what fooled the undefended model. Then voting's certificate."""
     victim, cases = victim_of(work / "small"), [Case(*row) for row in rows(work / "valid.tsv")[:limit]]
     options, sets = Options(protocol="textdefender", similarity=0, neighbours=NEIGHBOURS), {"clean": cases}
     for recipe in DeepWordBug(options), TextFooler(options):
@@ -89,17 +89,17 @@ def tune(work: Path, limit: int) -> None:
         sets[recipe.name] = [Case(text, case.answer) for text, case in zip(texts, cases, strict=True)]
     lexicon, clean, table = (work / "lexicon.txt").read_text().splitlines(), [case.text for case in cases], []
 
-    def measure(name: str, reader: Spelling | PredictiveReader) -> None:
-        kept = fmean(map(str.__eq__, clean, reader(clean)))
-        table.append([name, kept, *(accuracy(Reading(victim, reader), some) for some in sets.values())])
+    def measure(name: str, speller: NearestWord | PredictiveReader) -> None:
+        kept = fmean(map(str.__eq__, clean, speller(clean)))
+        table.append([name, kept, *(accuracy(SpellChecked(victim, speller), some) for some in sets.values())])
 
     table.append(["none", 1.0, *(accuracy(victim, some) for some in sets.values())])
-    measure("spelling", Spelling(lexicon))
+    measure("spelling", NearestWord(lexicon))
     known = Lexicon(lexicon, WordList(NEIGHBOURS))
-    for name, prior in ("unigram", None), ("reading", Prior(options.prior, known)):
+    for name, prior in ("unigram", None), ("reading", ContextPrior(options.prior, known)):
         for costs in product((4, 6, 8), (0.5, 0.75, 1), (1, 2)):
             measure(f"{name} {costs}", PredictiveReader(known, prior, *costs))
-    Table(["reader, precision, swap, novelty", "texts kept", *sets], table, f"Accuracy on {limit} sentences").show()
+    Table(["speller, precision, swap, novelty", "texts kept", *sets], table, f"Accuracy on {limit} sentences").show()
 
 
 def tune_voting(work: Path, limit: int) -> None:

@@ -31,12 +31,12 @@ from benchmarks.robustness import rows
 from pcformer.experiments.statistics import paired_t
 from pcformer.report.table import Table
 from pcformer.robustness import Options
-from pcformer.robustness.lineup import find_victims
 from pcformer.robustness.options import ENCODER, MASKED_MODEL, RECIPES
 from pcformer.robustness.protocol import ATTACKS
 from pcformer.robustness.resources import SentenceEncoder as OurEncoder
-from pcformer.robustness.victim import Case
-from pcformer.robustness.victims import PublishedClassifier
+from pcformer.robustness.victim_set import find_victims
+from pcformer.robustness.victims.base import Case
+from pcformer.robustness.victims.external import PublishedClassifier
 from pcformer.robustness.words import FUNCTION_WORDS
 from pcformer.runs.files import read_json, write_json
 
@@ -71,7 +71,7 @@ def their_victim(victim: Any, stock: bool) -> ModelWrapper:
 
 
 class Neighbours(textattack.shared.AbstractWordEmbedding):
-    """The list in the place of the vectors. A word is its own index."""
+    """The list in place of the vectors. A word is its own index."""
 
     def __init__(self) -> None:
         self.listed = json.loads(NEIGHBOURS.read_text())

@@ -18,7 +18,7 @@ _SETTINGS_OF_FAMILY = {"linear": ("seed",), "chains": ("seed", "model."), "group
 
 
 @dataclass
-class Attack(TakesLayer, OnDevice, Measures):
+class AttackCommand(TakesLayer, OnDevice, Measures):
     """Measure how a model stands up to typos, swapped words and other adversarial input."""
 
     takes = Options
@@ -31,7 +31,7 @@ class Attack(TakesLayer, OnDevice, Measures):
     )
     headings: ClassVar = {
         "what an attack may do": "budgets headline sides radii queries candidates slips steps restarts",
-        "what attacks draw on": "misspellings synonyms masked_model vectors neighbours nltk_data source file",
+        "the resources of attacks": "misspellings synonyms masked_model vectors neighbours nltk_data source file",
         "whether an attack keeps the meaning": "encoder similarity entailment",
         "defences": "defences lexicon prior precision copies keep",
     }
@@ -56,7 +56,7 @@ class Attack(TakesLayer, OnDevice, Measures):
 
 
 @dataclass
-class Bound(TakesLayer, ReadsConfig, OnDevice, Measures):
+class BoundCommand(TakesLayer, ReadsConfig, OnDevice, Measures):
     """Certify a model's risk on unseen data with a PAC-Bayes bound."""
 
     takes = BoundOptions
@@ -89,7 +89,7 @@ class Bound(TakesLayer, ReadsConfig, OnDevice, Measures):
 
         from pcformer.model.custom import find_layer
         from pcformer.theory.certificates import certify, certify_run
-        from pcformer.theory.report import certificate_findings
+        from pcformer.theory.report import certificate_report
 
         layer = find_layer(self.layer)
         if self.run is None:
@@ -98,11 +98,11 @@ class Bound(TakesLayer, ReadsConfig, OnDevice, Measures):
             result = certify_run(self.run, self.data, out, options, self.device, self.overrides, layer)
         if "block_size" in self.options and (unit := result["data"]["unit"]) != "block":
             mention(f"Warning: --block_size has no effect, since the unit is the {unit}.")
-        _show_bounds(self, result, certificate_findings(result), out)
+        _show_bounds(self, result, certificate_report(result), out)
 
 
 @dataclass(kw_only=True)
-class Meta(ReadsConfig, OnDevice, Measures):
+class MetaCommand(ReadsConfig, OnDevice, Measures):
     """Meta-learn, and bound the risk on tasks that have shifted."""
 
     takes = MetaOptions
@@ -127,13 +127,13 @@ class Meta(ReadsConfig, OnDevice, Measures):
         config = self.read_config()
 
         from pcformer.theory.meta import meta_learn
-        from pcformer.theory.report import meta_findings
+        from pcformer.theory.report import meta_report
 
         result = meta_learn(self.out, options, config, self.device)
-        _show_bounds(self, result, meta_findings(result), self.out)
+        _show_bounds(self, result, meta_report(result), self.out)
 
 
-def _show_bounds(command: Measures, result: Results, findings: Any, out: Path) -> None:
+def _show_bounds(command: Measures, result: Results, report: Any, out: Path) -> None:
     """The bounds come last, where a terminal leaves them in view."""
-    notes = [*findings.assumptions, "", f"Report: {out / REPORT}"]
-    command.show(result, [*findings.details, findings.bounds], notes, findings.warnings)
+    notes = [*report.assumptions, "", f"Report: {out / REPORT}"]
+    command.show(result, [*report.details, report.bounds], notes, report.warnings)

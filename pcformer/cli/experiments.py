@@ -40,7 +40,7 @@ class _RunsExperiment(TakesLayer, ReadsConfig, _RunsJobs):
             self.overrides["out"] = f"./{Config.out}"
         return super().read_config()
 
-    def carry_out(self, experiment: Experiment) -> None:
+    def dispatch(self, experiment: Experiment) -> None:
         for name in experiment.outputs:  # As in `sweep --config OUT/best.yaml --out OUT`.
             require_not_input(experiment.folder / name, [self.config])
         if self.list_jobs:
@@ -50,9 +50,9 @@ class _RunsExperiment(TakesLayer, ReadsConfig, _RunsJobs):
             self.show_metrics(experiment.run_job(self.job).record(experiment.metric))
             stop_if_any(experiment.failures)
         else:
-            self.carry_out_whole(experiment)
+            self.run_all(experiment)
 
-    def carry_out_whole(self, experiment: Experiment | ComparisonBySize) -> None:
+    def run_all(self, experiment: Experiment | ComparisonBySize) -> None:
         from pcformer.experiments.report import tables, verdicts
 
         results = experiment.run(self.workers)
@@ -62,8 +62,8 @@ class _RunsExperiment(TakesLayer, ReadsConfig, _RunsJobs):
 
 
 @dataclass(kw_only=True)
-class Compare(_RunsExperiment):
-    """Train the predictive model and ordinary twins of its size, and say which is better."""
+class CompareCommand(_RunsExperiment):
+    """Train the predictive model and parameter-matched baselines, and say which is better."""
 
     uses = (
         "--data.train corpus.txt --out runs/twins",
@@ -82,7 +82,7 @@ class Compare(_RunsExperiment):
     rates: Sequence[float] = compare.RATES
     """multiples of train.lr to try for each variant; 1 means no tuning"""
     extend: int | None = None
-    """how many rates may be added while the best lies at an edge (default: 3)"""
+    """how many learning rates may be added while the best is the lowest or the highest (default: 3)"""
     sizes: str | None = flag(None, metavar="FILE")
     """a YAML file that maps names to settings: compare at each, and plot the gain against size"""
     equal_time: bool = False
@@ -95,15 +95,15 @@ class Compare(_RunsExperiment):
         names = "seeds", "rates", "baseline", "metric", "equal_time", "layer", "extend"
         options = {name: getattr(self, name) for name in names}
         if self.sizes is None:
-            self.carry_out(compare.Comparison(config, variants, **options))
+            self.dispatch(compare.Comparison(config, variants, **options))
         else:
             cure = "Run each size by itself into OUT/NAME; then this command joins them."
             require(self.job is None and not self.list_jobs, f"--sizes has no job numbers. {cure}")
-            self.carry_out_whole(ComparisonBySize(config, read_changes(self.sizes), variants, **options))
+            self.run_all(ComparisonBySize(config, read_changes(self.sizes), variants, **options))
 
 
 @dataclass(kw_only=True)
-class Sweep(_RunsExperiment):
+class SweepCommand(_RunsExperiment):
     """Train over a grid of settings, and find the best."""
 
     uses = ("--data.train corpus.txt --grid objective.beta=0,0.1,1 model.layers=2,4 --out runs/grid",)
@@ -116,7 +116,7 @@ class Sweep(_RunsExperiment):
 
     def execute(self) -> None:
         grid = sweep.read_grid(self.grid) if self.grid else sweep.GRID
-        self.carry_out(sweep.Sweep(self.read_config(), grid, seeds=self.seeds, metric=self.metric, layer=self.layer))
+        self.dispatch(sweep.Sweep(self.read_config(), grid, seeds=self.seeds, metric=self.metric, layer=self.layer))
 
 
 _PROBE_SETTINGS = "model.", "objective.", "train."
@@ -130,7 +130,7 @@ _PROBE_DEFAULTS = (f"{key} {value}" for key, value in DEFAULT_SETTINGS.items() i
 
 
 @dataclass
-class Probe(_RunsJobs):
+class ProbeCommand(_RunsJobs):
     """Test what the decoder can compute, on formal languages."""
 
     takes = probes.Probe

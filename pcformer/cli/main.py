@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 
 import pcformer
-from pcformer.cli.analysis import Attack, Bound, Meta
+from pcformer.cli.analysis import AttackCommand, BoundCommand, MetaCommand
 from pcformer.cli.benchmark import BenchmarkCommand
 from pcformer.cli.command import Command
-from pcformer.cli.experiments import Compare, Probe, Sweep
+from pcformer.cli.experiments import CompareCommand, ProbeCommand, SweepCommand
 from pcformer.cli.inference import EvaluateCommand, GenerateCommand, SurpriseCommand
 from pcformer.cli.memory import ChatCommand
 from pcformer.cli.report import ReportCommand
@@ -21,8 +21,8 @@ from pcformer.errors import RunStopped, UserError, did_you_mean, require
 GROUPS: dict[str, list[type[Command]]] = {
     "Train a model": [FitCommand, PrepareCommand, ReportCommand, ExportCommand],
     "Use it": [EvaluateCommand, GenerateCommand, ChatCommand, TranslateCommand, ClassifyCommand, SurpriseCommand],
-    "Compare models": [Compare, Sweep, BenchmarkCommand, Probe],
-    "Ask how far to trust one": [Attack, Bound, Meta],
+    "Compare models": [CompareCommand, SweepCommand, BenchmarkCommand, ProbeCommand],
+    "Ask how far to trust one": [AttackCommand, BoundCommand, MetaCommand],
 }
 COMMANDS = {command.name(): command for group in GROUPS.values() for command in group}
 _OTHER_NAMES = {"train": "fit", "demo": "fit", "resume": "fit", "eval": "evaluate", "test": "evaluate"}

@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from pcformer.config import Config
-from pcformer.experiments.runs import Run, Setup, Training, mean_metrics, shortfall
+from pcformer.experiments.runs import Run, Setup, TrainingJob, mean_metrics, ranking_key
 
 SAME_TIME = 0.03
 """Training times within this share of each other count as equal."""
@@ -17,12 +17,12 @@ TIMING_RUNS, TIMING_STEPS, TIMING_READINGS = 2, 60, 10
 
 @dataclass(frozen=True)
 class Arm:
-    """It keeps what it reads of its runs, so each stage makes its own."""
+    """It caches what it reads from its runs, so each stage builds a new one."""
 
     name: str
     setup: Setup
     grid: Sequence[float]
-    """Multiples of the configured rate, in rising order."""
+    """Multipliers of train.lr, in rising order. Here and in the results, a `rate` is such a multiplier."""
     extend: int
     """How many rates may be added beyond the grid's ends."""
     seeds: range
@@ -33,23 +33,23 @@ class Arm:
     def config(self) -> Config:
         return self.setup.config
 
-    def tuning_jobs(self, rates: Sequence[float]) -> list[Training]:
+    def tuning_jobs(self, rates: Sequence[float]) -> list[TrainingJob]:
         return [self._job(rate, self.seeds[0]) for rate in rates]
 
-    def seed_jobs(self) -> list[Training]:
+    def seed_jobs(self) -> list[TrainingJob]:
         """The first is the best tuning run, which is not trained again."""
         return [replace(self._job(self.rate, seed), chosen=True) for seed in self.seeds]
 
-    def timing_jobs(self) -> list[Training]:
+    def timing_jobs(self) -> list[TrainingJob]:
         """Short runs that only measure the speed."""
         steps = min(TIMING_STEPS, self.config.train.steps)
         config = self._job(self.rate, 0, steps).config
         log = replace(config.log, every=max(1, steps // TIMING_READINGS), wandb="disabled", progress=False)
         setup, label = replace(self.setup, config=replace(config, log=log)), f"{self._label(self.rate)}_timing"
-        return [Training.within(self.folder, label, setup, seed) for seed in range(TIMING_RUNS)]
+        return [TrainingJob.within(self.folder, label, setup, seed) for seed in range(TIMING_RUNS)]
 
-    def equal_time_jobs(self, seconds: float) -> list[Training]:
-        """Runs with a whole schedule of their own that fills the time."""
+    def equal_time_jobs(self, seconds: float) -> list[TrainingJob]:
+        """Runs whose whole learning-rate schedule fits into this time."""
         steps = self._steps_within(seconds)
         return [self._job(self.rate, seed, steps) for seed in self.seeds]
 
@@ -83,7 +83,7 @@ class Arm:
 
     @cached_property
     def runs(self) -> dict[int, Run]:
-        """The finished runs at the chosen rate, by seed."""
+        """The finished runs at the chosen learning rate, by seed."""
         return finished(self.seed_jobs())
 
     @property
@@ -98,8 +98,8 @@ class Arm:
         return parameters and parameters["total"] - parameters["embedding"]
 
     @cached_property
-    def clocked(self) -> list[Run]:
-        """The runs that tell its speed."""
+    def timed_runs(self) -> list[Run]:
+        """The runs from which its speed is measured."""
         return list((finished(self.timing_jobs()) or self.runs).values())
 
     @cached_property
@@ -107,7 +107,7 @@ class Arm:
         """The training time of one run."""
         if not self.runs:
             return None
-        return self.summary["tokens"] * median(run.seconds / run.summary["tokens"] for run in self.clocked)
+        return self.summary["tokens"] * median(run.seconds / run.summary["tokens"] for run in self.timed_runs)
 
     def record(self) -> dict[str, Any]:
         from pcformer.model.custom import layer_name
@@ -119,7 +119,7 @@ class Arm:
             "layer": layer_name(self.setup.layer),
             "rate": self.rate,
             "rates": self.rates,
-            "lr": _times(self.rate, self.config.train.lr),
+            "lr": _scaled_lr(self.rate, self.config.train.lr),
             "edge": self.edge,
             "steps": self.config.train.steps,
             "tokens": summary.get("tokens"),
@@ -133,19 +133,19 @@ class Arm:
             "runs": {str(seed): run.job.name for seed, run in self.runs.items()},
         }
 
-    def _job(self, rate: float, seed: int, steps: int | None = None) -> Training:
+    def _job(self, rate: float, seed: int, steps: int | None = None) -> TrainingJob:
         train = self.config.train
-        new_parts_lr = train.new_parts_lr and _times(rate, train.new_parts_lr)
-        train = replace(train, lr=_times(rate, train.lr), new_parts_lr=new_parts_lr, steps=steps or train.steps)
+        new_parts_lr = train.new_parts_lr and _scaled_lr(rate, train.new_parts_lr)
+        train = replace(train, lr=_scaled_lr(rate, train.lr), new_parts_lr=new_parts_lr, steps=steps or train.steps)
         setup = replace(self.setup, config=replace(self.config, train=train))
-        return Training.within(self.folder, self._label(rate), setup, seed)
+        return TrainingJob.within(self.folder, self._label(rate), setup, seed)
 
     def _best(self, rates: Sequence[float]) -> float:
-        """On validation data. If no run has finished, the lowest."""
-        return min(rates, key=lambda rate: shortfall([Run(self._job(rate, self.seeds[0]))], self.metric))
+        """The best multiplier on validation data, or the lowest if no run has finished."""
+        return min(rates, key=lambda rate: ranking_key([Run(self._job(rate, self.seeds[0]))], self.metric))
 
     def _label(self, rate: float) -> str:
-        return f"{self.name}_lr{_times(rate, self.config.train.lr):.12g}"
+        return f"{self.name}_lr{_scaled_lr(rate, self.config.train.lr):.12g}"
 
     def _steps_within(self, seconds: float) -> int:
         """Measured speeds shift a little when seeds are added, so a length that is there and close enough is kept."""
@@ -157,10 +157,10 @@ class Arm:
         return next((length for length in known if abs(length / wanted - 1) <= SAME_TIME), round(wanted))
 
 
-def finished(jobs: Sequence[Training]) -> dict[int, Run]:
+def finished(jobs: Sequence[TrainingJob]) -> dict[int, Run]:
     return {run.config.seed: run for run in map(Run, jobs) if run.summary}
 
 
-def _times(rate: float, lr: float) -> float:
-    """Rounded, so that 3 x 0.006 is the same rate as 0.018."""
+def _scaled_lr(rate: float, lr: float) -> float:
+    """Rounded, so that 3 x 0.006 is the same learning rate as 0.018."""
     return float(f"{rate * lr:.12g}")

@@ -10,9 +10,9 @@ from pcformer.console import say
 from pcformer.errors import require
 from pcformer.experiments.arm import Arm, finished
 from pcformer.experiments.differences import SHRINKING, Difference, Pair
-from pcformer.experiments.experiment import Experiment, Layer, Stage, check_size, output_names, read_marker
+from pcformer.experiments.experiment import Experiment, JobStage, Layer, check_size, output_names, read_marker
 from pcformer.experiments.reuse import with_started_settings
-from pcformer.experiments.runs import Run, Training, error_and_loss, timing_fault
+from pcformer.experiments.runs import Run, TrainingJob, error_and_loss, timing_fault
 from pcformer.experiments.variants import ORDINARY, Variants, variant_setups
 from pcformer.report.results import RESULTS, Results, write_results
 from pcformer.runs.files import read_json
@@ -55,20 +55,22 @@ class Comparison(Experiment):
         self.baseline = baseline or next((name for name in (*ORDINARY, "backprop") if name in names), names[-1])
         require(self.baseline in names, f"--baseline {baseline} is none of the variants: {', '.join(names)}.")
 
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[JobStage]:
         count, seeds = len(self.variants), len(self.seeds)
         tuning = [
-            Stage("tuning", count * len(self.rates), lambda: _in_turn(a.tuning_jobs(a.grid) for a in self._arms())),
-            *[Stage("further rates", 0, self._further_rates)] * self.extend,
+            JobStage(
+                "tuning", count * len(self.rates), lambda: _interleaved(a.tuning_jobs(a.grid) for a in self._arms())
+            ),
+            *[JobStage("further rates", 0, self._further_rates)] * self.extend,
         ]
-        repeats = [Stage("seeds", count * seeds, lambda: _in_turn(arm.seed_jobs() for arm in self._arms()))]
+        repeats = [JobStage("seeds", count * seeds, lambda: _interleaved(arm.seed_jobs() for arm in self._arms()))]
         equal_time = [
-            Stage("timing", 0, self._timing_jobs, alone=True),
-            Stage("equal time", count * seeds, lambda: _in_turn(_equal_time_jobs(self._arms()).values())),
+            JobStage("timing", 0, self._timing_jobs, alone=True),
+            JobStage("equal time", count * seeds, lambda: _interleaved(_equal_time_jobs(self._arms()).values())),
         ]
-        return tuning * (len(self.rates) > 1) + repeats + equal_time * self.equal_time
+        return [*(tuning if len(self.rates) > 1 else []), *repeats, *(equal_time if self.equal_time else [])]
 
-    def conclude(self) -> Results:
+    def summarise(self) -> Results:
         from pcformer.experiments.report import comparison_files
 
         arms = self._arms()
@@ -91,7 +93,7 @@ class Comparison(Experiment):
             "equal_time_differences": _present(at_equal_time),
             "correlations": error_and_loss([run for own in runs.values() for run in own]),
             "runs": [{"variant": name} | run.record(self.metric) for name, own in everything.items() for run in own],
-            **self._account(all_runs),
+            **self._job_report(all_runs),
         }
         results["warnings"] += [*self._warnings(arms, results), *_too_short(all_runs), *_shrinking(pairs, results)]
         write_results(self.folder, comparison_files(results, arms, self.config))
@@ -103,22 +105,22 @@ class Comparison(Experiment):
             for name, setup in self.variants.items()
         ]
 
-    def _further_rates(self) -> list[Training]:
-        """The next rate of each variant whose best lies at an edge."""
+    def _further_rates(self) -> list[TrainingJob]:
+        """One more learning rate for each variant whose best is at an end of its grid."""
         jobs = []
         for arm in self._arms():
             beyond = [rate for rate in arm.rates if rate not in arm.grid]
             for rate, job in zip(beyond, arm.tuning_jobs(beyond), strict=True):
                 if job.status == "unfinished" and job.name not in self.failures:
-                    say(f"The best rate of {arm.name} is at the edge of its grid, so {rate:g} x train.lr is added.")
+                    say(f"The best learning rate of {arm.name} is at an edge, so {rate:g} x train.lr is added.")
                     jobs.append(job)
         return jobs
 
-    def _timing_jobs(self) -> list[Training]:
-        """Needed once any run has shared its device, or had another. All variants are then timed alike."""
+    def _timing_jobs(self) -> list[TrainingJob]:
+        """If any run shared its device or used another one, all variants are timed again, one at a time."""
         arms = [arm for arm in self._arms() if arm.runs]
         needed = timing_fault([run for arm in arms for run in arm.runs.values()])
-        return _in_turn(arm.timing_jobs() for arm in arms) if needed else []
+        return _interleaved(arm.timing_jobs() for arm in arms) if needed else []
 
     def _pairs(self, arms: list[Arm]) -> list[Pair]:
         """Every variant against the baseline, then the first against every other."""
@@ -136,11 +138,11 @@ class Comparison(Experiment):
         if len(self.seeds) == 1:
             warnings.append("One seed gives no verdict. Raise --seeds; the finished runs are kept.")
         if len(self.rates) == 1:
-            warnings.append("Learning rates were not tuned. A gain can vanish when each variant gets its best rate.")
+            warnings.append("Learning rates were not tuned. A gain can vanish when each variant gets its own.")
         for edge in "lowest", "highest":
             if names := ", ".join(arm.name for arm in arms if arm.edge == edge):
-                warnings.append(f"The {edge} rate that was tried did best for {names}. Raise --extend.")
-        if any(run.job.shared_its_device for arm in arms for run in arm.clocked):
+                warnings.append(f"The {edge} learning rate that was tried did best for {names}. Raise --extend.")
+        if any(run.job.shared_its_device for arm in arms for run in arm.timed_runs):
             warnings.append("Jobs shared a device, so their times are distorted. --equal_time times each alone.")
         if not self.equal_time and results["differences"] and not results["equal_time_differences"]:
             warnings.append(f"The curves hold no {self.metric} early enough to read at equal time. Use --equal_time.")
@@ -148,7 +150,7 @@ class Comparison(Experiment):
 
 
 def _too_short(runs: list[Run]) -> Iterator[str]:
-    """Gains from short runs on little text are mostly a head start. The rules are those of language models."""
+    """Gains from short runs on little text are mostly a head start. Only language models are checked."""
     runs = [run for run in runs if "train_tokens" in run.summary.get("data", {})]
     sizes = [(run.summary["tokens"], run.summary["parameters"]) for run in runs if not run.config.model.pretrained]
     fewest = min((tokens / (size["total"] - size["embedding"]) for tokens, size in sizes), default=math.inf)
@@ -187,7 +189,7 @@ def is_comparison(path: str | Path) -> bool:
 
 
 def chosen_runs(path: str | Path) -> dict[str, list[Path]]:
-    """Each variant's runs at its chosen rate, by seed. Only seeds that all finished count, so the lists pair up."""
+    """Each variant's runs at its chosen learning rate, for the seeds that every variant has finished."""
     folder = expand_home(path)
     require(is_comparison(path), f"{path} was not made by pcformer compare.")
     require((folder / RESULTS).is_file(), f"{path} has no results yet; run its pcformer compare command to the end.")
@@ -197,7 +199,7 @@ def chosen_runs(path: str | Path) -> dict[str, list[Path]]:
     return {variant: [folder / "runs" / names[seed] for seed in seeds] for variant, names in runs.items()}
 
 
-def _equal_time_jobs(arms: list[Arm]) -> dict[str, list[Training]]:
+def _equal_time_jobs(arms: list[Arm]) -> dict[str, list[TrainingJob]]:
     """Every variant gets the time that the slowest took."""
     seconds = max((arm.seconds for arm in arms if arm.seconds), default=1.0)
     return {arm.name: arm.equal_time_jobs(seconds) for arm in arms}
@@ -207,12 +209,12 @@ def _timed_record(runs: dict[int, Run] | None) -> dict[str, int]:
     return {"equal_time_steps": next(iter(runs.values())).config.train.steps} if runs else {}
 
 
-def _in_turn(groups: Iterable[list[Training]]) -> list[Training]:
-    """Variants in turn, so that a machine's changing speed falls on all alike."""
+def _interleaved(groups: Iterable[list[TrainingJob]]) -> list[TrainingJob]:
+    """Alternate between the variants, so that a change in the machine's speed affects all equally."""
     return [job for turn in zip(*groups, strict=True) for job in turn]
 
 
-def _distinct(jobs: list[Training]) -> list[Run]:
+def _distinct(jobs: list[TrainingJob]) -> list[Run]:
     return [Run(job) for job in {job.name: job for job in jobs}.values()]
 
 

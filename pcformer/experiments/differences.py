@@ -1,4 +1,4 @@
-"""The difference between two variants, with a verdict in words and whatever weakens it."""
+"""The difference between two variants, with a verdict and its caveats."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -49,7 +49,7 @@ class Pair:
         return self._difference([self._values(side, "valid") for side in sides], caveats, obstacle, handicapped)
 
     def read_at_equal_time(self) -> Difference | None:
-        """Stop the slower variant's curve when the faster has finished. Its rate has not yet decayed there."""
+        """Stop the slower variant's curve when the faster has finished. Its learning rate has not yet decayed there."""
         times = [arm.seconds or 0 for arm in self.arms]
         if not all(times):
             return None
@@ -61,7 +61,7 @@ class Pair:
             for arm, time in zip(self.arms, times, strict=True)
         ]
         slower = self.arms[times.index(max(times))]
-        return self._difference(sides, caveats, obstacle, (slower, "whose rate has not yet decayed"))
+        return self._difference(sides, caveats, obstacle, (slower, "whose learning rate has not yet decayed"))
 
     def lead_after(self, share: float) -> float | None:
         """By how much the variant was ahead after this share of training, as a mean over seeds."""
@@ -98,7 +98,7 @@ class Pair:
             return None
         interval = paired_t(*(np.array([side[seed] for seed in seeds]) for side in sides))
         if interval.low is not None and math.isclose(interval.low, interval.mean):
-            interval = Interval(interval.mean)  # Ties, as between accuracies, would pass for certainty.
+            interval = Interval(interval.mean)  # Equal differences, as between accuracies, give a false zero width.
         interval = difference_within_range(interval, self.metric)
         winner = {1: self.variant, -1: self.baseline}.get(interval.sign * self.sign)
         obstacle = self._obstacle(interval, len(seeds)) or obstacle
@@ -127,18 +127,18 @@ class Pair:
         return None
 
     def _timing_obstacle(self) -> str | None:
-        return timing_fault([run for arm in self.arms for run in arm.clocked])
+        return timing_fault([run for arm in self.arms for run in arm.timed_runs])
 
     def _timing_caveats(self) -> list[str]:
-        speeds = {arm.name: [run.summary["tokens"] / run.seconds for run in arm.clocked] for arm in self.arms}
+        speeds = {arm.name: [run.summary["tokens"] / run.seconds for run in arm.timed_runs] for arm in self.arms}
         unsteady = [name for name, own in speeds.items() if own and max(own) > min(own) * (1 + SAME_TRAINED_TIME)]
-        return [f"the speed of {' and '.join(unsteady)} varied by over {SAME_TRAINED_TIME:.0%}"] * bool(unsteady)
+        return [f"the speed of {' and '.join(unsteady)} varied by over {SAME_TRAINED_TIME:.0%}"] if unsteady else []
 
     def _tuning_caveats(self) -> list[str]:
         if len(self.variant.rates) == 1:
             return ["learning rates were not tuned"]
         weak = {
-            "best rate at the edge of the grid": [arm for arm in self.arms if arm.edge],
+            "best learning rate at the edge of the grid": [arm for arm in self.arms if arm.edge],
             "tuning incomplete": [arm for arm in self.arms if any(r.job.status == "unfinished" for r in arm.tuning)],
         }
         return [f"{what} for {' and '.join(arm.name for arm in arms)}" for what, arms in weak.items() if arms]
@@ -149,7 +149,7 @@ class Pair:
         return in_all or self._excess("{} has {} parameters outside the embedding", lambda arm: arm.size)
 
     def _excess(self, words: str, read: Callable[[Arm], float | None]) -> list[str]:
-        """`words` take the variant's name and how much more or less it has, unless that is about as much."""
+        """A caveat if the two differ by over SAME_SIZE. `words` has slots for the variant's name and the excess."""
         own, other = map(read, self.arms)
         excess = own / other - 1 if own and other else 0
         amount = f"{abs(excess):.0%} {'more' if excess > 0 else 'fewer'}"

@@ -1,4 +1,4 @@
-"""What a comparison and a sweep share: stages of jobs, carried out all at once or one by one."""
+"""What a comparison and a sweep share: stages of jobs, run all at once or one by one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -14,7 +14,7 @@ from pcformer.errors import UserError, require
 from pcformer.experiments.inputs import input_files
 from pcformer.experiments.reuse import InputCheck, unverifiable_inputs
 from pcformer.experiments.runner import Runner
-from pcformer.experiments.runs import Run, Setup, Training
+from pcformer.experiments.runs import Run, Setup, TrainingJob
 from pcformer.report.results import FIGURES, REPORT, RESULTS, Results
 from pcformer.report.table import Table
 from pcformer.runs.files import claim_outputs, read_json, write_json
@@ -33,11 +33,11 @@ _OF_EACH_JOB = "seed", "train.steps", "train.lr", "train.new_parts_lr"
 
 
 @dataclass(frozen=True)
-class Stage:
+class JobStage:
     name: str
     size: int
     """How many job numbers it has. A stage of size 0 is not always needed, and only the whole command does it."""
-    jobs: Callable[[], list[Training]]
+    jobs: Callable[[], list[TrainingJob]]
     """May depend on the results of earlier stages."""
     alone: bool = False
     """Whether its jobs need the device to themselves."""
@@ -46,7 +46,7 @@ class Stage:
 class Experiment(ABC):
     command: ClassVar[str]
     outputs: ClassVar[tuple[str, ...]]
-    """The files that `conclude` writes."""
+    """The files that `summarise` writes."""
 
     def __init__(self, config: Config, seeds: int, metric: str | None) -> None:
         from pcformer.tasks import task_class
@@ -59,17 +59,17 @@ class Experiment(ABC):
         self.folder = folder_of(config, self.command)
         marker = read_marker(self.folder)
         self.version = marker.get("format_version", 1) if marker else FORMAT_VERSION
-        """The format under which the folder was begun, which says what the command means."""
+        """The format version of the folder, which decides the defaults."""
         self.failures: dict[str, str] = {}
         """What went wrong, by the name of the run."""
         self._inputs = InputCheck()
-        self._sound_layers: set[type] = set()
+        self._checked_layers: set[type] = set()
 
     @abstractmethod
-    def stages(self) -> list[Stage]: ...
+    def stages(self) -> list[JobStage]: ...
 
     @abstractmethod
-    def conclude(self) -> Results:
+    def summarise(self) -> Results:
         """Read the runs, and write the results into the folder."""
 
     def run(self, workers: int = 1) -> Results:
@@ -81,8 +81,8 @@ class Experiment(ABC):
             claim_outputs(self.folder, self.outputs, input_files(self.config.data), adopt=True)
             for stage in self.stages():
                 if jobs := stage.jobs():
-                    self._work_through(stage, jobs, runner)
-            return self.conclude()
+                    self._run_stage(stage, jobs, runner)
+            return self.summarise()
 
     def run_job(self, index: int) -> Run:
         """Do one job, as numbered in `job_table`. Many processes may do so at once."""
@@ -99,7 +99,7 @@ class Experiment(ABC):
             first += stage.size
         job = stage.jobs()[index - first]
         with Runner() as runner:
-            self._work_through(stage, [job], runner)
+            self._run_stage(stage, [job], runner)
         return Run(job)
 
     def job_table(self) -> Table:
@@ -110,14 +110,14 @@ class Experiment(ABC):
             first += stage.size
         return Table(["stage", "jobs"], rows)
 
-    def _work_through(self, stage: Stage, jobs: Sequence[Training], runner: Runner) -> None:
+    def _run_stage(self, stage: JobStage, jobs: Sequence[TrainingJob], runner: Runner) -> None:
         runner.run(stage.name, [self._checked(job) for job in jobs], stage.alone)
         self.failures |= runner.failures
-        # While choosing, divergence is an answer. Afterwards it leaves a hole in the results.
+        # In tuning, divergence is a result. For a selected run it is a failure.
         self.failures |= {job.name: "It diverged." for job in jobs if job.chosen and job.status == "diverged"}
 
-    def _account(self, runs: Sequence[Run]) -> Results:
-        """What the results say of how the jobs went. Other processes may have trained them, so each is checked."""
+    def _job_report(self, runs: Sequence[Run]) -> Results:
+        """Devices, failures and warnings. Other processes may have trained the runs, so each is checked again."""
         for run in runs:
             self._inputs.require_same(run.job)
         diverged = [run.job.name for run in runs if run.job.status == "diverged" and run.job.name not in self.failures]
@@ -129,7 +129,7 @@ class Experiment(ABC):
             + list(unverifiable_inputs([run.job for run in runs])),
         }
 
-    def _checked(self, job: Training) -> Training:
+    def _checked(self, job: TrainingJob) -> TrainingJob:
         """Refuses a run in the folder that had other inputs, and drops a test result on other data."""
         self._inputs.require_same(job)
         self._check_layer(job)
@@ -153,15 +153,15 @@ class Experiment(ABC):
     def _all_settings(self) -> list[dict[str, Any]]:
         return [flatten(job.config) for job in self.stages()[0].jobs()]
 
-    def _check_layer(self, job: Training) -> None:
+    def _check_layer(self, job: TrainingJob) -> None:
         """`fit` checks each run too, but by then others may have trained for hours."""
         import torch
 
         from pcformer.model.custom import check_before_training
 
-        if job.layer not in self._sound_layers and not job.folder.weights.exists():
+        if job.layer not in self._checked_layers and not job.folder.weights.exists():
             check_before_training(job.layer, job.config.model, job.task.has_encoder(), torch.device("cpu"))
-            self._sound_layers.add(job.layer)
+            self._checked_layers.add(job.layer)
 
 
 def folder_of(config: Config, command: str) -> Path:
@@ -190,7 +190,7 @@ def output_names(*tables: str) -> tuple[str, ...]:
     return *(f"{table}.{suffix}" for table in tables for suffix in ("csv", "tex")), RESULTS, REPORT, FIGURES
 
 
-def runnable(config: Config, layer: Layer, version: int) -> Setup:
+def make_setup(config: Config, layer: Layer, version: int) -> Setup:
     """With the settings as `fit` will use them."""
     from pcformer.loading.pretrained import resolved
     from pcformer.model.custom import find_layer, with_layer_settings

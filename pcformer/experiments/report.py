@@ -36,7 +36,7 @@ _COST = {
 
 
 def tables(results: Results) -> list[Table]:
-    """Those that have rows."""
+    """The tables that have rows."""
     found = (
         [_cells(results), _correlations(results), _best(results)] if "grid" in results else _comparison_tables(results)
     )
@@ -48,7 +48,7 @@ def _comparison_tables(results: Results) -> list[Table]:
         Table.of_records(rows, _DIFFERENCE, f"Variant minus baseline, with 95% interval: {where}")
         for where, rows in _differences(results).items()
     ]
-    title = f"Means over seeds, at the rate chosen by validation {_described(results)}"
+    title = f"Means over seeds, at the learning rate chosen by validation {_described(results)}"
     variants = _variants(results, _figure_columns(results), title), _variants(results, _COST, "The cost of one run")
     return [*variants, *titled, _correlations(results)]
 
@@ -83,7 +83,7 @@ def _whole_tables(results: Results) -> dict[str, Table]:
     differences = Table.of_records(
         rows, {"where": "measured"} | _DIFFERENCE, "Variant minus baseline, with 95% interval"
     )
-    variants = _variants(results, _figure_columns(results) | _COST, "Means over seeds, at the chosen rates")
+    variants = _variants(results, _figure_columns(results) | _COST, "Means over seeds, at the chosen learning rates")
     return {"variants": variants, "differences": differences}
 
 
@@ -181,7 +181,7 @@ def _comparison_page(results: Results, arms: Sequence[Arm], config: Config) -> P
         page.table(table)
     page.heading("Curves")
     page.paragraph(
-        "Lines are means over seeds at the chosen rates. A band around a curve spans its lowest and highest seed; "
+        "Lines are means over seeds at the chosen learning rates. A band around a curve spans its seeds, and "
         "a band around a gain is its 95% interval."
     )
     page.figures(_comparison_figures(results, arms))
@@ -232,7 +232,7 @@ def _described(results: Results) -> str:
 
 def _subtitle(results: Results) -> str:
     seeds = len(results["seeds"])
-    return " · ".join([f"{results['task']} task", f"{seeds} seed{'s' * (seeds > 1)}", *results["devices"]])
+    return " · ".join([f"{results['task']} task", f"{seeds} seed{'s' if seeds > 1 else ''}", *results["devices"]])
 
 
 def _comparison_figures(results: Results, arms: Sequence[Arm]) -> Iterator[Figure]:
@@ -331,12 +331,14 @@ def _common_steps(curves: Sequence[dict[float, float]]) -> list[float]:
 
 
 def _tuning(arms: Sequence[Arm], metric: str) -> Figure:
-    """Scaled to the best rates and their neighbours, since one far too high would flatten the rest."""
+    """Scaled to the best learning rates and their neighbours, since one far too high would flatten the rest."""
     series, brackets = [], []
     for arm in arms:
         rates, values = [run.config.train.lr for run in arm.tuning], [run.metric(metric) for run in arm.tuning]
         diverged = ", ".join(f"{run.config.train.lr:g}" for run in arm.tuning if run.job.status == "diverged")
-        series.append(Series(arm.name + f" (diverged at {diverged})" * bool(diverged), rates, values, markers=True))
+        series.append(
+            Series(f"{arm.name} (diverged at {diverged})" if diverged else arm.name, rates, values, markers=True)
+        )
         best = arm.rates.index(arm.rate)
         brackets.append(values[max(0, best - 1) : best + 2])
     title, y_label = "Tuning, on the first seed", f"validation {metric}"
@@ -353,10 +355,12 @@ def _around(*groups: Values) -> tuple[float, float] | None:
 
 def _error_against_loss(results: Results, groups: Sequence[str]) -> Iterator[Figure]:
     series = []
-    for place, group in enumerate(groups):
+    for allocation, group in enumerate(groups):
         rows = [row for row in results["runs"] if row.get("variant", "") == group and row["prediction_error"]]
         if rows:
-            series.append(Series(group, [r["prediction_error"] for r in rows], [r["loss"] for r in rows], colour=place))
+            series.append(
+                Series(group, [r["prediction_error"] for r in rows], [r["loss"] for r in rows], colour=allocation)
+            )
     if series:
         yield scatter(series, title="Final metrics of each run", x_label="prediction error", y_label="validation loss")
 

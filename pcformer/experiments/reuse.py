@@ -11,7 +11,7 @@ import pcformer
 from pcformer.config.length import planned
 from pcformer.config.reading import choices, inheriting
 from pcformer.errors import require
-from pcformer.experiments.runs import Setup, Training
+from pcformer.experiments.runs import Setup, TrainingJob
 from pcformer.fingerprint import digest_of_files, sha256_of
 from pcformer.loading.origin import Origin, source_fingerprint
 from pcformer.runs.folder import RunFolder
@@ -46,7 +46,7 @@ class InputCheck:
         self._data: dict[str, dict[str, str]] = {}
         self._weights = cache(source_fingerprint)
 
-    def data_hashes(self, job: Training) -> dict[str, str]:
+    def data_hashes(self, job: TrainingJob) -> dict[str, str]:
         key = repr((job.config.data, job.config.model.pretrained, job.config.model.context))
         if key not in self._data:
             self._data[key] = prepare_data(job)
@@ -56,7 +56,7 @@ class InputCheck:
         )
         return self._data[key]
 
-    def require_same(self, job: Training) -> None:
+    def require_same(self, job: TrainingJob) -> None:
         """Does nothing for a job that has not started."""
         folder, recorded = job.folder, job.folder.read_fingerprints()
         if not folder.has_work() and job.status == "unfinished":
@@ -75,7 +75,7 @@ class InputCheck:
             own = tokenizer_of(job.task.load_codec(folder.path))
             _require_unchanged(not own or own.digest == given_tokenizer(name).digest, f"data.tokenizer ({name})", job)
 
-    def _require_same_code(self, job: Training) -> None:
+    def _require_same_code(self, job: TrainingJob) -> None:
         from pcformer.loading.run import SavedRun
         from pcformer.training.parts import Parts
 
@@ -94,17 +94,17 @@ class InputCheck:
 _CURE = "Restore it, or choose another --out."
 
 
-def _require_unchanged(unchanged: bool, what: str, job: Training) -> None:
+def _require_unchanged(unchanged: bool, what: str, job: TrainingJob) -> None:
     require(unchanged, f"The content of {what} has changed since {job.folder.path} was started.\n{_CURE}")
 
 
-def _started_from(job: Training) -> str | None:
+def _started_from(job: TrainingJob) -> str | None:
     """The fingerprint of the pretrained weights. Runs of formats 1 and 2 recorded only a hub model's."""
     origin = Origin.load(job.folder)
     return origin and (origin.fingerprint or origin.revision)
 
 
-def unverifiable_inputs(jobs: Sequence[Training]) -> Iterator[str]:
+def unverifiable_inputs(jobs: Sequence[TrainingJob]) -> Iterator[str]:
     """A warning if older runs, with no fingerprint of their pretrained weights, are pooled with newer ones."""
     recorded = [_started_from(job) for job in jobs if job.config.model.pretrained and job.status == "finished"]
     if any(recorded) and not all(recorded):

@@ -1,6 +1,8 @@
 """The job runner of `compare`, `sweep`, `probe` and `attack`.
 
-A job keeps its result on disk, so the runner holds no state: to resume is to skip the jobs that are done.
+A job stores its result on disk, so the runner holds no state: resuming skips the jobs that are done.
+It uses no process pool library. pebble and loky kill a worker before it can save a checkpoint, neither gives each
+worker its own GPU, and in loky one worker's death fails every job.
 """
 
 import gc
@@ -30,7 +32,7 @@ _SPAWN = multiprocessing.get_context("spawn")
 
 
 class Job(ABC):
-    """Work that is worth keeping. To go to a worker process, it is pickled."""
+    """A unit of work that stores its result. It is pickled to go to a worker process."""
 
     @property
     @abstractmethod
@@ -49,7 +51,7 @@ class Job(ABC):
         return "done"
 
     def for_worker(self, shares_device: bool) -> Self:
-        """The job as it is done beside others."""
+        """The job, adjusted to run in a worker process."""
         return self
 
 
@@ -61,8 +63,8 @@ class Runner:
 
     def __init__(self, workers: int = 1, accelerator: str = "auto") -> None:
         require(1 <= workers <= MAX_WORKERS, f"--workers must be from 1 to {MAX_WORKERS}, not {workers}.")
-        self.places = places_here(workers, accelerator) if workers > 1 else []
-        self.workers: dict[int, _Worker] = {}
+        self.allocations = allocate_here(workers, accelerator) if workers > 1 else []
+        self.workers: dict[int, _JobProcess] = {}
         self.failures: dict[str, str] = {}
         """What went wrong, by the name of the job. A job that failed is not tried again by this runner."""
 
@@ -81,31 +83,33 @@ class Runner:
         distinct = {job.name: job for job in jobs}
         left = [job for name, job in distinct.items() if name not in self.failures and not job.is_done()]
         say(f"{stage[:1].upper()}{stage[1:]}: {len(left)} of {len(distinct)} jobs to do.")
-        places = self.places[:1] if alone else self.places[: len(left)]
-        ends = self._in_workers(left, places) if places else ((job, _attempt(job)) for job in left)
-        crowded_out = []
+        allocations = self.allocations[:1] if alone else self.allocations[: len(left)]
+        ends = self._in_workers(left, allocations) if allocations else ((job, _attempt(job)) for job in left)
+        out_of_memory = []
         for number, (job, failure) in enumerate(ends, 1):
             if failure and failure.kind == "interrupted":
                 raise RunInterrupted(f"{failure.message}\nThe same command resumes, and keeps the jobs that are done.")
-            if failure and failure.kind == "out of memory" and len(places) > 1:
-                crowded_out.append(job)
+            if failure and failure.kind == "out of memory" and len(allocations) > 1:
+                out_of_memory.append(job)
             elif failure:
                 self.failures[job.name] = failure.message
             say(f"[{number}/{len(left)}] {job.name}: {f'failed. {failure.message}' if failure else job.outcome()}")
-        if crowded_out:
-            self.run("again, one at a time, since memory ran out (lower --workers)", crowded_out, alone=True)
+        if out_of_memory:
+            self.run("again, one at a time, since memory ran out (lower --workers)", out_of_memory, alone=True)
 
-    def _in_workers(self, jobs: Sequence[Job], places: Sequence["Place"]) -> Iterator[tuple[Job, "_Failure | None"]]:
+    def _in_workers(
+        self, jobs: Sequence[Job], allocations: Sequence["Allocation"]
+    ) -> Iterator[tuple[Job, "_Failure | None"]]:
         """Yield each job as it ends."""
-        devices = [place.gpu for place in places]
-        waiting, idle = deque(jobs), deque(range(len(places)))
+        devices = [allocation.gpu for allocation in allocations]
+        waiting, idle = deque(jobs), deque(range(len(allocations)))
         busy: dict[Any, tuple[int, Job]] = {}
         while waiting or busy:
             while waiting and idle:
                 slot, job = idle.popleft(), waiting.popleft()
                 if slot not in self.workers or not self.workers[slot].process.is_alive():
-                    self.workers[slot] = _Worker(places[slot])
-                self.workers[slot].hand_over(job.for_worker(shares_device=devices.count(devices[slot]) > 1))
+                    self.workers[slot] = _JobProcess(allocations[slot])
+                self.workers[slot].submit(job.for_worker(shares_device=devices.count(devices[slot]) > 1))
                 busy[self.workers[slot].connection] = slot, job
             for connection in wait(list(busy)):
                 slot, job = busy.pop(connection)
@@ -121,26 +125,28 @@ def stop_if_any(failures: dict[str, str]) -> None:
 
 
 @dataclass(frozen=True)
-class Place:
+class Allocation:
     """A worker's share of the machine."""
 
     gpu: str | None
     threads: int
 
 
-def share_out(workers: int, gpus: Sequence[str], threads: int) -> list[Place]:
+def allocate(workers: int, gpus: Sequence[str], threads: int) -> list[Allocation]:
     """GPUs in turn, and an equal part of the threads."""
-    return [Place(gpus[index % len(gpus)] if gpus else None, max(1, threads // workers)) for index in range(workers)]
+    return [
+        Allocation(gpus[index % len(gpus)] if gpus else None, max(1, threads // workers)) for index in range(workers)
+    ]
 
 
-def places_here(workers: int, accelerator: str) -> list[Place]:
+def allocate_here(workers: int, accelerator: str) -> list[Allocation]:
     import torch
 
     keep_to_usable_cores()
     count = torch.cuda.device_count() if accelerator in ("auto", "cuda") else 0
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = visible.split(",")[:count] if visible else [str(index) for index in range(count)]
-    return share_out(workers, gpus, torch.get_num_threads())
+    return allocate(workers, gpus, torch.get_num_threads())
 
 
 @dataclass(frozen=True)
@@ -163,14 +169,14 @@ def _attempt(job: Job) -> _Failure | None:
     return None
 
 
-class _Worker:
-    def __init__(self, place: Place) -> None:
+class _JobProcess:
+    def __init__(self, allocation: Allocation) -> None:
         self.connection, theirs = _SPAWN.Pipe()
-        self.process = _SPAWN.Process(target=_serve, args=(theirs, place))
+        self.process = _SPAWN.Process(target=_serve, args=(theirs, allocation))
         self.process.start()
         theirs.close()
 
-    def hand_over(self, job: Job) -> None:
+    def submit(self, job: Job) -> None:
         try:
             packed = pickle.dumps(job)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -202,16 +208,16 @@ def _death(exit_code: int) -> str:
     return f"Its process died of {name}." + (" If memory ran out, lower --workers." if name == "SIGKILL" else "")
 
 
-def _serve(connection: Connection, place: Place) -> None:
-    # Ctrl-C reaches every process of the group, and it is the parent that winds things up.
+def _serve(connection: Connection, allocation: Allocation) -> None:
+    # Ctrl-C reaches every process of the group. Only the parent handles it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_stop_with_parent, daemon=True).start()
-    os.environ["OMP_NUM_THREADS"] = str(place.threads)
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(place.threads))
-    if place.gpu is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = place.gpu
+    os.environ["OMP_NUM_THREADS"] = str(allocation.threads)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(allocation.threads))
+    if allocation.gpu is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = allocation.gpu
     if torch := sys.modules.get("torch"):  # The user's script has imported it, before the variable was set.
-        torch.set_num_threads(place.threads)
+        torch.set_num_threads(allocation.threads)
     with suppress(EOFError, ConnectionError):
         while True:
             connection.send(_attempt(connection.recv()))

@@ -32,7 +32,7 @@ _SHARED = ".shared-device"
 
 @dataclass(frozen=True)
 class Setup:
-    """What is trained. The classes travel with a job, so that a worker imports them."""
+    """What is trained. The classes are pickled with a job, so that a worker imports them."""
 
     config: Config
     layer: "LayerClass"
@@ -48,14 +48,14 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Training(Setup, Job):
+class TrainingJob(Setup, Job):
     chosen: bool = False
-    """Whether the choosing is over and this run was chosen. Only then may it see the test split."""
+    """Whether tuning has selected this run. Only then is it evaluated on the test split."""
     test_hash: str | None = None
     """Identifies the test split, if the run is to be measured on it."""
     shares_device: bool = False
     excused: tuple[str, ...] = ()
-    """The settings that a twin shares with a predictive variant, and need not use."""
+    """Settings that are meant for another variant, so that `fit` does not warn that they are unused."""
 
     @classmethod
     def within(cls, experiment: Path, label: str, setup: Setup, seed: int, chosen: bool = False) -> Self:
@@ -143,7 +143,7 @@ class Training(Setup, Job):
 class Run:
     """A job's results. Each file is read once."""
 
-    def __init__(self, job: Training) -> None:
+    def __init__(self, job: TrainingJob) -> None:
         self.job, self.config, self.summary = job, job.config, job.folder.read_summary()
         tested = job.chosen and job.test_file.exists()
         self.metrics = {"valid": self.summary.get("valid", {}), "test": read_json(job.test_file) if tested else {}}
@@ -212,8 +212,8 @@ def metric_interval(runs: Sequence[Run], name: str) -> Interval:
     return interval.clipped(0) if is_cross_entropy else interval
 
 
-def shortfall(runs: Sequence[Run], metric: str) -> tuple[float, float]:
-    """The key to choose by, on validation data alone. Lower is better, and the loss breaks ties."""
+def ranking_key(runs: Sequence[Run], metric: str) -> tuple[float, float]:
+    """A sort key from validation data alone. Lower is better, and the loss breaks ties."""
     value, loss = mean_metric(runs, metric), mean_metric(runs, "loss")
     return (
         (math.inf, math.inf)

@@ -50,11 +50,11 @@ class ComparisonBySize:
             for number, (name, comparison) in enumerate(self.comparisons.items(), 1):
                 say(f"Size {number} of {len(self.comparisons)}: {name}")
                 by_size[name] = comparison.run(workers)
-            results = self._conclude(by_size)
+            results = self._summarise(by_size)
             write_results(self.folder, size_files(results))
         return results
 
-    def _conclude(self, by_size: dict[str, Results]) -> Results:
+    def _summarise(self, by_size: dict[str, Results]) -> Results:
         first = next(iter(by_size.values()))
         results = {key: first[key] for key in ("task", "metric", "baseline", "seeds", "equal_time")}
         for key in "variants", *_DIFFERENCES:

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-_DRAWS_AT_ONCE = 1 << 22
+_DRAWS_PER_BATCH = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def paired_bootstrap(
     by_example, mean = differences.mean(0), float(differences.mean())
     if len(by_example) < 2:
         return Interval(mean)
-    batch, rng = max(1, _DRAWS_AT_ONCE // len(by_example)), np.random.default_rng(seed)
+    batch, rng = max(1, _DRAWS_PER_BATCH // len(by_example)), np.random.default_rng(seed)
     found = bootstrap([by_example], np.mean, n_resamples=resamples, batch=batch, method="percentile", rng=rng)
     interval = Interval(mean, *map(float, found.confidence_interval))
     if over != "examples":

@@ -16,22 +16,22 @@ from pcformer.errors import UserError, require
 from pcformer.experiments.experiment import (
     COMMON_SETTINGS,
     Experiment,
+    JobStage,
     Layer,
-    Stage,
     check_size,
+    make_setup,
     output_names,
-    runnable,
 )
 from pcformer.experiments.reuse import with_started_settings
 from pcformer.experiments.runs import (
     Run,
     Setup,
-    Training,
+    TrainingJob,
     error_and_loss,
     mean_metric,
     mean_metrics,
     metric_interval,
-    shortfall,
+    ranking_key,
 )
 from pcformer.experiments.statistics import Interval, paired_t
 from pcformer.report.results import Results, write_results
@@ -45,7 +45,7 @@ Grid = Mapping[str, Sequence[Any]]
 
 
 @dataclass(frozen=True)
-class Cell:
+class GridPoint:
     settings: dict[str, Any]
     setup: Setup
 
@@ -69,27 +69,27 @@ def read_grid(axes: Sequence[str]) -> Grid:
     return grid
 
 
-def cells_of(config: Config, grid: Grid, layer: Layer, version: int) -> list[Cell]:
+def cells_of(config: Config, grid: Grid, layer: Layer, version: int) -> list[GridPoint]:
     """Every combination, with the last axis changing fastest."""
     require(grid and all(grid.values()), "A sweep needs a grid with values, such as --grid objective.beta=0,0.1.")
     for key in COMMON_SETTINGS:
-        require(key not in grid, f"A sweep cannot vary {key}." + " Use --seeds." * (key == "seed"))
+        require(key not in grid, f"A sweep cannot vary {key}." + (" Use --seeds." if key == "seed" else ""))
     cells = [_cell(config, dict(zip(grid, values, strict=True)), layer, version) for values in product(*grid.values())]
     require(len({cell.label for cell in cells}) == len(cells), "An axis of the grid has the same value twice.")
     return cells
 
 
-def _cell(config: Config, settings: dict[str, Any], layer: Layer, version: int) -> Cell:
+def _cell(config: Config, settings: dict[str, Any], layer: Layer, version: int) -> GridPoint:
     try:
         config = override(config, settings)
-        setup = runnable(config, layer, version)
+        setup = make_setup(config, layer, version)
     except UserError as error:
         where = ", ".join(f"{key}={setting_text(value)}" for key, value in settings.items())
         raise UserError(f"In the cell {where}: {error}") from None
     typed = flatten(setup.config) | {"train.epochs": config.train.epochs}
     for key in settings:
         require(key in typed, f"{key} is a section; give --grid one of its settings, as {key}.NAME.")
-    return Cell({key: typed[key] for key in settings}, setup)
+    return GridPoint({key: typed[key] for key in settings}, setup)
 
 
 class Sweep(Experiment):
@@ -107,14 +107,16 @@ class Sweep(Experiment):
         self.cells = [replace(cell, setup=setups[cell.label]) for cell in cells]
         self.grid = {key: _distinct([cell.settings[key] for cell in self.cells]) for key in grid}
 
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[JobStage]:
         seeds, data = len(self.seeds), self.config.data
-        grid = Stage("grid", len(self.cells) * seeds, lambda: [job for cell in self.cells for job in self._jobs(cell)])
-        test = Stage("test of the best", seeds, lambda: self._jobs(self._ranked()[0][0], chosen=True))
+        grid = JobStage(
+            "grid", len(self.cells) * seeds, lambda: [job for cell in self.cells for job in self._jobs(cell)]
+        )
+        test = JobStage("test of the best", seeds, lambda: self._jobs(self._ranked()[0][0], chosen=True))
         # Without data.train, the splits are those of a hub set or of the built-in corpus.
         return [grid, test] if data.test or data.hub or not data.train else [grid]
 
-    def conclude(self) -> Results:
+    def summarise(self) -> Results:
         from pcformer.experiments.report import sweep_files
 
         ranked = self._ranked()
@@ -129,22 +131,22 @@ class Sweep(Experiment):
             "best": best,
             "cells": records,
             "correlations": error_and_loss(runs),
-            **self._account(runs),
+            **self._job_report(runs),
             "runs": [cell.settings | run.record(self.metric) for cell, own in ranked for run in own],
         }
         results["warnings"] += self._warnings(ranked) if best else []
         write_results(self.folder, sweep_files(results, self.config))
         return results
 
-    def _jobs(self, cell: Cell, chosen: bool = False) -> list[Training]:
-        return [Training.within(self.folder, cell.label, cell.setup, seed, chosen) for seed in self.seeds]
+    def _jobs(self, cell: GridPoint, chosen: bool = False) -> list[TrainingJob]:
+        return [TrainingJob.within(self.folder, cell.label, cell.setup, seed, chosen) for seed in self.seeds]
 
-    def _ranked(self) -> list[tuple[Cell, list[Run]]]:
+    def _ranked(self) -> list[tuple[GridPoint, list[Run]]]:
         """The best on validation data comes first."""
         cells = [(cell, [Run(job) for job in self._jobs(cell)]) for cell in self.cells]
-        return sorted(cells, key=lambda pair: shortfall(pair[1], self.metric))
+        return sorted(cells, key=lambda pair: ranking_key(pair[1], self.metric))
 
-    def _record(self, cell: Cell, runs: list[Run]) -> dict[str, Any]:
+    def _record(self, cell: GridPoint, runs: list[Run]) -> dict[str, Any]:
         complete = mean_metric(runs, self.metric) is not None
         return {
             "settings": cell.settings,
@@ -155,7 +157,7 @@ class Sweep(Experiment):
             "runs": [run.job.name for run in runs],
         }
 
-    def _keep_best(self, cell: Cell, record: dict[str, Any]) -> dict[str, Any] | None:
+    def _keep_best(self, cell: GridPoint, record: dict[str, Any]) -> dict[str, Any] | None:
         if record["mean"] is None:
             (self.folder / BEST).unlink(missing_ok=True)
             self.failures.setdefault(record["runs"][0], "No cell of the grid has a result.")
@@ -164,7 +166,7 @@ class Sweep(Experiment):
         tested = [Run(job) for job in self._jobs(cell, chosen=True)]
         return record | {"test": mean_metrics(tested, self.metric, "test"), "config": str(self.folder / BEST)}
 
-    def _warnings(self, ranked: list[tuple[Cell, list[Run]]]) -> list[str]:
+    def _warnings(self, ranked: list[tuple[GridPoint, list[Run]]]) -> list[str]:
         scored = [runs for _, runs in ranked if mean_metric(runs, self.metric) is not None]
         warnings = [
             f"The best {key}, {value:g}, is at the edge of the grid. Try values beyond it."
@@ -181,7 +183,7 @@ class Sweep(Experiment):
 
 
 def _at_edge(value: Any, axis: list[Any]) -> bool:
-    """Zero is as low as a setting goes."""
+    """Whether a better value may lie beyond the axis. None lies below zero."""
     numbers = [item for item in axis if type(item) in (int, float)]
     return len(numbers) > 1 and value != 0 and value in (min(numbers), max(numbers))
 

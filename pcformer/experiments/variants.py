@@ -10,7 +10,7 @@ from pcformer.config.model import Kind
 from pcformer.config.reading import FORMAT_VERSION
 from pcformer.config.yaml_file import read_yaml_mapping
 from pcformer.errors import UserError, require
-from pcformer.experiments.experiment import COMMON_SETTINGS, Layer, runnable
+from pcformer.experiments.experiment import COMMON_SETTINGS, Layer, make_setup
 from pcformer.experiments.runs import Setup
 
 KINDS = get_args(Kind)
@@ -83,7 +83,7 @@ def variant_setups(
         common = replace(config, model=replace(config.model, layer={})) if custom and not layers[name] else config
         settings = BUILT_IN.get(name, {}) | changes[name]
         try:
-            return runnable(override(common, settings), layers[name], version)
+            return make_setup(override(common, settings), layers[name], version)
         except UserError as error:
             raise UserError(f"In the variant {name}: {error}") from None
 

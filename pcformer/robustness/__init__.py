@@ -7,14 +7,19 @@ from pcformer.robustness.options import Options
 
 if TYPE_CHECKING:
     from pcformer.robustness.protocol import attack
-    from pcformer.robustness.reading import PredictiveReader
     from pcformer.robustness.results import compare_damage
-    from pcformer.robustness.victims import FunctionVictim
+    from pcformer.robustness.spelling import PredictiveReader
+    from pcformer.robustness.victims.external import FunctionVictim
 
 __all__ = ["FunctionVictim", "Options", "PredictiveReader", "attack", "compare_damage"]
 
 # Imported when they are first used, so that `pcformer attack --help` need not wait for torch.
-_HOMES = {"attack": "protocol", "compare_damage": "results", "FunctionVictim": "victims", "PredictiveReader": "reading"}
+_HOMES = {
+    "attack": "protocol",
+    "compare_damage": "results",
+    "FunctionVictim": "victims.external",
+    "PredictiveReader": "spelling",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""What all attacks share, and those that ask the victim nothing: random noise, and transfer from other models."""
+"""The base classes of attacks, and the attacks that make no queries: random noise, and transfer from other models."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from random import Random
 from typing import Any, ClassVar, NamedTuple
 
+from pcformer.data.typos import character_typos, is_unspaced, typo
 from pcformer.robustness.options import Options
 from pcformer.robustness.resources import HubModel, WordList
-from pcformer.robustness.victim import Attempt, Case, Outcome, VictimModel
-from pcformer.robustness.words import Edit, Words, is_unspaced, slip
+from pcformer.robustness.victims.base import Attempt, Case, Outcome, VictimModel
+from pcformer.robustness.words import Edit, Words
 
 WORST_CASE = "worst case"
 
@@ -23,14 +24,14 @@ class Trial(NamedTuple):
 
 
 def worst_case(trials: Sequence[Trial]) -> list[Trial]:
-    """For each budget, each case's worst outcome in any of these trials that the budget allows. A valid one first."""
+    """For each budget, each case's worst outcome over the trials within that budget. Ties go to a valid text."""
 
-    def harmlessness(attempt: Attempt) -> tuple[float, bool, float]:
+    def worst_first(attempt: Attempt) -> tuple[float, bool, float]:
         return attempt.attacked.quality, not attempt.attacked.valid, attempt.attacked.score
 
     def worst(budget: float) -> Trial:
         within = [trial.attempts for trial in trials if (trial.budget or 0) <= budget]
-        attempts = (min(same_case, key=harmlessness) for same_case in zip(*within, strict=True))
+        attempts = (min(same_case, key=worst_first) for same_case in zip(*within, strict=True))
         return Trial(
             WORST_CASE, budget, [one._replace(attacked=one.attacked._replace(queries=None)) for one in attempts]
         )
@@ -41,7 +42,7 @@ def worst_case(trials: Sequence[Trial]) -> list[Trial]:
 class Attack(ABC):
     name: ClassVar[str]
     models: Sequence[HubModel] = ()
-    """Those that serve the attack. They are moved to the victim's device."""
+    """Helper models, such as a sentence encoder. They are moved to the victim's device."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -52,18 +53,18 @@ class Attack(ABC):
 
     @property
     def identity(self) -> Any:
-        """As JSON, all that decides the results besides the model, the cases, the budgets and the seed."""
+        """The attack's part of the cache key: all that decides its results but the model, cases, budgets and seed."""
         return None
 
     @property
     def signature(self) -> str:
-        """What a reader needs in order to run the same attack."""
+        """A string that says how to reproduce the attack, like sacreBLEU's signature."""
         identity = self.identity if isinstance(self.identity, dict) else {}
         sides = None if self.options.sides == Options(protocol=self.options.protocol).sides else self.options.sides
         parts = {"protocol": self.options.protocol, "sides": sides} | identity | {"seed": self.options.seed}
         return "|".join([self.name, *(f"{name}:{value}" for name, value in parts.items() if value is not None)])
 
-    def obstacle(self, victim: VictimModel) -> str | None:
+    def why_unsupported(self, victim: VictimModel) -> str | None:
         """Why this attack cannot be run on the victim, if it cannot."""
         return None
 
@@ -85,8 +86,8 @@ class TextAttack(Attack):
     def words(self, victim: VictimModel, text: str) -> Words:
         return Words(text, self.options.sides if victim.paired else "both")
 
-    def allowance(self, words: Words, share: float) -> int:
-        return words.allowance(share, round_up=bool(self.options.protocol))
+    def max_edits(self, words: Words, share: float) -> int:
+        return words.max_edits(share, round_up=bool(self.options.protocol))
 
 
 def assess_texts(victim: VictimModel, cases: Sequence[Case], texts: Iterable[list[str]]) -> list[list[Outcome]]:
@@ -97,22 +98,27 @@ def assess_texts(victim: VictimModel, cases: Sequence[Case], texts: Iterable[lis
 
 
 class Noise(TextAttack):
-    """Edits at random places. Every budget draws the same edits, and makes them in order as far as they fit."""
+    """Edits at random positions. Every budget draws the same edits, and applies as many as it allows."""
 
     @abstractmethod
-    def edits(self, words: Words, places: list[int], rng: Random) -> Iterator[list[Edit]]:
-        """Groups of edits, each made whole or not at all, at these places in this order."""
+    def edits(self, words: Words, positions: list[int], rng: Random) -> Iterator[list[Edit]]:
+        """Groups of edits, each made whole or not at all, at these positions in this order."""
 
     def texts(self, victim: VictimModel, cases: Sequence[Case], budgets: Sequence[float]) -> list[list[str]]:
         return [[self.perturbed(self.words(victim, case.text), budget) for case in cases] for budget in budgets]
 
     def perturbed(self, words: Words, share: float) -> str:
-        rng, allowance, made = words.rng(self.name, self.options.seed), self.allowance(words, share), list[Edit]()
-        groups = self.edits(words, rng.sample(words.open, len(words.open)), rng)
-        while len(made) < allowance and (group := next(groups, None)):
-            if len(made) + len(group) <= allowance:
+        rng, max_edits, made = words.rng(self.name, self.options.seed), self.max_edits(words, share), list[Edit]()
+        groups = self.edits(words, rng.sample(words.editable, len(words.editable)), rng)
+        while len(made) < max_edits and (group := next(groups, None)):
+            if len(made) + len(group) <= max_edits:
                 made += group
         return words.edited(made)
+
+
+def any_typo(word: str, rng: Random) -> str:
+    """The word with one random typo, in any script."""
+    return rng.choice(character_typos(word)) if is_unspaced(word) else typo(word, rng)
 
 
 class Typos(Noise):
@@ -128,12 +134,12 @@ class Typos(Noise):
     def identity(self) -> Any:
         return {"misspellings": self.misspellings and self.misspellings.signature}
 
-    def edits(self, words: Words, places: list[int], rng: Random) -> Iterator[list[Edit]]:
-        for place in places:
-            word = words.words[place]
+    def edits(self, words: Words, positions: list[int], rng: Random) -> Iterator[list[Edit]]:
+        for position in positions:
+            word = words.words[position]
             listed = self.misspellings.replacements(word) if self.misspellings else []
-            if (mistyped := rng.choice(listed) if listed else slip(word, rng)) != word:
-                yield [Edit(place, mistyped)]
+            if (mistyped := rng.choice(listed) if listed else any_typo(word, rng)) != word:
+                yield [Edit(position, mistyped)]
 
 
 class WordOrder(Noise):
@@ -141,22 +147,24 @@ class WordOrder(Noise):
 
     name = "words"
 
-    def edits(self, words: Words, places: list[int], rng: Random) -> Iterator[list[Edit]]:
-        free = set(places)
-        for place in filter(free.__contains__, places):
-            word = words.words[place]
+    def edits(self, words: Words, positions: list[int], rng: Random) -> Iterator[list[Edit]]:
+        free = set(positions)
+        for position in filter(free.__contains__, positions):
+            word = words.words[position]
             repeated = word * 2 if is_unspaced(word) else f"{word} {word}"
-            choices = [[Edit(place, repeated)], [Edit(place, "")]][: len(words)]  # A lone word is not dropped.
-            following = words.words[place + 1] if place + 1 in free and "\t" not in words.gaps[place + 1] else word
+            choices = [[Edit(position, repeated)], [Edit(position, "")]][: len(words)]  # A lone word is not dropped.
+            following = (
+                words.words[position + 1] if position + 1 in free and "\t" not in words.gaps[position + 1] else word
+            )
             if following != word and is_unspaced(following) == is_unspaced(word):
-                choices.append([Edit(place, following), Edit(place + 1, word)])
+                choices.append([Edit(position, following), Edit(position + 1, word)])
             chosen = rng.choice(choices)
-            free.difference_update(edit.place for edit in chosen)
+            free.difference_update(edit.position for edit in chosen)
             yield chosen
 
 
 class Transfer(TextAttack):
-    """Replays what was found against other models. Of several texts for one case and budget, the worst counts."""
+    """Replays the texts found for other models. Of several texts for one case and budget, the worst counts."""
 
     name = "transfer"
 

@@ -17,14 +17,14 @@ from pcformer.data.readers.sources import find_files
 from pcformer.data.readers.tables import is_table, open_table, read_table, text_column
 from pcformer.errors import require
 from pcformer.robustness.options import Options
-from pcformer.robustness.task_victims import ClassifierVictim
-from pcformer.robustness.victim import Case, RunVictim, VictimModel, WhiteBoxVictim
+from pcformer.robustness.victims.base import Case, RunVictim, VictimModel, WhiteBoxVictim
+from pcformer.robustness.victims.classification import ClassifierVictim
 from pcformer.robustness.words import WORD
 
 T = TypeVar("T")
 
-FEWEST_CASES, MOST_CASES = 20, 1000
-MOST_WORDS, LONGEST_TOKEN = 4096, 64
+MIN_CASES, MAX_CASES = 20, 1000
+MAX_TEXT_WORDS, LONGEST_TOKEN = 4096, 64
 LEXICON_TEXTS = 1_000_000
 ORIGINAL_COLUMNS = "original", "original_text", "original_sentence"
 
@@ -36,7 +36,7 @@ class Examples:
         self.run, self.options = run, options
         if run:
             self.config, self.encoding = run.task.config, run.task.input_encoding
-            self.paired, self.classes = run.paired, getattr(run, "labels", [])
+            self.paired, self.classes = run.paired, run.labels if isinstance(run, ClassifierVictim) else []
             return
         require(options.data or overrides.get("data.hub"), "Only a run has data of its own; give --data FILE.")
         require(all(key.startswith("data.") for key in overrides), "Only a run has settings outside data to change.")
@@ -56,7 +56,7 @@ class Examples:
             pool = self.run.cases(data, split, min(contexts))
         else:
             pool = [Case(*row) for row in with_classes(self.rows, self.classes, str(options.data), self.config.data)]
-        drawn = self._sample(pool, options.limit or MOST_CASES)
+        drawn = self._sample(pool, options.limit or MAX_CASES)
         whole = [case for case in drawn if all(map(str.strip, case))]
         require(whole, "The data has no text to attack, or model.context is too short for a few words; check --data.")
         if len(whole) < len(drawn):
@@ -64,7 +64,7 @@ class Examples:
         cases = [Case(self._readable(text, longest), answer) for text, answer in whole]
         if cut := sum(case != original for case, original in zip(cases, whole, strict=True)):
             say(f"{cut:,} of {len(cases):,} texts are cut to {longest:,} words, since no victim reads further.")
-        size = options.limit or int(min(max(FEWEST_CASES, first.affordable(cases)), MOST_CASES))
+        size = options.limit or int(min(max(MIN_CASES, first.default_sample_size(cases)), MAX_CASES))
         return self._sample(cases, size), len(pool)
 
     def fixed_set(self, path: str | Path, victim: VictimModel) -> list[tuple[Case, str | None]]:

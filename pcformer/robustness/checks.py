@@ -1,4 +1,4 @@
-"""Signs that an evaluation has gone wrong, after Carlini et al. 2019, On Evaluating Adversarial Robustness."""
+"""Sanity checks on an evaluation, after Carlini et al. 2019, On Evaluating Adversarial Robustness."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
@@ -12,11 +12,11 @@ from pcformer.data.batches import Batch
 from pcformer.robustness.attacks import Attack, Trial
 from pcformer.robustness.gradients import PGD, HotFlip
 from pcformer.robustness.options import Options
-from pcformer.robustness.victim import Case, Measure, VictimModel, WhiteBoxVictim
+from pcformer.robustness.victims.base import Case, TaskMetrics, VictimModel, WhiteBoxVictim
 from pcformer.tasks.classification import on_sphere, radii
 
 UNBOUNDED_RADII = 1.0, 4.0
-NUDGE = 0.02
+FINITE_DIFFERENCE_STEP = 0.02
 """The step of the finite difference, as a share of each embedding's norm."""
 ZERO_BUDGET = "a budget of 0 changes nothing"
 GRADIENT_CHECKS = (
@@ -44,8 +44,8 @@ def check_model(victim: VictimModel, cases: Sequence[Case], attacks: Sequence[At
     moved = [attack.name for attack in attacks if _moves_at_zero(attack, victim, cases, clean)]
     zero = Check(ZERO_BUDGET, not moved if attacks else None, f"changed by {', '.join(moved) or 'no attack'}")
     pgd, used = PGD(options), any(isinstance(attack, PGD | HotFlip) for attack in attacks)
-    if obstacle := pgd.obstacle(victim) or (None if used else "no attack used gradients"):
-        return [zero, *(Check(name, None, obstacle) for name in GRADIENT_CHECKS)]
+    if why_unsupported := pgd.why_unsupported(victim) or (None if used else "no attack used gradients"):
+        return [zero, *(Check(name, None, why_unsupported) for name in GRADIENT_CHECKS)]
     assert isinstance(victim, WhiteBoxVictim)
     verdicts = _gradient_verdicts(victim, cases, clean, pgd)
     return [zero, *(Check(name, *verdict) for name, verdict in zip(GRADIENT_CHECKS, verdicts, strict=True))]
@@ -79,8 +79,8 @@ def _gradient_verdicts(
     ]
 
 
-def check_trials(trials: Sequence[Trial], measure: Measure) -> Iterator[Check]:
-    """The checks that the results themselves allow."""
+def check_trials(trials: Sequence[Trial], measure: TaskMetrics) -> Iterator[Check]:
+    """The checks that need only the finished trials."""
     every = {name: list(curve) for name, curve in groupby(trials, lambda trial: trial.name)}
     curves = {name: curve for name, curve in every.items() if any(map(_changed_something, curve))}
     idle = [name for name, curve in every.items() if name not in curves and not any(map(_tried_something, curve))]
@@ -113,7 +113,7 @@ def _tried_something(trial: Trial) -> bool:
     return any((attempt.attacked.queries or 0) > 1 for attempt in trial.attempts)
 
 
-def _less(trial: Trial, other: Trial, measure: Measure) -> bool:
+def _less(trial: Trial, other: Trial, measure: TaskMetrics) -> bool:
     """Whether the trial does less damage than the other, by more than two standard errors of the paired difference."""
     difference = measure.harms(trial.attempts)[:, 0] - measure.harms(other.attempts)[:, 0]
     return bool(difference.sum() < -2 * np.linalg.norm(difference))
@@ -129,9 +129,11 @@ def _gradient_mismatch(victim: WhiteBoxVictim, cases: Sequence[Case]) -> float:
 
     def slopes(_: list[Case], batch: Batch) -> list[list[float]]:
         vectors = victim.embed(batch)
-        nudge = on_sphere(vectors, radii(vectors, victim.exposed(batch)[1], NUDGE), torch.Generator().manual_seed(0))
-        claimed = (victim.gradient(batch, vectors)[1] * nudge).sum((1, 2))
-        measured = (victim.score(batch, vectors + nudge) - victim.score(batch, vectors - nudge)) / 2
+        delta = on_sphere(
+            vectors, radii(vectors, victim.exposed(batch)[1], FINITE_DIFFERENCE_STEP), torch.Generator().manual_seed(0)
+        )
+        claimed = (victim.gradient(batch, vectors)[1] * delta).sum((1, 2))
+        measured = (victim.score(batch, vectors + delta) - victim.score(batch, vectors - delta)) / 2
         return torch.stack([claimed, measured], 1).tolist()
 
     claimed, measured = np.array(victim.map(slopes, cases)).T

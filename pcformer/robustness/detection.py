@@ -11,15 +11,15 @@ from scipy.stats import rankdata
 
 from pcformer.data.batches import Batch
 from pcformer.robustness.attacks import Trial
-from pcformer.robustness.reading import PredictiveReader
-from pcformer.robustness.task_victims import ClassifierVictim
-from pcformer.robustness.victim import Case, Outcome, RunVictim, VictimModel
+from pcformer.robustness.spelling import PredictiveReader
+from pcformer.robustness.victims.base import Case, Outcome, RunVictim, VictimModel
+from pcformer.robustness.victims.classification import ClassifierVictim
 from pcformer.robustness.words import differences, locate
 from pcformer.tasks.classification import text_positions
 
 
 class Tokens(NamedTuple):
-    """Those that the decoder read, and each signal's value at each."""
+    """The tokens that the decoder read, and each detection signal at each token."""
 
     ids: list[int]
     signals: dict[str, np.ndarray]
@@ -33,17 +33,17 @@ def area_under_curve(positives: Any, negatives: Any) -> float | None:
     return float((ranks.mean() - (len(positives) + 1) / 2) / len(negatives))
 
 
-def detect(victim: VictimModel, trial: Trial, readers: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """For each signal, areas under the ROC curve.
+def detect(victim: VictimModel, trial: Trial, spellers: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """The AUROC of each signal.
 
-    `inputs` sets the texts that the attack changed against their originals, and `successes` only those that did harm.
-    `positions` sets the tokens of the edited words against the other tokens of the same texts.
+    `inputs` tells attacked texts from their originals, and `successes` does so for successful attacks only.
+    `positions` tells the tokens of edited words from the other tokens of the same texts.
     """
     changed = [one for one in trial.attempts if one.clean and one.clean.text != one.attacked.text]
     if not changed:
         return
     harmed, (answers, *sides) = victim.measure.harms(changed)[:, 0] > 0, zip(*changed, strict=True)
-    clean, attacked = (_text_signals(victim, side, readers) for side in sides)
+    clean, attacked = (_text_signals(victim, side, spellers) for side in sides)
     signals = {name: (clean[name], attacked[name], None) for name in clean}
     if isinstance(victim, RunVictim):
         signals = dict(_token_signals(victim, answers, *sides)) | signals
@@ -54,16 +54,16 @@ def detect(victim: VictimModel, trial: Trial, readers: Mapping[str, Any]) -> Ite
         yield row | areas | {"successes": area_under_curve(after[harmed], before[harmed])}
 
 
-def _text_signals(victim: VictimModel, outcomes: Sequence[Outcome], readers: Mapping[str, Any]) -> dict[str, Any]:
-    """What the defences' readers make of each text. None of it needs the true label."""
+def _text_signals(victim: VictimModel, outcomes: Sequence[Outcome], spellers: Mapping[str, Any]) -> dict[str, Any]:
+    """Detection scores from the spelling defences. None needs the true label."""
     texts, signals = [outcome.text for outcome in outcomes], dict[str, Any]()
-    for name, reader in readers.items():
-        if not isinstance(reader, PredictiveReader):
+    for name, speller in spellers.items():
+        if not isinstance(speller, PredictiveReader):
             continue
-        read, signals[f"error of {name}"] = zip(*reader.read(texts), strict=True)
-        signals["word frequency"] = list(map(reader.lexicon.rarity, texts))
-        if reader.prior:
-            signals["perplexity"] = reader.prior.surprisals(texts)
+        read, signals[f"error of {name}"] = zip(*speller.read(texts), strict=True)
+        signals["word frequency"] = list(map(speller.lexicon.rarity, texts))
+        if speller.prior:
+            signals["perplexity"] = speller.prior.surprisals(texts)
         if isinstance(victim, ClassifierVictim):
             # As in FGWS (Mozes et al. 2021): the margin that the model's own answer loses once the text is repaired.
             own = [outcome.output for outcome in outcomes]
@@ -117,6 +117,6 @@ def _edited(victim: RunVictim, tokens: Tokens, original: Outcome, changed: Outco
         return np.zeros(len(tokens.ids), bool)
     # Where a word was dropped, the one after the gap stands for it.
     spans = [new or [new.start] for tag, _, new in differences(original.text, changed.text) if tag != "equal"]
-    places = {place for span in spans for place in span}
+    positions = {position for span in spans for position in span}
     locations = locate(victim.pieces(tokens.ids, changed.text), changed.text, victim.keeps_end)
-    return np.array([location is not None and location.place in places for location in locations], bool)
+    return np.array([location is not None and location.position in positions for location in locations], bool)

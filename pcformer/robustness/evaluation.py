@@ -1,4 +1,4 @@
-"""The work on one victim. Each piece is kept on disk when it has finished, and is not done again."""
+"""The evaluation of one victim. Each finished part is cached on disk."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,22 +15,22 @@ from pcformer.robustness.attacks import WORST_CASE, Attack, TextAttack, Trial
 from pcformer.robustness.checks import Check, check_model, check_trials
 from pcformer.robustness.defences import Voting
 from pcformer.robustness.detection import detect
-from pcformer.robustness.lineup import Lineup, VictimSpec
 from pcformer.robustness.resources import Validity, signature
-from pcformer.robustness.results import Findings
-from pcformer.robustness.victim import Attempt, Case, Outcome, VictimModel
+from pcformer.robustness.results import VictimResults
+from pcformer.robustness.victim_set import VictimSet, VictimSpec
+from pcformer.robustness.victims.base import Attempt, Case, Outcome, VictimModel
 from pcformer.runs.files import read_json, write_json
 
 STORED_RESULTS = "finished"
-CASES_AT_ONCE = {"cpu": 128}
-ACCELERATOR_CASES_AT_ONCE = 1024
+CASES_PER_BATCH = {"cpu": 128}
+ACCELERATOR_CASES_PER_BATCH = 1024
 CHECKED_CASES = 20, 100
 """The checks take an eighth of the cases, within these limits."""
 
 
 @dataclass(frozen=True)
-class KeptJob(Job):
-    """Its result is a JSON file, under a name that all its inputs decide."""
+class CachedJob(Job):
+    """Its result is a JSON file, named by a hash of all its inputs."""
 
     title: str
     path: Path
@@ -62,22 +62,22 @@ class Evaluation:
     """The model is loaded only when there is work left to do on it."""
 
     def __init__(
-        self, spec: VictimSpec, lineup: Lineup, cases: list[Case], validity: Validity | None, folder: Path
+        self, spec: VictimSpec, victims: VictimSet, cases: list[Case], validity: Validity | None, folder: Path
     ) -> None:
-        self.spec, self.lineup, self.cases, self.validity, self.folder = spec, lineup, cases, validity, folder
-        self.options = options = lineup.options
-        victim = [pcformer.__version__, lineup.facts[spec].digest, lineup.labels.get(spec.undefended or spec)]
-        self._key = [victim, cases, [options.seed, options.protocol, options.sides, lineup.examples.paired]]
+        self.spec, self.victims, self.cases, self.validity, self.folder = spec, victims, cases, validity, folder
+        self.options = options = victims.options
+        victim = [pcformer.__version__, victims.info[spec].digest, victims.labels.get(spec.undefended or spec)]
+        self._key = [victim, cases, [options.seed, options.protocol, options.sides, victims.examples.paired]]
 
     @cached_property
     def clean(self) -> list[Outcome]:
         return list(map(Outcome._make, self._job("clean", None, lambda victim: victim.assess(self.cases)).result()))
 
-    def attack_job(self, attack: Attack) -> KeptJob:
+    def attack_job(self, attack: Attack) -> CachedJob:
         key = [_attack_key(attack), self.validity and self.validity.signature]
         return self._job(attack.name, key, partial(self._attack, attack))
 
-    def checks_job(self, attacks: Sequence[Attack]) -> KeptJob:
+    def checks_job(self, attacks: Sequence[Attack]) -> CachedJob:
         key = [self.options.radii, self.options.steps, self.options.restarts, list(map(_attack_key, attacks))]
         return self._job("checks", key, partial(self._check, attacks))
 
@@ -85,40 +85,40 @@ class Evaluation:
         results = zip(attack.budgets, self.attack_job(attack).result(), strict=True)
         return [self._trial(attack.name, budget, list(map(Outcome._make, rows))) for budget, rows in results]
 
-    def findings(self, attacks: Sequence[Attack], fixed: Sequence[tuple[Case, str | None]]) -> Findings:
+    def results(self, attacks: Sequence[Attack], fixed: Sequence[tuple[Case, str | None]]) -> VictimResults:
         curves = {attack: self.trials(attack) for attack in attacks}
         trials = [trial for curve in curves.values() for trial in curve]
         on_text = [trial for attack, curve in curves.items() if isinstance(attack, TextAttack) for trial in curve]
         checks = map(Check._make, self.checks_job(attacks).result())
-        return Findings(
+        return VictimResults(
             self.spec,
             self._trial("clean", None, self.clean),
             trials=[*trials, self._replay(fixed)] if fixed else trials,
             on_text=on_text,
             signatures=self._signatures(attacks),
-            checks=[*checks, *check_trials(trials, self.lineup.facts[self.spec].measure)],
+            checks=[*checks, *check_trials(trials, self.victims.info[self.spec].measure)],
             detection=self._detection([trial for trial in on_text if trial.budget == self.options.headline]),
             certified=self._job("certified", None, self._certify).result() if self.spec.defence == "voting" else [],
         )
 
-    def _job(self, name: str, key: Any, compute: Callable[[VictimModel], Any]) -> KeptJob:
+    def _job(self, name: str, key: Any, compute: Callable[[VictimModel], Any]) -> CachedJob:
         path = self.folder / STORED_RESULTS / f"{name}-{digest_of([*self._key, key])[:24]}.json"
-        return KeptJob(f"{self.spec.name}: {name}", path, lambda: compute(self.lineup.victim(self.spec)))
+        return CachedJob(f"{self.spec.name}: {name}", path, lambda: compute(self.victims.victim(self.spec)))
 
     def _trial(self, name: str, budget: float | None, outcomes: list[Outcome]) -> Trial:
         return Trial(name, budget, list(map(Attempt, (case.answer for case in self.cases), self.clean, outcomes)))
 
-    def _standing(self, victim: VictimModel) -> list[int]:
+    def _attackable(self, victim: VictimModel) -> list[int]:
         """The cases that are left to attack: for a classifier, those that it gets right."""
         return [number for number, outcome in enumerate(self.clean) if outcome.score > victim.floor]
 
     def _attack(self, attack: Attack, victim: VictimModel) -> list[list[Outcome]]:
-        """For each budget, every case's outcome. One that was lost already keeps its clean outcome."""
-        standing, results = self._standing(victim), [self.clean.copy() for _ in attack.budgets]
-        size = CASES_AT_ONCE.get(victim.device.type, ACCELERATOR_CASES_AT_ONCE)
-        with progress(attack.name, len(standing)) as advance:
-            for start in range(0, len(standing), size):
-                numbers = standing[start : start + size]
+        """For each budget, every case's outcome. A case that the model already gets wrong keeps its clean outcome."""
+        attackable, results = self._attackable(victim), [self.clean.copy() for _ in attack.budgets]
+        size = CASES_PER_BATCH.get(victim.device.type, ACCELERATOR_CASES_PER_BATCH)
+        with progress(attack.name, len(attackable)) as advance:
+            for start in range(0, len(attackable), size):
+                numbers = attackable[start : start + size]
                 cases = [self.cases[number] for number in numbers]
                 originals = [case.text if isinstance(attack, TextAttack) else None for case in cases]
                 for result, outcomes in zip(results, attack.run(victim, cases, attack.budgets), strict=True):
@@ -128,7 +128,7 @@ class Evaluation:
         return results
 
     def _judged(self, originals: Sequence[str | None], outcomes: list[Outcome]) -> list[Outcome]:
-        """With the validity of each text that has an original and fooled the model."""
+        """Adds a validity verdict to each outcome that fooled the model and has an original text."""
         if self.validity is None:
             return outcomes
         fooled = {at: text for at, text in enumerate(originals) if text and not outcomes[at].quality}
@@ -137,25 +137,25 @@ class Evaluation:
         return [outcome._replace(valid=valid.get(at)) for at, outcome in enumerate(outcomes)]
 
     def _check(self, attacks: Sequence[Attack], victim: VictimModel) -> list[Check]:
-        standing = [self.cases[number] for number in self._standing(victim)]
-        count = min(max(len(standing) // 8, CHECKED_CASES[0]), CHECKED_CASES[1])
-        return check_model(victim, standing[:: max(1, len(standing) // count)][:count], attacks, self.options)
+        attackable = [self.cases[number] for number in self._attackable(victim)]
+        count = min(max(len(attackable) // 8, CHECKED_CASES[0]), CHECKED_CASES[1])
+        return check_model(victim, attackable[:: max(1, len(attackable) // count)][:count], attacks, self.options)
 
     def _certify(self, victim: VictimModel) -> list[int]:
         assert isinstance(victim, Voting)
         return victim.certify(self.cases)
 
     def _detection(self, trials: list[Trial]) -> list[dict[str, Any]]:
-        """The readers serve as detectors for the undefended model."""
-        readers = {} if self.spec.defence else self.lineup.defences.readers
-        key = [trials, {name: reader.digest for name, reader in readers.items()}]
+        """The spelling defences serve as detectors for the undefended model."""
+        spellers = {} if self.spec.defence else self.victims.defences.spellers
+        key = [trials, {name: speller.digest for name, speller in spellers.items()}]
         job = self._job(
-            "detection", key, lambda victim: [row for one in trials for row in detect(victim, one, readers)]
+            "detection", key, lambda victim: [row for one in trials for row in detect(victim, one, spellers)]
         )
         return job.result()
 
     def _replay(self, fixed: Sequence[tuple[Case, str | None]]) -> Trial:
-        victim, (cases, originals) = self.lineup.victim(self.spec), zip(*fixed, strict=True)
+        victim, (cases, originals) = self.victims.victim(self.spec), zip(*fixed, strict=True)
         clean = iter(victim.assess([Case(original, case.answer) for case, original in fixed if original]))
         rows = zip(cases, originals, self._judged(originals, victim.assess(cases)), strict=True)
         attempts = [Attempt(case.answer, next(clean) if original else None, one) for case, original, one in rows]

@@ -11,21 +11,22 @@ from torch import Tensor
 
 from pcformer.data.batches import Batch
 from pcformer.data.tokenizer import Tokenizer
+from pcformer.data.typos import is_unspaced
 from pcformer.robustness.attacks import Attack
-from pcformer.robustness.search import Search, Trail
-from pcformer.robustness.victim import Case, Outcome, VictimModel, WhiteBoxVictim
-from pcformer.robustness.words import WORD, Edit, is_unspaced, locate
+from pcformer.robustness.search import Search, SearchState
+from pcformer.robustness.victims.base import Case, Outcome, VictimModel, WhiteBoxVictim
+from pcformer.robustness.words import WORD, Edit, locate
 from pcformer.tasks.classification import ascend, on_sphere, radii
 
 FLIPS_PER_ROUND = 16
 FLIPS_PER_TOKEN = 4
-GAINS_AT_ONCE = 2**25
+MAX_GAIN_ENTRIES = 2**25
 PATH_IN_RADII = 2.5
 """The length of all of PGD's steps together: enough to cross the ball."""
 
 
-class Offer(NamedTuple):
-    """A token of the text, and the replacements that promise the most."""
+class TokenFlips(NamedTuple):
+    """A token of the text, and the replacements with the largest first-order gains."""
 
     token: int
     gains: list[float]
@@ -35,53 +36,53 @@ class Offer(NamedTuple):
 class HotFlip(Search):
     """Ebrahimi et al. 2018: changes one token in a word, as the gradient suggests and a real pass confirms.
 
-    Any token of letters may take its place, so the meaning may change too. For the gradient a defence counts as the
+    Any token of letters may take its position, so the meaning may change too. For the gradient a defence counts as the
     identity (Athalye et al. 2018); the real pass goes through it.
     """
 
     name = "hotflip"
 
-    def obstacle(self, victim: VictimModel) -> str | None:
+    def why_unsupported(self, victim: VictimModel) -> str | None:
         return None if victim.white_box else "it offers no gradients"
 
-    def propose(self, victim: VictimModel, trails: Sequence[Trail]) -> list[list[Edit]]:
+    def propose(self, victim: VictimModel, states: Sequence[SearchState]) -> list[list[Edit]]:
         model = victim.white_box
         assert model
-        offers = model.map(partial(_offers, model), [trail.case() for trail in trails])
-        flips = (_flips(model, *pair) for pair in zip(trails, offers, strict=True))
+        offers = model.map(partial(_best_flips, model), [state.case() for state in states])
+        flips = (_flips(model, *pair) for pair in zip(states, offers, strict=True))
         return [list(dict.fromkeys(edit for _, edit in heapq.nlargest(FLIPS_PER_ROUND, some))) for some in flips]
 
 
-def _offers(model: WhiteBoxVictim, _: list[Case], batch: Batch) -> list[list[Offer]]:
-    """To first order, putting token v in the place of x lowers the score by (x - embedding[v]) . gradient."""
+def _best_flips(model: WhiteBoxVictim, _: list[Case], batch: Batch) -> list[list[TokenFlips]]:
+    """To first order, putting token v in place of x lowers the score by (x - embedding[v]) . gradient."""
     (ids, exposed), vectors = model.exposed(batch), model.embed(batch)
     descent = -model.gradient(batch, vectors)[1]
     spellings, kinds, usable = _vocabulary(model.tokenizer)
     table = model.embedding(torch.arange(len(spellings), device=ids.device))
-    kinds, usable, offers = kinds.to(ids.device), usable.to(ids.device), list[Offer]()
-    parts = (tensor[exposed].split(max(1, GAINS_AT_ONCE // len(table))) for tensor in (ids, vectors, descent))
+    kinds, usable, offers = kinds.to(ids.device), usable.to(ids.device), list[TokenFlips]()
+    parts = (tensor[exposed].split(max(1, MAX_GAIN_ENTRIES // len(table))) for tensor in (ids, vectors, descent))
     for tokens, vector, direction in zip(*parts, strict=True):
         fitting = usable & (kinds == kinds[tokens, None])
         gains = direction @ table.T - (direction * vector).sum(-1, keepdim=True)
         best = gains.masked_fill_(~fitting, -torch.inf).topk(FLIPS_PER_TOKEN)
-        offers += map(Offer, tokens.tolist(), best.values.tolist(), best.indices.tolist())
+        offers += map(TokenFlips, tokens.tolist(), best.values.tolist(), best.indices.tolist())
     ends = exposed.sum(1).cumsum(0).tolist()
     return [offers[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
 
-def _flips(model: WhiteBoxVictim, trail: Trail, offers: list[Offer]) -> Iterator[tuple[float, Edit]]:
-    """The untried flips in words that are still as they were, each with its first-order gain."""
-    spellings, text = _vocabulary(model.tokenizer)[0], trail.case().text
-    free = set(trail.words.open) - {edit.place for edit in trail.edits}
+def _flips(model: WhiteBoxVictim, state: SearchState, offers: list[TokenFlips]) -> Iterator[tuple[float, Edit]]:
+    """The untried flips in words that have not been edited, each with its first-order gain."""
+    spellings, text = _vocabulary(model.tokenizer)[0], state.case().text
+    free = set(state.words.editable) - {edit.position for edit in state.edits}
     pieces = model.pieces([offer.token for offer in offers], text)
     for offer, location in zip(offers, locate(pieces, text, model.keeps_end), strict=True):
-        if location is None or location.place not in free:
+        if location is None or location.position not in free:
             continue
-        word = trail.words.words[location.place]
+        word = state.words.words[location.position]
         for gain, token in zip(offer.gains, offer.replacements, strict=True):
-            edit = Edit(location.place, word[: location.start] + spellings[token] + word[location.end :])
+            edit = Edit(location.position, word[: location.start] + spellings[token] + word[location.end :])
             is_one_word = WORD.fullmatch(edit.word) and is_unspaced(edit.word) == is_unspaced(word)
-            if gain > -torch.inf and is_one_word and edit.word != word and edit not in trail.tried:
+            if gain > -torch.inf and is_one_word and edit.word != word and edit not in state.tried:
                 yield gain, edit
 
 
@@ -89,7 +90,7 @@ def _flips(model: WhiteBoxVictim, trail: Trail, offers: list[Offer]) -> Iterator
 def _vocabulary(tokenizer: Tokenizer) -> tuple[list[str], Tensor, Tensor]:
     """For each token: its spelling, its kind, and whether it is all letters and no more than one word.
 
-    A token starts a word, goes on with one, or is in a script without spaces. It is replaced by one of its own kind.
+    The kinds: starts a word, continues one, is in a script without spaces. A flip keeps the token's kind.
     """
     lead = tokenizer.encode("a")  # Some tokenizers drop the space at the start of a text.
     skipped = len(tokenizer.decode(lead))
@@ -113,7 +114,7 @@ class PGD(Attack):
     def identity(self) -> Any:
         return {"steps": self.options.steps, "restarts": self.options.restarts}
 
-    def obstacle(self, victim: VictimModel) -> str | None:
+    def why_unsupported(self, victim: VictimModel) -> str | None:
         if victim.white_box is victim:
             return None
         return "its embeddings lie behind the defence" if victim.white_box else "it offers no gradients"

@@ -1,4 +1,4 @@
-"""What `pcformer attack` can be told. Imports no torch."""
+"""The options of `pcformer attack`. Imports no torch."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -31,7 +31,7 @@ PATH_OPTIONS = "data", "file", "lexicon", "misspellings", "synonyms", "vectors",
 MODEL_OPTIONS = "masked_model", "encoder", "entailment", "prior", "source"
 _NEIGHBOURS = "textfooler", "textbugger", "unigram", "reading"
 # The options that only some attacks and defences read.
-_READERS = {
+_USED_BY = {
     "misspellings": ["typos"],
     "masked_model": ["bertattack", "synonyms"],
     "vectors": _NEIGHBOURS,
@@ -81,7 +81,7 @@ class Options:
     candidates: int = 50
     """the most replacements that a recipe or the adaptive attack tries for one word"""
     slips: int = 2
-    """the most slips that the adaptive attack makes in one word"""
+    """the most typos that the adaptive attack makes in one word"""
     steps: int = 10
     """the steps of pgd"""
     restarts: int = 2
@@ -118,7 +118,7 @@ class Options:
     prior: str = PRIOR
     """for reading: the language model that predicts each word, a run or a published one"""
     precision: float = PRECISION
-    """for reading and unigram: the nats by which another word must be likelier, for each slip"""
+    """for reading and unigram: the log-odds that a correction needs for each edit"""
     copies: int = 64
     """for voting: the number of masked copies"""
     keep: float = 0.1
@@ -161,7 +161,10 @@ class Options:
     def chosen(self, several_models: bool, defended: bool = False) -> list[str]:
         """The attacks to run: those asked for, or else the usual ones. One whose input is given runs too."""
         usual = [*(RECIPES if self.protocol else ["typos", "words", "bugs", "hotflip", "pgd"])]
-        usual += ["adaptive"] * defended + ["transfer"] * several_models
+        if defended:
+            usual.append("adaptive")
+        if several_models:
+            usual.append("transfer")
         given = {"synonyms": self.synonyms, "transfer": self.source, "file": self.file}
         names = [name for name in ATTACK_NAMES if name in (self.attacks or usual) or given.get(name)]
         require(
@@ -172,9 +175,9 @@ class Options:
 
     def unused(self, attacks: Sequence[str], paired: bool) -> list[str]:
         """The flags that were given, but that none of these attacks or of the defences reads."""
-        used, usual = {*attacks, *self.defences, *["a pair of texts"] * paired}, Options(protocol=self.protocol)
-        given = (name for name in _READERS if name in self.typed or getattr(self, name) != getattr(usual, name))
-        return [f"--{name}" for name in given if used.isdisjoint(_READERS[name])]
+        used, usual = {*attacks, *self.defences, "a pair of texts" if paired else None}, Options(protocol=self.protocol)
+        given = (name for name in _USED_BY if name in self.typed or getattr(self, name) != getattr(usual, name))
+        return [f"--{name}" for name in given if used.isdisjoint(_USED_BY[name])]
 
 
 def _require_among(noun: str, given: Sequence[str], known: Sequence[str]) -> None:

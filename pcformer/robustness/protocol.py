@@ -1,4 +1,4 @@
-"""The same attacks, on the same examples, with the same budgets and seeds, for every victim."""
+"""`attack`: runs the same attacks on every victim, with the same examples, budgets and seeds."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,15 +16,15 @@ from pcformer.report.results import FIGURES
 from pcformer.robustness.attacks import Attack, TextAttack, Transfer, Trial, Typos, WordOrder, worst_case
 from pcformer.robustness.evaluation import STORED_RESULTS, Evaluation
 from pcformer.robustness.gradients import PGD, HotFlip
-from pcformer.robustness.lineup import Lineup, VictimSpec, find_victims
 from pcformer.robustness.options import PATH_OPTIONS, Options
 from pcformer.robustness.recipes import PWWS, Adaptive, BertAttack, Bugs, DeepWordBug, Synonyms, TextBugger, TextFooler
 from pcformer.robustness.report import FILES, SUMMARY, write_files
 from pcformer.robustness.resources import MissingResource, Validity, WordNet
 from pcformer.robustness.results import Results
-from pcformer.robustness.task_victims import ClassifierVictim
-from pcformer.robustness.victim import VictimModel, WhiteBoxVictim
-from pcformer.robustness.victims import FunctionVictim, Probabilities
+from pcformer.robustness.victim_set import VictimSet, VictimSpec, find_victims
+from pcformer.robustness.victims.base import VictimModel, WhiteBoxVictim
+from pcformer.robustness.victims.classification import ClassifierVictim
+from pcformer.robustness.victims.external import FunctionVictim, Probabilities
 from pcformer.robustness.words import Words
 from pcformer.runs.files import claim_outputs
 from pcformer.runs.folder import locked
@@ -58,8 +58,8 @@ def attack(
     named: Any = layer if isinstance(layer, list | tuple) else [layer]
     layers = list(map(find_layer, named))
     options, overrides = options or Options(), overrides or {}
-    protocol = _Protocol(Lineup(specs, options, device, layers, overrides), folder)
-    inputs = input_files(protocol.lineup.examples.config.data, *(getattr(options, name) for name in PATH_OPTIONS))
+    protocol = _AttackRun(VictimSet(specs, options, device, layers, overrides), folder)
+    inputs = input_files(protocol.victims.examples.config.data, *(getattr(options, name) for name in PATH_OPTIONS))
     with locked(folder):
         claim_outputs(
             folder, [*FILES, FIGURES], inputs, adopt=(folder / STORED_RESULTS).is_dir() and (folder / SUMMARY).exists()
@@ -69,43 +69,43 @@ def attack(
     return results
 
 
-class _Protocol:
-    def __init__(self, lineup: Lineup, folder: Path) -> None:
+class _AttackRun:
+    def __init__(self, victims: VictimSet, folder: Path) -> None:
         """Reads all input, so that a fault in any of it is found before the first attack."""
-        self.lineup, self.options, self.folder, self.caveats = lineup, lineup.options, folder, list[str]()
-        first, facts = lineup.victim(lineup.specs[0]), lineup.facts.values()
-        self.measure, self.defended = first.measure, any(one.defended for one in facts)
-        self.cases, self.available = lineup.examples.cases(first, [one.context for one in facts])
-        self.fixed = lineup.examples.fixed_set(self.options.file, first) if self.options.file else []
-        self.names = self.options.chosen(len({spec.model for spec in lineup.specs}) > 1, self.defended)
+        self.victims, self.options, self.folder, self.caveats = victims, victims.options, folder, list[str]()
+        first, info = victims.victim(victims.specs[0]), victims.info.values()
+        self.measure, self.defended = first.measure, any(one.defended for one in info)
+        self.cases, self.available = victims.examples.cases(first, [one.context for one in info])
+        self.fixed = victims.examples.fixed_set(self.options.file, first) if self.options.file else []
+        self.names = self.options.chosen(len({spec.model for spec in victims.specs}) > 1, self.defended)
         self.attacks, validity = list(self._attacks()), self._validity(first)
         for user in [*self.attacks, validity]:
             for helper in user.models if user else ():
                 helper.model.to(first.device)
-        self.possible = {spec: self._possible(spec) for spec in lineup.facts}
-        self.evaluations = {spec: Evaluation(spec, lineup, self.cases, validity, folder) for spec in lineup.facts}
+        self.possible = {spec: self._possible(spec) for spec in victims.info}
+        self.evaluations = {spec: Evaluation(spec, victims, self.cases, validity, folder) for spec in victims.info}
 
     def run(self, overrides: Mapping[str, Any]) -> Results:
-        specs, evaluations, transfers = self.lineup.specs, self.evaluations, "transfer" in self.names
+        specs, evaluations, transfers = self.victims.specs, self.evaluations, "transfer" in self.names
         more = "; --limit sets how many" if len(self.cases) < self.available else ""
         say(f"Attacking {len(self.cases):,} of {self.available:,} examples with {', '.join(self.names)}{more}.")
         attacks = {spec: self.possible[spec] for spec in specs}
-        lenders = {spec: self._lenders(spec) for spec in self.lineup.sources or specs if transfers}
+        sources = {spec: self._transfer_sources(spec) for spec in self.victims.sources or specs if transfers}
         with Runner() as runner:
 
             def run(stage: str, jobs: Iterable[Job]) -> None:
                 runner.run(stage, jobs)
                 stop_if_any(runner.failures)
 
-            work = [*attacks.items(), *lenders.items()]
+            work = [*attacks.items(), *sources.items()]
             run("attacks", (evaluations[spec].attack_job(attack) for spec, own in work for attack in own))
             if transfers:
                 attacks = {spec: [*own, self._transfer(spec)] for spec, own in attacks.items()}
                 run("transfer", (evaluations[spec].attack_job(own[-1]) for spec, own in attacks.items()))
             run("checks", (evaluations[spec].checks_job(own) for spec, own in attacks.items()))
-        findings = [evaluations[spec].findings(own, self.fixed) for spec, own in attacks.items()]
-        task, caveats = self.lineup.examples.config.task, [*self.caveats, *self._gaps()]
-        return Results(findings, task, self.measure, self.options, overrides, self.folder, caveats)
+        results = [evaluations[spec].results(own, self.fixed) for spec, own in attacks.items()]
+        task, caveats = self.victims.examples.config.task, [*self.caveats, *self._gaps()]
+        return Results(results, task, self.measure, self.options, overrides, self.folder, caveats)
 
     def _attacks(self) -> Iterator[Attack]:
         for name in filter(ATTACKS.__contains__, tuple(self.names)):
@@ -132,39 +132,42 @@ class _Protocol:
 
     def _possible(self, spec: VictimSpec) -> list[Attack]:
         """The attacks that can be run on this victim."""
-        victim = self.lineup.victim(spec)
+        victim = self.victims.victim(spec)
         victim.scores(self.cases[:1])  # Refuses now a function that gives no probabilities.
         if isinstance(victim, WhiteBoxVictim) and victim.context:
             cut = sum(len(text) >= victim.context for text, _ in victim.encode(self.cases))
-            self.caveats += [f"{spec.name} reads {victim.context:,} tokens; {cut:,} texts are cut there."] * bool(cut)
-        obstacles = {attack: why for attack in self.attacks if (why := attack.obstacle(victim))}
-        self.caveats += (f"{attack.name} was not run on {spec.name}, since {why}." for attack, why in obstacles.items())
-        return [attack for attack in self.attacks if attack not in obstacles]
+            if cut:
+                self.caveats.append(f"{spec.name} reads {victim.context:,} tokens; {cut:,} texts are cut there.")
+        unsupported = {attack: why for attack in self.attacks if (why := attack.why_unsupported(victim))}
+        self.caveats += (
+            f"{attack.name} was not run on {spec.name}, since {why}." for attack, why in unsupported.items()
+        )
+        return [attack for attack in self.attacks if attack not in unsupported]
 
-    def _lenders(self, spec: VictimSpec) -> list[Attack]:
+    def _transfer_sources(self, spec: VictimSpec) -> list[Attack]:
         """The attacks on this victim whose texts are replayed on others."""
         on_text: list[Attack] = [attack for attack in self.possible[spec] if isinstance(attack, TextAttack)]
-        return on_text or [Bugs(self.options), *[HotFlip(self.options)] * bool(spec.config)]
+        return on_text or ([Bugs(self.options), HotFlip(self.options)] if spec.config else [Bugs(self.options)])
 
     def _transfer(self, spec: VictimSpec) -> Transfer:
         worst: list[Trial] = []
-        for other in self.lineup.counterparts(spec):
+        for other in self.victims.counterparts(spec):
             worst += worst_case(
-                [trial for one in self._lenders(other) for trial in self.evaluations[other].trials(one)]
+                [trial for one in self._transfer_sources(other) for trial in self.evaluations[other].trials(one)]
             )
         return Transfer(self.options, self.cases, worst)
 
     def _gaps(self) -> Iterator[str]:
-        """What the figures do not cover."""
+        """Warnings about what the results do not cover."""
         options = self.options
-        if unused := options.unused(self.names, self.lineup.examples.paired):
+        if unused := options.unused(self.names, self.victims.examples.paired):
             yield f"Nothing that was run reads {', '.join(unused)}; see --attacks and --defences."
         if not any(isinstance(attack, TextAttack) for attack in self.attacks):
             return
         if self.defended and "adaptive" not in self.names:
-            yield "A defence met no attack that knows it, so its figures may flatter it; add adaptive to --attacks."
+            yield "No adaptive attack was run, so a defence may look stronger than it is; add adaptive to --attacks."
         texts, round_up = [Words(case.text) for case in self.cases], bool(options.protocol)
-        spared = {share: sum(not one.allowance(share, round_up) for one in texts) for share in options.shares if share}
+        spared = {share: sum(not one.max_edits(share, round_up) for one in texts) for share in options.shares if share}
         if counts := ", ".join(f"{count:,} at budget {share:g}" for share, count in spared.items() if count):
             cure = "" if round_up else " A budget is rounded down; --protocol textdefender rounds up."
             yield f"Of {len(texts):,} texts, some are too short for one edit: {counts}.{cure}"

@@ -1,4 +1,4 @@
-"""The black-box attacks. Each is a ranking of the words, a source of candidates and some constraints on one search."""
+"""The black-box attacks. Each gives the greedy search a word ranking, a transformation and constraints."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, zip_longest
@@ -7,19 +7,20 @@ from string import ascii_letters, ascii_lowercase
 from typing import Any, ClassVar
 
 from pcformer.config import expand_home
+from pcformer.data.typos import LONGEST_WORD, character_typos, is_unspaced, one_edit_away
+from pcformer.robustness.attacks import any_typo
 from pcformer.robustness.options import ENCODER, Options
 from pcformer.robustness.resources import MaskedModel, SentenceEncoder, WordList, WordNet, neighbours_of
-from pcformer.robustness.search import Agenda, RankedSearch, Trail, by_masking, by_saliency
-from pcformer.robustness.victim import VictimModel
-from pcformer.robustness.words import Edit, Words, bare, character_slips, in_place_of, is_content, is_unspaced, slip
+from pcformer.robustness.search import Candidates, RankedSearch, SearchState, by_masking, by_saliency
+from pcformer.robustness.victims.base import VictimModel
+from pcformer.robustness.words import Edit, Words, core_of, is_content, match_case
 
 BUGS_PER_WORD = SUBSTITUTES_PER_WORD = 12
 SHORTEST_WORD = 3
 TEXTBUGGER_NEIGHBOURS = 5
 DEEPWORDBUG_EDITS = 30
-REPEATED_SLIPS = 100
-LONGEST_WORD = 40
-# Letters of other alphabets that look the same, by code point; and digits.
+MULTI_EDIT_SAMPLES = 100
+# Homoglyphs: for each Latin letter, the code point of a letter or digit that looks like it.
 LOOK_ALIKES = {
     latin: chr(code)
     for latin, code in zip(
@@ -34,15 +35,15 @@ LOOK_ALIKES = {
 
 
 class Bugs(RankedSearch):
-    """The worst of a few keyboard slips in each important word."""
+    """The worst of a few keyboard typos in each important word."""
 
     name = "bugs"
 
     def candidates(self, texts: Sequence[Words]) -> list[list[list[str]]]:
-        return [self._slips(words, words.rng(self.name, self.options.seed)) for words in texts]
+        return [self._typos(words, words.rng(self.name, self.options.seed)) for words in texts]
 
-    def _slips(self, words: Words, rng: Random) -> list[list[str]]:
-        return [sorted({slip(word, rng) for _ in range(BUGS_PER_WORD)} - {word}) for word in words.words]
+    def _typos(self, words: Words, rng: Random) -> list[list[str]]:
+        return [sorted({any_typo(word, rng) for _ in range(BUGS_PER_WORD)} - {word}) for word in words.words]
 
 
 class Synonyms(RankedSearch):
@@ -68,7 +69,10 @@ class Synonyms(RankedSearch):
         if isinstance(self.source, WordList):
             return [list(map(self.source.replacements, words.words)) for words in texts]
         return [
-            [others * (len(bare(word)) >= SHORTEST_WORD) for word, others in zip(words.words, offered, strict=True)]
+            [
+                others if len(core_of(word)) >= SHORTEST_WORD else []
+                for word, others in zip(words.words, offered, strict=True)
+            ]
             for words, offered in zip(texts, self.source.substitutes(texts, SUBSTITUTES_PER_WORD, 1), strict=True)
         ]
 
@@ -79,14 +83,14 @@ class Synonyms(RankedSearch):
 
 
 class Recipe(RankedSearch):
-    """A published attack. It leaves function words alone, and puts no text to the victim that breaks a constraint."""
+    """A published attack. It leaves function words alone, and queries only texts that meet its constraints."""
 
     keeps_similar: ClassVar[bool] = True
     """Whether its paper has a sentence encoder. Under a protocol every recipe has one."""
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self.ingredients = self.load()
+        self.resources = self.load()
         needed = options.min_similarity and (self.keeps_similar or options.encoder or options.similarity)
         self.encoder = SentenceEncoder.named(options.encoder or ENCODER, "--encoder") if needed else None
         self.models = [*self.models, self.encoder] if self.encoder else self.models
@@ -102,7 +106,7 @@ class Recipe(RankedSearch):
     @property
     def identity(self) -> Any:
         similarity = self.encoder and f"{self.options.min_similarity:g} by {self.encoder.signature}"
-        return super().identity | {"candidates": self.options.candidates, "similarity": similarity} | self.ingredients
+        return super().identity | {"candidates": self.options.candidates, "similarity": similarity} | self.resources
 
     def candidates(self, texts: Sequence[Words]) -> list[list[list[str]]]:
         return [self._candidates(words, words.rng(self.name, self.options.seed)) for words in texts]
@@ -112,10 +116,10 @@ class Recipe(RankedSearch):
         pairs = zip(words.words, offered, strict=True)
         return [[other for other in dict.fromkeys(others) if other != word] for word, others in pairs]
 
-    def constrain(self, victim: VictimModel, trails: Sequence[Trail], edits: Agenda) -> Agenda:
+    def constrain(self, victim: VictimModel, states: Sequence[SearchState], edits: Candidates) -> Candidates:
         edits = [some[: self.options.candidates] for some in edits]
         pairs = [
-            (one.words.text, one.case(edit).text) for one, some in zip(trails, edits, strict=True) for edit in some
+            (one.words.text, one.case(edit).text) for one, some in zip(states, edits, strict=True) for edit in some
         ]
         if self.encoder is None or not pairs:
             return edits
@@ -134,7 +138,7 @@ class TextFooler(Recipe):
 
     def replacements(self, word: str, rng: Random) -> list[str]:
         near = self.neighbours.replacements(word)[: self.options.candidates]
-        return [other for other in near if self.wordnet.share_part_of_speech(bare(word), bare(other))]
+        return [other for other in near if self.wordnet.share_part_of_speech(core_of(word), core_of(other))]
 
 
 class PWWS(Recipe):
@@ -147,7 +151,7 @@ class PWWS(Recipe):
         return {"synonyms": self.wordnet.signature}
 
     def replacements(self, word: str, rng: Random) -> list[str]:
-        return [in_place_of(word, other) for other in self.wordnet.synonyms(bare(word))[: self.options.candidates]]
+        return [match_case(word, other) for other in self.wordnet.synonyms(core_of(word))[: self.options.candidates]]
 
 
 class BertAttack(Recipe):
@@ -162,7 +166,7 @@ class BertAttack(Recipe):
 
     def candidates(self, texts: Sequence[Words]) -> list[list[list[str]]]:
         return [
-            [others * is_content(word) for word, others in zip(words.words, offered, strict=True)]
+            [others if is_content(word) else [] for word, others in zip(words.words, offered, strict=True)]
             for words, offered in zip(texts, self.masked.substitutes(texts, self.options.candidates), strict=True)
         ]
 
@@ -177,10 +181,11 @@ class TextBugger(Recipe):
         return {"neighbours": self.neighbours.signature}
 
     def replacements(self, word: str, rng: Random) -> list[str]:
-        near, core = self.neighbours.replacements(word)[:TEXTBUGGER_NEIGHBOURS], bare(word)
+        near, core = self.neighbours.replacements(word)[:TEXTBUGGER_NEIGHBOURS], core_of(word)
         if is_unspaced(word):
-            return [*character_slips(word), *near]
-        inner = _insertions(core, " ")[1:-1], _deletions(core)[1:-1], _swaps(core)[1:-1]
+            return [*character_typos(word), *near]
+        edited = one_edit_away(core, " ")
+        inner = edited.insertions[1:-1], edited.deletions[1:-1], edited.swaps[1:-1]
         alike = [core[:at] + LOOK_ALIKES[one] + core[at + 1 :] for at, one in enumerate(core) if one in LOOK_ALIKES]
         bugs = [*(rng.choice(some) for some in inner if some), *alike]
         return _interleaved([word.replace(core, bug, 1) for bug in bugs], near)
@@ -191,21 +196,21 @@ class DeepWordBug(Recipe):
 
     name, ranking, keeps_similar = "deepwordbug", staticmethod(by_masking), False
 
-    def allowance(self, words: Words, share: float) -> int:
-        return min(super().allowance(words, share), DEEPWORDBUG_EDITS)
+    def max_edits(self, words: Words, share: float) -> int:
+        return min(super().max_edits(words, share), DEEPWORDBUG_EDITS)
 
     def replacements(self, word: str, rng: Random) -> list[str]:
         if is_unspaced(word):
-            return character_slips(word)
-        kinds = _one_slip(core := bare(word), rng.choice(ascii_letters))
+            return character_typos(word)
+        kinds = one_edit_away(core := core_of(word), rng.choice(ascii_letters))
         return [word.replace(core, rng.choice(some), 1) for some in kinds if len(core) > 1]
 
 
 class Adaptive(Recipe):
-    """Knows the defence: of all slips in a word, it tries those that the defence reads as something else.
+    """An attack that knows the defence: it tries the typos that the defence corrects to another word.
 
-    The pool is the same for every victim: each word that is one slip away, and a sample of those up to `--slips` away.
-    Slips that are read alike cost one query.
+    Every victim gets the same pool: each word one edit away, and a sample of those up to `--slips` edits away.
+    Typos that are corrected to the same word cost one query.
     """
 
     name, keeps_similar = "adaptive", False
@@ -216,54 +221,38 @@ class Adaptive(Recipe):
     def replacements(self, word: str, rng: Random) -> list[str]:
         return [""]  # The pool is large, so it is made only for the words that the search gets to.
 
-    def constrain(self, victim: VictimModel, trails: Sequence[Trail], edits: Agenda) -> Agenda:
-        escapes = [self._escapes(victim, trail, some[0].place) for trail, some in zip(trails, edits, strict=True)]
-        return super().constrain(victim, trails, escapes)
+    def constrain(self, victim: VictimModel, states: Sequence[SearchState], edits: Candidates) -> Candidates:
+        escapes = [self._escapes(victim, state, some[0].position) for state, some in zip(states, edits, strict=True)]
+        return super().constrain(victim, states, escapes)
 
-    def _escapes(self, victim: VictimModel, trail: Trail, place: int) -> list[Edit]:
-        words, word = trail.words, trail.words.words[place]
-        before = words.edited([*trail.edits, *(Edit(later, "") for later in range(place, len(words)))]).rstrip()
-        seen, escapes = set(victim.readings(before, [word])), []
-        for pool in self._pools(word, words.rng(self.name, self.options.seed, place)):
-            read = dict(zip(reversed(victim.readings(before, pool)), reversed(pool), strict=True))
+    def _escapes(self, victim: VictimModel, state: SearchState, position: int) -> list[Edit]:
+        words, word = state.words, state.words.words[position]
+        before = words.edited([*state.edits, *(Edit(later, "") for later in range(position, len(words)))]).rstrip()
+        seen, escapes = set(victim.corrections(before, [word])), []
+        for pool in self._pools(word, words.rng(self.name, self.options.seed, position)):
+            read = dict(zip(reversed(victim.corrections(before, pool)), reversed(pool), strict=True))
             firsts = {other for reading, other in read.items() if reading not in seen}
-            escapes.append([Edit(place, other) for other in pool if other in firsts])
+            escapes.append([Edit(position, other) for other in pool if other in firsts])
             seen |= read.keys()
         return _interleaved(*escapes)
 
     def _pools(self, word: str, rng: Random) -> Iterator[list[str]]:
-        """For each number of slips, the variants of the word in a random order."""
-        core = bare(word)
+        """For each number of edits, the variants of the word in a random order."""
+        core = core_of(word)
         if is_unspaced(word):
-            yield character_slips(word)
+            yield character_typos(word)
         elif 1 < len(core) <= LONGEST_WORD:
             letters = sorted({*ascii_lowercase, *core.lower()})
-            pool = sorted(set(chain(*_one_slip(core, "".join(letters)))))
+            pool = sorted(set(chain(*one_edit_away(core, letters))))
             for _ in range(self.options.slips):
                 rng.shuffle(pool)
                 yield [word.replace(core, other, 1) for other in dict.fromkeys(pool)]
-                kinds = (_one_slip(one, rng.choice(letters)) for one in islice(pool, REPEATED_SLIPS) if len(one) > 1)
+                kinds = (
+                    one_edit_away(one, rng.choice(letters)) for one in islice(pool, MULTI_EDIT_SAMPLES) if len(one) > 1
+                )
                 pool = [rng.choice(rng.choice(some)) for some in kinds]
 
 
-def _one_slip(word: str, letters: str) -> list[list[str]]:
-    """Each swap, each substitution, each deletion and each insertion."""
-    substitutions = [word[:at] + letter + word[at + 1 :] for at in range(len(word)) for letter in letters]
-    return [_swaps(word), substitutions, _deletions(word), _insertions(word, letters)]
-
-
-def _swaps(word: str) -> list[str]:
-    return [word[:at] + word[at + 1] + word[at] + word[at + 2 :] for at in range(len(word) - 1)]
-
-
-def _deletions(word: str) -> list[str]:
-    return [word[:at] + word[at + 1 :] for at in range(len(word))]
-
-
-def _insertions(word: str, letters: str) -> list[str]:
-    return [word[:at] + letter + word[at:] for at in range(len(word) + 1) for letter in letters]
-
-
 def _interleaved(*lists: list[Any]) -> list[Any]:
-    """So that `--candidates` cuts each kind alike."""
+    """One from each list in turn, so that `--candidates` cuts all lists equally."""
     return [item for items in zip_longest(*lists) for item in items if item is not None]

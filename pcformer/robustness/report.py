@@ -14,8 +14,8 @@ from pcformer.report.results import FIGURES, write_results
 from pcformer.report.table import Table, format_cell
 from pcformer.robustness.attacks import WORST_CASE
 from pcformer.robustness.options import MODEL_OPTIONS, PATH_OPTIONS
-from pcformer.robustness.results import Findings, Results, mean_over_seeds
-from pcformer.robustness.victim import Attempt
+from pcformer.robustness.results import Results, VictimResults, mean_over_seeds
+from pcformer.robustness.victims.base import Attempt
 from pcformer.robustness.words import Words, differences
 from pcformer.runs.files import to_json, write_text
 
@@ -50,7 +50,7 @@ def tables(results: Results) -> list[Table]:
 def notes(results: Results) -> list[str]:
     """The signatures, each model against its baseline in the worst case, and the count of checks."""
     counts = Counter(check.passed for run in results.runs for check in run.checks)
-    unrun = f"; {counts[None]} had nothing to test and were not run" * bool(counts[None])
+    unrun = f"; {counts[None]} had nothing to test and were not run" if counts[None] else ""
     return [
         *_signatures(results),
         "",
@@ -135,12 +135,12 @@ def _attack_table(results: Results) -> Table:
 def _difference_table(results: Results) -> Table:
     hidden = "metric", "relative_low", "relative_high"
     rows = [{key: value for key, value in row.items() if key not in hidden} for row in results.summary["differences"]]
-    return _shown(rows, results, f"The {results.measure.description}, less the baseline's, with 95% intervals")
+    return _shown(rows, results, f"The {results.measure.description}, minus the baseline's, with 95% intervals")
 
 
 def _detection_table(results: Results) -> Table:
     rows = _by_model(_per_seed(results, "detection"), ["attack", "budget", "signal"])
-    return _shown(rows, results, "Detection: area under the ROC curve")
+    return _shown(rows, results, "Detection (AUROC)")
 
 
 def _certified_table(results: Results) -> Table:
@@ -188,8 +188,9 @@ def _page(results: Results) -> Page:
     )
 
     def add(table: Table, folded: bool, by_model: bool = False) -> None:
-        for part in _for_each_model(table) if by_model and len(models) > 1 else [table] * bool(table.rows):
-            page.table(part, folded=folded)
+        if table.rows:
+            for part in _for_each_model(table) if by_model and len(models) > 1 else [table]:
+                page.table(part, folded=folded)
 
     for warning in summary["warnings"]:
         page.warning(warning)
@@ -206,7 +207,7 @@ def _page(results: Results) -> Page:
     add(attacks, folded=len(results.options.shares) > 1, by_model=True)
     add(compared, folded=True)
     page.heading("Checks and detection")
-    page.paragraph("A model that fails a check may only be hiding from the attacks: do not trust its figures.")
+    page.paragraph("A model that fails a check may be masking its gradients: do not trust its figures.")
     add(_check_table(results), folded=len(results.runs) > 1)
     add(detection, folded=len(models) > 1, by_model=True)
     for runs in models.values():
@@ -256,7 +257,7 @@ def _series(results: Results, model: str, name: str, budgets: list[float]) -> Se
     )
 
 
-def _add_examples(page: Page, run: Findings, results: Results) -> None:
+def _add_examples(page: Page, run: VictimResults, results: Results) -> None:
     """For each attack, the texts that it changed at the headline budget: first those that did harm."""
     measure, trials = results.measure, [one for one in run.trials if one.budget in (None, results.options.headline)]
     room = max(EXAMPLES_IN_VIEW, EXAMPLES_ON_PAGE // max(1, len(trials) * len(results.models)))
@@ -280,8 +281,8 @@ def _marked(attempt: Attempt, answer_name: str) -> Iterator[Span]:
     assert clean is not None
     before, after = Words(clean.text), Words(attacked.text)
 
-    def text(words: Words, places: range) -> str:
-        return "".join(words.gaps[at] * (at > places.start) + words.words[at] for at in places)
+    def text(words: Words, positions: range) -> str:
+        return "".join((words.gaps[at] if at > positions.start else "") + words.words[at] for at in positions)
 
     for tag, old, new in differences(clean.text, attacked.text):
         yield Span(before.gaps[old.start] if old else after.gaps[new.start])

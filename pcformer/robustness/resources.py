@@ -1,4 +1,4 @@
-"""What attacks draw on: word lists and vectors, WordNet, and published models that propose and judge edits."""
+"""The resources of attacks: word lists and vectors, WordNet, and published models that propose and judge edits."""
 
 import json
 import re
@@ -19,16 +19,17 @@ from pcformer.console import say
 from pcformer.data.batches import pad_rows
 from pcformer.data.readers.files import format_of
 from pcformer.data.readers.lines import read_lines
+from pcformer.data.typos import is_unspaced
 from pcformer.errors import UserError, require, require_extra
 from pcformer.experiments.inputs import public_name
 from pcformer.fingerprint import digest_of, digest_of_weights
 from pcformer.loading.published import Checkpoint
+from pcformer.robustness.batching import BatchCache, low_padding_batches
 from pcformer.robustness.options import Options
-from pcformer.robustness.victim import Memo, thrifty_batches
-from pcformer.robustness.words import Words, bare, differences, in_place_of, is_unspaced
+from pcformer.robustness.words import Words, core_of, differences, match_case
 
-MOST_NEIGHBOURS, LOWEST_COSINE = 50, 0.5
-MOST_PIECES = 4
+MAX_NEIGHBOURS, MIN_COSINE = 50, 0.5
+MAX_PIECES = 4
 LONGEST_INPUT = 512
 _HEADER = re.compile(r"words? (synonym|misspelling|neighbou?r|replacement|substitute)", re.IGNORECASE)
 # Encoders whose classifier reads the first token alone, and the module after which their tokens no longer interact.
@@ -36,16 +37,16 @@ _LAST_ATTENTION = dict.fromkeys(["bert", "roberta", "xlm-roberta"], "encoder.lay
 _LAST_ATTENTION |= {"distilbert": "transformer.layer.{}.sa_layer_norm"}
 
 Inputs = tuple[tuple[str, tuple[int, ...]], ...]
-"""What the tokenizer makes of one text, by the names of the model's arguments."""
+"""The tokenizer's output for one text, as hashable pairs of an argument's name and its ids."""
 
 
 class MissingResource(UserError):
-    """An attack that the user did not name is then left out, with a warning."""
+    """A default attack that lacks its resource is skipped with a warning. One that the user named fails."""
 
 
 def signature(name: str | Path, digest: str) -> str:
     """Identifies a resource, in reports and in the keys of stored results."""
-    return f"{public_name(name)}@{digest[:12]}"
+    return f"{public_name(name)}@{digest[:8]}"
 
 
 class WordList:
@@ -67,7 +68,7 @@ class WordList:
         return list(dict.fromkeys(self.listed.get(word, ())))
 
     def replacements(self, word: str) -> list[str]:
-        return [in_place_of(word, other) for other in self.near(bare(word).lower())]
+        return [match_case(word, other) for other in self.near(core_of(word).lower())]
 
 
 def _json_rows(lines: list[str], path: str | Path) -> list[list[str]]:
@@ -112,8 +113,8 @@ class WordVectors(WordList):
     def near(self, word: str) -> list[str]:
         if word in self.rows and word not in self.listed:
             cosines = self.vectors @ self.vectors[self.rows[word]]
-            cosines, rows = cosines.topk(min(MOST_NEIGHBOURS + 1, len(cosines)))
-            self.listed[word] = [self.words[row] for row in rows[cosines >= LOWEST_COSINE] if self.words[row] != word]
+            cosines, rows = cosines.topk(min(MAX_NEIGHBOURS + 1, len(cosines)))
+            self.listed[word] = [self.words[row] for row in rows[cosines >= MIN_COSINE] if self.words[row] != word]
         return super().near(word)
 
 
@@ -140,7 +141,7 @@ class WordNet:
             senses = [self.corpus.raw(f"data.{part}") for part in ("adj", "adv", "noun", "verb")]
             self.signature = signature(f"WordNet {self.corpus.get_version()}", digest_of(senses))
         except LookupError as error:
-            refused = " NLTK refused a copy that other accounts can write to." * ("Refused" in str(error))
+            refused = " NLTK refused a copy that other accounts can write to." if "Refused" in str(error) else ""
             raise MissingResource(
                 f"WordNet is missing; run `python -m nltk.downloader wordnet`, or give its --nltk_data.{refused}"
             ) from None
@@ -173,7 +174,7 @@ class HubModel:
         self.check_config(name, option)
         self.tokenizer = self.checkpoint.their_tokenizer()
         self.model, loading = self.checkpoint.their_model(self.auto_class)
-        missing = sorted(key for key in loading["missing_keys"] if not key.startswith("pooler."))  # No one reads that.
+        missing = sorted(key for key in loading["missing_keys"] if not key.startswith("pooler."))  # It is unused.
         kind = self.auto_class.removeprefix("AutoModelFor")
         require(not missing, f"{name} is no {kind} model: it lacks {', '.join(missing):.100}; check {option}.")
         limits = self.tokenizer.model_max_length, getattr(self.model.config, "max_position_embeddings", None)
@@ -206,7 +207,7 @@ class HubModel:
         """For each text, the function of the model's first output. Texts with the same tokens share one pass."""
         encoding = self.tokenize(texts)
         rows = [tuple((name, tuple(ids[row])) for name, ids in encoding.items()) for row in range(len(texts))]
-        return Memo[Inputs, Any](partial(self._map_rows, function))(rows)
+        return BatchCache[Inputs, Any](partial(self._map_rows, function))(rows)
 
     @torch.no_grad()
     def _map_rows(self, function: Callable[[Tensor], Any], rows: Sequence[Inputs]) -> list[Any]:
@@ -214,7 +215,7 @@ class HubModel:
         lengths = np.array([len(row["input_ids"]) for row in named])
         # Architectures differ in how they ignore padding, so only those that we know get any.
         pads = self.model.config.model_type in _LAST_ATTENTION and all("attention_mask" in row for row in named)
-        for batch in thrifty_batches(lengths, device, self.parameters, pads):
+        for batch in low_padding_batches(lengths, device, self.parameters, pads):
             numbers = batch.tolist()
             inputs = {name: pad_rows(named[at][name] for at in numbers)[0].to(device) for name in named[0]}
             for at, output in zip(numbers, self.model(**inputs)[0], strict=True):
@@ -225,7 +226,7 @@ class HubModel:
 class MaskedModel(HubModel):
     auto_class = "AutoModelForMaskedLM"
 
-    def substitutes(self, texts: Sequence[Words], count: int, most_pieces: int = MOST_PIECES) -> list[list[list[str]]]:
+    def substitutes(self, texts: Sequence[Words], count: int, most_pieces: int = MAX_PIECES) -> list[list[list[str]]]:
         """As in BERT-Attack the word is not masked, so its substitutes stay nearer to its meaning."""
         plain = [words.text for words in texts]
         likeliest = self.map(lambda logits: self._likeliest(logits, count + 1), plain)
@@ -233,7 +234,7 @@ class MaskedModel(HubModel):
         return [list(self._for_each_word(*row, count, most_pieces)) for row in rows]
 
     def _likeliest(self, logits: Tensor, count: int) -> Tensor:
-        """(2, 2, T, count): for tokens that start a word and those that go on with one, the logits and the ids."""
+        """(2, 2, T, count): for tokens that start a word and those that continue one, the logits and the ids."""
         tops = (logits.cpu().masked_fill(~kind, -torch.inf).topk(min(count, len(kind))) for kind in self._kinds)
         return torch.stack([torch.stack([top.values, top.indices]) for top in tops])
 
@@ -241,7 +242,7 @@ class MaskedModel(HubModel):
         """A word of several tokens gets the likeliest combinations of as many."""
         ends = accumulate(len(gap + word) for gap, word in zip(words.gaps, words.words, strict=False))
         for word, end in zip(words.words, ends, strict=True):
-            core = bare(word)
+            core = core_of(word)
             start = end - len(word) + word.index(core)
             first, last = (encoding.char_to_token(at) for at in (start, start + len(core) - 1))
             if first is None or last is None or last - first >= most or not core.isalpha():
@@ -254,7 +255,7 @@ class MaskedModel(HubModel):
                 longer = ((a + b, stem + piece) for a, stem in beam for b, piece in pieces if b > -torch.inf)
                 beam = sorted(longer, reverse=True)[: count + 1]
             others = dict.fromkeys(other for _, other in beam if is_unspaced(other) == is_unspaced(core))
-            yield [in_place_of(word, other) for other in others if other != core.lower()][:count]
+            yield [match_case(word, other) for other in others if other != core.lower()][:count]
 
     @cached_property
     def _spellings(self) -> list[str]:
@@ -266,7 +267,7 @@ class MaskedModel(HubModel):
 
     @cached_property
     def _kinds(self) -> Tensor:
-        """(2, vocabulary): the tokens of letters that start a word, and those that go on with one."""
+        """(2, vocabulary): the tokens of letters that start a word, and those that continue one."""
         return torch.tensor([[one[1:].isalpha() and one[0] == " ", one.isalpha()] for one in self._spellings]).T
 
 
@@ -278,8 +279,10 @@ class SentenceEncoder(HubModel):
         return (torch.stack(self._meanings(originals)) * torch.stack(self._meanings(texts))).sum(1)
 
     @cached_property
-    def _meanings(self) -> Memo[str, Tensor]:
-        return Memo(lambda texts: self.map(lambda states: F.normalize(states.mean(0), dim=0).cpu(), texts), 100_000)
+    def _meanings(self) -> BatchCache[str, Tensor]:
+        return BatchCache(
+            lambda texts: self.map(lambda states: F.normalize(states.mean(0), dim=0).cpu(), texts), 100_000
+        )
 
 
 class SequenceClassifier(HubModel):
@@ -315,7 +318,7 @@ class SequenceClassifier(HubModel):
 
 
 def _first_token(module: Any, inputs: Any, output: Any) -> Any:
-    """Spares the last feed-forward layer all the tokens that the head does not read."""
+    """A hook that keeps only the first token, which is all that the head reads, so that the last FFN does less work."""
     return output[:, :1] if isinstance(output, Tensor) else (output[0][:, :1], *output[1:])
 
 
@@ -330,7 +333,7 @@ class Validity:
             f"{name} has no class `entailment`, only {', '.join(names):.100}; check --entailment.",
         )
         self.signature = self.judge.signature + (f" and the antonyms of {wordnet.signature}" if wordnet else "")
-        self._entailment, self._entails = names.index("entailment"), Memo(self.entails)
+        self._entailment, self._entails = names.index("entailment"), BatchCache(self.entails)
 
     def entails(self, pairs: list[tuple[str, str]]) -> list[bool]:
         return (self.judge.logits(pairs).argmax(1) == self._entailment).tolist()
@@ -350,5 +353,5 @@ class Validity:
     def _has_antonym(self, original: str, text: str) -> bool:
         before, after = Words(original).words, Words(text).words
         swaps = [zip(old, new, strict=False) for tag, old, new in differences(original, text) if tag == "replace"]
-        pairs = ((bare(before[old]), bare(after[new])) for swap in swaps for old, new in swap)
+        pairs = ((core_of(before[old]), core_of(after[new])) for swap in swaps for old, new in swap)
         return self.wordnet is not None and any(self.wordnet.are_antonyms(*pair) for pair in pairs)

@@ -15,15 +15,15 @@ from pcformer.experiments.statistics import Interval, paired_bootstrap, t_interv
 from pcformer.robustness.attacks import WORST_CASE, Trial, worst_case
 from pcformer.robustness.checks import Check
 from pcformer.robustness.defences import CERTIFIED_WORDS
-from pcformer.robustness.lineup import VictimSpec
 from pcformer.robustness.options import Options
-from pcformer.robustness.task_victims import Accuracy
-from pcformer.robustness.victim import Attempt, Measure
+from pcformer.robustness.victim_set import VictimSpec
+from pcformer.robustness.victims.base import Attempt, TaskMetrics
+from pcformer.robustness.victims.classification import Accuracy
 from pcformer.robustness.words import share_changed
 
 EQUAL_ACCURACY = 0.01
-TELLING_SUCCESS = 0.4, 0.8
-FEWEST_EXAMPLES = 10
+INFORMATIVE_SUCCESS_RATES = 0.4, 0.8
+MIN_EXAMPLES = 10
 VERDICTS = {-1: "more robust", 0: "no clear difference", 1: "less robust"}
 
 
@@ -44,7 +44,7 @@ def compare_damage(variant: np.ndarray, baseline: np.ndarray) -> dict[str, Any]:
             relative = paired_bootstrap(ratio + (ours - ratio * theirs) / level, np.ones_like(ours))
         if are_rates:
             difference, relative = difference.clipped(-1, 1), relative and relative.clipped(-1)
-    enough = counted >= FEWEST_EXAMPLES and (not are_rates or _passes_mcnemar(*(side[..., 0] for side in sides)))
+    enough = counted >= MIN_EXAMPLES and (not are_rates or _passes_mcnemar(*(side[..., 0] for side in sides)))
     verdict = VERDICTS[difference.sign if difference and enough else 0]
     ends = dict(zip(["mean", "low", "high"], _named("", difference).values(), strict=True))
     return ends | _named("relative", relative) | {"verdict": verdict}
@@ -92,7 +92,7 @@ def mean_over_seeds(rows: Sequence[Mapping[str, Any]]) -> dict[str, float | None
     return means
 
 
-def metrics_of(attempts: Sequence[Attempt], measure: Measure, judged: bool) -> dict[str, float | None]:
+def metrics_of(attempts: Sequence[Attempt], measure: TaskMetrics, judged: bool) -> dict[str, float | None]:
     """The measure's metrics and what the attack spent, each with the ends of its 95% interval over examples."""
     metrics, harms = measure.metrics(attempts), measure.harms(attempts)
     counted = [attempt for attempt, weight in zip(attempts, harms[:, 1], strict=True) if weight]
@@ -112,7 +112,7 @@ def metrics_of(attempts: Sequence[Attempt], measure: Measure, judged: bool) -> d
 
 
 @dataclass(frozen=True)
-class Findings:
+class VictimResults:
     victim: VictimSpec
     clean: Trial
     trials: list[Trial]
@@ -134,8 +134,8 @@ class Findings:
         return [*self.worst, *self.trials]
 
 
-def _suspicious(run: Findings, row: Mapping[str, Any]) -> Iterator[str]:
-    """Accuracies that need no model."""
+def _suspicious(run: VictimResults, row: Mapping[str, Any]) -> Iterator[str]:
+    """Warnings about accuracies that are no better than a constant answer's."""
     labels = Counter(attempt.answer for attempt in run.clean.attempts)
     majority, accuracy, name = max(labels.values()) / labels.total(), row.get("clean_accuracy", 1), run.victim.name
     if not run.victim.config and not run.victim.defence and accuracy < min(0.5, 1.2 / len(labels)):
@@ -146,18 +146,18 @@ def _suspicious(run: Findings, row: Mapping[str, Any]) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Results:
-    runs: list[Findings]
+    runs: list[VictimResults]
     task: str
-    measure: Measure
+    measure: TaskMetrics
     options: Options
     overrides: Mapping[str, Any]
     """The settings in which the runs were attacked otherwise than they were saved."""
     folder: Path
     caveats: list[str]
-    """What could not be done as it was asked."""
+    """Warnings about attacks and options that could not be applied."""
 
     @cached_property
-    def models(self) -> dict[str, list[Findings]]:
+    def models(self) -> dict[str, list[VictimResults]]:
         """Each model's seeds. The baseline comes first: the first plain run, or else the first of all."""
         models = defaultdict(list)
         for run in sorted(self.runs, key=lambda run: not run.victim.config or run.victim.config.model.kind != "plain"):
@@ -200,7 +200,7 @@ class Results:
                         harmed = self.measure.harm(answer, clean, attacked)[0] > 0
                         yield row | {"harmed": harmed, "valid": attacked.valid, "queries": attacked.queries}
 
-    def _of_run(self, run: Findings) -> dict[str, Any]:
+    def _of_run(self, run: VictimResults) -> dict[str, Any]:
         def rows(trials: Sequence[Trial]) -> list[dict[str, Any]]:
             return [
                 {"name": name, "budget": budget}
@@ -246,7 +246,7 @@ class Results:
                     yield row | {"metric": self.measure.metric} | compare_damage(*harms)
 
     def _attacked_alike(self, *models: str) -> "Results":
-        """These models, with worst cases over the attacks that all had: one that was spared is no more robust."""
+        """These models, with worst cases over only the attacks that were run on all of them."""
         runs = [run for model in models for run in self.models[model]]
         shared = set.intersection(*({trial.name for trial in run.on_text} for run in runs))
         return replace(self, runs=[replace(run, on_text=[t for t in run.on_text if t.name in shared]) for run in runs])
@@ -269,8 +269,8 @@ class Results:
         baseline = next(iter(self.models))
         if self.models[baseline][0].worst and not self.options.protocol:
             harm, weight = self.harms(baseline, WORST_CASE, self.options.headline).sum((0, 1))
-            if weight and not TELLING_SUCCESS[0] <= harm / weight <= TELLING_SUCCESS[1]:
+            if weight and not INFORMATIVE_SUCCESS_RATES[0] <= harm / weight <= INFORMATIVE_SUCCESS_RATES[1]:
                 yield (
                     f"At the headline budget, attacks succeed on {harm / weight:.0%} of the examples of {baseline}. "
-                    "A comparison tells most between 40% and 80%: choose --headline on other data."
+                    "A comparison is most sensitive between 40% and 80%: choose --headline on other data."
                 )

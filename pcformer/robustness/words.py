@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import regex
 
-from pcformer.data.typos import UNSPACED, typo
+from pcformer.data.typos import UNSPACED, is_unspaced
 
 WORD = regex.compile(rf"(?={UNSPACED.pattern})\X|(?:(?!{UNSPACED.pattern})\S)+")
 
@@ -31,7 +31,7 @@ FUNCTION_WORDS = frozenset(
 
 
 class Edit(NamedTuple):
-    place: int
+    position: int
     word: str
     """Empty to drop the word."""
 
@@ -43,8 +43,8 @@ class Words:
         self.text, self.words = text, [text[start:end] for start, end in spans]
         self.gaps = [text[end:start] for (_, end), (start, _) in pairwise([(0, 0), *spans, (len(text), 0)])]
         middle = len(WORD.findall(text.partition("\t")[0]))
-        self.open = range(middle if sides == "second" else 0, middle if sides == "first" else len(spans))
-        """The places that may be edited."""
+        self.editable = range(middle if sides == "second" else 0, middle if sides == "first" else len(spans))
+        """The positions that may be edited."""
 
     def __len__(self) -> int:
         return len(self.words)
@@ -54,69 +54,53 @@ class Words:
         """The number of words as papers count them: without punctuation."""
         return sum(any(map(str.isalnum, word)) for word in self.words)
 
-    def allowance(self, share: float, round_up: bool = False) -> int:
-        """How many words a budget lets an attack change."""
+    def max_edits(self, share: float, round_up: bool = False) -> int:
+        """How many words an attack may change under this budget."""
         return math.ceil(share * self.count - 1e-9) if round_up else math.floor(share * len(self) + 1e-9)
 
     def edited(self, edits: Iterable[Edit]) -> str:
-        """The text with these edits, and its whitespace as it was. A dropped word takes one gap along, but no tab."""
+        """The text after these edits, with its whitespace kept. Dropping a word removes one gap, but never a tab."""
         words, gaps = self.words.copy(), self.gaps.copy()
-        for place, word in edits:
-            words[place] = word
-        for place, word in enumerate(words):
+        for position, word in edits:
+            words[position] = word
+        for position, word in enumerate(words):
             if not word:
-                before, after = gaps[place : place + 2]
-                at_start = not any(words[:place])
+                before, after = gaps[position : position + 2]
+                at_start = not any(words[:position])
                 keeps_before = "\t" in before or (
-                    "\t" not in after and (at_start or not after) and place + 1 < len(words)
+                    "\t" not in after and (at_start or not after) and position + 1 < len(words)
                 )
-                gaps[place : place + 2] = "", before if keeps_before else after
+                gaps[position : position + 2] = "", before if keeps_before else after
         return "".join(gap + word for gap, word in zip(gaps, [*words, ""], strict=True))
 
     def rng(self, *keys: object) -> Random:
-        """Random numbers that depend on this text and the keys alone, so that every model meets the same."""
+        """Random numbers that depend on this text and the keys alone, so that every victim gets the same."""
         return Random(repr((self.text, *keys)))
 
 
-def is_unspaced(word: str) -> bool:
-    """Whether it is a character of a script that puts no spaces between words."""
-    return not word.isascii() and bool(UNSPACED.match(word))
-
-
-def character_slips(character: str) -> list[str]:
-    """For such a character: dropped, doubled, or its neighbour in Unicode, which mostly shares its radical."""
-    neighbours = (chr(ord(character[0]) + step) + character[1:] for step in (-1, 1))
-    return ["", character * 2, *(other for other in neighbours if other[0].isalpha() and is_unspaced(other))]
-
-
-def slip(word: str, rng: Random) -> str:
-    """The word with one typing mistake, in any script."""
-    return rng.choice(character_slips(word)) if is_unspaced(word) else typo(word, rng)
-
-
-def bare(word: str) -> str:
+def core_of(word: str) -> str:
     """The word without the punctuation around it."""
     if word.isalnum() or is_unspaced(word):
         return word
-    kept = [place for place, character in enumerate(word) if character.isalnum()]
+    kept = [position for position, character in enumerate(word) if character.isalnum()]
     return word[kept[0] : kept[-1] + 1] if kept else word
 
 
 def is_content(word: str) -> bool:
-    return any(map(str.isalnum, word)) and bare(word).lower() not in FUNCTION_WORDS
+    return any(map(str.isalnum, word)) and core_of(word).lower() not in FUNCTION_WORDS
 
 
-def in_place_of(word: str, other: str) -> str:
+def match_case(word: str, other: str) -> str:
     """`other`, with the capitals and the surrounding punctuation of `word`."""
-    core = bare(word)
+    core = core_of(word)
     other = other.upper() if core.isupper() and len(core) > 1 else other.capitalize() if core[0].isupper() else other
     return word.replace(core, other, 1)
 
 
 class Location(NamedTuple):
-    """Where a token's characters lie: in which word, and where in it."""
+    """A token's place in a text: the index of its word, and its span within that word."""
 
-    place: int
+    position: int
     start: int
     end: int
 
@@ -137,7 +121,7 @@ def locate(pieces: Sequence[str], text: str, from_end: bool = False) -> list[Loc
 
 
 def differences(original: str, changed: str) -> list[tuple[str, range, range]]:
-    """difflib's opcodes over words: a tag, and the places in each text."""
+    """difflib's opcodes over words: a tag, and the positions in each text."""
     opcodes = SequenceMatcher(None, WORD.findall(original), WORD.findall(changed), autojunk=False).get_opcodes()
     return [(tag, range(a, b), range(c, d)) for tag, a, b, c, d in opcodes]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pcformer.errors import require
 
-FEWEST_UNITS = 8
+MIN_UNITS = 8
 """Maurer's inequality, E exp(n kl) <= 2 sqrt(n), is proved from here on."""
 MONTE_CARLO_SHARE = 0.2
 """The part of a certificate's delta that pays for estimating the empirical risk from draws."""
@@ -58,7 +58,7 @@ def certificate_bound(risk: float, draws: int, kl: float, n: int, grid_size: int
 
 
 def holdout_bound(loss: float, n: int, choices: int = 1, delta: float = 0.05) -> float:
-    """kl_inverse(loss, ln(A / delta) / n), for the best of A models or losses that owe nothing to the n units."""
+    """kl_inverse(loss, ln(A / delta) / n), for the best of A models or losses chosen independently of the n units."""
     _check(n, delta)
     require(choices >= 1, f"There is at least one choice, not {choices}.")
     return kl_inverse(loss, math.log(choices / delta) / n)
@@ -190,7 +190,7 @@ def _mean_of_draws(mean: float, draws: int, delta: float) -> float:
 
 
 def _check(n: int, delta: float, *divergences: float) -> None:
-    require(n >= FEWEST_UNITS, f"A bound needs at least {FEWEST_UNITS} independent units, not {n}.")
+    require(n >= MIN_UNITS, f"A bound needs at least {MIN_UNITS} independent units, not {n}.")
     require(0 < delta < 1, f"delta must be above 0 and below 1, not {delta}.")
     require(all(value >= 0 for value in divergences), f"A divergence must be at least 0, not {divergences}.")
 

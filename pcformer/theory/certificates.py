@@ -23,13 +23,13 @@ from pcformer.runs.files import claim_outputs, replacing, to_json
 from pcformer.runs.folder import RunFolder
 from pcformer.tasks import task_class
 from pcformer.theory.arithmetic import certificate_bound, holdout_bound
+from pcformer.theory.bound_data import PRIOR_SET, SAMPLE_UNITS, BoundData, from_config, from_run
 from pcformer.theory.diagnostics import describe_heads, heuristics, kl_breakdown
-from pcformer.theory.evidence import PRIOR_SET, SAMPLE_UNITS, Evidence, from_config, from_run
-from pcformer.theory.losses import FlatModel, Loss, loss_of, units_of
+from pcformer.theory.losses import FlatModel, Loss, loss_of
 from pcformer.theory.options import BoundOptions
-from pcformer.theory.posterior import CHECK, FINAL, SMOOTHINGS, Layout, Posterior, Search, grid_size
-from pcformer.theory.report import bound_claim, certificate_findings
-from pcformer.theory.units import Rows, Unit, adapter_of
+from pcformer.theory.posterior import CHECK, FINAL, SMOOTHINGS, Posterior, PriorSearch, WeightPartition, grid_size
+from pcformer.theory.report import bound_claim, certificate_report
+from pcformer.theory.units import Rows, Unit, rows_of, units_of
 
 __all__ = ["BoundOptions", "certify", "certify_run"]
 
@@ -82,9 +82,9 @@ def certify_run(
     require(weights == sha256_of(source.weights), f"{run} is being trained; certify it once it has stopped.")
     moved = {key: settings[key] for key in _DATA_LOCATIONS if key in settings}
     with _claimed(out, input_files(task.config.data, data, options.check)) as folder:
-        evidence = from_run(task, source, weights, data, options, moved)
-        checked = _units_to_check(task.config_for(options.check), evidence.kind, options, task)
-        return _certify(evidence, checked, options, folder)
+        bound_data = from_run(task, source, weights, data, options, moved)
+        checked = _units_to_check(task.config_for(options.check), bound_data.kind, options, task)
+        return _certify(bound_data, checked, options, folder)
 
 
 @contextmanager
@@ -116,42 +116,42 @@ def _units_to_check(config: Config, kind: str, options: BoundOptions, task: Any 
     return source.read("test", kind, options.block_size, task.classes if task else ())
 
 
-def _certify(evidence: Evidence, checked: list[Unit], options: BoundOptions, folder: Path) -> Results:
-    task, n = evidence.task, len(evidence.units)
-    fingerprint = model_fingerprint(task) | {"bound_set": digest_of(evidence.units)}
-    if options.block_size != BoundOptions.block_size and evidence.kind != "block":
-        mention(f"Warning: --block_size has no effect, since the unit is the {evidence.kind}.")
-    heads, rows = _heads(evidence, options), adapter_of(task).rows(task, evidence.units)
+def _certify(bound_data: BoundData, checked: list[Unit], options: BoundOptions, folder: Path) -> Results:
+    task, n = bound_data.task, len(bound_data.units)
+    fingerprint = model_fingerprint(task) | {"bound_set": digest_of(bound_data.units)}
+    if options.block_size != BoundOptions.block_size and bound_data.kind != "block":
+        mention(f"Warning: --block_size has no effect, since the unit is the {bound_data.kind}.")
+    heads, rows = _heads(bound_data, options), rows_of(task, bound_data.units)
     types = {row["head"]: row["type"] for row in heads}
-    layout = Layout(FlatModel(task.model, options.random_positions), task.config.model, types)
+    partition = WeightPartition(FlatModel(task.model, options.random_positions), task.config.model, types)
 
     classifies = bool(task.classes)
     losses = [loss_of(task, share) for share in ([SURROGATE_SMOOTHING] if classifies else SMOOTHINGS)]
-    risks, size = _checkpoint_risks(task, rows, losses), grid_size(layout, options, classifies)
+    risks, size = _checkpoint_risks(task, rows, losses), grid_size(partition, options, classifies)
     holdouts = {loss: holdout_bound(risks[loss], n, len(losses), options.delta) for loss in losses}
     holdout_loss = _best(holdouts)
     loss = _best({loss: certificate_bound(risks[loss], options.draws, 0, n, size, options.delta) for loss in losses})
 
     say(f"Training posteriors, then drawing weights {options.draws:,} times.")
-    search = Search(layout, rows, n, loss, options, task.config.seed)
+    search = PriorSearch(partition, rows, n, loss, options, task.config.seed)
     posterior = search.best_posterior()
     risk, kl, prior = search.risk(posterior, options.draws, FINAL), posterior.kl(), posterior.prior
 
-    claim = partial(_claim, evidence, options.delta, loss.baselines(rows.each_once()))
+    claim = partial(_claim, bound_data, options.delta, loss.baselines(rows.batches()))
     holdout = claim(
         "the checkpoint (holdout)", holdout_loss, holdouts[holdout_loss], risks[holdout_loss], {"choices": len(losses)}
     )
     terms = {"draws": options.draws, "kl": kl, "grid_size": size, "s0": dict(prior.scales), "rho": prior.rho}
     result = {
         "model": f"{task.config.model.kind} {task.config.task} model",
-        "weights_sha256": evidence.weights_sha256,
+        "weights_sha256": bound_data.weights_sha256,
         "fingerprint": fingerprint,
         "certificate": claim("the randomised model", loss, search.bound(risk, kl), risk, terms),
         "holdout": holdout,
-        "assumptions": [*_assumptions(evidence, options), _scope(evidence, fingerprint)],
-        "data": _describe_data(evidence),
+        "assumptions": [*_assumptions(bound_data, options), _scope(bound_data, fingerprint)],
+        "data": _describe_data(bound_data),
         "kl": kl_breakdown(posterior),
-        "attention": {"kind": "diagnostic", "on": "prior set" if evidence.sample else "bound set", "heads": heads},
+        "attention": {"kind": "diagnostic", "on": "prior set" if bound_data.sample else "bound set", "heads": heads},
         "search": {"kind": "diagnostic", "trials": search.trials},
     }
     if checked:
@@ -163,20 +163,18 @@ def _certify(evidence: Evidence, checked: list[Unit], options: BoundOptions, fol
     return result
 
 
-def _heads(evidence: Evidence, options: BoundOptions) -> list[Results]:
+def _heads(bound_data: BoundData, options: BoundOptions) -> list[Results]:
     """Head types may come from the bound set only while they have no part in the prior."""
     require(
-        evidence.sample or options.own_scales != "head_type",
+        bound_data.sample or options.own_scales != "head_type",
         "--own_scales head_type finds the types on the prior set, and none is at hand; use --own_scales role.",
     )
-    sample = adapter_of(evidence.task).rows(
-        evidence.task, evidence.sample or evidence.units[:SAMPLE_UNITS], whole=False
-    )
-    return describe_heads(evidence.task.model, (batch for batch, _ in sample.each_once()))
+    sample = rows_of(bound_data.task, bound_data.sample or bound_data.units[:SAMPLE_UNITS], whole=False)
+    return describe_heads(bound_data.task.model, (batch for batch, _ in sample.batches()))
 
 
 def _claim(
-    evidence: Evidence,
+    bound_data: BoundData,
     delta: float,
     baselines: Results,
     name: str,
@@ -185,14 +183,14 @@ def _claim(
     risk: float,
     terms: Results,
 ) -> Results:
-    parts = {"n": len(evidence.units), "empirical_loss": risk}
+    parts = {"n": len(bound_data.units), "empirical_loss": risk}
     if not loss.classifies:
         parts |= {
             "empirical_nats": loss.in_unit(risk),
             "smoothing": loss.smoothing.share,
             "vocab_size": loss.smoothing.vocab_size,
         }
-    declared = bool(evidence.declarations)
+    declared = bool(bound_data.declarations)
     return bound_claim(name, bound, loss.in_unit(bound), loss.unit, delta, baselines, parts | terms, declared)
 
 
@@ -203,15 +201,15 @@ def _best(bounds: Mapping[Loss, float]) -> Loss:
 @torch.no_grad()
 def _checkpoint_risks(task: Any, rows: Rows, losses: list[Loss]) -> dict[Loss, float]:
     totals = dict.fromkeys(losses, 0.0)
-    for batch, weights in rows.each_once():
+    for batch, weights in rows.batches():
         logits = task.model.eval().logits(batch)
         for loss in losses:
             totals[loss] += (loss(logits, batch.targets).bounded.cpu().double() @ weights).item()
     return {loss: min(total, 1.0) for loss, total in totals.items()}
 
 
-def _measure(task: Any, search: Search, posterior: Posterior, holdout_loss: Loss, units: list[Unit]) -> Results:
-    rows = adapter_of(task).rows(task, units)
+def _measure(task: Any, search: PriorSearch, posterior: Posterior, holdout_loss: Loss, units: list[Unit]) -> Results:
+    rows = rows_of(task, units)
     randomised = search.risk(posterior, min(CHECK_DRAWS, search.options.draws), CHECK, rows)
     return {
         "kind": "diagnostic",
@@ -221,23 +219,23 @@ def _measure(task: Any, search: Search, posterior: Posterior, holdout_loss: Loss
     }
 
 
-def _assumptions(evidence: Evidence, options: BoundOptions) -> list[str]:
-    kind, task = evidence.kind, evidence.task
+def _assumptions(bound_data: BoundData, options: BoundOptions) -> list[str]:
+    kind, task = bound_data.kind, bound_data.task
     lines = [f"Assumes independent {kind}s from one distribution, and bounds the risk on that distribution only."]
-    if evidence.dropped:
-        lines.append(f"Covers {kind}s that the prior has not seen; {evidence.dropped:,} others were left out.")
+    if bound_data.dropped:
+        lines.append(f"Covers {kind}s that the prior has not seen; {bound_data.dropped:,} others were left out.")
     if task.classes and not options.prior_share:
         lines.append("Assumes that the names of the classes were known in advance.")
     if not task.classes:
         lines.append(f"The risk is the smoothed model's teacher-forced loss per token, averaged over {kind}s.")
-    lines += adapter_of(task).caveats
+    lines += units_of(task.config).caveats
     lines.append("Assumes that no setting was chosen by looking at the bound set, or at an earlier bound on it.")
-    return lines + [f"Declared, not checked: {declaration}" for declaration in evidence.declarations]
+    return lines + [f"Declared, not checked: {declaration}" for declaration in bound_data.declarations]
 
 
-def _scope(evidence: Evidence, fingerprint: Results) -> str:
+def _scope(bound_data: BoundData, fingerprint: Results) -> str:
     """Names the model, since the run may be trained further."""
-    file, drift = evidence.weights_sha256, evidence.task.config.model.drift
+    file, drift = bound_data.weights_sha256, bound_data.task.config.model.drift
     parts = [f"model.safetensors with SHA-256 {file}" if file else f"the initial weights {fingerprint['weights']}"]
     if fingerprint["code"]:
         parts.append(f"your code with fingerprint {fingerprint['code'][:12]}")
@@ -247,18 +245,18 @@ def _scope(evidence: Evidence, fingerprint: Results) -> str:
     return f"Holds only for {', '.join(parts)}."
 
 
-def _describe_data(evidence: Evidence) -> Results:
-    counts = {"units": len(evidence.units), "repeats": len(evidence.units) - len(set(evidence.units))}
-    return {"kind": "diagnostic", "unit": evidence.kind, **counts, "left_out_as_seen": evidence.dropped}
+def _describe_data(bound_data: BoundData) -> Results:
+    counts = {"units": len(bound_data.units), "repeats": len(bound_data.units) - len(set(bound_data.units))}
+    return {"kind": "diagnostic", "unit": bound_data.kind, **counts, "left_out_as_seen": bound_data.dropped}
 
 
 def _save(result: Results, posterior: Posterior, folder: Path) -> None:
     """The certificate comes last, so that it never stands beside another's posterior."""
     (folder / CERTIFICATE).unlink(missing_ok=True)
-    named = posterior.layout.model.named
+    named = posterior.partition.model.named
     tensors = {f"{name}.mean": value for name, value in named(posterior.mean).items()}
     tensors |= {f"{name}.deviation": value for name, value in named(posterior.deviation).items()}
     with replacing(folder / POSTERIOR) as file:
         metadata = {"fingerprint": to_json(result["fingerprint"])}
         file.write(save({name: value.detach().cpu().clone() for name, value in tensors.items()}, metadata))
-    write_results(folder, {REPORT: certificate_findings(result).page(), CERTIFICATE: result})
+    write_results(folder, {REPORT: certificate_report(result).page(), CERTIFICATE: result})

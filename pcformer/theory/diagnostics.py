@@ -89,19 +89,21 @@ def _summarise(name: str, module: Attention, records: list[tuple[Tensor, Tensor]
 
 def kl_breakdown(posterior: Posterior) -> Results:
     """The splits by module and by layer each add up to the total."""
-    layout, kl, gates = posterior.layout, posterior.weight_kl(), posterior.gate_kl()
+    partition, kl, gates = posterior.partition, posterior.weight_kl(), posterior.gate_kl()
     gated = {} if posterior.prior.keep is None else {"head gates": gates}
-    modules = layout.totals(kl, "module")
+    modules = partition.totals(kl, "module")
     return {
         "kind": "diagnostic",
         "total": posterior.kl(),
         "by_module": modules | gated,
-        "by_layer": layout.totals(kl, "layer") | gated,
-        **{f"by_{attribute}": layout.totals(kl, attribute) for attribute in ("head", "head_type", "role")},
-        "by_position_encoding": {layout.config.positions: modules.get("positions", 0.0)},
-        "weights_by_module": {name: int(size) for name, size in layout.totals(torch.ones_like(kl), "module").items()},
+        "by_layer": partition.totals(kl, "layer") | gated,
+        **{f"by_{attribute}": partition.totals(kl, attribute) for attribute in ("head", "head_type", "role")},
+        "by_position_encoding": {partition.config.positions: modules.get("positions", 0.0)},
+        "weights_by_module": {
+            name: int(size) for name, size in partition.totals(torch.ones_like(kl), "module").items()
+        },
         "under_rho": {str(rho): posterior.weight_kl(rho).sum().item() + gates for rho in RHOS},
-        "keep": dict(zip(layout.head_types, posterior.keep.tolist(), strict=False)),
+        "keep": dict(zip(partition.head_types, posterior.keep.tolist(), strict=False)),
     }
 
 
@@ -134,10 +136,10 @@ def heuristics(task: Any, posterior: Posterior, risk: float, dispersion: float, 
 
 def _layer_coupling(posterior: Posterior) -> float:
     """The sum of KL[l] + rho^2 Var(theta[l-1]) over layers, at the prior's rho or else at 0.5."""
-    layout = posterior.layout
-    weights = layout.model.weights.cpu().double()
-    sizes, sums, squares = (layout.totals(x, "layer") for x in (torch.ones_like(weights), weights, weights.square()))
-    kls, total = layout.totals(posterior.weight_kl(rho=0), "layer"), 0.0
+    partition = posterior.partition
+    weights = partition.model.weights.cpu().double()
+    sizes, sums, squares = (partition.totals(x, "layer") for x in (torch.ones_like(weights), weights, weights.square()))
+    kls, total = partition.totals(posterior.weight_kl(rho=0), "layer"), 0.0
     for layer, kl in kls.items():
         stack, dot, index = layer.partition(".")
         if dot:

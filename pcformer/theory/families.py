@@ -25,10 +25,10 @@ from pcformer.data.readers.tables import Column, read_table
 from pcformer.errors import require
 from pcformer.model import PredictiveDecoderLayer
 from pcformer.tasks.model import TokenModel
-from pcformer.theory.arithmetic import FEWEST_UNITS, Smoothing
-from pcformer.theory.losses import FlatModel, Loss, Scores, loss_of, units_of, untrained_task
+from pcformer.theory.arithmetic import MIN_UNITS, Smoothing
+from pcformer.theory.losses import FlatModel, Loss, RowLosses, loss_of, untrained_task
 from pcformer.theory.options import MetaOptions
-from pcformer.theory.units import Unit, adapter_of
+from pcformer.theory.units import Unit, rows_of, units_of
 
 SHIFTS = (0.0, 0.1, 0.3, 0.5, 0.8, 1.0)
 TRAINING_TASKS = 500
@@ -38,7 +38,7 @@ CHAIN_TOKENS, CHAIN_LENGTH = 8, 17
 Group = list[Unit]
 
 
-class Learner(ABC):
+class BaseLearner(ABC):
     """What adapts to a task: a function of weights that all tasks share and of each task's own."""
 
     weights: Tensor
@@ -47,10 +47,10 @@ class Learner(ABC):
     unit: str
     deviation = 0.1
     """Where the deviations of the task prior and posterior start."""
-    tasks_at_once = 1
+    tasks_per_batch = 1
 
     @abstractmethod
-    def scores(self, shared: Tensor, own: Tensor, batches: Sequence[Batch]) -> Scores:
+    def scores(self, shared: Tensor, own: Tensor, batches: Sequence[Batch]) -> RowLosses:
         """The mean losses of each task, given its row of `own` and its batch of examples."""
 
     @abstractmethod
@@ -63,11 +63,11 @@ class Learner(ABC):
         return loss
 
 
-class Regressor(Learner):
+class Regressor(BaseLearner):
     """A ReLU network that adapts its last layer. With no hidden layer it is linear."""
 
     unit = "min(1, squared error)"
-    tasks_at_once = 500
+    tasks_per_batch = 500
 
     def __init__(self, hidden: Sequence[int]) -> None:
         layers = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise([2, *hidden, 1]))
@@ -75,14 +75,14 @@ class Regressor(Learner):
         self.weights, self.adapted = self.model.weights, [2, *hidden][-1] + 1
         self.deviation = 0.1 if hidden else 0.3
 
-    def scores(self, shared: Tensor, own: Tensor, batches: Sequence[Batch]) -> Scores:
+    def scores(self, shared: Tensor, own: Tensor, batches: Sequence[Batch]) -> RowLosses:
         x, y = torch.stack([batch.inputs for batch in batches]), torch.stack([batch.targets for batch in batches])
         hidden = list(self.named(F.pad(shared, (0, self.adapted))).values())[:-2]
         for weight, bias in zip(hidden[::2], hidden[1::2], strict=True):
             x = F.linear(x, weight, bias).relu()
         squared = ((x * own[:, None, :-1]).sum(-1) + own[:, -1:] - y).square()
         bounded = squared.nan_to_num(1.0).clamp(max=1).mean(1)
-        return Scores(bounded, bounded, squared.mean(1))
+        return RowLosses(bounded, bounded, squared.mean(1))
 
     def baselines(self, batches: Sequence[Batch]) -> dict[str, float]:
         return {"predicting zero": torch.stack([b.targets for b in batches]).square().clamp(max=1).mean().item()}
@@ -91,16 +91,16 @@ class Regressor(Learner):
         return self.model.named(weights)
 
 
-class Transformer(Learner):
+class TransformerLearner(BaseLearner):
     """A classifier, language model or translator, which adapts all its weights."""
 
     def __init__(self, model: Any, loss: Loss) -> None:
         self.model, self.loss, self.unit = FlatModel(model), loss, loss.unit
         self.weights, self.adapted = self.model.weights, len(self.model.weights)
 
-    def scores(self, shared: Tensor, own: Tensor, batches: Sequence[Batch]) -> Scores:
+    def scores(self, shared: Tensor, own: Tensor, batches: Sequence[Batch]) -> RowLosses:
         tasks = [self.loss(self.model.logits(w, batch), batch.targets) for w, batch in zip(own, batches, strict=True)]
-        return Scores(*(torch.stack([rows.mean() for rows in kind]) for kind in zip(*tasks, strict=True)))
+        return RowLosses(*(torch.stack([rows.mean() for rows in kind]) for kind in zip(*tasks, strict=True)))
 
     def baselines(self, batches: Sequence[Batch]) -> dict[str, float]:
         evenly = (torch.ones(len(b.targets), dtype=torch.float64) / len(b.targets) / len(batches) for b in batches)
@@ -129,8 +129,8 @@ class Target(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Family:
-    learner: Learner
+class TaskFamily:
+    learner: BaseLearner
     name: str
     training: Callable[[Generator, int], list[Episode]]
     """A batch of the tasks that train the meta-parameters."""
@@ -169,12 +169,12 @@ def sample_from(episodes: list[Episode], rng: Generator, count: int) -> list[Epi
     return [episodes[index] for index in rng.integers(len(episodes), size=count)]
 
 
-def generated_family(options: MetaOptions, config: Config, device: str) -> Family:
+def generated_family(options: MetaOptions, config: Config, device: str) -> TaskFamily:
     m, linear = options.plan().examples, options.family == "linear"
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
         if linear:
-            learner: Learner = Regressor([20, 20] if options.learner == "network" else [])
+            learner: BaseLearner = Regressor([20, 20] if options.learner == "network" else [])
             name = f"{options.learner or 'linear'} learner on linear tasks"
         else:
             require(
@@ -182,7 +182,7 @@ def generated_family(options: MetaOptions, config: Config, device: str) -> Famil
                 f"A chain has {CHAIN_LENGTH} tokens; raise model.context to at least {CHAIN_LENGTH - 1}.",
             )
             model = TokenModel(config, CHAIN_TOKENS, PredictiveDecoderLayer).to(device)
-            learner = Transformer(model, Loss(Smoothing(CHAIN_TOKENS, SMOOTHING)))
+            learner = TransformerLearner(model, Loss(Smoothing(CHAIN_TOKENS, SMOOTHING)))
             name = f"{config.model.kind} decoder on token chains"
 
     def episodes(stream: int, count: int, shift: float = 0) -> list[Episode]:
@@ -192,7 +192,7 @@ def generated_family(options: MetaOptions, config: Config, device: str) -> Famil
         return chain_episodes(rng, count, m, shift, device)
 
     tests, shifts = options.test_tasks or (2000 if linear else 100), sorted(set(options.shifts or SHIFTS))
-    return Family(
+    return TaskFamily(
         learner,
         name,
         partial(sample_from, episodes(0, options.training_tasks or TRAINING_TASKS)),
@@ -205,7 +205,7 @@ def _episodes(inputs: torch.Tensor, targets: torch.Tensor, m: int) -> list[Episo
     return [Episode(Batch(x[:m], y[:m]), Batch(x[m:], y[m:])) for x, y in zip(inputs, targets, strict=True)]
 
 
-def grouped_family(options: MetaOptions, config: Config, device: str) -> Family:
+def grouped_family(options: MetaOptions, config: Config, device: str) -> TaskFamily:
     """The groups are split at random. The tokenizer and the meta-parameters never see those of the bound."""
     source = units_of(config)
     m, rng = options.plan().examples, np.random.default_rng([config.data.seed, 3])
@@ -220,8 +220,8 @@ def grouped_family(options: MetaOptions, config: Config, device: str) -> Family:
         return [_episode(task, training_groups[i], rng, m) for i in rng.integers(len(training_groups), size=count)]
 
     tv = options.declared_tv
-    return Family(
-        Transformer(task.model, loss_of(task, SMOOTHING)),
+    return TaskFamily(
+        TransformerLearner(task.model, loss_of(task, SMOOTHING)),
         f"{config.model.kind} {config.task} model on groups",
         training,
         [_episode(task, group, rng, m) for group in bound_groups],
@@ -291,16 +291,16 @@ def _usable(groups: Sequence[Group], m: int) -> list[Group]:
 def _split(groups: list[Group], options: MetaOptions) -> tuple[list[Group], list[Group]]:
     """The groups of the bound, and those to train on. A hyper-posterior needs none of the second kind."""
     spare = 0 if options.hyper_posterior else 1
-    n = options.bound_tasks or max(len(groups) // (1 + spare), FEWEST_UNITS)
+    n = options.bound_tasks or max(len(groups) // (1 + spare), MIN_UNITS)
     require(
         len(groups) >= n + spare,
         f"There are {len(groups):,} usable groups, but {n + spare:,} are needed for a bound on {n:,} tasks; "
-        f"add groups{', or lower --bound_tasks' if n > FEWEST_UNITS else ''}.",
+        f"add groups{', or lower --bound_tasks' if n > MIN_UNITS else ''}.",
     )
     return groups[:n], groups[n:] if spare else []
 
 
 def _episode(task: Any, group: Group, rng: Generator, m: int) -> Episode:
     units = [group[index] for index in rng.permutation(len(group))[: 2 * m]]
-    rows = adapter_of(task).rows(task, units, whole=False)
+    rows = rows_of(task, units, whole=False)
     return Episode(rows.batch(np.arange(m)), rows.batch(np.arange(m, len(units))))

@@ -12,16 +12,15 @@ from torch.nn import functional as F
 
 from pcformer.config import Config
 from pcformer.data.batches import Batch
-from pcformer.errors import UserError
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
 from pcformer.model.transformer import Positions
 from pcformer.model.vocabulary import IGNORE
 from pcformer.tasks import task_class
 from pcformer.theory.arithmetic import Smoothing
-from pcformer.theory.units import Unit, Units, units_class
+from pcformer.theory.units import Unit, units_of
 
 
-class Scores(NamedTuple):
+class RowLosses(NamedTuple):
     """Each has one entry for each row, or for each task."""
 
     bounded: Tensor
@@ -46,7 +45,7 @@ class Loss:
     def in_unit(self, loss: float) -> float:
         return loss if self.classifies else self.smoothing.nats(loss)
 
-    def __call__(self, logits: Tensor, targets: Tensor) -> Scores:
+    def __call__(self, logits: Tensor, targets: Tensor) -> RowLosses:
         """A row with no target, such as one of an unknown class, has the worst loss. So has one that is not finite."""
         real = (targets != IGNORE).view(len(targets), -1)
         nats = F.cross_entropy(logits.flatten(0, -2), targets.flatten(), ignore_index=IGNORE, reduction="none")
@@ -54,9 +53,9 @@ class Loss:
         smoothed = self.smoothing.loss(torch.exp(-nats)).nan_to_num(1.0).clamp(0, 1)
         surrogate = 1 - ((1 - smoothed) * real).sum(1) / counts
         if not self.classifies:
-            return Scores(surrogate, surrogate, nats.sum(1) / counts)
+            return RowLosses(surrogate, surrogate, nats.sum(1) / counts)
         wrong = (logits.argmax(-1) != targets) | logits.isnan().any(-1)
-        return Scores(wrong.to(nats.dtype), surrogate, nats.sum(1))
+        return RowLosses(wrong.to(nats.dtype), surrogate, nats.sum(1))
 
     def baselines(self, weighted: Iterable[tuple[Batch, Tensor]]) -> dict[str, float]:
         """The best predictors that ignore their input, fitted to these very rows, which only favours them."""
@@ -72,12 +71,6 @@ class Loss:
 
 def loss_of(task: Any, smoothing: float) -> Loss:
     return Loss(Smoothing(len(task.classes) or task.codec.vocab_size, smoothing), classifies=bool(task.classes))
-
-
-def units_of(config: Config, codec: Any = None) -> Units:
-    if (units := units_class(task_class(config.task))) is None:
-        raise UserError("Bounds need a loss from 0 to 1: use a classifier, language model or translator.")
-    return units(config.data, codec)
 
 
 def untrained_task(

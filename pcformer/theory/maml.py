@@ -17,15 +17,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from pcformer.console import progress
 from pcformer.data.batches import Batch
 from pcformer.theory.arithmetic import relaxed_kl_inverse, standard_kl, two_level_complexities
-from pcformer.theory.families import Episode, Family, Learner, sample_from
-from pcformer.theory.losses import Scores
+from pcformer.theory.families import BaseLearner, Episode, TaskFamily, sample_from
+from pcformer.theory.losses import RowLosses
 from pcformer.theory.options import MetaOptions, Plan
 
 HYPER_DEVIATION = 0.05
 HEURISTIC_KL_WEIGHT = 0.01
 
 
-def initial_phi(learner: Learner, prior: float | None = None, posterior: float | None = None) -> Tensor:
+def initial_phi(learner: BaseLearner, prior: float | None = None, posterior: float | None = None) -> Tensor:
     """The weights, then the log deviations of the task prior, then those of the task posterior."""
     logs = (learner.weights.new_full((learner.adapted,), math.log(s or learner.deviation)) for s in (prior, posterior))
     return torch.cat([learner.weights, *logs])
@@ -35,7 +35,7 @@ def initial_phi(learner: Learner, prior: float | None = None, posterior: float |
 class MetaLearner:
     """On each task, P = N(start, prior deviation^2) and Q = N(adapted weights, posterior deviation^2)."""
 
-    learner: Learner
+    learner: BaseLearner
     phi: Tensor
     plan: Plan
 
@@ -49,7 +49,7 @@ class MetaLearner:
         return self.parts[1].expand(tasks, -1)
 
     def adapt(self, supports: Sequence[Batch]) -> Tensor:
-        """(tasks, adapted): w <- w - rate * grad loss(w), from the start. Nothing is changed in place.
+        """(tasks, adapted): w <- w - lr * grad loss(w), from the start. Nothing is changed in place.
 
         Gradients reach phi through the steps; to first order, they treat each step's gradient as a constant.
         """
@@ -63,7 +63,7 @@ class MetaLearner:
                 own = own - self.plan.inner_rate * gradient
         return own if learning else own.detach()
 
-    def scores(self, own: Tensor, batches: Sequence[Batch]) -> Scores:
+    def scores(self, own: Tensor, batches: Sequence[Batch]) -> RowLosses:
         return self.learner.scores(self.parts[0], own, batches)
 
     def draw(self, means: Tensor, generator: torch.Generator) -> Tensor:
@@ -76,7 +76,7 @@ class MetaLearner:
         return standard_kl((means - start) / log_prior.exp(), log_posterior - log_prior).sum(-1)
 
 
-class Objective(NamedTuple):
+class MetaObjective(NamedTuple):
     objective: Tensor
     risk: Tensor
     kl: Tensor | None = None
@@ -86,7 +86,7 @@ class Objective(NamedTuple):
 class Trained(NamedTuple):
     meta: MetaLearner
     divergence: float
-    """D: what it costs that phi has seen the tasks of the bound."""
+    """D: the term that the bound pays if phi was trained on the bound's own tasks."""
     history: list[dict[str, float | None]]
 
 
@@ -98,22 +98,22 @@ def objective(
     generator: torch.Generator,
     divergence: Tensor | float = 0.0,
     ramp: float = 1.0,
-) -> Objective:
+) -> MetaObjective:
     """f(f(r, c1), c2) for the two-level bound, with the task KLs times `ramp`; f(r, c) for the query bound."""
     supports = [episode.support for episode in episodes]
     means = meta.adapt(supports)
     if not meta.plan.two_level:
         risk = meta.scores(means, [episode.query for episode in episodes]).surrogate.mean()
-        return Objective(relaxed_kl_inverse(risk, math.log(1 / options.delta) / n), risk)
+        return MetaObjective(relaxed_kl_inverse(risk, math.log(1 / options.delta) / n), risk)
     scores, kl = meta.scores(meta.draw(means, generator), supports), meta.task_kl(means).mean()
     risk = scores.surrogate.mean()
     if options.heuristic_objective:
-        return Objective(scores.plain.mean() + HEURISTIC_KL_WEIGHT * kl, risk, kl)
+        return MetaObjective(scores.plain.mean() + HEURISTIC_KL_WEIGHT * kl, risk, kl)
     c1, c2 = two_level_complexities(divergence, ramp * n * kl, n, meta.plan.examples, options.delta)
-    return Objective(relaxed_kl_inverse(relaxed_kl_inverse(risk, c1), c2), risk, kl)
+    return MetaObjective(relaxed_kl_inverse(relaxed_kl_inverse(risk, c1), c2), risk, kl)
 
 
-def train(family: Family, options: MetaOptions, rng: Generator, generator: torch.Generator) -> Trained:
+def train(family: TaskFamily, options: MetaOptions, rng: Generator, generator: torch.Generator) -> Trained:
     learner, plan, n, hyper = family.learner, options.plan(), len(family.episodes), options.hyper_posterior
     initial = initial_phi(learner, 1.0, 0.1) if options.heuristic_objective else initial_phi(learner)
     mean, history = initial.clone().requires_grad_(), []
@@ -167,7 +167,7 @@ class Measured(NamedTuple):
 def measure(
     meta: MetaLearner, episodes: Sequence[Episode], rng: np.random.Generator, generator: torch.Generator, draws: int = 0
 ) -> Measured:
-    n, size, sums = len(episodes), meta.learner.tasks_at_once, defaultdict[str, float](float)
+    n, size, sums = len(episodes), meta.learner.tasks_per_batch, defaultdict[str, float](float)
     draws_of_task = np.bincount(rng.integers(n, size=draws), minlength=n)
     with progress("Adapting", n) as advance:
         for first in range(0, n, size):
@@ -186,7 +186,7 @@ def measure(
                 losses = meta.scores(meta.draw(means[part], generator), [supports[task] for task in part]).bounded
                 sums["support_risk"] += losses.cpu().double().sum().item() / draws
             advance(len(means))
-    # Rounding can leave a mean of losses a hair above 1.
+    # Rounding can leave a mean of losses slightly above 1.
     return Measured(
         *(sums[name] if name in ("kl", "plain_after") else min(sums[name], 1.0) for name in Measured._fields)
     )

@@ -17,10 +17,10 @@ from pcformer.report.results import REPORT, Results, results_folder, write_resul
 from pcformer.runs.files import claim_outputs, replacing
 from pcformer.tasks import settings, task_class
 from pcformer.theory.arithmetic import query_bound, shifted_bound, two_level_bound
-from pcformer.theory.families import Family, Learner, Target, generated_family, grouped_family
+from pcformer.theory.families import BaseLearner, Target, TaskFamily, generated_family, grouped_family
 from pcformer.theory.maml import Measured, MetaLearner, Trained, measure, train
 from pcformer.theory.options import META_MODEL, MetaOptions
-from pcformer.theory.report import bound_claim, meta_findings
+from pcformer.theory.report import bound_claim, meta_report
 
 __all__ = ["MetaOptions", "meta_learn"]
 
@@ -75,13 +75,13 @@ def _unused_settings(config: Config, options: MetaOptions) -> settings.Unused:
         (*loop, "data.valid", "data.holdout", "data.rows", "data.max_length_ratio"),
         "meta-learning has a training loop of its own",
     )
-    if options.family != "groups":
-        yield ("task", "data.", *["model."] * (options.family == "linear")), f"--family is {options.family}"
+    if unused := {"linear": ("task", "data.", "model."), "chains": ("task", "data.")}.get(options.family):
+        yield unused, f"--family is {options.family}"
     yield from settings.unused_by_task(config, task_class(config.task).reads)
     yield from settings.unused_by_model(config, keeps_standardiser=True)
 
 
-def _source_bounds(family: Family, trained: Trained, source: Measured, options: MetaOptions) -> list[Results]:
+def _source_bounds(family: TaskFamily, trained: Trained, source: Measured, options: MetaOptions) -> list[Results]:
     """The bound that was trained for comes first."""
     learner, n, m, delta = family.learner, len(family.episodes), trained.meta.plan.examples, options.delta
     baselines, bounds = learner.baselines([episode.query for episode in family.episodes]), []
@@ -99,7 +99,7 @@ def _source_bounds(family: Family, trained: Trained, source: Measured, options: 
     return bounds
 
 
-def _risks(learner: Learner, measured: Measured, two_level: bool) -> Results:
+def _risks(learner: BaseLearner, measured: Measured, two_level: bool) -> Results:
     return {
         "kind": "diagnostic",
         "before_adaptation": learner.in_unit(measured.before),
@@ -109,7 +109,7 @@ def _risks(learner: Learner, measured: Measured, two_level: bool) -> Results:
     }
 
 
-def _target(family: Family, target: Target, source: Results, measured: Measured | None, two_level: bool) -> Results:
+def _target(family: TaskFamily, target: Target, source: Results, measured: Measured | None, two_level: bool) -> Results:
     """With no total variation there is no bound, and with no tasks no measurement."""
     learner, queries = family.learner, [episode.query for episode in target.episodes]
     claim, baselines = None, learner.baselines(queries) if queries else source["baselines"]
@@ -127,7 +127,7 @@ def _target(family: Family, target: Target, source: Results, measured: Measured 
     }
 
 
-def _assumptions(family: Family, options: MetaOptions) -> list[str]:
+def _assumptions(family: TaskFamily, options: MetaOptions) -> list[str]:
     lines = [f"Bounds the mean risk on a new task after adapting on {options.plan().examples} of its examples."]
     if family.declared and options.declared_tv is not None:
         lines.append(
@@ -148,7 +148,7 @@ def _heuristics(source: Measured, n: int, targets: list[Results], two_level: boo
     return {"kind": "heuristic", "by_tv": [{"tv": tv, "formula": level + tv / 2} for tv in tvs]}
 
 
-def _save(result: Results, meta: MetaLearner, family: Family, folder: Path) -> None:
+def _save(result: Results, meta: MetaLearner, family: TaskFamily, folder: Path) -> None:
     (folder / RESULT).unlink(missing_ok=True)
     shared, start, log_prior, log_posterior = meta.parts
     tensors = meta.learner.named(torch.cat([shared, start]))
@@ -160,4 +160,4 @@ def _save(result: Results, meta: MetaLearner, family: Family, folder: Path) -> N
     result["assumptions"].append(f"Holds only for {WEIGHTS} with SHA-256 {digest}.")
     if family.codec is not None:
         family.codec.save(folder / TOKENIZER)
-    write_results(folder, {REPORT: meta_findings(result).page(), RESULT: result})
+    write_results(folder, {REPORT: meta_report(result).page(), RESULT: result})

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from pcformer.config import checks
 from pcformer.errors import require
-from pcformer.theory.arithmetic import FEWEST_UNITS, linear_tv, reweighted_tv
+from pcformer.theory.arithmetic import MIN_UNITS, linear_tv, reweighted_tv
 
-MOST_SHIFT = 100
+MAX_SHIFT = 100
 META_MODEL = {"model.width": 32, "model.layers": 1, "model.heads": 2}
 """Without a config, meta-learning takes a small model: each task costs it several steps of training."""
 
@@ -86,11 +86,11 @@ class MetaOptions(_Shared):
     batch_size: int | None = None
     """tasks in each of those steps (default: 16; 4 for Transformers)"""
     rate: float = 0.01
-    """Adam's rate, which falls to zero"""
+    """Adam's learning rate, which decays to zero"""
     inner_steps: int = 5
     """gradient steps that adapt to a task"""
     inner_rate: float | None = None
-    """their rate (default: 0.2; 0.3 for Transformers)"""
+    """their learning rate (default: 0.2; 0.3 for Transformers)"""
     order: Literal["first", "second"] | None = None
     """of the meta-gradient (default: second; first for Transformers)"""
     hyper_posterior: bool = False
@@ -112,11 +112,13 @@ class MetaOptions(_Shared):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.at_least(FEWEST_UNITS, self, "--", "bound_tasks")
+        checks.at_least(MIN_UNITS, self, "--", "bound_tasks")
         checks.at_least(1, self, "--", "examples", "training_tasks", "test_tasks", "batch_size")
         checks.at_least(0, self, "--", "steps", "inner_steps", "shifts")
         checks.positive(self, "--", "rate", "inner_rate")
-        checks.share(self, "--", "tv", *["shifts"] * (self.family == "chains"))
+        checks.share(self, "--", "tv")
+        if self.family == "chains":
+            checks.share(self, "--", "shifts")
         for name, families in _FAMILIES_OF_OPTION.items():
             unset = getattr(self, name) is None or getattr(self, name) is False
             require(unset or self.family in families, f"--{name} needs --family {' or '.join(families)}.")
@@ -130,7 +132,7 @@ class MetaOptions(_Shared):
             not (self.hyper_posterior and (self.heuristic_objective or self.training_tasks)),
             "--hyper_posterior trains on the bound itself; leave out --training_tasks and --heuristic_objective.",
         )
-        require(max(self.shifts or [0]) <= MOST_SHIFT, f"--shifts must be at most {MOST_SHIFT}.")
+        require(max(self.shifts or [0]) <= MAX_SHIFT, f"--shifts must be at most {MAX_SHIFT}.")
         if weighted:
             reweighted_tv(self.source_weights or [], self.target_weights or [])
 

@@ -35,11 +35,11 @@ SCALES = (0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3)
 SMOOTHINGS = (0.001, 0.01, 0.05, 0.1, 0.5)
 RHOS = (0.0, 0.5, 0.9)
 
-RATE = 0.01  # In prior deviations, so the mean's own rate is s0 / 100.
+POSTERIOR_LR = 0.01  # In prior deviations, so the mean's own learning rate is s0 / 100.
 TRIAL_DRAWS = 200
 ROWS_PER_DRAW = 8
 
-# Separate random streams: the final draws must owe nothing to those that trained and chose the posterior.
+# Separate random streams: the final draws must be independent of those that trained and chose the posterior.
 TRAINING, TRIAL, FINAL, CHECK = range(4)
 
 _ESTIMATE = attrgetter("estimate")
@@ -76,23 +76,23 @@ class Piece(NamedTuple):
     """Query, key, value or output."""
 
 
-class Layout:
-    """Whose each weight is: a partition into pieces, each with a layer, a module and perhaps a head."""
+class WeightPartition:
+    """Maps each weight to its layer, module and head. Weights that agree in all three form a `Piece`."""
 
     def __init__(self, model: FlatModel, config: ModelConfig, head_types: Mapping[str, str]) -> None:
         self.model, self.config, self.head_types = model, config, head_types
         self.pieces: list[Piece] = []
-        owners = [self._partition(name, shape).flatten() for name, shape in model.shapes.items()]
-        self.owners = torch.cat(owners).to(model.weights.device)
+        piece_ids = [self._partition(name, shape).flatten() for name, shape in model.shapes.items()]
+        self.piece_ids = torch.cat(piece_ids).to(model.weights.device)
         """For each weight, the number of its piece."""
 
-    def spread(self, value: Callable[[Piece], float]) -> Tensor:
+    def per_weight(self, value: Callable[[Piece], float]) -> Tensor:
         """For each weight, the value of its piece."""
-        return torch.tensor([value(piece) for piece in self.pieces], device=self.owners.device)[self.owners]
+        return torch.tensor([value(piece) for piece in self.pieces], device=self.piece_ids.device)[self.piece_ids]
 
     def totals(self, values: Tensor, attribute: str) -> dict[str, float]:
         """A value for each weight, summed over pieces that agree in an attribute. Pieces without it are left out."""
-        sums = torch.bincount(self.owners.cpu(), values.cpu().double(), len(self.pieces))
+        sums = torch.bincount(self.piece_ids.cpu(), values.cpu().double(), len(self.pieces))
         totals: dict[str, float] = {}
         for piece, value in zip(self.pieces, sums.tolist(), strict=True):
             if (key := getattr(piece, attribute)) is not None:
@@ -103,17 +103,17 @@ class Layout:
     def gate_numbers(self) -> Tensor:
         """For each weight of an output projection, the number of its head; for any other, -1."""
         heads = list(self.head_types)
-        return self.spread(lambda piece: heads.index(piece.head) if piece.head and piece.role == "output" else -1)
+        return self.per_weight(lambda piece: heads.index(piece.head) if piece.head and piece.role == "output" else -1)
 
     @cached_property
     def predecessors(self) -> Tensor:
         """For each weight, the place of the same weight in the layer before, or -1 if there is none."""
-        places, parts = self.model.named(torch.arange(len(self.owners))), []
+        places, parts = self.model.named(torch.arange(len(self.piece_ids))), []
         for name, own in places.items():
             before = _LAYER.sub(lambda match: f"{match[1]}.layers.{int(match[2]) - 1}.", name, count=1)
             linked = before != name and self.model.shapes.get(before) == own.shape
             parts.append((places[before] if linked else torch.full_like(own, -1)).flatten())
-        return torch.cat(parts).to(self.owners.device)
+        return torch.cat(parts).to(self.piece_ids.device)
 
     def _partition(self, name: str, shape: torch.Size) -> Tensor:
         """Add the pieces of one parameter, and return the number of each entry's piece."""
@@ -129,12 +129,14 @@ class Layout:
         # Heads that share keys and values own equal parts of them.
         kv_heads = self.config.kv_heads or heads
         widths = [(kv_heads if role in ("key", "value") else heads) * self.config.head_width for role in roles]
-        owners = torch.cat([first + n * heads + torch.arange(width) * heads // width for n, width in enumerate(widths)])
-        return (owners if roles == ["output"] or len(shape) == 1 else owners[:, None]).expand(shape)
+        piece_ids = torch.cat(
+            [first + n * heads + torch.arange(width) * heads // width for n, width in enumerate(widths)]
+        )
+        return (piece_ids if roles == ["output"] or len(shape) == 1 else piece_ids[:, None]).expand(shape)
 
 
 @dataclass(frozen=True)
-class Prior:
+class GaussianPrior:
     """P = N(checkpoint + rho * the displacement of the layer before, s0^2)"""
 
     scales: Mapping[str, float]
@@ -150,13 +152,13 @@ class Prior:
 class Posterior(nn.Module):
     """Q = N(checkpoint + s0 * shift, (s0 * exp(log_ratio))^2), and a Bernoulli gate on each head."""
 
-    def __init__(self, layout: Layout, prior: Prior) -> None:
+    def __init__(self, partition: WeightPartition, prior: GaussianPrior) -> None:
         super().__init__()
-        self.layout, self.prior, self.centre = layout, prior, layout.model.weights
-        self.scale = layout.spread(prior.scale_of)
+        self.partition, self.prior, self.centre = partition, prior, partition.model.weights
+        self.scale = partition.per_weight(prior.scale_of)
         self.shift = nn.Parameter(torch.zeros_like(self.centre))
         self.log_ratio = nn.Parameter(torch.zeros_like(self.centre))
-        self.gate_shift = nn.Parameter(self.centre.new_zeros(0 if prior.keep is None else len(layout.head_types)))
+        self.gate_shift = nn.Parameter(self.centre.new_zeros(0 if prior.keep is None else len(partition.head_types)))
 
     @property
     def mean(self) -> Tensor:
@@ -181,11 +183,11 @@ class Posterior(nn.Module):
             return weights
         keep = self.keep
         gates = torch.bernoulli(keep.detach(), generator=generator) + (keep - keep.detach())
-        return weights * F.pad(gates, (0, 1), value=1.0)[self.layout.gate_numbers]
+        return weights * F.pad(gates, (0, 1), value=1.0)[self.partition.gate_numbers]
 
     def training_kl(self, head_weights: Tensor | None) -> Tensor:
         """The KL in working precision, with gradients. `head_weights` has a factor for each weight."""
-        weights = _weight_kl(self.shift, self.log_ratio, self.scale, self.prior.rho, self.layout)
+        weights = _weight_kl(self.shift, self.log_ratio, self.scale, self.prior.rho, self.partition)
         total = (weights if head_weights is None else weights * head_weights).sum()
         if self.prior.keep is None:
             return total
@@ -195,7 +197,7 @@ class Posterior(nn.Module):
     def weight_kl(self, rho: float | None = None) -> Tensor:
         """Each weight's exact KL in float64, under the prior's own rho unless another is given."""
         shift, log_ratio, scale = (part.detach().cpu().double() for part in (self.shift, self.log_ratio, self.scale))
-        return _weight_kl(shift, log_ratio, scale, self.prior.rho if rho is None else rho, self.layout).clamp(min=0)
+        return _weight_kl(shift, log_ratio, scale, self.prior.rho if rho is None else rho, self.partition).clamp(min=0)
 
     def gate_kl(self) -> float:
         return gate_kl(self.keep.tolist(), self.prior.keep or 0.5)
@@ -207,40 +209,40 @@ class Posterior(nn.Module):
         return self.weight_kl().sum().item() + self.gate_kl()
 
 
-def _weight_kl(shift: Tensor, log_ratio: Tensor, scale: Tensor, rho: float, layout: Layout) -> Tensor:
+def _weight_kl(shift: Tensor, log_ratio: Tensor, scale: Tensor, rho: float, partition: WeightPartition) -> Tensor:
     """ln(s0 / s) + (s^2 + rho^2 s'^2 + (m - rho m')^2) / (2 s0^2) - 1/2, where ' marks the layer before."""
     if not rho:
         return standard_kl(shift, log_ratio)
 
     def inherited(standardised: Tensor) -> Tensor:
-        return rho * F.pad(standardised * scale, (0, 1))[layout.predecessors.to(scale.device)] / scale
+        return rho * F.pad(standardised * scale, (0, 1))[partition.predecessors.to(scale.device)] / scale
 
     return standard_kl(shift - inherited(shift), log_ratio) + inherited(log_ratio.exp()).square() / 2
 
 
-class _Trial(NamedTuple):
+class _PriorTrial(NamedTuple):
     estimate: float
     posterior: Posterior
 
 
-def own_scale_names(layout: Layout, options: BoundOptions) -> list[str]:
+def own_scale_names(partition: WeightPartition, options: BoundOptions) -> list[str]:
     """The groups with an s0 of their own. They depend on the architecture alone, and so does the grid."""
     if options.own_scales == "head_type":
-        return ["local", "global", *["cross"] * ("cross" in layout.head_types.values())]
+        return ["local", "global", "cross"] if "cross" in partition.head_types.values() else ["local", "global"]
     return ["query", "key", "value", "output"] if options.own_scales == "role" else []
 
 
-def grid_size(layout: Layout, options: BoundOptions, classifies: bool) -> int:
+def grid_size(partition: WeightPartition, options: BoundOptions, classifies: bool) -> int:
     """K counts the whole grid, also the points that the search does not visit."""
-    priors = len(SCALES) ** (1 + len(own_scale_names(layout, options))) * (len(RHOS) if options.markov else 1)
+    priors = len(SCALES) ** (1 + len(own_scale_names(partition, options))) * (len(RHOS) if options.markov else 1)
     return priors * (1 if classifies else len(SMOOTHINGS))
 
 
 @dataclass
-class Search:
+class PriorSearch:
     """Chooses a prior from a grid that was fixed beforehand, trains its posterior, and measures that."""
 
-    layout: Layout
+    partition: WeightPartition
     rows: Rows
     n: int
     loss: Loss
@@ -250,29 +252,32 @@ class Search:
 
     @property
     def grid_size(self) -> int:
-        return grid_size(self.layout, self.options, self.loss.classifies)
+        return grid_size(self.partition, self.options, self.loss.classifies)
 
     def bound(self, risk: float, kl: float) -> float:
         return certificate_bound(risk, self.options.draws, kl, self.n, self.grid_size, self.options.delta)
 
     def best_posterior(self) -> Posterior:
         """Try each s0 for all weights; then each for one group at a time, and each rho."""
-        names = own_scale_names(self.layout, self.options)
-        uniform = [Prior(dict.fromkeys([SHARED, *names], scale), keep=self.options.gates) for scale in SCALES]
+        names = own_scale_names(self.partition, self.options)
+        uniform = [GaussianPrior(dict.fromkeys([SHARED, *names], scale), keep=self.options.gates) for scale in SCALES]
         best = min(self._tried(uniform, "the prior's deviation"), key=_ESTIMATE)
-        for name in [*names, *["rho"] * self.options.markov]:
+        for name in [*names, "rho"] if self.options.markov else names:
             best = min(chain([best], self._tried(_neighbours(best.posterior.prior, name), name)), key=_ESTIMATE)
         return best.posterior
 
-    def train(self, prior: Prior) -> Posterior:
-        """Minimise f(batch loss, c), at a rate that falls to zero so that Adam's jitter does not count as KL."""
-        posterior, options = Posterior(self.layout, prior), self.options
-        optimizer, head_weights = torch.optim.Adam(posterior.parameters(), RATE, eps=1e-12), self._head_weights()
+    def train(self, prior: GaussianPrior) -> Posterior:
+        """Minimise f(batch loss, c), with a learning rate that decays to zero so that Adam's noise adds no KL."""
+        posterior, options = Posterior(self.partition, prior), self.options
+        optimizer, head_weights = (
+            torch.optim.Adam(posterior.parameters(), POSTERIOR_LR, eps=1e-12),
+            self._head_weights(),
+        )
         rng, generator = self._randomness(TRAINING)
         for step, batch in enumerate(self.rows.sample(options.batch_size, rng, options.posterior_steps)):
-            risk = self.loss(self.layout.model.logits(posterior.draw(generator), batch), batch.targets).surrogate
+            risk = self.loss(self.partition.model.logits(posterior.draw(generator), batch), batch.targets).surrogate
             c = certificate_complexity(posterior.training_kl(head_weights), self.n, self.grid_size, options.delta)
-            optimizer.param_groups[0]["lr"] = RATE * (1 - step / options.posterior_steps)
+            optimizer.param_groups[0]["lr"] = POSTERIOR_LR * (1 - step / options.posterior_steps)
             optimizer.zero_grad()
             relaxed_kl_inverse(risk.mean(), c).backward()
             optimizer.step()
@@ -284,13 +289,13 @@ class Search:
         (rng, generator), losses = self._randomness(stream), []
         with progress("Drawing weights", draws) as advance:
             for batch in (rows or self.rows).sample(ROWS_PER_DRAW, rng, draws):
-                logits = self.layout.model.logits(posterior.draw(generator), batch)
+                logits = self.partition.model.logits(posterior.draw(generator), batch)
                 losses.append(self.loss(logits, batch.targets).bounded.mean())
                 advance(1)
         return torch.stack(losses).cpu().double().mean().item()
 
-    def _tried(self, priors: list[Prior], subject: str) -> Iterator[_Trial]:
-        """Each posterior with a rough estimate of its bound. All meet the same batches, so that they compare well."""
+    def _tried(self, priors: list[GaussianPrior], subject: str) -> Iterator[_PriorTrial]:
+        """Each posterior with a rough estimate of its bound. All see the same batches, so that they are comparable."""
         with progress(f"Choosing {subject}", len(priors)) as advance:
             for prior in priors:
                 posterior = self.train(prior)
@@ -299,20 +304,20 @@ class Search:
                 scales = {f"s0_{name}": scale for name, scale in prior.scales.items()}
                 self.trials.append(scales | {"rho": prior.rho, "kl": kl, "rough_estimate": estimate})
                 advance(1)
-                yield _Trial(estimate, posterior)
+                yield _PriorTrial(estimate, posterior)
 
     def _head_weights(self) -> torch.Tensor | None:
         if self.options.head_weights is None:
             return None
-        weights: dict[str | None, float] = dict(zip(self.layout.head_types, self.options.head_weights, strict=True))
-        return self.layout.spread(lambda piece: float(weights.get(piece.head, 1)))
+        weights: dict[str | None, float] = dict(zip(self.partition.head_types, self.options.head_weights, strict=True))
+        return self.partition.per_weight(lambda piece: float(weights.get(piece.head, 1)))
 
     def _randomness(self, stream: int) -> tuple[np.random.Generator, torch.Generator]:
         rng = np.random.default_rng([self.seed, stream, 1])
-        return rng, torch.Generator(self.layout.owners.device).manual_seed(int(rng.integers(2**62)))
+        return rng, torch.Generator(self.partition.piece_ids.device).manual_seed(int(rng.integers(2**62)))
 
 
-def _neighbours(prior: Prior, name: str) -> list[Prior]:
+def _neighbours(prior: GaussianPrior, name: str) -> list[GaussianPrior]:
     if name == "rho":
         return [replace(prior, rho=rho) for rho in RHOS if rho != prior.rho]
     return [replace(prior, scales={**prior.scales, name: scale}) for scale in SCALES if scale != prior.scales[name]]

@@ -46,7 +46,7 @@ def bound_claim(
 
 
 @dataclass(frozen=True)
-class Findings:
+class BoundReport:
     """What a terminal and a page both show of a result."""
 
     title: str
@@ -81,7 +81,7 @@ class Findings:
         return page
 
 
-def certificate_findings(result: Results) -> Findings:
+def certificate_report(result: Results) -> BoundReport:
     certificate, holdout = claims = [result["certificate"], result["holdout"]]
     warnings, data = _weak(claims), result["data"]
     if data["repeats"] > _SUSPICIOUS_REPEATS * data["units"]:
@@ -95,7 +95,7 @@ def certificate_findings(result: Results) -> Findings:
     tighter = (
         "holdout bound is the tighter, as usual" if holdout["value"] < certificate["value"] else "first is the tighter"
     )
-    return Findings(
+    return BoundReport(
         "Risk certificate",
         result["model"],
         claims,
@@ -133,13 +133,13 @@ def _kl_figures(kl: Results) -> Iterator[Figure]:
         yield bars(list(part), {"KL": list(part.values())}, title=f"KL by {name} (diagnostic)", value_label="KL (nats)")
 
 
-def meta_findings(result: Results) -> Findings:
+def meta_report(result: Results) -> BoundReport:
     warnings, source = _weak(result["bounds"]), result["source"]
     if source["after_adaptation"] > (1 - _LEAST_GAIN) * source["before_adaptation"]:
         warnings.append(
             "Adaptation does not lower the risk: the learner has collapsed, or --inner_rate does not suit it."
         )
-    return Findings(
+    return BoundReport(
         "Meta-learning under task shift",
         result["model"],
         [*result["bounds"], *(target["bound"] for target in result["targets"] if target["bound"])],

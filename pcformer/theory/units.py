@@ -1,4 +1,4 @@
-"""How a certificate counts a task's data: in examples, sentence pairs, documents, lines or blocks. Never in tokens."""
+"""Each task's independent units for a bound: examples, sentence pairs, documents, lines or blocks. Never tokens."""
 
 import json
 import re
@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcformer.config import DataConfig
+from pcformer.config import Config, DataConfig
 from pcformer.console import mention
-from pcformer.data.batches import Batch, pad_rows
+from pcformer.data.batches import Batch, pad_rows, sorted_batches
 from pcformer.data.classes import class_numbers, find_classes, with_classes
 from pcformer.data.classification import LabelledCodec, LabelledSplits
 from pcformer.data.corpus import TextCorpus
@@ -33,12 +33,12 @@ from pcformer.data.tokenizer import Tokenizer
 from pcformer.errors import require
 from pcformer.fingerprint import digest_of
 from pcformer.model.vocabulary import IGNORE
-from pcformer.tasks import Task
+from pcformer.tasks import Task, task_class
 from pcformer.tasks.classification import ClassificationTask
 from pcformer.tasks.language import LanguageTask
 from pcformer.tasks.translation import TranslationTask
 
-FEWEST_DOCUMENTS = 16
+MIN_DOCUMENTS = 16
 PASS_ROWS, PASS_TOKENS = 32, 4096
 UNITS_PER_ENCODING = 4096
 
@@ -57,17 +57,17 @@ class Rows:
 
     weights: np.ndarray
     sizes: np.ndarray
-    """Anything that orders the rows by length."""
+    """The rows' lengths, in characters or tokens."""
     batch: Callable[[np.ndarray], Batch]
-    at_once: int = PASS_ROWS
+    rows_per_batch: int = PASS_ROWS
 
     def sample(self, count: int, rng: np.random.Generator, batches: int) -> Iterator[Batch]:
         """Independent batches. The expected mean loss of each is the mean loss over units."""
         return map(self.batch, rng.choice(len(self.weights), (batches, count), p=self.weights))
 
-    def each_once(self) -> Iterator[tuple[Batch, Tensor]]:
-        order = np.argsort(self.sizes, kind="stable")
-        for rows in np.split(order, range(self.at_once, len(order), self.at_once)):
+    def batches(self) -> Iterator[tuple[Batch, Tensor]]:
+        """Every row once, with its weight."""
+        for rows in sorted_batches(self.sizes, max_rows=self.rows_per_batch):
             yield self.batch(rows), torch.from_numpy(self.weights[rows])
 
 
@@ -116,7 +116,7 @@ class Units(ABC):
         return []
 
     def new_codec(self, units: Sequence[Unit], classes: list[str]) -> Codec:
-        """One that has seen these units only. With none, it reads bytes."""
+        """A codec trained on these units only. With no units, it is byte-level."""
         return self._tokenizer([spaced(text) for unit in units for text in unit])
 
     @classmethod
@@ -204,7 +204,7 @@ class LabelledTexts(Units):
         return LabelledSplits(self.data, self.codec)
 
 
-class Passages(Units):
+class TextUnits(Units):
     """Documents, lines or blocks of running text."""
 
     running_text = True
@@ -224,7 +224,7 @@ class Passages(Units):
             return wanted
         files, data = TextCorpus(self.data).files(split), reading_config(self.data, split)
         documents = chain.from_iterable(_documents(path, data) if is_text_table(path, data) else [""] for path in files)
-        return "document" if len(list(islice(documents, FEWEST_DOCUMENTS))) == FEWEST_DOCUMENTS else "block"
+        return "document" if len(list(islice(documents, MIN_DOCUMENTS))) == MIN_DOCUMENTS else "block"
 
     def new_codec(self, units: Sequence[Unit], classes: list[str]) -> Codec:
         return self._tokenizer([line for unit in units for line in unit.text.split("\n")])
@@ -250,8 +250,8 @@ class Passages(Units):
 
         sizes = np.array([len(window) for window in windows])
         # A pass holds every logit and attention weight of its rows.
-        at_once = min(PASS_ROWS, max(1, PASS_TOKENS // sizes.max()))
-        return Rows(np.array(shares) / len(units), sizes, batch, at_once)
+        rows_per_batch = min(PASS_ROWS, max(1, PASS_TOKENS // sizes.max()))
+        return Rows(np.array(shares) / len(units), sizes, batch, rows_per_batch)
 
     def _read(self, split: Split, kind: str, block_size: int, classes: Sequence[str]) -> list[Unit]:
         files, data = TextCorpus(self.data).files(split), reading_config(self.data, split)
@@ -304,18 +304,21 @@ def _whole_text(path: Path, data: DataConfig) -> str:
 
 
 UNITS_BY_TASK: dict[type[Task], type[Units]] = {
-    LanguageTask: Passages,
+    LanguageTask: TextUnits,
     TranslationTask: SentencePairs,
     ClassificationTask: LabelledTexts,
 }
 
 
-def units_class(task: type[Task]) -> type[Units] | None:
-    """None for a task whose loss cannot be bounded."""
-    return next((UNITS_BY_TASK[base] for base in task.__mro__ if base in UNITS_BY_TASK), None)
+def _adapter(task: type[Task]) -> type[Units]:
+    found = [UNITS_BY_TASK[base] for base in task.__mro__ if base in UNITS_BY_TASK]
+    require(found, "Bounds need a loss from 0 to 1: use a classifier, language model or translator.")
+    return found[0]
 
 
-def adapter_of(task: Task) -> type[Units]:
-    units = units_class(type(task))
-    assert units is not None
-    return units
+def units_of(config: Config, codec: Any = None) -> Units:
+    return _adapter(task_class(config.task))(config.data, codec)
+
+
+def rows_of(task: Task, units: Sequence[Unit], whole: bool = True) -> Rows:
+    return _adapter(type(task)).rows(task, units, whole)

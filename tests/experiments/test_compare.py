@@ -52,7 +52,10 @@ def test_the_interval_is_the_paired_one(planted):
 def test_more_seeds_rates_and_variants_train_only_what_is_new(planted):
     planted.valid = bowl({"plain": 0.04})
     first = Comparison(planted.config(), seeds=1, extend=0).run()
-    assert verdict(first) == "no verdict: one seed gives no interval (best rate at the edge of the grid for plain)"
+    assert (
+        verdict(first)
+        == "no verdict: one seed gives no interval (best learning rate at the edge of the grid for plain)"
+    )
     assert any("for plain. Raise --extend" in warning for warning in first["warnings"])
     kinds = ["predictive", "plain", "shift"]
     results = Comparison(planted.config(), kinds, seeds=2, rates=[0.5, 1, 2, 4, 8]).run()
@@ -151,7 +154,7 @@ def test_the_grid_grows_until_each_best_rate_is_bracketed_and_goes_on_after_a_si
     valid, planted.valid = bowl({"predictive": 0.005, "plain": 0.08}), interrupted
     with pytest.raises(RunInterrupted):
         Comparison(planted.config()).run()
-    assert "The best rate of plain is at the edge of its grid, so 8 x train.lr is added." in capsys.readouterr().err
+    assert "The best learning rate of plain is at an edge, so 8 x train.lr is added." in capsys.readouterr().err
     planted.valid, planted.trained = valid, []
     results = Comparison(planted.config()).run()
     assert [row["rates"] for row in results["variants"]] == [[0.25, 0.5, 1, 2, 4], [0.5, 1, 2, 4, 8, 16]]
@@ -164,7 +167,7 @@ def test_the_grid_grows_only_so_far_and_not_by_itself_in_a_released_folder(plant
     planted.valid = bowl({"plain": 10})
     results = Comparison(planted.config(), seeds=1).run()
     assert results["variants"][1]["rates"] == [0.5, 1, 2, 4, 8, 16, 32]
-    assert "best rate at the edge of the grid for plain" in verdict(results)
+    assert "best learning rate at the edge of the grid for plain" in verdict(results)
     shutil.rmtree(planted.out / "runs")
     (planted.out / "experiment.json").write_text('{"command": "compare"}')
     assert Comparison(planted.config(), seeds=1).run()["variants"][1]["rates"][-1] == 4

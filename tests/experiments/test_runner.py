@@ -3,7 +3,7 @@ import multiprocessing
 import pytest
 
 from pcformer.errors import RunInterrupted, UserError
-from pcformer.experiments.runner import Place, Runner, share_out
+from pcformer.experiments.runner import Allocation, Runner, allocate
 from tests.experiments.odd_jobs import OddJob
 
 
@@ -18,13 +18,13 @@ def run(tmp_path):
 
 def on(gpus, workers, threads):
     runner = Runner()
-    runner.places = share_out(workers, gpus, threads)
+    runner.allocations = allocate(workers, gpus, threads)
     return runner
 
 
 def test_gpus_are_taken_in_turn_and_threads_are_divided():
-    assert share_out(3, ["4", "6"], 16) == [Place("4", 5), Place("6", 5), Place("4", 5)]
-    assert share_out(2, [], 1) == [Place(None, 1)] * 2
+    assert allocate(3, ["4", "6"], 16) == [Allocation("4", 5), Allocation("6", 5), Allocation("4", 5)]
+    assert allocate(2, [], 1) == [Allocation(None, 1)] * 2
 
 
 def test_a_job_is_done_once_and_a_failure_stops_no_other(run, tmp_path, capsys):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import pcformer
-from pcformer.robustness.task_victims import victim_class
+from pcformer.robustness.victims import victim_class
 from tests.robustness.reviews import WORDS, review_settings, reviews
 from tests.support import TINY, tiny_config
 

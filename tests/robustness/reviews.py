@@ -8,7 +8,7 @@ from pcformer.config import load_config
 from pcformer.data.classification import LabelledCodec
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.model import DecoderOutput
-from pcformer.robustness.task_victims import RunClassifier
+from pcformer.robustness.victims.classification import RunClassifier
 from pcformer.tasks.classification import ClassificationTask
 from tests.support import TINY, randomise
 

@@ -14,8 +14,8 @@ from pcformer.robustness import FunctionVictim, Options
 from pcformer.robustness.attacks import Typos, WordOrder
 from pcformer.robustness.gradients import PGD, HotFlip
 from pcformer.robustness.recipes import Bugs, Synonyms
-from pcformer.robustness.task_victims import RunClassifier
-from pcformer.robustness.victim import Case
+from pcformer.robustness.victims.base import Case
+from pcformer.robustness.victims.classification import RunClassifier
 from pcformer.robustness.words import Edit, Words
 from tests.robustness.reviews import WORDS, linear_victim, random_classifier
 
@@ -35,10 +35,10 @@ def edit_distance(first, second):
 def exhaustive(victim, case, edits, candidates):
     """The lowest score over every way to replace at most so many words."""
     words, found = case.text.split(), []
-    for places in combinations(range(len(words)), edits):
-        for choice in product(*([words[place], *candidates(words[place])] for place in places)):
-            chosen = dict(zip(places, choice, strict=True))
-            found.append(" ".join(chosen.get(place, word) for place, word in enumerate(words)))
+    for positions in combinations(range(len(words)), edits):
+        for choice in product(*([words[position], *candidates(words[position])] for position in positions)):
+            chosen = dict(zip(positions, choice, strict=True))
+            found.append(" ".join(chosen.get(position, word) for position, word in enumerate(words)))
     logits, label = victim.task(found), int(case.answer)
     return (logits[:, label] - logits[:, 1 - label]).min().item()
 
@@ -152,10 +152,10 @@ def test_a_search_keeps_to_its_queries(kind, queries):
 def test_a_search_stops_once_the_model_is_fooled():
     victim = RunClassifier(random_classifier(classes=3))
     text = "the film is fine and the plot is warm"
-    [trail] = HotFlip(Options()).search(victim, [Case(text, victim.task.classify([text])[0])], 1.0)
-    before_the_last = Case(trail.words.edited(trail.edits[:-1]), trail.answer)
-    assert trail.score <= 0 < victim.scores([before_the_last])[0]
-    assert victim.task.classify([trail.case().text]) != [trail.answer]
+    [state] = HotFlip(Options()).search(victim, [Case(text, victim.task.classify([text])[0])], 1.0)
+    before_the_last = Case(state.words.edited(state.edits[:-1]), state.answer)
+    assert state.score <= 0 < victim.scores([before_the_last])[0]
+    assert victim.task.classify([state.case().text]) != [state.answer]
 
 
 @pytest.mark.parametrize("kind", [Typos, WordOrder])
@@ -167,7 +167,7 @@ def test_noise_is_the_same_for_every_model_and_batch(kind, victims):
 
 
 @given(st.text("aZé1'", min_size=2, max_size=6).filter(lambda word: any(map(str.isalpha, word))), st.integers(0, 99))
-def test_a_typo_is_one_slip(word, seed):
+def test_a_typo_is_one_typo(word, seed):
     mistyped = typo(word, Random(seed))
     assert edit_distance(word, mistyped) == 1 or (
         edit_distance(word, mistyped) == 2 and sorted(word) == sorted(mistyped)
@@ -219,8 +219,8 @@ def test_a_continuation_gets_no_second_space(victims):
 def test_dropping_words_keeps_the_others_and_a_pair_its_tab(text, data):
     words = Words(text)
     dropped = data.draw(st.sets(st.sampled_from(range(len(words))))) if len(words) else set()
-    changed = words.edited(Edit(place, "") for place in dropped)
-    assert Words(changed).words == [word for place, word in enumerate(words.words) if place not in dropped]
+    changed = words.edited(Edit(position, "") for position in dropped)
+    assert Words(changed).words == [word for position, word in enumerate(words.words) if position not in dropped]
     assert changed.count("\t") == text.count("\t")
 
 

@@ -11,8 +11,8 @@ from pcformer.robustness.checks import check_model, check_trials
 from pcformer.robustness.detection import _read, area_under_curve, detect
 from pcformer.robustness.gradients import PGD
 from pcformer.robustness.results import mean_over_seeds, share_interval
-from pcformer.robustness.task_victims import Accuracy, RunClassifier
-from pcformer.robustness.victim import Attempt, Case, Outcome
+from pcformer.robustness.victims.base import Attempt, Case, Outcome
+from pcformer.robustness.victims.classification import Accuracy, RunClassifier
 from tests.robustness.reviews import random_classifier, reviews
 
 CASES = [Case(*row) for row in reviews(12, 1)]

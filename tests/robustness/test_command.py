@@ -12,10 +12,10 @@ from pcformer.cli.main import main
 from pcformer.errors import UserError
 from pcformer.robustness import Options, attack
 from pcformer.robustness.gradients import PGD
-from pcformer.robustness.lineup import counterparts, find_victims
 from pcformer.robustness.protocol import ATTACKS
 from pcformer.robustness.recipes import Bugs
-from pcformer.robustness.task_victims import Accuracy, RunClassifier
+from pcformer.robustness.victim_set import counterparts, find_victims
+from pcformer.robustness.victims.classification import Accuracy, RunClassifier
 from tests.robustness.reviews import review_settings, reviews, write_table
 
 QUICK = ["--budgets", "0.5", "--headline", "0.25", "--radii", "0.1", "--steps", "3", "--restarts", "1"]

@@ -10,11 +10,11 @@ from scipy.special import softmax
 
 import pcformer
 from pcformer.robustness import FunctionVictim, Options, PredictiveReader, attack
-from pcformer.robustness.defences import Reading, Spelling, Voting
-from pcformer.robustness.reading import CONTEXT_SHARE, Lexicon, Prior
+from pcformer.robustness.defences import NearestWord, SpellChecked, Voting
 from pcformer.robustness.recipes import Adaptive, Bugs
 from pcformer.robustness.resources import WordList
-from pcformer.robustness.victim import Case
+from pcformer.robustness.spelling import CONTEXT_SHARE, ContextPrior, Lexicon
+from pcformer.robustness.victims.base import Case
 
 CLEAN = ["the film is fine"] * 20 + ["the plot is dull", "the hall is full", "the cast is full"]
 
@@ -31,7 +31,7 @@ CLEAN = ["the film is fine"] * 20 + ["the plot is dull", "the hall is full", "th
         ("", ""),
     ],
 )
-def test_a_reader_repairs_slips_and_leaves_the_rest(text, expected):
+def test_a_spelling_defence_repairs_typos_and_leaves_the_rest(text, expected):
     assert PredictiveReader(CLEAN)([text]) == [expected]
 
 
@@ -57,7 +57,7 @@ def test_reading_in_context_is_bayes_rule_by_a_plain_loop(runs):
             predicted = tokens[first[known]] / sum(tokens[one] for one in set(first.values())) * count / alike
             prior = CONTEXT_SHARE * predicted + (1 - CONTEXT_SHARE) * count / counts.total()
             scores[known] = math.log(prior) - 0.5 * sum(map(str.__ne__, known, word))
-        [best] = reader.readings(before, [word])
+        [best] = reader.corrections(before, [word])
         assert best == max(scores, key=scores.get) == reader([f"{before} {word}"])[0].split()[-1]
         error = reader.read([f"{before} {word}"])[0].error
         assert error == pytest.approx(scores[best] + math.log(counts.total()) + 0.5 * 99, abs=1e-4)
@@ -66,22 +66,22 @@ def test_reading_in_context_is_bayes_rule_by_a_plain_loop(runs):
 
 
 def test_a_prior_reads_beyond_its_context(runs):
-    prior = Prior(runs["language"], Lexicon(CLEAN), "cpu")
+    prior = ContextPrior(runs["language"], Lexicon(CLEAN), "cpu")
     words = tuple(" ".join(CLEAN).split())
     long, short = prior.predictions([words, words[:3]])
     assert len(long) == len(words) + 1 > prior.context
     np.testing.assert_allclose(long[3].state, short[3].state, atol=1e-5)
 
 
-@pytest.mark.parametrize("reader", [Spelling(CLEAN), PredictiveReader(CLEAN)], ids=["spelling", "unigram"])
-def test_the_adaptive_attack_finds_the_slip_that_is_read_as_another_word(reader):
+@pytest.mark.parametrize("reader", [NearestWord(CLEAN), PredictiveReader(CLEAN)], ids=["spelling", "unigram"])
+def test_the_adaptive_attack_finds_the_typo_that_is_read_as_another_word(reader):
     model = FunctionVictim(lambda texts: [[0.1, 0.9] if "full" in text else [0.9, 0.1] for text in texts], "01")
-    victim, case = Reading(model, reader), Case("the plot is dull", "0")
+    victim, case = SpellChecked(model, reader), Case("the plot is dull", "0")
     [[adaptive]] = Adaptive(Options(slips=1, candidates=4)).run(victim, [case], [0.25])
     assert (adaptive.quality, reader([adaptive.text])) == (0, ["the plot is full"])
     assert adaptive.text != case.text
     assert adaptive.queries <= 5
-    assert Bugs(Options()).run(Reading(model, reader), [Case("the film is fine", "0")], [0.25])[0][0].quality == 1
+    assert Bugs(Options()).run(SpellChecked(model, reader), [Case("the film is fine", "0")], [0.25])[0][0].quality == 1
 
 
 @pytest.mark.parametrize(("classes", "keep"), [(2, 0.1), (3, 0.1), (2, 0.25)])
@@ -95,8 +95,8 @@ def test_the_certificate_is_what_brute_force_finds(classes, keep):
 
     def survives(words, count):
         changed = [
-            Case(" ".join(rival if at in places else word for at, word in enumerate(words)), "0")
-            for places in combinations(range(len(words)), count)
+            Case(" ".join(rival if at in positions else word for at, word in enumerate(words)), "0")
+            for positions in combinations(range(len(words)), count)
             for rival in labels[1:]
         ]
         return min(voting.scores(changed)) > 0

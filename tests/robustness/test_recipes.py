@@ -13,7 +13,7 @@ from pcformer.errors import UserError
 from pcformer.robustness import FunctionVictim, Options, attack
 from pcformer.robustness.recipes import PWWS, Adaptive, BertAttack, DeepWordBug, Synonyms, TextBugger, TextFooler
 from pcformer.robustness.resources import MissingResource, SentenceEncoder, Validity, WordList, WordNet, WordVectors
-from pcformer.robustness.victim import Case
+from pcformer.robustness.victims.base import Case
 from pcformer.robustness.words import Words
 from tests.robustness.reviews import WORDS, linear_victim, reviews, write_table
 
@@ -57,20 +57,20 @@ def plain_greedy_attack(text, saliency):
     """One sentence at a time, as the papers give it. Returns the text, and the distinct texts that were scored."""
     words, asked = text.split(), set()
 
-    def score(place, word):
-        asked.add(changed := " ".join(filter(None, [*words[:place], word, *words[place + 1 :]])))
+    def score(position, word):
+        asked.add(changed := " ".join(filter(None, [*words[:position], word, *words[position + 1 :]])))
         return margin(changed)
 
     offers = {
         at: [one for one in NEAR[word] if saliency or one != "is"] for at, word in enumerate(words) if word in NEAR
     }
     clean, left = score(0, words[0]), -(-3 * len(words) // 10)
-    falls = {at: clean - score(at, "[UNK]" if saliency else "") for at in offers}
+    drops = {at: clean - score(at, "[UNK]" if saliency else "") for at in offers}
     if saliency and offers:
-        weights = softmax([expit(clean) - expit(clean - fall) for fall in falls.values()])
+        weights = softmax([expit(clean) - expit(clean - drop) for drop in drops.values()])
         best = [expit(clean) - expit(min(score(at, one) for one in offers[at])) for at in offers]
-        falls = dict(zip(offers, weights * best, strict=True))
-    for at in sorted(offers, key=lambda at: -round(falls[at], 9)):
+        drops = dict(zip(offers, weights * best, strict=True))
+    for at in sorted(offers, key=lambda at: -round(drops[at], 9)):
         if left and (now := margin(" ".join(words))) > 0:
             lowest, word = min((score(at, one), one) for one in offers[at])
             if lowest < now:
@@ -92,7 +92,7 @@ def test_a_batched_recipe_finds_what_a_plain_loop_finds(recipe, resources):
     assert len(calls) < 10 < len(cases)
 
 
-def test_the_character_recipes_make_their_papers_slips(resources):
+def test_the_character_recipes_make_their_papers_typos(resources):
     [[the, word, mark]] = DeepWordBug(Options()).candidates([Words("the (story), !")])
     assert the == mark == []
     assert [len(one) - len("(story),") for one in word] == [0, 0, -1, 1]

@@ -9,8 +9,9 @@ import pcformer
 from pcformer.cli.main import main
 from pcformer.errors import UserError
 from pcformer.robustness import FunctionVictim, Options, attack
-from pcformer.robustness.victim import Case, thrifty_batches
-from pcformer.robustness.victims import PublishedClassifier, match_labels
+from pcformer.robustness.batching import low_padding_batches
+from pcformer.robustness.victims.base import Case
+from pcformer.robustness.victims.external import PublishedClassifier, match_labels
 from tests.robustness.reviews import reviews, write_table
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -83,7 +84,7 @@ def test_saved_work_changes_no_logit(family, bert):
 )
 def test_a_large_model_gets_little_padding(parameters, pads, most_padding):
     lengths = np.random.default_rng(0).integers(0, 60, 500)
-    batches = thrifty_batches(lengths, torch.device("cpu"), parameters, pads)
+    batches = low_padding_batches(lengths, torch.device("cpu"), parameters, pads)
     sizes = [len(rows) * lengths[rows].max() for rows in batches]
     assert sorted(np.concatenate(batches)) == list(range(500))
     assert max(sizes) <= 2048

@@ -15,7 +15,7 @@ from pcformer.fingerprint import digest_of_weights
 from pcformer.report.page import Page
 from pcformer.runs.folder import RunFolder
 from pcformer.theory import posterior
-from pcformer.theory.report import Findings
+from pcformer.theory.report import BoundReport
 from tests.support import TINY, flags
 
 QUICK = ["--draws=3", "--posterior_steps=1", "--batch_size=4"]
@@ -26,7 +26,7 @@ SMALL = TINY | {"model.layers": 1, "train.steps": 2, "log.progress": False}
 def _quick(request, monkeypatch):
     """Only the test of the whole command draws a page and searches the whole grid."""
     if request.node.name != "test_a_classifier_from_a_config":
-        monkeypatch.setattr(Findings, "page", lambda _: Page(""))
+        monkeypatch.setattr(BoundReport, "page", lambda _: Page(""))
         monkeypatch.setattr(posterior, "SCALES", (0.001, 0.01))
 
 

@@ -12,7 +12,7 @@ from pcformer.theory.families import Regressor, linear_episodes
 from pcformer.theory.losses import FlatModel, Loss
 from pcformer.theory.maml import HYPER_DEVIATION, MetaLearner, log_density_ratio, measure
 from pcformer.theory.options import BoundOptions, MetaOptions
-from pcformer.theory.posterior import FINAL, SHARED, Layout, Posterior, Prior, Search
+from pcformer.theory.posterior import FINAL, SHARED, GaussianPrior, Posterior, PriorSearch, WeightPartition
 from pcformer.theory.units import Rows
 
 REPETITIONS, DELTA = 200, 0.05
@@ -44,13 +44,18 @@ class Linear(nn.Linear):
 def test_the_certificate_holds_for_a_posterior_that_has_memorised_noise():
     """The labels are coin flips, so every classifier's risk is 1/2."""
     rng, n, draws = np.random.default_rng(0), 80, 25
-    layout = Layout(FlatModel(Linear(2 * n, 1, bias=False)), ModelConfig(), {})
-    layout.model.weights.zero_()
-    posterior, options, bounds, without_kl = Posterior(layout, Prior({SHARED: 0.1})), BoundOptions(draws=draws), [], []
+    partition = WeightPartition(FlatModel(Linear(2 * n, 1, bias=False)), ModelConfig(), {})
+    partition.model.weights.zero_()
+    posterior, options, bounds, without_kl = (
+        Posterior(partition, GaussianPrior({SHARED: 0.1})),
+        BoundOptions(draws=draws),
+        [],
+        [],
+    )
     for seed in range(REPETITIONS):
         x, y = torch.from_numpy(rng.normal(size=(n, 2 * n))).float(), torch.from_numpy(rng.integers(2, size=n))
         rows = Rows(np.full(n, 1 / n), np.ones(n), lambda chosen, x=x, y=y: Batch(x[chosen], y[chosen]))
-        search = Search(layout, rows, n, Loss(theory.Smoothing(2, 0.01), classifies=True), options, seed)
+        search = PriorSearch(partition, rows, n, Loss(theory.Smoothing(2, 0.01), classifies=True), options, seed)
         posterior.shift.data = 2 * torch.linalg.lstsq(x, 20.0 * (2 * y[:, None] - 1), driver="gels").solution[:, 0]
         risk = search.risk(posterior, draws, FINAL)
         bounds.append(search.bound(risk, posterior.kl()))

@@ -15,7 +15,7 @@ from pcformer.report.page import Page
 from pcformer.theory.families import Episode, chain_episodes, generated_family, grouped_family, linear_episodes
 from pcformer.theory.maml import MetaLearner, initial_phi, log_density_ratio, objective
 from pcformer.theory.meta import MetaOptions, meta_learn
-from pcformer.theory.report import Findings
+from pcformer.theory.report import BoundReport
 from tests.support import flags, randomise
 
 MODEL = {"model.width": 8, "model.layers": 1, "model.heads": 2, "model.context": 16}
@@ -31,7 +31,7 @@ LEARNERS = {
 @pytest.fixture(autouse=True)
 def _no_page(request, monkeypatch):
     if request.node.name != "test_the_linear_family":
-        monkeypatch.setattr(Findings, "page", lambda _: Page(""))
+        monkeypatch.setattr(BoundReport, "page", lambda _: Page(""))
 
 
 def in_float64(options):

@@ -12,10 +12,10 @@ from pcformer.config import load_config
 from pcformer.model.transformer import Attention
 from pcformer.model.vocabulary import IGNORE
 from pcformer.theory.diagnostics import attention_rows, describe_heads
-from pcformer.theory.losses import FlatModel, Loss, loss_of, units_of, untrained_task
+from pcformer.theory.losses import FlatModel, Loss, loss_of, untrained_task
 from pcformer.theory.options import BoundOptions
-from pcformer.theory.posterior import FINAL, SHARED, Layout, Posterior, Prior, Search, grid_size
-from pcformer.theory.units import Unit, adapter_of
+from pcformer.theory.posterior import FINAL, SHARED, GaussianPrior, Posterior, PriorSearch, WeightPartition, grid_size
+from pcformer.theory.units import Unit, rows_of, units_of
 from tests.support import randomise
 
 UNITS = [Unit("one two", "0"), Unit("a text that is longer than the context\n", "1"), Unit("three", "1")]
@@ -30,13 +30,13 @@ def new_task(task="language", **model):
 
 
 def layout_of(task, with_frequencies=False):
-    heads = describe_heads(task.model, [adapter_of(task).rows(task, UNITS).batch(np.arange(3))])
+    heads = describe_heads(task.model, [rows_of(task, UNITS).batch(np.arange(3))])
     types = {row["head"]: row["type"] for row in heads}
-    return Layout(FlatModel(task.model, with_frequencies), task.config.model, types)
+    return WeightPartition(FlatModel(task.model, with_frequencies), task.config.model, types)
 
 
-def moved(layout, prior):
-    posterior, generator = Posterior(layout, prior), torch.Generator().manual_seed(0)
+def moved(partition, prior):
+    posterior, generator = Posterior(partition, prior), torch.Generator().manual_seed(0)
     for parameter in posterior.parameters():
         parameter.data = 0.1 * torch.randn(parameter.shape, generator=generator)
     return posterior
@@ -44,15 +44,18 @@ def moved(layout, prior):
 
 def test_the_kl_is_exact_and_its_groups_add_up():
     task = new_task("translation", kv_heads=2, bias=True, positions="learned")
-    layout = layout_of(task)
-    posterior = moved(layout, Prior({SHARED: 0.01, "local": 0.1, "cross": 0.03}, keep=0.8))
-    q, p = Normal(posterior.mean.double(), posterior.deviation.double()), Normal(layout.model.weights, posterior.scale)
+    partition = layout_of(task)
+    posterior = moved(partition, GaussianPrior({SHARED: 0.01, "local": 0.1, "cross": 0.03}, keep=0.8))
+    q, p = (
+        Normal(posterior.mean.double(), posterior.deviation.double()),
+        Normal(partition.model.weights, posterior.scale),
+    )
     weights = kl_divergence(q, p).sum().item()
     assert posterior.kl() == pytest.approx(weights + theory.gate_kl(posterior.keep.tolist(), 0.8), rel=1e-4)
     assert posterior.training_kl(None).item() == pytest.approx(posterior.kl(), rel=1e-4)
-    assert len(layout.owners) == sum(parameter.numel() for parameter in task.model.parameters())
+    assert len(partition.piece_ids) == sum(parameter.numel() for parameter in task.model.parameters())
 
-    totals = {name: layout.totals(posterior.weight_kl(), name) for name in ("layer", "module", "head", "role")}
+    totals = {name: partition.totals(posterior.weight_kl(), name) for name in ("layer", "module", "head", "role")}
     assert [sum(totals[name].values()) for name in ("layer", "module")] == pytest.approx([weights] * 2, rel=1e-4)
     assert sum(totals["head"].values()) == pytest.approx(sum(totals["role"].values()))
     assert {"predictor", "memory", "positions", "cross-attention"} <= totals["module"].keys()
@@ -63,19 +66,19 @@ def test_the_kl_is_exact_and_its_groups_add_up():
 def test_a_head_owns_the_weights_that_act_through_it():
     """With one head's output cut off, just its own query, key and value weights stop mattering."""
     task = new_task(qk_norm=False)
-    layout, batch = layout_of(task), adapter_of(task).rows(task, UNITS).batch(np.arange(3))
-    posterior = Posterior(layout, Prior({SHARED: 1e-4}, keep=0.5))
-    posterior.gate_shift.data = torch.tensor([9.0 if head != "decoder.1.2" else -9.0 for head in layout.head_types])
+    partition, batch = layout_of(task), rows_of(task, UNITS).batch(np.arange(3))
+    posterior = Posterior(partition, GaussianPrior({SHARED: 1e-4}, keep=0.5))
+    posterior.gate_shift.data = torch.tensor([9.0 if head != "decoder.1.2" else -9.0 for head in partition.head_types])
     weights = posterior.draw(torch.Generator().manual_seed(0)).detach().requires_grad_()
-    [gradient] = torch.autograd.grad(layout.model.logits(weights, batch).square().sum(), weights)
-    idle, closed = (layout.totals(values == 0, "head") for values in (gradient, weights))
+    [gradient] = torch.autograd.grad(partition.model.logits(weights, batch).square().sum(), weights)
+    idle, closed = (partition.totals(values == 0, "head") for values in (gradient, weights))
     assert idle == dict.fromkeys(idle, 0) | {"decoder.1.2": 3 * 4 * 16}
     assert closed == dict.fromkeys(closed, 0) | {"decoder.1.2": 4 * 16}
 
 
 def test_the_markov_kl_is_that_of_the_joint_gaussian():
-    layout = layout_of(new_task(layers=3))
-    posterior, named = moved(layout, Prior({SHARED: 0.1}, rho=0.9)), layout.model.named
+    partition = layout_of(new_task(layers=3))
+    posterior, named = moved(partition, GaussianPrior({SHARED: 0.1}, rho=0.9)), partition.model.named
 
     def through_layers(vector):
         return torch.stack(
@@ -89,31 +92,31 @@ def test_the_markov_kl_is_that_of_the_joint_gaussian():
 
 
 def test_draws_follow_the_posterior():
-    posterior = moved(layout_of(new_task()), Prior({SHARED: 0.01, "query": 0.3}))
+    posterior = moved(layout_of(new_task()), GaussianPrior({SHARED: 0.01, "query": 0.3}))
     noise = (posterior.draw(torch.Generator().manual_seed(1)) - posterior.mean) / posterior.deviation
     assert [noise.mean().item(), noise.std().item()] == pytest.approx([0, 1], abs=0.03)
 
 
 def test_fixed_positions_cost_nothing_unless_they_are_randomised():
     task = new_task()
-    plain, layout, batch = (
+    plain, partition, batch = (
         layout_of(task),
         layout_of(task, True),
-        adapter_of(task).rows(task, UNITS).batch(np.arange(3)),
+        rows_of(task, UNITS).batch(np.arange(3)),
     )
     assert "positions" not in plain.totals(plain.model.weights, "module")
-    weights, positions = layout.model.weights, layout.spread(lambda piece: float(piece.module == "positions"))
-    torch.testing.assert_close(layout.model.logits(weights, batch), task.model.logits(batch))
-    assert not torch.allclose(layout.model.logits(weights + positions, batch), task.model.logits(batch), atol=1e-3)
+    weights, positions = partition.model.weights, partition.per_weight(lambda piece: float(piece.module == "positions"))
+    torch.testing.assert_close(partition.model.logits(weights, batch), task.model.logits(batch))
+    assert not torch.allclose(partition.model.logits(weights + positions, batch), task.model.logits(batch), atol=1e-3)
 
 
 def test_the_grid_counts_every_choice():
-    layout = layout_of(new_task())
+    partition = layout_of(new_task())
     sizes = [
-        grid_size(layout, BoundOptions(), classifies=True),
-        grid_size(layout, BoundOptions(), classifies=False),
-        grid_size(layout, BoundOptions(own_scales="head_type", markov=True), classifies=True),
-        grid_size(layout, BoundOptions(own_scales="role"), classifies=False),
+        grid_size(partition, BoundOptions(), classifies=True),
+        grid_size(partition, BoundOptions(), classifies=False),
+        grid_size(partition, BoundOptions(own_scales="head_type", markov=True), classifies=True),
+        grid_size(partition, BoundOptions(own_scales="role"), classifies=False),
     ]
     assert sizes == [7, 35, 7**3 * 3, 7**5 * 5]
 
@@ -130,21 +133,23 @@ def test_the_risk_is_a_mean_over_units_of_token_means():
             losses.append(smoothing.loss(task.model.vocabulary.logits(hidden)[0, -1].softmax(-1)[ids[place]].item()))
         expected.append(np.mean(losses))
     task.model.train()
-    rows, loss, layout = adapter_of(task).rows(task, UNITS), loss_of(task, 0.1), layout_of(task)
-    exact = sum(loss(task.model.logits(b), b.targets).bounded.double() @ weights for b, weights in rows.each_once())
+    rows, loss, partition = rows_of(task, UNITS), loss_of(task, 0.1), layout_of(task)
+    exact = sum(loss(task.model.logits(b), b.targets).bounded.double() @ weights for b, weights in rows.batches())
     assert exact.item() == pytest.approx(np.mean(expected), abs=1e-5)
 
     sampled = np.concatenate([batch.lengths for batch in rows.sample(100, np.random.default_rng(0), 10)])
     assert np.mean(sampled == len(task.codec.encode("three"))) == pytest.approx(1 / 3, abs=0.05)
-    search = Search(layout, rows, 3, loss, BoundOptions(), seed=0)
-    assert search.risk(Posterior(layout, Prior({SHARED: 1e-6})), 30, FINAL) == pytest.approx(exact.item(), abs=0.01)
+    search = PriorSearch(partition, rows, 3, loss, BoundOptions(), seed=0)
+    assert search.risk(Posterior(partition, GaussianPrior({SHARED: 1e-6})), 30, FINAL) == pytest.approx(
+        exact.item(), abs=0.01
+    )
 
 
 @pytest.mark.parametrize("task", ["classification", "translation"])
 @torch.no_grad()
 def test_a_units_loss_does_not_depend_on_its_batch(task):
     made = new_task(task)
-    rows, loss, model = adapter_of(made).rows(made, UNITS), loss_of(made, 0.1), FlatModel(made.model)
+    rows, loss, model = rows_of(made, UNITS), loss_of(made, 0.1), FlatModel(made.model)
     batches = map(rows.batch, [[0], [2], [0, 1, 2]])
     first, last, together = (loss(model.logits(model.weights, batch), batch.targets).surrogate for batch in batches)
     torch.testing.assert_close(torch.cat([first, last]), together[::2])
@@ -172,14 +177,14 @@ def test_the_diagnostics_read_the_attention_that_the_model_uses():
     for module in task.model.modules():
         if isinstance(module, Attention):
             module.register_forward_hook(compare)
-    task.model.decode(adapter_of(task).rows(task, [Unit("ab", "cde fg"), Unit("hij klm", "n")]).batch([0, 1]))
+    task.model.decode(rows_of(task, [Unit("ab", "cde fg"), Unit("hij klm", "n")]).batch([0, 1]))
     assert compared == [True] * 6
 
 
 def test_uniform_attention_has_known_diagnostics():
     task = new_task(layers=1)
     task.model.decoder.layers[0].attention.query_key_value.weight.data.zero_()
-    head, *_ = describe_heads(task.model, [adapter_of(task).rows(task, [Unit("xyzxy"), Unit("xyz")]).batch([0, 1])])
+    head, *_ = describe_heads(task.model, [rows_of(task, [Unit("xyzxy"), Unit("xyz")]).batch([0, 1])])
     keys = np.array([2, 3, 4, 5, 2, 3])
     assert [head["dispersion"], head["distance"]] == pytest.approx([keys.mean(), (keys.mean() - 1) / 2])
     assert head["dispersion_share"] == pytest.approx(1)

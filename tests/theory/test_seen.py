@@ -6,9 +6,9 @@ import unicodedata
 import pytest
 
 from pcformer.config import DataConfig
-from pcformer.theory import evidence
-from pcformer.theory.evidence import seen_in_running_text, seen_whole
-from pcformer.theory.units import Passages, Unit
+from pcformer.theory import bound_data
+from pcformer.theory.overlap import seen_in_running_text, seen_whole
+from pcformer.theory.units import TextUnits, Unit
 
 WORDS = [f"w{number}" for number in range(400)]
 
@@ -23,7 +23,7 @@ def lines_of(words, size):
 
 @pytest.mark.parametrize("lines_at_once", [1, 1000])
 def test_seen_text_is_found_however_it_was_cut_or_spelt(monkeypatch, lines_at_once):
-    monkeypatch.setattr(evidence, "LINES_AT_ONCE", lines_at_once)
+    monkeypatch.setattr(bound_data, "LINES_AT_ONCE", lines_at_once)
     known = units([*lines_of(WORDS[:200], 7), "A short caf\u00e9's end."])
     cases = {
         "  ".join(WORDS[33:120]).upper(): (True, False),
@@ -70,7 +70,7 @@ def test_text_without_spaces_is_found():
 def test_rows_that_are_the_lines_of_one_text_are_no_independent_units(row, settings, kind, documents, tmp_path):
     rows, path = [row.format(number) for number in range(20)], tmp_path / "text.jsonl"
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in rows))
-    source = Passages(DataConfig(train=str(path), **settings))
+    source = TextUnits(DataConfig(train=str(path), **settings))
     read = [unit.text for unit in source.read("train", "document", block_size=40)]
     assert (source.kind("train"), len(read)) == (kind, documents)
     assert "".join(read) == "".join(text.removesuffix("\n") + "\n" for text in rows)

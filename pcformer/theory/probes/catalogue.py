@@ -53,7 +53,7 @@ _FIXED_DEPTH = (
     "Sabharwal, arXiv:2207.00729)."
 )
 _RECURRENCE = (
-    "The error and its moving average are causal convolutions, and linear state-space layers lie in TC0 as well "
+    "The error and its EMA are causal convolutions, and linear state-space layers lie in TC0 as well "
     "(Merrill et al., arXiv:2404.08819). So the limit is expected to hold for the predictive decoder too; that has not "
     "been proved."
 )
@@ -81,9 +81,10 @@ DEPTH_PRESETS = {"low": (4, "any"), "medium": (12, "rotary"), "high": (24, "rota
 
 ANCHORS = {"parity": 52.0, "modular_arithmetic": 24.2, "cycle_navigation": 61.9, "reverse": 62.3, "duplicate": 52.8}
 ANCHOR_NOTE = (
-    "Published for a Transformer encoder, per token on lengths 41-500, as the best of ten seeds, several rates and "
-    "several position encodings (Deletang et al., arXiv:2207.02098). LSTMs reach 100 on parity, modular arithmetic and "
-    "cycle navigation. The model, the task's details and the training differ from these probes: context, not targets."
+    "Published for a Transformer encoder, per token on lengths 41-500, as the best of ten seeds, several learning "
+    "rates and several position encodings (Deletang et al., arXiv:2207.02098). LSTMs reach 100 on parity, modular "
+    "arithmetic and cycle navigation. The model, the task's details and the training differ from these probes, so "
+    "the figures are context and not targets."
 )
 
 

@@ -16,7 +16,7 @@ YES, NO = ("yes",), ("no",)
 _INSERT, _DELETE, _SUBSTITUTE = 1, -1, 0  # Each is also what the edit adds to the length.
 
 
-class Example(NamedTuple):
+class ProbeExample(NamedTuple):
     word: Word
     answer: Answer
 
@@ -35,14 +35,14 @@ class FormalTask(ABC):
     """Inputs have the lengths shortest, shortest + stride, and so on."""
 
     @abstractmethod
-    def draw(self, rng: Random, length: int) -> Example:
+    def draw(self, rng: Random, length: int) -> ProbeExample:
         """A random input of exactly this length, and its answer."""
 
     @abstractmethod
     def solve(self, word: Word) -> Answer:
         """The oracle: the answer, worked out from the input alone."""
 
-    def draw_many(self, rng: Random, length: int, count: int) -> list[Example]:
+    def draw_many(self, rng: Random, length: int, count: int) -> list[ProbeExample]:
         return [self.draw(rng, length) for _ in range(count)]
 
     def lengths(self, low: int, high: int) -> list[int]:
@@ -98,22 +98,24 @@ class Language(FormalTask):
         """A member that one substitution can spoil."""
         return self.member(rng, length)
 
-    def draw(self, rng: Random, length: int) -> Example:
+    def draw(self, rng: Random, length: int) -> ProbeExample:
         return self._labelled(rng, length, is_member=rng.random() < 0.5)
 
-    def draw_many(self, rng: Random, length: int, count: int) -> list[Example]:
+    def draw_many(self, rng: Random, length: int, count: int) -> list[ProbeExample]:
         return [self._labelled(rng, length, is_member=index % 2 == 0) for index in range(count)]
 
-    def draw_hard(self, rng: Random, length: int, count: int) -> list[Example]:
+    def draw_hard(self, rng: Random, length: int, count: int) -> list[ProbeExample]:
         """Each near miss comes with its member: on near misses alone, always saying no would be perfect."""
         pairs = [self.hard_pair(rng, length) for _ in range(count // 2)]
-        return [example for member, miss in pairs for example in (Example(member, YES), Example(miss, NO))]
+        return [example for member, miss in pairs for example in (ProbeExample(member, YES), ProbeExample(miss, NO))]
 
     def solve(self, word: Word) -> Answer:
         return YES if self.accepts("".join(word)) else NO
 
-    def _labelled(self, rng: Random, length: int, is_member: bool) -> Example:
-        return Example(self.member(rng, length), YES) if is_member else Example(self.non_member(rng, length), NO)
+    def _labelled(self, rng: Random, length: int, is_member: bool) -> ProbeExample:
+        return (
+            ProbeExample(self.member(rng, length), YES) if is_member else ProbeExample(self.non_member(rng, length), NO)
+        )
 
     def _edited_member(self, rng: Random, length: int) -> str:
         """A member after a Geometric(1/2) number of edits. It starts at the length that lets it end at `length`."""

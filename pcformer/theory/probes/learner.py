@@ -1,6 +1,6 @@
 """A formal task's data, and the model that learns it. It trains through `fit`, like any other."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from random import Random
@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from pcformer.config import Config
-from pcformer.data.batches import Batch, pad_rows
+from pcformer.data.batches import Batch, pad_rows, sorted_batches
 from pcformer.data.module import Split, TaskData
 from pcformer.errors import UserError, require
 from pcformer.loading.run import default_device
@@ -24,8 +24,8 @@ from pcformer.tasks.measurement import Measurement
 from pcformer.tasks.model import TokenModel
 from pcformer.tasks.task import Metrics, Task
 from pcformer.theory.probes.catalogue import TASKS
-from pcformer.theory.probes.exam import END, expected
-from pcformer.theory.probes.formal import Answer, Example, FormalTask, Word
+from pcformer.theory.probes.evaluation import END, expected
+from pcformer.theory.probes.formal import Answer, FormalTask, ProbeExample, Word
 from pcformer.theory.probes.plan import Lengths
 
 START, SEPARATOR = "<start>", "="
@@ -52,7 +52,7 @@ class Symbols:
     def answer_ids(self) -> list[int]:
         return self.ids([*self.task.answers, END] if self.task.writes_strings else self.task.answers)
 
-    def batch(self, examples: Sequence[Example], size: int) -> Batch:
+    def batch(self, examples: Sequence[ProbeExample], size: int) -> Batch:
         """Rows of `size` tokens, in which only the answer is a target."""
         inputs, targets = [], []
         for example in examples:
@@ -137,41 +137,36 @@ class Learner(Task[Symbols, ProbeData, TokenModel]):
         learner.model.eval().decoder.control_drift(learner.config.model.drift)
         return learner.to(default_device() if device == "auto" else device)
 
-    def answer(self, examples: Sequence[Example]) -> list[Answer]:
+    def answer(self, examples: Sequence[ProbeExample]) -> list[Answer]:
         """The model's greedy answers. Each is cut at the true one's length, past which it is wrong anyway."""
         answers: dict[int, Answer] = {}
-        for rows in self._batches(examples):
+        sizes = np.array([self.codec.task.row_size(len(example.word)) for example in examples])
+        tokens = _BATCH_TOKENS.get(self.device.type, _ACCELERATOR_BATCH_TOKENS)
+        for rows in map(np.ndarray.tolist, sorted_batches(sizes, tokens)):
             answers.update(zip(rows, self._decode([examples[row] for row in rows]), strict=True))
         return [answers[row] for row in range(len(examples))]
 
-    def _batches(self, examples: Sequence[Example]) -> Iterator[list[int]]:
-        """The examples' numbers, longest first, in groups that fit the device."""
-        tokens = _BATCH_TOKENS.get(self.device.type, _ACCELERATOR_BATCH_TOKENS)
-        order, start = sorted(range(len(examples)), key=lambda row: -len(examples[row].word)), 0
-        while start < len(order):
-            size = max(1, tokens // self.codec.task.row_size(len(examples[order[start]].word)))
-            yield order[start : start + size]
-            start += size
-
     @torch.inference_mode()
-    def _decode(self, examples: list[Example]) -> list[Answer]:
+    def _decode(self, examples: list[ProbeExample]) -> list[Answer]:
         """At each step, the likeliest of the symbols that an answer may hold. Finished rows leave the batch."""
         codec, decoder, vocabulary = self.codec, self.model.eval().decoder, self.model.vocabulary
         inputs, lengths = (tensor.to(self.device) for tensor in pad_rows(codec.prompt(word) for word, _ in examples))
         allowed = torch.tensor(codec.answer_ids, device=self.device)
         limits = [len(expected(codec.task, example)) for example in examples]
-        said: list[list[str]] = [[] for _ in examples]
+        outputs: list[list[str]] = [[] for _ in examples]
         rows = list(range(len(examples)))
         state = decoder.start(len(rows)) if codec.task.writes_strings else None
         hidden = decoder(vocabulary.embedding(inputs), lengths, state).hidden[rows, lengths - 1]
         while True:
             chosen = allowed[vocabulary.logits(hidden)[:, allowed].argmax(-1)]
             for row, index in zip(rows, chosen.tolist(), strict=True):
-                said[row].append(codec.names[index])
-            going = [place for place, row in enumerate(rows) if said[row][-1] != END and len(said[row]) < limits[row]]
-            if state is None or not going:
-                return list(map(tuple, said))
-            if len(going) < len(rows):
-                state.select(torch.tensor(going, device=self.device))
-                rows, chosen = [rows[place] for place in going], chosen[going]
+                outputs[row].append(codec.names[index])
+            active = [
+                place for place, row in enumerate(rows) if outputs[row][-1] != END and len(outputs[row]) < limits[row]
+            ]
+            if state is None or not active:
+                return list(map(tuple, outputs))
+            if len(active) < len(rows):
+                state.select(torch.tensor(active, device=self.device))
+                rows, chosen = [rows[place] for place in active], chosen[active]
             hidden = decoder(vocabulary.embedding(chosen[:, None]), state=state).hidden[:, 0]

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from itertools import accumulate, zip_longest
 from random import Random
 
-from pcformer.theory.probes.formal import Answer, Example, FormalTask, Language, Word
+from pcformer.theory.probes.formal import Answer, FormalTask, Language, ProbeExample, Word
 
 
 def _shuffled(rng: Random, count: int, length: int, symbols: Word = "ab") -> str:
@@ -23,9 +23,9 @@ class Count(FormalTask):
 
     name, family, answers, writes_strings = "count", "counting", "|", True
 
-    def draw(self, rng: Random, length: int) -> Example:
+    def draw(self, rng: Random, length: int) -> ProbeExample:
         count = rng.randint(0, length)
-        return Example(_shuffled(rng, count, length), ("|",) * count)
+        return ProbeExample(_shuffled(rng, count, length), ("|",) * count)
 
     def solve(self, word: Word) -> Answer:
         return tuple("|" for symbol in word if symbol == "a")
@@ -140,9 +140,9 @@ class Reverse(FormalTask):
 
     name, family, answers, writes_strings = "reverse", "context-free", "ab", True
 
-    def draw(self, rng: Random, length: int) -> Example:
+    def draw(self, rng: Random, length: int) -> ProbeExample:
         answer = self.random_word(rng, length)
-        return Example(answer[::-1], tuple(answer))
+        return ProbeExample(answer[::-1], tuple(answer))
 
     def solve(self, word: Word) -> Answer:
         stack = list(word)
@@ -154,9 +154,9 @@ class Duplicate(FormalTask):
 
     name, family, answers, writes_strings = "duplicate", "beyond", "ab", True
 
-    def draw(self, rng: Random, length: int) -> Example:
+    def draw(self, rng: Random, length: int) -> ProbeExample:
         word = self.random_word(rng, length)
-        return Example(word, tuple(word + word))
+        return ProbeExample(word, tuple(word + word))
 
     def solve(self, word: Word) -> Answer:
         return tuple(word[place % len(word)] for place in range(2 * len(word)))
@@ -177,12 +177,12 @@ class _BinaryOperation(FormalTask):
     def columns(self, left: list[int], right: list[int]) -> list[int]:
         """The sum in each column, before carrying."""
 
-    def draw(self, rng: Random, length: int) -> Example:
+    def draw(self, rng: Random, length: int) -> ProbeExample:
         left_size = rng.randint(1, length - 2)
         right_size = length - 1 - left_size
         left, right = rng.getrandbits(left_size), rng.getrandbits(right_size)
         word = f"{right:0{right_size}b}{self.alphabet[-1]}{left:0{left_size}b}"[::-1]
-        return Example(word, tuple(f"{self.calculate(left, right):b}"[::-1]))
+        return ProbeExample(word, tuple(f"{self.calculate(left, right):b}"[::-1]))
 
     def solve(self, word: Word) -> Answer:
         left, right = ([int(bit) for bit in operand] for operand in "".join(word).split(self.alphabet[-1]))

@@ -1,4 +1,4 @@
-"""What a probe asks for, and the models that it takes."""
+"""A probe's options, and the models that they describe."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -65,7 +65,7 @@ class Probe:
     variants: Sequence[str] = ("predictive", "plain", "no-memory")
     """values of model.kind, and no-memory"""
     alphas: Sequence[float] = ()
-    """in the place of the variant `predictive`, one predictive model for each of these memory decays"""
+    """in the place of the variant `predictive`, one predictive model for each of these EMA decays"""
     layers: Sequence[int] = ()
     """sweep the depth, and report the smallest that is enough"""
     widths: Sequence[int] = ()
@@ -79,14 +79,14 @@ class Probe:
     rates: Sequence[float] = (0.5, 1, 2)
     """multiples of train.lr; each model keeps the one with the lowest validation loss at the first seed"""
     seeds: int = 3
-    """runs of each model at its best rate"""
+    """runs of each model at its best learning rate"""
     examples: int = 32
     """test examples at each length"""
     settings: Mapping[str, Any] = field(default_factory=dict, metadata={"flag": False})
     """dotted settings, such as `train.steps`, on top of DEFAULT_SETTINGS"""
 
     def __post_init__(self) -> None:
-        require(self.variants and self.rates, "A probe needs at least one variant and one rate.")
+        require(self.variants and self.rates, "A probe needs at least one variant and one learning rate.")
         for name in self.variants:
             require(name in VARIANTS, f"Unknown variant {name}.{did_you_mean(name, VARIANTS)}")
         require(not self.alphas or "predictive" in self.variants, "--alphas needs predictive among the --variants.")
@@ -169,7 +169,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "alphas": (0.5, 0.9, 0.95),
         "train_lengths": (2, 64),
         "test_lengths": (65, 100),
-        # The memory's gain starts at zero and has to grow to about 1 / (1 - alpha), which takes a high rate.
+        # The memory's gain starts at zero and has to grow to about 1 / (1 - alpha), which takes a high learning rate.
         "settings": {"model.layers": 1, "model.positions": "none", "train.steps": 400, "train.adamw_lr_ratio": 10},
     },
 }
@@ -184,7 +184,7 @@ def preset(name: str, **changes: Any) -> Probe:
 
 @dataclass(frozen=True)
 class Candidate:
-    """One model on one task, before its rate is chosen."""
+    """One model on one task, before its learning rate is chosen."""
 
     task: FormalTask
     variant: str

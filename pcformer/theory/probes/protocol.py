@@ -1,4 +1,4 @@
-"""Tune each model's rate on validation data of the training lengths, then train and test it at every seed.
+"""Tune each model's learning rate on validation data of the training lengths, then train and test it at every seed.
 
 In a probe's folder, cells/ holds a small record of each training run, and runs/ its run folder, which may be deleted.
 """
@@ -18,9 +18,9 @@ from pcformer.report.results import Results, results_folder, write_results
 from pcformer.runs.files import claim_outputs, read_json, to_json, write_json
 from pcformer.runs.folder import RunFolder
 from pcformer.runs.resuming import essential_settings
-from pcformer.theory.probes.exam import Exam, Marks
+from pcformer.theory.probes.evaluation import Accuracies, Evaluator
 from pcformer.theory.probes.plan import Candidate, Probe
-from pcformer.theory.probes.results import Outcome, Record, summarise
+from pcformer.theory.probes.results import ProbeResult, Record, summarise
 
 # A cell's name hashes these settings, as in the first release, and later ones only where they leave their defaults.
 # So a new setting does not rename the cells that exist.
@@ -62,14 +62,14 @@ def run_probe(probe: Probe, out: str | Path, report: bool = True, workers: int =
     return results
 
 
-def _measure(probe: Probe, candidates: list[Candidate], folder: Path, runner: Runner) -> list[Outcome]:
-    """Only the chosen rate is ever tested, so the test sets cannot steer the choice."""
+def _measure(probe: Probe, candidates: list[Candidate], folder: Path, runner: Runner) -> list[ProbeResult]:
+    """Only the chosen learning rate is ever tested, so the test sets cannot steer the choice."""
 
-    def cell(candidate: Candidate, rate: float, run: int = 0, tested: bool = False) -> Cell:
-        exam = Exam(candidate.task, probe.short, probe.long, probe.examples)
-        return Cell(folder, candidate.run_config(rate, run), exam, tested)
+    def cell(candidate: Candidate, rate: float, run: int = 0, tested: bool = False) -> ProbeJob:
+        evaluator = Evaluator(candidate.task, probe.short, probe.long, probe.examples)
+        return ProbeJob(folder, candidate.run_config(rate, run), evaluator, tested)
 
-    def do(stage: str, groups: list[list[Cell]]) -> None:
+    def do(stage: str, groups: list[list[ProbeJob]]) -> None:
         runner.run(stage, [cell for group in groups for cell in group])
         stop_if_any(runner.failures)
 
@@ -83,17 +83,17 @@ def _measure(probe: Probe, candidates: list[Candidate], folder: Path, runner: Ru
     ]
     do("seeds", seeds)
     return [
-        Outcome(
+        ProbeResult(
             candidate,
             tuning={cell.config.train.lr: cell.record() for cell in trials},
-            rate=chosen[0].config.train.lr,
-            runs=[marks for cell in chosen if (marks := cell.marks())],
+            lr=chosen[0].config.train.lr,
+            runs=[accuracies for cell in chosen if (accuracies := cell.accuracies())],
         )
         for candidate, trials, chosen in zip(candidates, tuning, seeds, strict=True)
     ]
 
 
-def _best_rate(rates: list[float], cells: list["Cell"]) -> float:
+def _best_rate(rates: list[float], cells: list["ProbeJob"]) -> float:
     """The lowest, if every run diverged."""
     losses = (cell.record()["valid_loss"] for cell in cells)
     return min(
@@ -102,12 +102,12 @@ def _best_rate(rates: list[float], cells: list["Cell"]) -> float:
 
 
 @dataclass(frozen=True)
-class Cell(Job):
-    """One training run and, if it is `tested`, its exam."""
+class ProbeJob(Job):
+    """One training run and, if it is `tested`, its test."""
 
     folder: Path
     config: Config
-    exam: Exam
+    evaluator: Evaluator
     tested: bool = False
 
     @cached_property
@@ -117,36 +117,36 @@ class Cell(Job):
         settings = essential_settings(self.config).items()
         defaults = essential_settings(Config()).items()
         identity = sorted(item for item in settings if item[0] in first or item not in defaults)
-        if code := digest_of_code(type(self.exam.task)):  # A task that the user has added to TASKS.
+        if code := digest_of_code(type(self.evaluator.task)):  # A task that the user has added to TASKS.
             identity.append(("code", code))
-        digest = hashlib.sha256(to_json(["0.1.0", self.exam.short, identity]).encode()).hexdigest()
-        return f"{self.exam.task.name}-{self.config.model.kind}-seed{self.config.seed}-{digest[:10]}"
+        digest = hashlib.sha256(to_json(["0.1.0", self.evaluator.short, identity]).encode()).hexdigest()
+        return f"{self.evaluator.task.name}-{self.config.model.kind}-seed{self.config.seed}-{digest[:10]}"
 
     def record(self) -> Record:
         return read_json(self._file)
 
-    def marks(self) -> dict[str, Marks] | None:
-        """None if it diverged, or has not sat the exam."""
-        return self.record()["exams"].get(self.exam.name)
+    def accuracies(self) -> dict[str, Accuracies] | None:
+        """None if it diverged, or has not been tested."""
+        return self.record()["exams"].get(self.evaluator.name)
 
     def is_done(self) -> bool:
-        return self._file.exists() and not self._awaits_exam()
+        return self._file.exists() and not self._awaits_test()
 
     def work(self) -> None:
         if not self._run.summary.exists() or not self._file.exists():
             # Its record may have outlived its run folder, which was deleted or is on another machine.
             write_json(self._file, self._train() | {"exams": self.record()["exams"] if self._file.exists() else {}})
-        if self._awaits_exam():
+        if self._awaits_test():
             record = self.record()
-            record["exams"][self.exam.name] = self._sit()
+            record["exams"][self.evaluator.name] = self._evaluate()
             write_json(self._file, record)
 
     def outcome(self) -> str:
         loss = self.record()["valid_loss"]
-        return f"at rate {self.config.train.lr:g}, {'diverged' if loss is None else f'valid loss {loss:.4f}'}"
+        return f"at lr {self.config.train.lr:g}, {'diverged' if loss is None else f'valid loss {loss:.4f}'}"
 
-    def _awaits_exam(self) -> bool:
-        return self.tested and self.record()["valid_loss"] is not None and self.marks() is None
+    def _awaits_test(self) -> bool:
+        return self.tested and self.record()["valid_loss"] is not None and self.accuracies() is None
 
     def _train(self) -> Record:
         from pcformer.theory.probes.learner import Learner, ProbeData
@@ -155,7 +155,7 @@ class Cell(Job):
         if config.model.kind != "predictive":  # A twin has no use for the probe's beta, and `fit` would warn of it.
             beta = (run.read_config() if run.has_work() else Config()).objective.beta
             config = replace(config, objective=replace(config.objective, beta=beta))
-        data = ProbeData(config, self.exam.task, self.exam.short)
+        data = ProbeData(config, self.evaluator.task, self.evaluator.short)
         try:
             summary = run.read_summary() or pcformer.fit(config, data=data, task=Learner)
         except RunStopped:
@@ -166,12 +166,12 @@ class Cell(Job):
         loss, parameters = summary["valid"]["loss"], summary["parameters"]["total"]
         return Record(valid_loss=loss, parameters=parameters, device=summary["device"], exams={})
 
-    def _sit(self) -> dict[str, Marks]:
+    def _evaluate(self) -> dict[str, Accuracies]:
         from pcformer.theory.probes.learner import Learner
         from pcformer.training.hardware import explaining_out_of_memory
 
         with explaining_out_of_memory():
-            return self.exam.mark(Learner.load(self._run.path, self.config.train.accelerator).answer)
+            return self.evaluator.score(Learner.load(self._run.path, self.config.train.accelerator).answer)
 
     @property
     def _file(self) -> Path:

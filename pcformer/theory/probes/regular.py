@@ -6,7 +6,7 @@ from abc import abstractmethod
 from itertools import permutations
 from random import Random
 
-from pcformer.theory.probes.formal import NO, YES, Answer, Example, FormalTask, Language, Word
+from pcformer.theory.probes.formal import NO, YES, Answer, FormalTask, Language, ProbeExample, Word
 
 MODULUS = 5
 _DIGITS = "01234"
@@ -113,10 +113,10 @@ class OddLength(Language):
         """At an even length there is no member, so it is one symbol shorter."""
         return self.random_word(rng, length if length % 2 else length - 1)
 
-    def draw(self, rng: Random, length: int) -> Example:
-        return Example(self.random_word(rng, length), YES if length % 2 else NO)
+    def draw(self, rng: Random, length: int) -> ProbeExample:
+        return ProbeExample(self.random_word(rng, length), YES if length % 2 else NO)
 
-    def draw_many(self, rng: Random, length: int, count: int) -> list[Example]:
+    def draw_many(self, rng: Random, length: int, count: int) -> list[ProbeExample]:
         """The length is the answer, so these sets balance over lengths and not within one."""
         return FormalTask.draw_many(self, rng, length, count)
 
@@ -134,11 +134,11 @@ class CycleNavigation(FormalTask):
 
     name, family, alphabet, answers = "cycle_navigation", "regular", "-0+", _DIGITS
 
-    def draw(self, rng: Random, length: int) -> Example:
+    def draw(self, rng: Random, length: int) -> ProbeExample:
         word, place = self.random_word(rng, length), 0
         for symbol in word:
             place = (place + self.alphabet.index(symbol) - 1) % MODULUS
-        return Example(word, (str(place),))
+        return ProbeExample(word, (str(place),))
 
     def solve(self, word: Word) -> Answer:
         return (str((word.count("+") - word.count("-")) % MODULUS),)
@@ -149,7 +149,7 @@ class ModularArithmetic(FormalTask):
 
     name, family, alphabet, answers, stride = "modular_arithmetic", "regular", _DIGITS + "+-*", _DIGITS, 2
 
-    def draw(self, rng: Random, length: int) -> Example:
+    def draw(self, rng: Random, length: int) -> ProbeExample:
         total, term = 0, rng.randrange(MODULUS)
         word, operations = str(term), length // 2
         for operator, digit in zip(rng.choices("+-*", k=operations), rng.choices(_DIGITS, k=operations), strict=True):
@@ -158,7 +158,7 @@ class ModularArithmetic(FormalTask):
                 term = term * int(digit) % MODULUS
             else:
                 total, term = total + term, int(operator + digit)
-        return Example(word, (str((total + term) % MODULUS),))
+        return ProbeExample(word, (str((total + term) % MODULUS),))
 
     def solve(self, word: Word) -> Answer:
         terms = "".join(word).replace("-", "+-").split("+")
@@ -171,13 +171,13 @@ class FlipFlop(FormalTask):
     name, family, alphabet, answers = "flip_flop", "regular", "01.", "01"
     _SPACINGS = 2, 4, 16, 64
 
-    def draw(self, rng: Random, length: int) -> Example:
+    def draw(self, rng: Random, length: int) -> ProbeExample:
         """The gap, which is the number of dots after the last write, is uniform. Earlier writes are dense or sparse."""
         bit, gap, spacing = rng.choice("01"), rng.randrange(length), rng.choice(self._SPACINGS)
         history = rng.choices(self.alphabet, (0.5, 0.5, spacing - 1), k=length - gap - 1)
-        return Example("".join(history) + bit + "." * gap, (bit,))
+        return ProbeExample("".join(history) + bit + "." * gap, (bit,))
 
-    def draw_with_gap(self, rng: Random, length: int, gap: int, count: int) -> list[Example]:
+    def draw_with_gap(self, rng: Random, length: int, gap: int, count: int) -> list[ProbeExample]:
         """Pairs with two writes, 0 then 1 and 1 then 0. Whatever ignores their order scores exactly one half.
 
         The older write lies in the first eighth, so that the test is of fading and not of crowding by other writes.
@@ -186,7 +186,7 @@ class FlipFlop(FormalTask):
         for _ in range(count // 2):
             before = rng.randint(0, min(dots, length // 8))
             for old, new in ("0", "1"), ("1", "0"):
-                examples.append(Example("." * before + old + "." * (dots - before) + new + "." * gap, (new,)))
+                examples.append(ProbeExample("." * before + old + "." * (dots - before) + new + "." * gap, (new,)))
         return examples
 
     def solve(self, word: Word) -> Answer:
@@ -199,12 +199,12 @@ class S5(FormalTask):
     name, family = "s5", "regular"
     alphabet = answers = tuple(map("".join, permutations(_DIGITS)))
 
-    def draw(self, rng: Random, length: int) -> Example:
+    def draw(self, rng: Random, length: int) -> ProbeExample:
         """A symbol such as 10234 lists the places from which the items are taken."""
         word, items = tuple(rng.choices(self.alphabet, k=length)), _DIGITS
         for symbol in word:
             items = symbol.translate(str.maketrans(_DIGITS, items))
-        return Example(word, (items,))
+        return ProbeExample(word, (items,))
 
     def solve(self, word: Word) -> Answer:
         """Trace each final place back to where its item began."""

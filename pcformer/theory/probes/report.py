@@ -21,11 +21,11 @@ from pcformer.theory.probes.results import SHAPE, SOLVED, Row, grouped, metric
 
 _METHOD = (
     "Every accuracy is a diagnostic: a measurement of these runs, not a bound on what the model can compute. Each "
-    "model has its own rate, chosen by validation loss at the training lengths. Chance is the score of the best "
-    "constant answer. A string counts as right only if all of it is; per token, it is marked symbol by symbol. A hard "
+    "model has its own learning rate, chosen by validation loss at the training lengths. Chance is the best "
+    "constant answer's score. A string is right only if all of it is; per token, each symbol counts. A hard "
     "set pairs each member of a language with a non-member one edit away, so chance there is 50%."
 )
-_MOST_POINTS = 10
+_MAX_POINTS = 10
 _Y_RANGE = -0.03, 1.03
 _LONG_BINS = 3
 _SET_METRICS = [prefix + name for prefix in ("", "token_") for name in ("mean", "best", "chance")]
@@ -40,7 +40,7 @@ def files(results: Results, with_page: bool) -> dict[str, Any]:
 
 
 def result_tables(results: Results) -> list[Table]:
-    """Those that a terminal shows."""
+    """The tables that a terminal shows."""
     tables = summary(results), by_length(results), by_gap(results), horizons(results), depths(results)
     return [table for table in tables if table.rows]
 
@@ -100,7 +100,9 @@ def tuning(results: Results) -> Table:
     keys = ["task", "variant", *swept(results), "parameters", "device"]
     rates = [f"lr {trial['lr']:g}" for trial in results["models"][0]["tuning"]]
     rows = [[*(m[key] for key in keys), *(trial["valid_loss"] for trial in m["tuning"])] for m in results["models"]]
-    return Table([*keys, *rates], rows, "Validation loss at each rate; a dash if the run diverged (diagnostic)")
+    return Table(
+        [*keys, *rates], rows, "Validation loss at each learning rate; a dash if the run diverged (diagnostic)"
+    )
 
 
 def anchors(results: Results) -> Table:
@@ -166,16 +168,16 @@ def _side_by_side(results: Results, heading: str, bins: Sequence[tuple[str, Leng
     """A row for each task and range, and a column for each variant."""
     keys, rows = ["task", *swept(results)], []
     for values, group in grouped(results["models"], *keys).items():
-        for test_set, span in bins:
-            cells = [_mean_within(model, test_set, span) for model in group]
+        for test_set, lengths in bins:
+            cells = [_mean_within(model, test_set, lengths) for model in group]
             if any(cell is not None for cell in cells):
-                rows.append([*values, str(span), *cells])
+                rows.append([*values, str(lengths), *cells])
     return Table([*keys, heading, *dict.fromkeys(model["variant"] for model in results["models"])], rows, title)
 
 
-def _mean_within(model: Row, test_set: str, span: Lengths) -> Cell:
+def _mean_within(model: Row, test_set: str, lengths: Lengths) -> Cell:
     points = zip(metric(model, test_set, "at") or [], metric(model, test_set, "curve") or [], strict=True)
-    within = [accuracy for at, accuracy in points if span.low <= at <= span.high]
+    within = [accuracy for at, accuracy in points if lengths.low <= at <= lengths.high]
     return _percent(fmean(within)) if within else None
 
 
@@ -255,7 +257,7 @@ def _curves(title: str, models: list[Row], sets: Sequence[str], x_label: str, pr
 
 def _pooled(values: list[float]) -> list[float]:
     """Means of neighbouring lengths. One length has too few examples to draw, so the last mean takes any left over."""
-    size = math.ceil(len(values) / _MOST_POINTS)
+    size = math.ceil(len(values) / _MAX_POINTS)
     starts = range(0, len(values) - size + 1, size)
     return [fmean(values[start:end]) for start, end in pairwise([*starts, len(values)])]
 

@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 from pcformer.config import flatten
 from pcformer.report.results import Results
 from pcformer.theory.probes.catalogue import depth_advice
-from pcformer.theory.probes.exam import Marks
+from pcformer.theory.probes.evaluation import Accuracies
 from pcformer.theory.probes.plan import DEFAULT_SETTINGS, Candidate, Probe
 
 SOLVED = 0.9
@@ -27,22 +27,22 @@ class Record(TypedDict):
     valid_loss: float | None
     parameters: int | None
     device: str | None
-    exams: dict[str, dict[str, Marks]]
+    exams: dict[str, dict[str, Accuracies]]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ProbeResult:
     """All that was measured of one model on one task."""
 
     candidate: Candidate
     tuning: dict[float, Record]
     """The first seed at each learning rate."""
-    rate: float
-    runs: list[dict[str, Marks]]
+    lr: float
+    runs: list[dict[str, Accuracies]]
     """One for each seed that did not diverge."""
 
 
-def summarise(probe: Probe, outcomes: Sequence[Outcome]) -> Results:
+def summarise(probe: Probe, outcomes: Sequence[ProbeResult]) -> Results:
     models = [_model(outcome) for outcome in outcomes]
     tasks = dict.fromkeys(outcome.candidate.task for outcome in outcomes)
     return {
@@ -71,23 +71,23 @@ def metric(model: Row, test_set: str, name: str = "mean") -> Any:
     return model["sets"].get(test_set, {}).get(name)
 
 
-def _warnings(probe: Probe, outcomes: Sequence[Outcome]) -> Iterator[str]:
+def _warnings(probe: Probe, outcomes: Sequence[ProbeResult]) -> Iterator[str]:
     for outcome in outcomes:
         if lost := probe.seeds - len(outcome.runs):
             yield f"{outcome.candidate}: {lost} of {probe.seeds} runs diverged and are left out."
     if probe.seeds == 1:
         yield "With one run of each model, a gap between two may be the seed's. Raise --seeds; finished runs are kept."
     if len(set(probe.rates)) == 1:
-        yield "Only one rate was tried, so no model is tuned. A gap between two may close at another rate."
+        yield "Only one learning rate was tried, so no model is tuned. A gap between two may close at another."
         return
     for edge, end, factor in ("lowest", min, 0.5), ("highest", max, 2):
-        if count := sum(outcome.rate == end(outcome.tuning) for outcome in outcomes if outcome.runs):
+        if count := sum(outcome.lr == end(outcome.tuning) for outcome in outcomes if outcome.runs):
             models, further = f"{count} of {len(outcomes)} models", factor * end(probe.rates)
-            yield f"The {edge} rate that was tried did best for {models}. Add {further:g} to --rates."
+            yield f"The {edge} learning rate that was tried did best for {models}. Add {further:g} to --rates."
 
 
-def _model(outcome: Outcome) -> Row:
-    task, config, chosen = outcome.candidate.task, outcome.candidate.config.model, outcome.tuning[outcome.rate]
+def _model(outcome: ProbeResult) -> Row:
+    task, config, chosen = outcome.candidate.task, outcome.candidate.config.model, outcome.tuning[outcome.lr]
     sets = outcome.runs[0] if outcome.runs else {}
     return {
         "label": "diagnostic",
@@ -96,14 +96,14 @@ def _model(outcome: Outcome) -> Row:
         **{key: getattr(config, key) for key in SHAPE},
         "parameters": chosen["parameters"],
         "device": chosen["device"],
-        "lr": outcome.rate,
+        "lr": outcome.lr,
         "tuning": [{"lr": rate, "valid_loss": record["valid_loss"]} for rate, record in outcome.tuning.items()],
         "runs": len(outcome.runs),
         "sets": {name: _over_runs([run[name] for run in outcome.runs], task.writes_strings) for name in sets},
     }
 
 
-def _over_runs(runs: Sequence[Marks], with_tokens: bool) -> Row:
+def _over_runs(runs: Sequence[Accuracies], with_tokens: bool) -> Row:
     """A run's score is its mean over lengths. The curves give the mean, lowest and highest run at each length."""
     summary: Row = {"at": runs[0]["at"], **_statistics([run["accuracy"] for run in runs], runs[0]["chance"])}
     if with_tokens:
@@ -137,7 +137,7 @@ def _smallest_depths(models: Sequence[Row]) -> list[Row]:
     ]
 
 
-def _horizon(outcome: Outcome, model: Row) -> Row:
+def _horizon(outcome: ProbeResult, model: Row) -> Row:
     """The horizon is the last gap before accuracy first falls below SOLVED. Memory fades over 1 / (1 - alpha)."""
     config, gaps = outcome.candidate.config.model, model["sets"]["gap"]
     held = takewhile(lambda point: point[1] >= SOLVED, zip(gaps["at"], gaps["curve"], strict=True))

@@ -12,10 +12,10 @@ from pcformer import load
 from pcformer.cli.main import main
 from pcformer.errors import UserError
 from pcformer.theory.probes import TASKS, Probe, depth_advice, preset, run_probe
-from pcformer.theory.probes.exam import Exam
+from pcformer.theory.probes.evaluation import Evaluator
 from pcformer.theory.probes.learner import Learner, ProbeData
 from pcformer.theory.probes.plan import Lengths
-from pcformer.theory.probes.protocol import Cell
+from pcformer.theory.probes.protocol import ProbeJob
 from pcformer.theory.probes.report import _pooled
 from tests.support import flags
 
@@ -50,7 +50,7 @@ def test_a_probe_writes_its_results_and_is_extended_without_training_again(tmp_p
     shown, said = capsys.readouterr()
     assert "best run" not in shown
     assert "no effect" not in said
-    assert all(f"Warning: {words}" in said for words in ("With one run", "Only one rate"))
+    assert all(f"Warning: {words}" in said for words in ("With one run", "Only one learning rate"))
     assert all(words in shown for words in ("by length", "by the gap", "per token", "(diagnostic)", "report.html"))
     assert (tmp_path / "report.html").read_text().count("<img") == 4
 
@@ -94,8 +94,8 @@ def test_a_probes_run_loads_and_gives_the_answers_that_were_marked(tmp_path, cap
     [model] = probe_json(capsys, "reverse", *TINY_FLAGS, *ONE_RUN, "--out", tmp_path)["models"]
     [run] = tmp_path.glob("runs/*")
     learner = Learner.load(run.rename(tmp_path / "moved"), "cpu")
-    marks = Exam(TASKS["reverse"], Lengths(2, 6), Lengths(7, 9), 2).mark(learner.answer)
-    assert marks["long"]["token_accuracy"] == model["sets"]["long"]["token_curve"]
+    accuracies = Evaluator(TASKS["reverse"], Lengths(2, 6), Lengths(7, 9), 2).score(learner.answer)
+    assert accuracies["long"]["token_accuracy"] == model["sets"]["long"]["token_curve"]
     with pytest.raises(UserError, match="reads no data set"):
         learner.evaluate()
     with pytest.raises(UserError, match="a probe's model"):
@@ -131,30 +131,32 @@ def test_a_rate_that_diverges_is_passed_over(tmp_path, capsys):
 
 
 def test_each_model_gets_its_own_rate_and_its_smallest_depth(tmp_path, capsys, monkeypatch):
-    """Stand-ins for training: plain likes the highest rate and needs three layers; predictive the lowest, and two."""
+    """Stand-ins for training: plain likes the highest lr and needs three layers; predictive the lowest, and two."""
     tested = set()
 
     def record(cell):
         loss = cell.config.train.lr * (-1 if cell.config.model.kind == "plain" else 1)
         return {"valid_loss": loss, "parameters": 1, "device": "cpu"}
 
-    def marks(cell):
+    def accuracies(cell):
         model = cell.config.model
         tested.add((model.kind, cell.config.train.lr))
         longest = {1: 0, 2: 0 if model.kind == "plain" else 6, 3: 9}[model.layers]
-        return cell.exam.mark(lambda examples: [e.answer if len(e.word) <= longest else ("no",) for e in examples])
+        return cell.evaluator.score(
+            lambda examples: [e.answer if len(e.word) <= longest else ("no",) for e in examples]
+        )
 
-    monkeypatch.setattr(Cell, "record", record)
-    monkeypatch.setattr(Cell, "marks", marks)
-    monkeypatch.setattr(Cell, "is_done", lambda cell: True)
+    monkeypatch.setattr(ProbeJob, "record", record)
+    monkeypatch.setattr(ProbeJob, "accuracies", accuracies)
+    monkeypatch.setattr(ProbeJob, "is_done", lambda cell: True)
     results = probe_json(
         capsys, "parity", *TINY_FLAGS, "--layers=3,1,2", "--variants=predictive,plain", "--out", tmp_path
     )
     assert tested == {("predictive", 0.003), ("plain", 0.012)}
     assert [(row["short"], row["long"]) for row in results["depths"]] == [(2, 3), (3, 3)]
     assert results["warnings"] == [
-        "The lowest rate that was tried did best for 3 of 6 models. Add 0.25 to --rates.",
-        "The highest rate that was tried did best for 3 of 6 models. Add 4 to --rates.",
+        "The lowest learning rate that was tried did best for 3 of 6 models. Add 0.25 to --rates.",
+        "The highest learning rate that was tried did best for 3 of 6 models. Add 4 to --rates.",
     ]
     assert "The smallest depth" in (tmp_path / "report.html").read_text()
 
@@ -180,8 +182,8 @@ def test_a_length_that_is_left_over_is_not_drawn_alone():
 def test_cells_differ_exactly_when_training_does():
     def name(train_lengths=(2, 20), test_lengths=(41, 100), **settings):
         probe = Probe(tasks=["first"], train_lengths=train_lengths, test_lengths=test_lengths, settings=settings)
-        exam = Exam(TASKS["first"], probe.short, probe.long, probe.examples)
-        return Cell(Path(), probe.candidates()[0].run_config(rate=1, run=0), exam).name
+        evaluator = Evaluator(TASKS["first"], probe.short, probe.long, probe.examples)
+        return ProbeJob(Path(), probe.candidates()[0].run_config(rate=1, run=0), evaluator).name
 
     assert name() == name(test_lengths=(30, 40)) == name(train={"accelerator": "cpu", "steps": 300, "accumulation": 2})
     others = [name((3, 20)), name(seed=1), name(train={"steps": 1000}), name(objective={"beta": 0})]

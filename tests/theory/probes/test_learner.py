@@ -10,8 +10,8 @@ from pcformer.data.batches import Batch
 from pcformer.model.decoder import count_parameters
 from pcformer.model.vocabulary import IGNORE
 from pcformer.theory.probes import TASKS, Probe
-from pcformer.theory.probes.exam import END, Exam, expected
-from pcformer.theory.probes.formal import Example
+from pcformer.theory.probes.evaluation import END, Evaluator, expected
+from pcformer.theory.probes.formal import ProbeExample
 from pcformer.theory.probes.learner import Learner, ProbeData, Symbols
 from pcformer.theory.probes.plan import Lengths
 from tests.support import randomise
@@ -30,14 +30,14 @@ def spelt(symbols, ids):
 
 def test_a_label_is_read_at_the_last_symbol():
     symbols = Symbols(TASKS["parity"])
-    batch = symbols.batch([Example("ab", ("yes",))], size=4)
+    batch = symbols.batch([ProbeExample("ab", ("yes",))], size=4)
     assert spelt(symbols, batch.inputs[0, : batch.lengths[0]]) == ["<start>", "a", "b"]
     assert spelt(symbols, batch.targets[0]) == [None, None, "yes", None]
 
 
 def test_a_string_is_predicted_one_symbol_ahead():
     symbols = Symbols(TASKS["reverse"])
-    batch = symbols.batch([Example("ab", ("b", "a"))], size=6)
+    batch = symbols.batch([ProbeExample("ab", ("b", "a"))], size=6)
     assert spelt(symbols, batch.inputs[0]) == ["<start>", "a", "b", "=", "b", "a"]
     assert spelt(symbols, batch.targets[0]) == [None, None, None, "b", "a", END]
 
@@ -103,18 +103,22 @@ def test_a_string_that_has_ended_is_decoded_no_further():
 def test_the_oracle_gets_full_marks(name):
     task = TASKS[name]
     end = (END,) if task.writes_strings else ()
-    marks = Exam(task, SHORT, LONG, 2).mark(lambda examples: [task.solve(word) + end for word, _ in examples])
-    assert marks["long"]["at"] == task.lengths(7, 12)
-    assert {share for each in marks.values() for share in each["accuracy"] + each["token_accuracy"]} == {1}
+    accuracies = Evaluator(task, SHORT, LONG, 2).score(
+        lambda examples: [task.solve(word) + end for word, _ in examples]
+    )
+    assert accuracies["long"]["at"] == task.lengths(7, 12)
+    assert {share for each in accuracies.values() for share in each["accuracy"] + each["token_accuracy"]} == {1}
 
 
 def test_always_saying_no_scores_chance_on_the_hard_set_too():
-    marks = Exam(TASKS["dyck1"], SHORT, LONG, 8).mark(lambda examples: [("no",)] * len(examples))
-    assert set(marks) == {"short", "long", "short_hard", "long_hard"}
-    assert {share for each in marks.values() for share in [each["chance"], *each["accuracy"]]} == {0.5}
+    accuracies = Evaluator(TASKS["dyck1"], SHORT, LONG, 8).score(lambda examples: [("no",)] * len(examples))
+    assert set(accuracies) == {"short", "long", "short_hard", "long_hard"}
+    assert {share for each in accuracies.values() for share in [each["chance"], *each["accuracy"]]} == {0.5}
 
 
 def test_a_string_without_its_end_is_wrong_but_scores_per_token():
-    marks = Exam(TASKS["reverse"], SHORT, LONG, 2).mark(lambda examples: [(*e.answer, "a") for e in examples])
-    assert set(marks["long"]["accuracy"]) == {0}
-    assert marks["long"]["token_accuracy"] == pytest.approx([n / (n + 1) for n in range(7, 13)])
+    accuracies = Evaluator(TASKS["reverse"], SHORT, LONG, 2).score(
+        lambda examples: [(*e.answer, "a") for e in examples]
+    )
+    assert set(accuracies["long"]["accuracy"]) == {0}
+    assert accuracies["long"]["token_accuracy"] == pytest.approx([n / (n + 1) for n in range(7, 13)])

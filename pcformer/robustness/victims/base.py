@@ -2,10 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from statistics import fmean
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,19 +16,16 @@ from pcformer.data.batches import Batch
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.experiments.inputs import model_fingerprint
 from pcformer.fingerprint import digest_of
+from pcformer.loading.run import tokenizer_of
 from pcformer.model import DecoderOutput
 from pcformer.model.decoder import count_parameters
+from pcformer.model.state import real_positions
+from pcformer.robustness.batching import BatchCache, low_padding_batches
 from pcformer.tasks.measurement import layer_errors
 
-K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 Row = tuple[list[int], list[int]]
 """The ids of a case's text and of its answer."""
-
-_BATCH_TOKENS = {"cpu": 2048}
-_ACCELERATOR_BATCH_TOKENS = 32768
-# On a processor, a pass has a fixed cost: reading the weights, which is worth some tokens, and Python's own work.
-_WEIGHT_READING_TOKENS, _PASS_MULTIPLICATIONS = 24, 1e8
 
 
 class Case(NamedTuple):
@@ -48,7 +45,7 @@ class Outcome(NamedTuple):
     quality: float
     """What is reported: 1 if the label is right, minus the continuation's bits, or the sentence's chrF."""
     queries: int | None = None
-    """How many texts a search put to the model in order to find this one."""
+    """How many queries a search needed to find this text."""
     valid: bool | None = None
     """Whether the text still means what its original does. None if that was not judged."""
 
@@ -60,11 +57,11 @@ class Attempt(NamedTuple):
     attacked: Outcome
 
 
-class Measure(ABC):
-    """What an attack has done, in the metrics of one task."""
+class TaskMetrics(ABC):
+    """Measures an attack's damage in the metrics of one task."""
 
     answer: ClassVar[str]
-    """What files call a case's answer."""
+    """The name of the answer's column in files."""
     headline: ClassVar[str]
     """The metric of `performance` that a report leads with."""
     metric: ClassVar[str]
@@ -92,26 +89,12 @@ class Measure(ABC):
         return {**self.performance(answers, outcomes), self.metric: self.damage(attempts)}
 
 
-class Memo(Generic[K, T]):
-    """A batched function that is asked about nothing twice. Beyond `size` answers it starts anew."""
-
-    def __init__(self, compute: Callable[[list[K]], Iterable[T]], size: int = 250_000) -> None:
-        self.compute, self.size, self.known = compute, size, dict[K, T]()
-
-    def __call__(self, keys: Sequence[K]) -> list[T]:
-        if len(self.known) > self.size:
-            self.known.clear()
-        if new := [key for key in dict.fromkeys(keys) if key not in self.known]:
-            self.known.update(zip(new, self.compute(new), strict=True))
-        return [self.known[key] for key in keys]
-
-
 class VictimModel(ABC):
     """What a black-box attack sees: a score for each text."""
 
-    measure: Measure
+    measure: TaskMetrics
     digest: str
-    """Differs between victims that may answer differently."""
+    """A fingerprint of all that decides the model's answers."""
     device = torch.device("cpu")
     context: int | None = None
     """The most tokens that it reads."""
@@ -135,11 +118,11 @@ class VictimModel(ABC):
         """Where gradients come from: the model itself, or the one behind its defence."""
         return None
 
-    def readings(self, before: str, words: Sequence[str]) -> list[str]:
-        """How its defence would read each of these words after the text `before`. An adaptive attack knows this."""
+    def corrections(self, before: str, words: Sequence[str]) -> list[str]:
+        """How its defence would correct each of these words after the text `before`. An adaptive attack knows this."""
         return list(words)
 
-    def affordable(self, cases: Sequence[Case]) -> float:
+    def default_sample_size(self, cases: Sequence[Case]) -> float:
         """How many cases like these the usual attacks get through in about two minutes."""
         return math.inf
 
@@ -150,7 +133,7 @@ class WhiteBoxVictim(VictimModel):
     tokenizer: Tokenizer
     embedding: Callable[[Tensor], Tensor]
     parameters: int
-    """Those that each token passes through."""
+    """The number of parameters that each token passes through."""
     cpu_work: ClassVar[float] = 6.5e9
     """The parameters * tokens * cases that take about two minutes on one core."""
     keeps_end = False
@@ -164,7 +147,7 @@ class WhiteBoxVictim(VictimModel):
 
     @abstractmethod
     def exposed(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """(B, T) each: the ids among which the text stands, and where. Special tokens and answers are not exposed."""
+        """(B, T) each: the input ids, and a mask of those that an attack may change: no special token or answer."""
 
     @abstractmethod
     def score(self, batch: Batch, vectors: Tensor) -> Tensor:
@@ -183,7 +166,7 @@ class WhiteBoxVictim(VictimModel):
     def assess(self, cases: Sequence[Case]) -> list[Outcome]:
         return self.map(lambda some, batch: self.outcomes(some, batch, self.embed(batch)), cases)
 
-    def affordable(self, cases: Sequence[Case]) -> float:
+    def default_sample_size(self, cases: Sequence[Case]) -> float:
         tokens = fmean(len(text) + len(answer) for text, answer in self.encode(cases))
         return self.cpu_work / (self.parameters * tokens) if self.device.type == "cpu" else math.inf
 
@@ -212,55 +195,44 @@ class WhiteBoxVictim(VictimModel):
         return [results[number] for number in range(len(cases))]
 
     def batches(self, lengths: np.ndarray) -> list[np.ndarray]:
-        return thrifty_batches(lengths, self.device, self.parameters)
+        return low_padding_batches(lengths, self.device, self.parameters)
 
     @cached_property
-    def _scores(self) -> Memo[Case, float]:
-        return Memo(lambda cases: self.map(lambda _, batch: self.score(batch, self.embed(batch)).tolist(), cases))
+    def _scores(self) -> BatchCache[Case, float]:
+        return BatchCache(lambda cases: self.map(lambda _, batch: self.score(batch, self.embed(batch)).tolist(), cases))
 
 
 class RunVictim(WhiteBoxVictim):
-    """A trained task. A task can be attacked if its `victim_class` is a subclass of this."""
+    """A trained task. `victims.VICTIMS` gives the subclass for each task."""
 
     decodes_text = True
     """Whether the decoder reads the attacked text. If not, it reads the model's own output."""
 
     def __init__(self, task: Any) -> None:
         self.task, self.model, self.device = task, task.model.eval(), task.device
-        self.tokenizer = getattr(task.codec, "tokenizer", task.codec)
+        self.tokenizer: Any = tokenizer_of(task.codec)
         self.embedding, self.parameters = self.model.vocabulary.embedding, count_parameters(self.model)
         self.context: int = task.config.model.context
         self.digest = digest_of([model_fingerprint(task), self.tokenizer.digest, task.config.data.prefix])
 
     @property
     def problem(self) -> tuple[str, Any]:
-        """A noun, and what runs must share under it in order to be attacked on the same cases."""
+        """What runs must share to be attacked on the same cases, as a noun for messages and a value."""
         return "", None
 
     @abstractmethod
     def cases(self, data: Any, split: str, context: int) -> Sequence[Case]:
-        """Those of a split of the task's data module, for models that read at least `context` tokens."""
+        """The cases in a split of the task's data module, for models that read at least `context` tokens."""
 
     @staticmethod
     def columns(data: DataConfig) -> tuple[list[str], list[str]]:
         """Further names for a table's column of texts, and for that of answers."""
         return [], []
 
+    def text_positions(self, ids: Tensor, lengths: Tensor) -> Tensor:
+        """(B, T): a mask of the tokens that are neither padding nor a boundary."""
+        return real_positions(lengths, ids.shape[1]) & (ids != self.tokenizer.boundary_id)
+
     def signals(self, output: DecoderOutput, batch: Batch) -> dict[str, Tensor]:
-        """(B, T) each: what might betray an attack at each token that the decoder reads."""
+        """(B, T) each: the detection signals at each token that the decoder reads."""
         return {"prediction error": layer_errors(output).nanmean(0)} if output.traces else {}
-
-
-def thrifty_batches(lengths: np.ndarray, device: torch.device, parameters: int, pads: bool = True) -> list[np.ndarray]:
-    """Every index once, the longest first. Shorter rows join a batch if their padding costs less than another pass."""
-    on_cpu = device.type == "cpu"
-    spare = 0 if not pads else _WEIGHT_READING_TOKENS + _PASS_MULTIPLICATIONS / parameters if on_cpu else math.inf
-    tokens, batches = _BATCH_TOKENS.get(device.type, _ACCELERATOR_BATCH_TOKENS), list[np.ndarray]()
-    for length in np.unique(lengths)[::-1].tolist():
-        rows = np.flatnonzero(lengths == length)
-        if batches and ((longest := int(lengths[batches[-1][0]])) - length) * len(rows) <= spare:
-            joining, rows = np.split(rows, [max(0, tokens // longest - len(batches[-1]))])
-            batches[-1] = np.concatenate([batches[-1], joining])
-        size = max(1, tokens // max(1, length))
-        batches += (rows[start : start + size] for start in range(0, len(rows), size))
-    return batches

@@ -1,4 +1,4 @@
-"""The defence that is predictive coding: each word is read as the one that best explains it, given the prediction."""
+"""A noisy-channel spelling defence: each word is corrected to the likeliest source word, given a prediction."""
 
 import math
 from collections import Counter
@@ -15,32 +15,33 @@ from rapidfuzz.process import cdist
 from torch import Tensor
 
 from pcformer.data.batches import pad_rows
-from pcformer.data.typos import MAX_WORDS
+from pcformer.data.typos import MAX_WORDS, is_unspaced
 from pcformer.errors import require
 from pcformer.experiments.inputs import model_fingerprint
 from pcformer.fingerprint import digest_of
 from pcformer.loading.run import SavedRun, load, open_model, tokenizer_of
 from pcformer.model.decoder import LayerClass, count_parameters
+from pcformer.robustness.batching import BatchCache, low_padding_batches
 from pcformer.robustness.options import PRECISION
 from pcformer.robustness.resources import WordList
-from pcformer.robustness.victim import Memo, thrifty_batches
-from pcformer.robustness.words import WORD, Edit, Words, bare, in_place_of, is_content, is_unspaced
+from pcformer.robustness.words import WORD, Edit, Words, core_of, is_content, match_case
+from pcformer.tasks.language import LanguageTask
 
 # These two and the precision were chosen on held-out training sentences, by `benchmarks/defences.py tune`.
 SWAP_COST = 0.5
 NOVELTY_COST = 2.0
-MOST_SLIPS = 2
+MAX_EDITS = 2
 CONTEXT_SHARE = 0.8
-"""The rest of the prediction is the unigram's, so that a prior from another domain rules out no word."""
-WORDS_AT_ONCE = 512
+"""The prior's weight in a mixture with the unigram, so that a prior from another domain rules out no word."""
+WORDS_PER_BATCH = 512
 
 
-class Sources(NamedTuple):
-    """The known words that an observed one may have come from. If it is known itself, it is the first."""
+class WordCandidates(NamedTuple):
+    """The lexicon's words that an observed word may be a corruption of. A known word is its own first candidate."""
 
     rows: np.ndarray
-    slips: np.ndarray
-    """Infinite for a word that only a swap leads from."""
+    edits: np.ndarray
+    """Edit distances. Infinite for a word that is only a neighbour in meaning."""
     swaps: np.ndarray
 
 
@@ -53,46 +54,49 @@ class Lexicon:
         known = dict(counts.most_common(MAX_WORDS))
         require(known, "The lexicon has no word of two or more letters; give --lexicon clean text in a spaced script.")
         self.words, self.rows, self.neighbours = list(known), {word: row for row, word in enumerate(known)}, neighbours
-        self.once = -math.log(sum(known.values()))
+        self.log_p_singleton = -math.log(sum(known.values()))
         """The log-probability of a word that was seen once."""
-        self.unigram = np.log(list(known.values())) + self.once
-        self.digest, self._sources = digest_of([known, neighbours and neighbours.signature]), Memo(self._find_sources)
+        self.unigram = np.log(list(known.values())) + self.log_p_singleton
+        self.digest, self._sources = (
+            digest_of([known, neighbours and neighbours.signature]),
+            BatchCache(self._find_sources),
+        )
 
-    def sources(self, words: Sequence[str]) -> list[Sources]:
-        return self._sources([bare(word).lower() for word in words])
+    def sources(self, words: Sequence[str]) -> list[WordCandidates]:
+        return self._sources([core_of(word).lower() for word in words])
 
     def rarity(self, text: str) -> float:
         """-ln of the frequency of the text's rarest word. An unknown word counts as seen half a time."""
-        unknown = self.once - math.log(2)
+        unknown = self.log_p_singleton - math.log(2)
         return -min((self.unigram[self.rows[key]] if key in self.rows else unknown for key in _keys(text)), default=0.0)
 
-    def _find_sources(self, keys: list[str]) -> Iterator[Sources]:
-        """Only a word that is unknown is taken to have more than one slip."""
-        for start in range(0, len(keys), WORDS_AT_ONCE):
-            some = keys[start : start + WORDS_AT_ONCE]
-            table = cdist(some, self.words, scorer=OSA.distance, score_cutoff=MOST_SLIPS, dtype=np.uint8)
+    def _find_sources(self, keys: list[str]) -> Iterator[WordCandidates]:
+        """A known word's candidates are one edit away, and an unknown word's up to MAX_EDITS."""
+        for start in range(0, len(keys), WORDS_PER_BATCH):
+            some = keys[start : start + WORDS_PER_BATCH]
+            table = cdist(some, self.words, scorer=OSA.distance, score_cutoff=MAX_EDITS, dtype=np.uint8)
             for key, distances in zip(some, table, strict=True):
-                most = -1 if not _is_readable(key) else 1 if key in self.rows else MOST_SLIPS
-                slips = {int(row): float(distances[row]) for row in np.flatnonzero(distances <= most)}
+                most = -1 if not _is_readable(key) else 1 if key in self.rows else MAX_EDITS
+                edits = {int(row): float(distances[row]) for row in np.flatnonzero(distances <= most)}
                 near = self.neighbours.near(key) if self.neighbours and is_content(key) else ()
                 swaps = {self.rows[other] for other in near if other in self.rows}
-                rows = sorted({*slips, *swaps}, key=lambda row: (slips.get(row, math.inf), row))
-                columns = rows, [slips.get(row, math.inf) for row in rows], [row in swaps for row in rows]
-                yield Sources(*map(np.array, columns, (np.int32, np.float32, bool)))
+                rows = sorted({*edits, *swaps}, key=lambda row: (edits.get(row, math.inf), row))
+                columns = rows, [edits.get(row, math.inf) for row in rows], [row in swaps for row in rows]
+                yield WordCandidates(*map(np.array, columns, (np.int32, np.float32, bool)))
 
 
 class Prediction(NamedTuple):
-    """Of the word at one place."""
+    """The language model's hidden state before a word, and the log of its softmax denominator."""
 
     state: np.ndarray
     normaliser: float
 
 
-class Prior:
+class ContextPrior:
     """A language model as p(word | the words before), over a lexicon.
 
     It predicts the word's first token, and the words that share that token divide its probability by their counts.
-    So one pass over a text scores every word at every place.
+    So one pass over a text scores every word at every position.
     """
 
     def __init__(
@@ -101,7 +105,7 @@ class Prior:
         source = open_model(name)
         task: Any = load(name, device, source.layer_among(layers) if isinstance(source, SavedRun) else None)
         require(
-            hasattr(task, "generate") or task.config.model.defence.language,
+            isinstance(task, LanguageTask) or task.config.model.defence.language,
             f"{name} predicts no words; give --prior a language model, or a classifier with model.defence.language.",
         )
         self.model, self.device, self.context = task.model, task.device, task.config.model.context
@@ -112,8 +116,8 @@ class Prior:
         tokens, self._classes = np.unique([self._spell(word)[0] for word in lexicon.words], return_inverse=True)
         self._class_unigram = np.log(np.bincount(self._classes, np.exp(lexicon.unigram)))
         self._output = self.model.vocabulary.output_weight.detach()[tokens].float().cpu().numpy()
-        self.predictions = Memo(self._predict, 4096)
-        """For each tuple of words: at each place, and after the last."""
+        self.predictions = BatchCache(self._predict, 4096)
+        """For each tuple of words: at each position, and after the last."""
 
     def lift(self, rows: np.ndarray, prediction: Prediction) -> np.ndarray:
         """log p(word | context) - log p(word), for these rows of the lexicon."""
@@ -134,7 +138,7 @@ class Prior:
         spelt = [list(map(self._spell, words)) for words in texts]
         pairs = zip(spelt, self._states([list(chain(*one)) for one in spelt]), strict=True)
         before = [states[list(accumulate(map(len, tokens), initial=0))].float().cpu() for tokens, states in pairs]
-        output, parts = torch.from_numpy(self._output), torch.cat(before).split(WORDS_AT_ONCE)
+        output, parts = torch.from_numpy(self._output), torch.cat(before).split(WORDS_PER_BATCH)
         normalisers = torch.cat([(part @ output.T).logsumexp(1) for part in parts]).split(list(map(len, before)))
         for states, own in zip(before, normalisers, strict=True):
             yield list(map(Prediction, states.numpy(), own.tolist()))
@@ -145,7 +149,7 @@ class Prior:
         size, boundary = self.context - 1, self.tokenizer.boundary_id
         windows = [[[boundary, *row[at : at + size]] for at in range(0, len(row) + 1, size)] for row in rows]
         flat, found = list(chain(*windows)), dict[int, Tensor]()
-        for numbers in thrifty_batches(np.array(list(map(len, flat))), self.device, self._parameters):
+        for numbers in low_padding_batches(np.array(list(map(len, flat))), self.device, self._parameters):
             inputs, lengths = (tensor.to(self.device) for tensor in pad_rows(flat[number] for number in numbers))
             hidden = self.model.decoder(self.model.vocabulary.embedding(inputs), lengths).hidden
             found |= {at: own[: min(len(flat[at]), size)] for at, own in zip(numbers.tolist(), hidden, strict=True)}
@@ -153,105 +157,114 @@ class Prior:
         return [torch.cat([found[at] for at in range(start, end)]) for start, end in pairwise(ends)]
 
 
-class Read(NamedTuple):
+class CorrectedText(NamedTuple):
     text: str
     error: float
-    """The nats by which a word as it stands lost to its reading. For a text, the most of any word."""
+    """The log-odds of the correction against the word as written. For a text, the maximum over its words."""
 
 
 class PredictiveReader:
     """read(word) = argmax over w of  log p(w | context) - precision * cost(w -> word)
 
-    w is any word of the `lexicon`, which may be a list of clean texts. The cost counts slips; a swap for a neighbour
-    costs `swap_cost`, and an unknown word is as likely as one that was seen once and lies `novelty_cost` away. The
-    context is the text as it is read without a `prior`, which is all that happens if there is none.
+    w is any word of the `lexicon`, which may be a list of clean texts. The cost is the edit distance, or `swap_cost`
+    for a neighbour in meaning. An unknown word is as likely as one that was seen once and is `novelty_cost` away.
+    The `prior` predicts from the text as corrected by word frequencies. Without a prior, that text is the result.
     """
 
     def __init__(
         self,
         lexicon: Lexicon | Iterable[str],
-        prior: Prior | str | Path | None = None,
+        prior: ContextPrior | str | Path | None = None,
         precision: float = PRECISION,
         swap_cost: float = SWAP_COST,
         novelty_cost: float = NOVELTY_COST,
     ) -> None:
         self.lexicon = lexicon if isinstance(lexicon, Lexicon) else Lexicon(lexicon)
-        self.prior = Prior(prior, self.lexicon) if isinstance(prior, str | Path) else prior
-        self.precision, self.swap_cost, self.novelty = (
-            precision,
-            swap_cost,
-            self.lexicon.once - precision * novelty_cost,
-        )
+        self.prior = ContextPrior(prior, self.lexicon) if isinstance(prior, str | Path) else prior
+        self.precision, self.swap_cost = precision, swap_cost
+        self.novelty = self.lexicon.log_p_singleton - precision * novelty_cost
         self.digest = digest_of(
             [self.lexicon.digest, self.prior and self.prior.digest, precision, swap_cost, novelty_cost]
         )
-        self._plainly = Memo[str, Read](lambda words: map(self._best, words, self.lexicon.sources(words)))
+        self._without_context = BatchCache[str, CorrectedText](
+            lambda words: map(self._best, words, self.lexicon.sources(words))
+        )
 
     def __call__(self, texts: Sequence[str]) -> list[str]:
         return [read.text for read in self.read(texts)]
 
-    def read(self, texts: Sequence[str]) -> list[Read]:
+    def read(self, texts: Sequence[str]) -> list[CorrectedText]:
         require(not isinstance(texts, str), "Pass a list of texts, not one string.")
         observed = self._joined(texts)
-        reads = [self._plainly(words.words) for words in observed]
+        reads = [self._without_context(words.words) for words in observed]
         if self.prior:
             predictions = self.prior.predictions([tuple(word.text for word in read) for read in reads])
             pairs = zip(observed, predictions, strict=True)
             reads = [list(map(self._best, one.words, self.lexicon.sources(one.words), own)) for one, own in pairs]
         return [
-            Read(
+            CorrectedText(
                 words.edited(Edit(at, one.text) for at, one in enumerate(read)),
                 max([0.0, *(one.error for one in read)]),
             )
             for words, read in zip(observed, reads, strict=True)
         ]
 
-    def readings(self, before: str, words: Sequence[str]) -> list[str]:
-        """How each of these words is read after the text `before`."""
+    def corrections(self, before: str, words: Sequence[str]) -> list[str]:
+        """The correction of each of these words after the text `before`."""
         if self.prior is None:
-            return [read.text for read in self._plainly(words)]
+            return [read.text for read in self._without_context(words)]
         [context] = self._joined([before])
-        [[*_, prediction]] = self.prior.predictions([tuple(read.text for read in self._plainly(context.words))])
+        [[*_, prediction]] = self.prior.predictions([tuple(read.text for read in self._without_context(context.words))])
         return [self._best(*pair, prediction).text for pair in zip(words, self.lexicon.sources(words), strict=True)]
 
-    def _best(self, word: str, sources: Sources, prediction: Prediction | None = None) -> Read:
-        rows, slips, swaps = sources
-        is_known = len(rows) and not slips[0]
+    def _best(self, word: str, sources: WordCandidates, prediction: Prediction | None = None) -> CorrectedText:
+        rows, edits, swaps = sources
+        is_known = len(rows) and not edits[0]
         if len(rows) <= is_known:
-            return Read(word, 0.0)
-        scores = self.lexicon.unigram[rows] - self.precision * np.where(swaps, slips.clip(max=self.swap_cost), slips)
+            return CorrectedText(word, 0.0)
+        scores = self.lexicon.unigram[rows] - self.precision * np.where(swaps, edits.clip(max=self.swap_cost), edits)
         if self.prior and prediction:
             scores += self.prior.lift(rows, prediction)
         best = scores.argmax()
         error = float(scores[best] - (scores[0] if is_known else self.novelty))
-        return Read(in_place_of(word, self.lexicon.words[rows[best]]), error) if error > 0 else Read(word, 0.0)
+        return (
+            CorrectedText(match_case(word, self.lexicon.words[rows[best]]), error)
+            if error > 0
+            else CorrectedText(word, 0.0)
+        )
 
     def _joined(self, texts: Sequence[str]) -> list[Words]:
-        """A stray space is a slip too: two words become one if that explains them better."""
+        """A stray space is a typo too: two words become one if that explains them better."""
         observed = list(map(Words, texts))
-        self._plainly([word for words in observed for word in words.words])  # All in one batch.
+        self._without_context([word for words in observed for word in words.words])  # All in one batch.
         return list(map(self._join, observed))
 
     def _join(self, words: Words) -> Words:
         edits: list[Edit] = []
         for at, (first, second) in enumerate(pairwise(words.words)):
-            row = self.lexicon.rows.get(bare(first + second).lower())
+            row = self.lexicon.rows.get(core_of(first + second).lower())
             if row is None or words.gaps[at + 1] != " " or not (first[-1] + second[0]).isalpha():
                 continue
             apart = self._evidence(first) + self._evidence(second)
-            if self.lexicon.unigram[row] - self.precision > apart and not (edits and edits[-1].place == at):
+            if self.lexicon.unigram[row] - self.precision > apart and not (edits and edits[-1].position == at):
                 edits += Edit(at, first + second), Edit(at + 1, "")
         return Words(words.edited(edits)) if edits else words
 
     def _evidence(self, word: str) -> float:
-        """The score of the word's best reading without context. A single letter counts as a word seen once."""
-        key, rows = bare(word).lower(), self.lexicon.rows
-        own = self.lexicon.unigram[rows[key]] if key in rows else self.novelty if len(key) > 1 else self.lexicon.once
-        return own + self._plainly([word])[0].error
+        """The score of the word's best correction without context. A single letter counts as a word seen once."""
+        key, rows = core_of(word).lower(), self.lexicon.rows
+        own = (
+            self.lexicon.unigram[rows[key]]
+            if key in rows
+            else self.novelty
+            if len(key) > 1
+            else self.lexicon.log_p_singleton
+        )
+        return own + self._without_context([word])[0].error
 
 
 def _keys(text: str) -> Iterator[str]:
-    return filter(_is_readable, (bare(word).lower() for word in WORD.findall(text)))
+    return filter(_is_readable, (core_of(word).lower() for word in WORD.findall(text)))
 
 
 def _is_readable(word: str) -> bool:

@@ -1,7 +1,5 @@
-"""What a certificate rests on: a checkpoint, and units that had no part in it."""
+"""The inputs of a certificate: a checkpoint, and a bound set that it was not trained on."""
 
-import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -20,30 +18,19 @@ from pcformer.loading.run import load, usable_device
 from pcformer.model.decoder import LayerClass
 from pcformer.runs.files import claim_outputs, write_text
 from pcformer.runs.folder import RunFolder
-from pcformer.theory.arithmetic import FEWEST_UNITS
-from pcformer.theory.losses import units_of, untrained_task
+from pcformer.theory.arithmetic import MIN_UNITS
+from pcformer.theory.losses import untrained_task
 from pcformer.theory.options import BoundOptions
-from pcformer.theory.units import Unit, Units
+from pcformer.theory.overlap import seen_in_running_text, seen_whole
+from pcformer.theory.units import Unit, Units, units_of
 from pcformer.training.fit import fit
 
 PRIOR_RUN, PRIOR_SET = "prior", "prior-set"
 SAMPLE_UNITS = 256
 
-PASSAGE_WORDS = 16
-SEEN_SHARE = 0.25
-SEEN_SHARE_OF_LINES = 0.5  # Higher, since short lines recur by chance.
-LINES_AT_ONCE = 1000
-
-# Where a cut may fall inside a run of letters, each counts as a word: in scripts without spaces, and in very long runs.
-_LETTER = r"[^\W\u2e80-\ud7ff]"
-_WORD = re.compile(rf"(?<!{_LETTER}){_LETTER}{{1,40}}+(?!{_LETTER})|\S")
-_STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
-
-Passage = tuple[str, ...]
-
 
 @dataclass
-class Evidence:
+class BoundData:
     task: Any
     """The checkpoint on which the prior is centred."""
     kind: str
@@ -58,9 +45,11 @@ class Evidence:
     """Of the checkpoint's model.safetensors. The data-free prior has no file."""
 
 
-def from_config(config: Config, options: BoundOptions, folder: Path, device: str | None, layer: LayerClass) -> Evidence:
+def from_config(
+    config: Config, options: BoundOptions, folder: Path, device: str | None, layer: LayerClass
+) -> BoundData:
     """Split the training data at random, and train the checkpoint on the prior set alone."""
-    declarations, place = _declared(_foreign_parts(config), options), usable_device(device)
+    declarations, place = _declared(_uncheckable_parts(config), options), usable_device(device)
     require(
         options.prior_share or not config.model.pretrained,
         "--prior_share 0 is the random initialisation. For a pretrained model, pass --train.steps 0 instead.",
@@ -81,7 +70,7 @@ def from_config(config: Config, options: BoundOptions, folder: Path, device: str
     else:
         classes = source.classes(units)
         task, weights = untrained_task(config, [], classes, layer).to(place), None
-    return Evidence(task, kind, kept, prior_set[:SAMPLE_UNITS], len(rest) - len(kept), declarations, weights)
+    return BoundData(task, kind, kept, prior_set[:SAMPLE_UNITS], len(rest) - len(kept), declarations, weights)
 
 
 def from_run(
@@ -91,7 +80,7 @@ def from_run(
     data: str | Path | None,
     options: BoundOptions,
     moved: dict[str, Any],
-) -> Evidence:
+) -> BoundData:
     """New data, or else the run's test split, compared unit by unit with what the run was trained and selected on.
 
     `moved` are settings that say where that data is now.
@@ -110,20 +99,20 @@ def from_run(
                 unreadable.append(_unreadable(error))
 
     seen = _seen(source, units, known())
-    doubts = _foreign_parts(trained) + (unreadable[:1] or _unconfirmed_data(task, run, trained))
+    unchecked = _uncheckable_parts(trained) + (unreadable[:1] or _unconfirmed_data(task, run, trained))
     require(
         options.drop_seen or not any(seen),
         f"The run has seen {sum(seen):,} of these {len(units):,} {kind}s in training or validation, so they cannot "
         "certify it. Use other data, or pass --drop_seen to leave them out.",
     )
-    declarations = _declared(doubts, options)
+    declarations = _declared(unchecked, options)
     filled = (unit for unit in units_of(trained, task.codec).stream("train") if unit.text.strip())
-    sample = [] if doubts else list(islice(filled, SAMPLE_UNITS))
-    return Evidence(task, kind, _unseen(units, seen, kind), sample, sum(seen), declarations, weights_sha256)
+    sample = [] if unchecked else list(islice(filled, SAMPLE_UNITS))
+    return BoundData(task, kind, _unseen(units, seen, kind), sample, sum(seen), declarations, weights_sha256)
 
 
 def _seen(source: Units, units: Sequence[Unit], known: Iterable[Unit]) -> list[bool]:
-    """Spacing, letter case, the style of quotes and the Unicode form count for nothing.
+    """Spacing, letter case, the style of quotes and the Unicode form are ignored.
 
     The answer for one unit never depends on another, so those that are left are still independent.
     """
@@ -131,7 +120,7 @@ def _seen(source: Units, units: Sequence[Unit], known: Iterable[Unit]) -> list[b
 
 
 def _unconfirmed_data(task: Any, run: RunFolder, trained: Config) -> list[str]:
-    """Nothing, if the files that were compared are those that the run was trained on."""
+    """Empty if the files that were compared are those that the run was trained on."""
     if not (summary := run.read_summary()):
         return ["the data of a run that has not finished"]
     try:
@@ -145,27 +134,27 @@ def _unreadable(error: UserError) -> str:
     return f"the run's data, which cannot be read ({str(error).rstrip('.')})"
 
 
-def _foreign_parts(config: Config) -> list[str]:
+def _uncheckable_parts(config: Config) -> list[str]:
     parts = {"model.pretrained": config.model.pretrained, "data.tokenizer": config.data.tokenizer}
     return [f"the data behind {name}" for name, value in parts.items() if value]
 
 
-def _declared(doubts: Sequence[str], options: BoundOptions) -> list[str]:
+def _declared(unchecked: Sequence[str], options: BoundOptions) -> list[str]:
     require(
-        options.assume_unseen or not doubts,
-        f"The bound set cannot be checked against {' or '.join(doubts)}.\nIf you know that they share nothing, "
+        options.assume_unseen or not unchecked,
+        f"The bound set cannot be checked against {' or '.join(unchecked)}.\nIf you know that they share nothing, "
         "pass --assume_unseen; the bound is then conditional on that.",
     )
     # A certificate may be published, and the cause in brackets may name the user's files.
-    return [f"The bound set shares nothing with {doubt.partition(' (')[0]}." for doubt in doubts]
+    return [f"The bound set shares nothing with {source.partition(' (')[0]}." for source in unchecked]
 
 
 def _unseen(units: Sequence[Unit], seen: Sequence[bool], kind: str) -> list[Unit]:
     kept = [unit for unit, known in zip(units, seen, strict=True) if not known]
     left_out = f", after leaving out {sum(seen):,} that the prior has seen" if any(seen) else ""
     require(
-        len(kept) >= FEWEST_UNITS,
-        f"A bound needs at least {FEWEST_UNITS} {kind}s, but there are {len(kept)}{left_out}. Use more new data.",
+        len(kept) >= MIN_UNITS,
+        f"A bound needs at least {MIN_UNITS} {kind}s, but there are {len(kept)}{left_out}. Use more new data.",
     )
     say(f"The bound set has {len(kept):,} {kind}s{left_out}.")
     return kept
@@ -184,46 +173,3 @@ def _write_prior_set(source: Units, units: Sequence[Unit], folder: Path) -> dict
     write_text(path, text, private=True)
     cleared = dict.fromkeys(["valid", "test", "hub", "subset", "revision", "text_column", "pair_column"])
     return {"data": cleared | {"train": path, "encoding": "utf-8", "label_column": "label", "rows": "auto"}}
-
-
-def seen_whole(units: Sequence[Unit], known: Iterable[Unit]) -> list[bool]:
-    """Whether each unit's text is that of a known unit."""
-    texts = [_words(unit.text) for unit in units]
-    found = set(texts).intersection(_words(unit.text) for unit in known)
-    return [text in found for text in texts]
-
-
-def seen_in_running_text(units: Sequence[Unit], known: Iterable[Unit]) -> list[bool]:
-    """Whether much of each unit occurs anywhere in the text that the known units make up.
-
-    Passages that run across line ends find a copy that was cut elsewhere; those within lines, one that was reordered.
-    """
-    across = [_passages(unit.text) for unit in units]
-    within = [[passage for line in unit.text.split("\n") for passage in _passages(line)] for unit in units]
-    found = _occurring({passage for own in across + within for passage in own}, known)
-
-    def share(passages: list[Passage]) -> float:
-        return sum(len(passage) for passage in passages if passage in found) / sum(map(len, passages))
-
-    return [share(a) >= SEEN_SHARE or share(w) >= SEEN_SHARE_OF_LINES for a, w in zip(across, within, strict=True)]
-
-
-def _words(text: str) -> Passage:
-    return tuple(_WORD.findall(unicodedata.normalize("NFC", text).casefold().translate(_STRAIGHT_QUOTES)))
-
-
-def _passages(text: str) -> list[Passage]:
-    """Runs of 16 words that do not overlap. A shorter text is one passage."""
-    words = _words(text)
-    return list(zip(*[iter(words)] * min(len(words), PASSAGE_WORDS), strict=False))
-
-
-def _occurring(wanted: set[Passage], known: Iterable[Unit]) -> set[Passage]:
-    lengths, texts, found = set(map(len, wanted)), (unit.text for unit in known), set[Passage]()
-    words: Passage = ()
-    while lines := list(islice(texts, LINES_AT_ONCE)):
-        words = words[1 - PASSAGE_WORDS :] + _words("\n".join(lines))
-        shifted = [words[start:] for start in range(PASSAGE_WORDS)]
-        for length in lengths:
-            found |= wanted.intersection(zip(*shifted[:length], strict=False))
-    return found

@@ -1,4 +1,4 @@
-"""The test sets, and how answers to them are marked. They depend on no seed, so every model sits the same exam."""
+"""The test sets, and the scoring of answers. The sets depend on no seed, so every model gets the same."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -7,15 +7,15 @@ from random import Random
 from statistics import fmean
 from typing import TypedDict
 
-from pcformer.theory.probes.formal import Answer, Example, FormalTask, Language
+from pcformer.theory.probes.formal import Answer, FormalTask, Language, ProbeExample
 from pcformer.theory.probes.plan import Lengths
 from pcformer.theory.probes.regular import FlipFlop
 
 END = "<end>"
-_MOST_GAPS = 100
+_MAX_GAPS = 100
 
 
-class Marks(TypedDict):
+class Accuracies(TypedDict):
     """One model's results on one test set. The lists have an entry for each length, or each gap."""
 
     at: list[int]
@@ -26,7 +26,7 @@ class Marks(TypedDict):
 
 
 @dataclass(frozen=True)
-class Exam:
+class Evaluator:
     task: FormalTask
     short: Lengths
     long: Lengths
@@ -37,7 +37,7 @@ class Exam:
         return f"{self.examples} examples at lengths {self.short} and {self.long}"
 
     @property
-    def sets(self) -> dict[str, dict[int, list[Example]]]:
+    def sets(self) -> dict[str, dict[int, list[ProbeExample]]]:
         """Examples by length in `short` and `long` and their hard sets; for flip-flop, also by `gap`."""
         task, sets = self.task, {}
         for name, lengths in ("short", self.short), ("long", self.long):
@@ -49,45 +49,45 @@ class Exam:
             sets["gap"] = self._draw("gap", lambda rng, gap, n: task.draw_with_gap(rng, self.short.high, gap, n), gaps)
         return sets
 
-    def mark(self, answer: Callable[[Sequence[Example]], list[Answer]]) -> dict[str, Marks]:
-        """Mark what `answer` gives for each example. A string has to close with END."""
+    def score(self, answer: Callable[[Sequence[ProbeExample]], list[Answer]]) -> dict[str, Accuracies]:
+        """Score `answer` on every test set. A string has to end with END."""
         sets = self.sets
         examples = [example for groups in sets.values() for group in groups.values() for example in group]
-        given, marks = iter(answer(examples)), {}
+        given, accuracies = iter(answer(examples)), {}
         for name, groups in sets.items():
             wanted = [[expected(self.task, example) for example in group] for group in groups.values()]
             pairs = [[(next(given), right) for right in group] for group in wanted]
-            marks[name] = Marks(
+            accuracies[name] = Accuracies(
                 at=list(groups),
-                accuracy=[fmean(said == right for said, right in group) for group in pairs],
+                accuracy=[fmean(output == right for output, right in group) for group in pairs],
                 token_accuracy=[fmean(_share_right(*pair) for pair in group) for group in pairs],
                 chance=_best_constant((right, 1.0) for group in wanted for right in group),
                 token_chance=_best_constant(
                     (symbol, 1 / len(right)) for group in wanted for right in group for symbol in right
                 ),
             )
-        return marks
+        return accuracies
 
     def _draw(
-        self, purpose: str, draw: Callable[[Random, int, int], list[Example]], keys: Iterable[int]
-    ) -> dict[int, list[Example]]:
+        self, purpose: str, draw: Callable[[Random, int, int], list[ProbeExample]], keys: Iterable[int]
+    ) -> dict[int, list[ProbeExample]]:
         return {key: draw(Random(f"{self.task.name} {purpose} {key}"), key, self.examples) for key in keys}
 
 
-def expected(task: FormalTask, example: Example) -> Answer:
-    """What a model has to say: the label, or the string and then END."""
+def expected(task: FormalTask, example: ProbeExample) -> Answer:
+    """The right output: the label, or the string and then END."""
     return (*example.answer, END) if task.writes_strings else example.answer
 
 
 def _gaps(length: int) -> range:
     """They leave a quarter of the input for the writes."""
     limit = 3 * length // 4
-    return range(1, limit, 1 + limit // _MOST_GAPS)
+    return range(1, limit, 1 + limit // _MAX_GAPS)
 
 
-def _share_right(said: Answer, right: Answer) -> float:
+def _share_right(output: Answer, right: Answer) -> float:
     """Symbols that an answer ended too early to give count as wrong."""
-    return sum(a == b for a, b in zip(said, right, strict=False)) / len(right)
+    return sum(a == b for a, b in zip(output, right, strict=False)) / len(right)
 
 
 def _best_constant(weighted: Iterable[tuple[Answer | str, float]]) -> float:

@@ -16,9 +16,10 @@ from pcformer.data.tokenizer import JsonTokenizer
 from pcformer.errors import require
 from pcformer.fingerprint import digest_of
 from pcformer.loading.run import usable_device
+from pcformer.robustness.batching import low_padding_batches
 from pcformer.robustness.resources import SequenceClassifier
-from pcformer.robustness.task_victims import ClassifierVictim, WhiteBoxClassifier
-from pcformer.robustness.victim import Case, Row, WhiteBoxVictim, thrifty_batches
+from pcformer.robustness.victims.base import Case, Row, WhiteBoxVictim
+from pcformer.robustness.victims.classification import ClassifierVictim, WhiteBoxClassifier
 
 Probabilities = Callable[[list[Any]], Any]
 TEXTS_PER_CALL = 256
@@ -85,7 +86,7 @@ class PublishedClassifier(WhiteBoxClassifier):
         return [(ids, [label, *own]) for ids, label, own in rows]
 
     def batches(self, lengths: np.ndarray) -> list[np.ndarray]:
-        return thrifty_batches(lengths, self.device, self.parameters, pads=False)
+        return low_padding_batches(lengths, self.device, self.parameters, pads=False)
 
     def collate(self, rows: Sequence[Row]) -> Batch:
         inputs, rest = (torch.tensor(side) for side in zip(*rows, strict=True))

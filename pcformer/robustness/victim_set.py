@@ -1,4 +1,4 @@
-"""Which victims are attacked, which of them are seeds of one model, and loading them one at a time."""
+"""Finds the victims, groups the seeds of one model, and loads one victim at a time."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -15,12 +15,12 @@ from pcformer.loading.origin import Origin
 from pcformer.loading.run import SavedRun, is_published, load
 from pcformer.model.decoder import LayerClass
 from pcformer.report.history import short_names
-from pcformer.robustness.cases import MOST_WORDS, Examples
+from pcformer.robustness.cases import MAX_TEXT_WORDS, Examples
 from pcformer.robustness.defences import Defences
 from pcformer.robustness.options import Options
-from pcformer.robustness.task_victims import victim_class
-from pcformer.robustness.victim import Measure, RunVictim, VictimModel
-from pcformer.robustness.victims import FunctionVictim, Probabilities, PublishedClassifier, match_labels
+from pcformer.robustness.victims import victim_class
+from pcformer.robustness.victims.base import RunVictim, TaskMetrics, VictimModel
+from pcformer.robustness.victims.external import FunctionVictim, Probabilities, PublishedClassifier, match_labels
 from pcformer.tasks import task_class
 
 
@@ -34,7 +34,7 @@ class VictimSpec:
     model: str
     """Shared by the runs that differ only in their seed."""
     config: Config | None = None
-    """A run's."""
+    """None unless the victim is a run."""
     provenance: Any = None
     """What else the seeds of one model share: the layer, the content of the data, and the pretrained weights."""
     valid_hash: str | None = None
@@ -46,7 +46,7 @@ class VictimSpec:
         return replace(self, name=name, model=model, defence=defence, undefended=self)
 
     def load(self, device: str | None, layers: Sequence[LayerClass], overrides: Mapping[str, Any]) -> VictimModel:
-        """Without its defence."""
+        """The model itself, without its defence."""
         if isinstance(self.source, FunctionVictim):
             return copy(self.source)  # Its labels are about to be matched to this data's.
         if self.config is None:
@@ -57,8 +57,8 @@ class VictimSpec:
         return adapter(task)
 
 
-class Lineup:
-    """The victims of one evaluation, each also behind each defence. They must be able to meet the same examples."""
+class VictimSet:
+    """The victims of one evaluation, each also behind each defence. All must suit the same examples."""
 
     def __init__(
         self,
@@ -72,13 +72,13 @@ class Lineup:
         self.specs = [one for spec in named for one in (spec, *map(spec.behind, dict.fromkeys(options.defences)))]
         sources = find_victims([options.source]) if options.source else []
         self.sources = [replace(spec, name=f"{spec.name} (source)") for spec in sources]
-        # A model's defences share it, and so what it has scored.
+        # A model's defences share the loaded model, and so its cached scores.
         self._load = lru_cache(maxsize=1)(lambda spec: spec.load(device, layers, overrides))
         self._first_run = next((spec for spec in [*named, *self.sources] if spec.config), None)
         run: Any = self._first_run and self._load(self._first_run)
         self.examples = Examples(run, options, overrides)
         self.defences = Defences(options, lambda: self.examples.clean_texts, device, layers)
-        self.facts = {spec: Facts.of(self.victim(spec)) for spec in [*self.specs, *self.sources]}
+        self.info = {spec: VictimInfo.of(self.victim(spec)) for spec in [*self.specs, *self.sources]}
         require(self.labels or not options.labels, "--labels is for a published model or a function, not for runs.")
 
     def victim(self, spec: VictimSpec) -> VictimModel:
@@ -91,7 +91,7 @@ class Lineup:
         return self.defences.around(victim, spec.defence)
 
     def counterparts(self, spec: VictimSpec) -> list[VictimSpec]:
-        """Whose adversarial texts are replayed on it."""
+        """The victims whose adversarial texts `transfer` replays on this one."""
         return self.sources or counterparts(spec, self.specs)
 
     def _require_comparable(self, spec: VictimSpec, victim: RunVictim) -> None:
@@ -115,17 +115,17 @@ class Lineup:
         victim.labels, victim.paired = self.labels[spec], self.examples.paired
 
 
-class Facts(NamedTuple):
+class VictimInfo(NamedTuple):
     """What is known of a victim while it is not in memory."""
 
     digest: str
     context: int
     defended: bool
-    measure: Measure
+    measure: TaskMetrics
 
     @classmethod
     def of(cls, victim: VictimModel) -> Self:
-        return cls(victim.digest, victim.context or MOST_WORDS, victim.defended, victim.measure)
+        return cls(victim.digest, victim.context or MAX_TEXT_WORDS, victim.defended, victim.measure)
 
 
 def find_victims(given: Sequence[str | Path | Probabilities | FunctionVictim]) -> list[VictimSpec]:
@@ -151,12 +151,12 @@ def find_victims(given: Sequence[str | Path | Probabilities | FunctionVictim]) -
 
 
 def counterparts(spec: VictimSpec, specs: Sequence[VictimSpec]) -> list[VictimSpec]:
-    """One run of each other model: the one with the same place among its seeds."""
+    """One run of each other model: the one whose seed has the same rank."""
     seeds = defaultdict(list)
     for other in specs:
         seeds[other.model].append(other)
-    place = seeds.pop(spec.model).index(spec)
-    return [runs[place % len(runs)] for runs in seeds.values()]
+    position = seeds.pop(spec.model).index(spec)
+    return [runs[position % len(runs)] for runs in seeds.values()]
 
 
 def _runs_in(path: Path) -> list[VictimSpec]:
@@ -187,7 +187,7 @@ def _trained_on_held_out_part(spec: VictimSpec, first: VictimSpec) -> bool:
 
 
 def _grouped(specs: Sequence[VictimSpec]) -> list[VictimSpec]:
-    """Seeds take the model name of the first of them, and stand in the order of their seeds, so that they pair up."""
+    """The seeds of a model get the first one's model name, and are sorted by seed so that they pair up."""
     groups: list[list[VictimSpec]] = []
     for spec in specs:
         if group := next((group for group in groups if all(_is_another_seed(spec, one) for one in group)), None):

@@ -1,0 +1,127 @@
+"""Classifiers under attack."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pcformer.config.data import DataConfig
+from pcformer.data.batches import Batch, pad_rows
+from pcformer.data.classes import class_numbers, label_key
+from pcformer.fingerprint import digest_of
+from pcformer.model.decoder import count_parameters
+from pcformer.robustness.batching import BatchCache
+from pcformer.robustness.victims.base import (
+    Case,
+    Outcome,
+    Row,
+    RunVictim,
+    TaskMetrics,
+    VictimModel,
+    WhiteBoxVictim,
+)
+
+
+class Accuracy(TaskMetrics):
+    answer, headline = "label", "accuracy"
+    metric, description = "success_rate", "attack success rate"
+
+    def performance(self, answers: Sequence[str], outcomes: Sequence[Outcome]) -> dict[str, float]:
+        return {"accuracy": fmean(outcome.quality for outcome in outcomes)}
+
+    def harm(self, answer: str, clean: Outcome, attacked: Outcome) -> tuple[float, float]:
+        return clean.quality * (1 - attacked.quality), clean.quality
+
+
+class ClassifierVictim(VictimModel):
+    """Its score is the logit margin of the true class. Unlike a probability, that never saturates."""
+
+    measure, floor = Accuracy(), 0.0
+    labels: list[str]
+
+    @abstractmethod
+    def compute_logits(self, texts: list[str]) -> np.ndarray:
+        """(texts, labels)"""
+
+    def logits(self, texts: Sequence[str]) -> Tensor:
+        """Cached for each text."""
+        return torch.from_numpy(np.array(self._logits(texts))).view(len(texts), len(self.labels))
+
+    def targets(self, cases: Sequence[Case]) -> Tensor:
+        return torch.tensor(class_numbers([case.answer for case in cases], self.labels), dtype=torch.long)
+
+    def scores(self, cases: Sequence[Case]) -> list[float]:
+        return margins(self.logits([case.text for case in cases]), self.targets(cases)).tolist()
+
+    def assess(self, cases: Sequence[Case]) -> list[Outcome]:
+        return self.judge(cases, self.logits([case.text for case in cases]))
+
+    def judge(self, cases: Sequence[Case], logits: Tensor) -> list[Outcome]:
+        rows = zip(cases, logits.argmax(-1).tolist(), margins(logits.cpu(), self.targets(cases)).tolist(), strict=True)
+        return [Outcome(case.text, self.labels[choice], margin, float(margin > 0)) for case, choice, margin in rows]
+
+    @cached_property
+    def _logits(self) -> BatchCache[str, np.ndarray]:
+        return BatchCache(self.compute_logits)
+
+
+def margins(logits: Tensor, targets: Tensor) -> Tensor:
+    return logits.gather(1, targets[:, None])[:, 0] - logits.scatter(1, targets[:, None], -math.inf).amax(1)
+
+
+class WhiteBoxClassifier(ClassifierVictim, WhiteBoxVictim):
+    @abstractmethod
+    def forward(self, batch: Batch, vectors: Tensor) -> Tensor:
+        """(B, labels): the logits when the model reads `vectors` in place of `embed(batch)`."""
+
+    def score(self, batch: Batch, vectors: Tensor) -> Tensor:
+        return margins(self.forward(batch, vectors), batch.targets)
+
+    def outcomes(self, cases: Sequence[Case], batch: Batch, vectors: Tensor) -> list[Outcome]:
+        return self.judge(cases, self.forward(batch, vectors))
+
+
+class RunClassifier(WhiteBoxClassifier, RunVictim):
+    def __init__(self, task: Any) -> None:
+        super().__init__(task)
+        self.labels, self.speller, self.paired = task.codec.labels, task.codec.speller, task.codec.paired
+        self.parameters, self.defended = count_parameters(self.model.decoder), self.speller is not None
+        self.digest = digest_of([self.digest, self.labels, self.speller and self.speller.ranks])
+
+    @property
+    def problem(self) -> tuple[str, Any]:
+        return "classes", (set(map(label_key, self.labels)), self.paired)
+
+    def cases(self, data: Any, split: str, context: int) -> Sequence[Case]:
+        return [Case(*example) for example in data.examples(split)]
+
+    @staticmethod
+    def columns(data: DataConfig) -> tuple[list[str], list[str]]:
+        return [], [data.label_column]
+
+    def corrections(self, before: str, words: Sequence[str]) -> list[str]:
+        return list(map(self.speller or str, words))
+
+    def compute_logits(self, texts: list[str]) -> np.ndarray:
+        cases = [Case(text, self.labels[0]) for text in texts]
+        return np.array(self.map(lambda _, batch: self.forward(batch, self.embed(batch)).tolist(), cases))
+
+    def encode(self, cases: Sequence[Case]) -> list[Row]:
+        ids = self.task.codec.encode([case.text for case in cases], self.context)
+        return list(zip(ids, self.targets(cases)[:, None].tolist(), strict=True))
+
+    def collate(self, rows: Sequence[Row]) -> Batch:
+        inputs, lengths = pad_rows(ids for ids, _ in rows)
+        return Batch(inputs, torch.tensor([label for _, [label] in rows]), lengths)
+
+    def exposed(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return batch.inputs, self.text_positions(batch.inputs, batch.row_lengths())
+
+    def forward(self, batch: Batch, vectors: Tensor) -> Tensor:
+        return self.model.read_out(self.model.decoder(vectors, batch.lengths), batch)
