@@ -157,8 +157,9 @@ class Run:
         return self.job.folder.metrics.read()
 
     def curve(self, name: str) -> dict[float, float]:
-        """A validation metric by step."""
-        return {row["step"]: value for row in self.rows if (value := row.get(f"valid/{name}")) is not None}
+        """A validation metric by step. Step 0 is left out: it would dominate a correlation or an interpolation."""
+        values = {row["step"]: row.get(f"valid/{name}") for row in self.rows}
+        return {step: value for step, value in values.items() if step and value is not None}
 
     def metric_after(self, share: float, name: str) -> float | None:
         """The validation metric after this share of the steps, interpolated. None before the first validation."""

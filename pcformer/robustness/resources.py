@@ -23,7 +23,7 @@ from pcformer.data.typos import is_unspaced
 from pcformer.errors import UserError, require, require_extra
 from pcformer.experiments.inputs import public_name
 from pcformer.fingerprint import digest_of, digest_of_weights
-from pcformer.loading.published import Checkpoint
+from pcformer.loading.published import TransformersCheckpoint
 from pcformer.robustness.batching import BatchCache, low_padding_batches
 from pcformer.robustness.options import Options
 from pcformer.robustness.words import Words, core_of, differences, match_case
@@ -170,7 +170,7 @@ class HubModel:
 
     def __init__(self, name: str, option: str) -> None:
         say(f"Loading {name}.")
-        self.checkpoint = Checkpoint(name)
+        self.checkpoint = TransformersCheckpoint(name)
         self.check_config(name, option)
         self.tokenizer = self.checkpoint.their_tokenizer()
         self.model, loading = self.checkpoint.their_model(self.auto_class)
@@ -193,7 +193,7 @@ class HubModel:
     @classmethod
     def named(cls, name: str, option: str) -> Self:
         """One instance for all the attacks that use this model, so that they share its cached outputs."""
-        return cls._cached(name, option, Checkpoint(name).digest)
+        return cls._cached(name, option, TransformersCheckpoint(name).digest)
 
     @classmethod
     @lru_cache(maxsize=3)

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Self
 from pcformer.config import Config, expand_home, flatten
 from pcformer.errors import UserError, require
 from pcformer.experiments.compare import chosen_runs, is_comparison
-from pcformer.loading.origin import Origin
 from pcformer.loading.run import SavedRun, is_published, load
 from pcformer.model.decoder import LayerClass
 from pcformer.report.history import short_names
@@ -170,9 +169,9 @@ def _runs_in(path: Path) -> list[VictimSpec]:
 
 def _run_spec(path: Path) -> VictimSpec:
     run = SavedRun(path)
-    task, hashes = run.config.task, run.folder.read_summary().get("data_hashes", {})
+    task, hashes = run.config.task, run.trained_on or {}
     require(victim_class(task_class(task)), f"{path} is a {task} run; only a model that reads text can be attacked.")
-    return VictimSpec(path, "", "", run.config, [run.layer, hashes, Origin.load(run.folder)], hashes.get("valid"))
+    return VictimSpec(path, "", "", run.config, [run.layer, hashes, run.started_from], hashes.get("valid"))
 
 
 def _trained_on_held_out_part(spec: VictimSpec, first: VictimSpec) -> bool:

@@ -70,7 +70,8 @@ class Words:
                 keeps_before = "\t" in before or (
                     "\t" not in after and (at_start or not after) and position + 1 < len(words)
                 )
-                gaps[position : position + 2] = "", before if keeps_before else after
+                both_tabs = "\t" in before and "\t" in after
+                gaps[position : position + 2] = "", before + after if both_tabs else before if keeps_before else after
         return "".join(gap + word for gap, word in zip(gaps, [*words, ""], strict=True))
 
     def rng(self, *keys: object) -> Random:

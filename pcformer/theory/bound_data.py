@@ -127,7 +127,9 @@ def _unconfirmed_data(task: Any, run: RunFolder, trained: Config) -> list[str]:
         hashes = task.data_class(trained, task.codec).hashes
     except UserError as error:
         return [_unreadable(error)]
-    return [] if hashes == summary.get("data_hashes") else ["the run's data, which has changed since"]
+    return (
+        [] if hashes.items() <= summary.get("data_hashes", {}).items() else ["the run's data, which has changed since"]
+    )
 
 
 def _unreadable(error: UserError) -> str:

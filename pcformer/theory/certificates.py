@@ -77,9 +77,10 @@ def certify_run(
         options.prior_share == BoundOptions.prior_share, "--prior_share applies to a config; a run is its own prior."
     )
     _check(source.read_config(), options)
-    weights = sha256_of(source.weights)
+    file = source.source if source.source.is_file() else source.weights  # A checkpoint, or a run folder's weights.
+    weights = sha256_of(file)
     task = load(run, device, layer, settings)
-    require(weights == sha256_of(source.weights), f"{run} is being trained; certify it once it has stopped.")
+    require(weights == sha256_of(file), f"{run} is being trained; certify it once it has stopped.")
     moved = {key: settings[key] for key in _DATA_LOCATIONS if key in settings}
     with _claimed(out, input_files(task.config.data, data, options.check)) as folder:
         bound_data = from_run(task, source, weights, data, options, moved)
@@ -236,7 +237,7 @@ def _assumptions(bound_data: BoundData, options: BoundOptions) -> list[str]:
 def _scope(bound_data: BoundData, fingerprint: Results) -> str:
     """Names the model, since the run may be trained further."""
     file, drift = bound_data.weights_sha256, bound_data.task.config.model.drift
-    parts = [f"model.safetensors with SHA-256 {file}" if file else f"the initial weights {fingerprint['weights']}"]
+    parts = [f"the weights file with SHA-256 {file}" if file else f"the initial weights {fingerprint['weights']}"]
     if fingerprint["code"]:
         parts.append(f"your code with fingerprint {fingerprint['code'][:12]}")
     parts += [

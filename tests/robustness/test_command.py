@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+from lightning.pytorch import Trainer
 
 import pcformer
 from pcformer.cli.main import main
@@ -227,6 +228,19 @@ def test_no_victim_is_attacked_on_its_training_rows(held_out, tmp_path):
     write_table(held_out / "train.tsv", reviews(200)[7:])
     with pytest.raises(UserError, match="changed"):
         attack([held_out / "0"], Options(attacks=["typos"]), out=tmp_path)
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_lightning_checkpoint_is_attacked_as_its_model_is(tmp_path):
+    module, data = pcformer.lightning_parts(pcformer.load_config(overrides=review_settings(tmp_path)))
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = Trainer(max_steps=2, accelerator="cpu", enable_model_summary=False, **quiet)
+    trainer.fit(module, datamodule=data)
+    trainer.save_checkpoint(checkpoint := tmp_path / "last.ckpt")
+    [run] = attack([checkpoint], Options(attacks=["typos"], limit=24)).summary["runs"]
+    assert (run["name"], run["run"]) == ("last.ckpt", str(checkpoint))
+    assert run["clean_accuracy"] == pytest.approx(pcformer.load(checkpoint, "cpu").evaluate()["accuracy"])
+    assert (tmp_path / "last-attack/robustness.html").exists()
 
 
 def test_an_option_without_effect_is_named_even_if_it_equals_its_default(runs, tmp_path, capsys):

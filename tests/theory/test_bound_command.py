@@ -177,7 +177,7 @@ def test_a_certificate_names_what_it_holds_for_and_replaces_no_input(trained, tm
     weights = trained / "run/model.safetensors"
     assert result["fingerprint"]["weights"] == digest_of_weights(load_file(weights))
     sha256 = hashlib.sha256(weights.read_bytes()).hexdigest()
-    assert result["assumptions"][-1] == f"Holds only for model.safetensors with SHA-256 {sha256}, model.drift.gain 2.0."
+    assert result["assumptions"][-1] == f"Holds only for the weights file with SHA-256 {sha256}, model.drift.gain 2.0."
     with safe_open(tmp_path / "posterior.safetensors", "pt") as file:
         assert json.loads(file.metadata()["fingerprint"]) == result["fingerprint"]
     assert "is an input" in refusal(capsys, *arguments, "--check", tmp_path / "certificate.json")

@@ -6,7 +6,7 @@ import unicodedata
 import pytest
 
 from pcformer.config import DataConfig
-from pcformer.theory import bound_data
+from pcformer.theory import overlap
 from pcformer.theory.overlap import seen_in_running_text, seen_whole
 from pcformer.theory.units import TextUnits, Unit
 
@@ -21,9 +21,9 @@ def lines_of(words, size):
     return [" ".join(words[start : start + size]) for start in range(0, len(words), size)]
 
 
-@pytest.mark.parametrize("lines_at_once", [1, 1000])
-def test_seen_text_is_found_however_it_was_cut_or_spelt(monkeypatch, lines_at_once):
-    monkeypatch.setattr(bound_data, "LINES_AT_ONCE", lines_at_once)
+@pytest.mark.parametrize("lines_per_chunk", [1, 1000])
+def test_seen_text_is_found_however_it_was_cut_or_spelt(monkeypatch, lines_per_chunk):
+    monkeypatch.setattr(overlap, "LINES_PER_CHUNK", lines_per_chunk)
     known = units([*lines_of(WORDS[:200], 7), "A short caf\u00e9's end."])
     cases = {
         "  ".join(WORDS[33:120]).upper(): (True, False),

@@ -18,7 +18,7 @@ from pcformer.data.sentences import decode_sentence, encode_sentences
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.data.translation import pair_batch
 from pcformer.data.typos import WORD
-from pcformer.decoding.beam import Search, beam_search
+from pcformer.decoding.beam import BeamSettings, beam_search
 from pcformer.errors import require
 from pcformer.model import DecoderOutput
 from pcformer.model.vocabulary import IGNORE
@@ -184,7 +184,7 @@ class TranslatorVictim(TokenVictim):
     def outcomes(self, cases: Sequence[Case], batch: Batch, vectors: Tensor) -> list[Outcome]:
         model, lengths, chrf = self.model, batch.source_lengths, CHRF()
         assert lengths is not None
-        source, search = model.encode_vectors(vectors, lengths), Search()
+        source, search = model.encode_vectors(vectors, lengths), BeamSettings()
         limits = lengths.new_tensor([search.limit(length, self.context) for length in lengths.tolist()])
         end, start = self.tokenizer.boundary_id, self.tokenizer.start_id
         found = beam_search(model.decoder, model.vocabulary, source, limits, end, search, start)

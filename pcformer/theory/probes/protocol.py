@@ -53,7 +53,7 @@ def run_probe(probe: Probe, out: str | Path, report: bool = True, workers: int =
     candidates = probe.candidates()
     runner = Runner(workers, candidates[0].config.train.accelerator)
     with results_folder(out, "cells") as folder, runner:
-        claim_outputs(folder, FILES, adopt=any(folder.glob("cells/*-seed*.json")))
+        claim_outputs(folder, FILES, adopt=(folder / "by_length.csv").exists())
         (folder / "cells").mkdir(exist_ok=True)
         results = summarise(probe, _measure(probe, candidates, folder, runner))
         write_results(folder, files(results, with_page=report))
