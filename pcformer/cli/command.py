@@ -64,10 +64,11 @@ class Command(ABC):
     @classmethod
     def parse(cls, argv: Sequence[str]) -> Self:
         given, overrides = _Parser(cls).read(argv)
-        if ":" in str(overrides.get("task")):
-            from pcformer.model.custom import import_named
+        for key in "task", "learning.solver":  # Only the command may name code to import, never a file of settings.
+            if ":" in str(overrides.get(key)):
+                from pcformer.model.custom import import_named
 
-            import_named(overrides["task"], "--task")
+                import_named(overrides[key], f"--{key}")
         command = cls(**{one.name: given.pop(one.name) for one in fields(cls) if one.name in given})
         command.options, command.overrides = given, overrides
         return command
@@ -165,17 +166,14 @@ class OpensRun(TakesLayer, OnDevice):
     run: Path = flag(metavar="RUN")
     """a run folder, or a published model's hub name or folder"""
 
-    def load_run(self, kind: Any = object) -> Any:
+    def load_run(self, kind: type = object) -> Any:
         """The run's trained task, which has to be of this class or protocol. That is checked before loading it."""
         from pcformer.loading.run import open_model
         from pcformer.tasks import TASKS, task_class
 
-        def fits(name: str) -> bool:
-            return hasattr(task_class(name), kind) if isinstance(kind, str) else issubclass(task_class(name), kind)
-
         task = self.overrides.get("task") or open_model(self.run).config.task
-        if not fits(task):
-            needed = " or ".join(name for name in TASKS if fits(name))
+        if not issubclass(task_class(task), kind):
+            needed = " or ".join(name for name in TASKS if issubclass(task_class(name), kind))
             raise UserError(f"{self.run} is a {task} run, and this needs a {needed} run.")
         return pcformer.load(self.run, self.device, self.layer, self.overrides)
 

@@ -90,21 +90,23 @@ def test_drift_control_says_that_it_needs_a_finished_run(run, tmp_path, capsys):
     safetensors.torch.save_file(newest["weights"], live / "model.safetensors")
     for folder in run.path, live:
         main(["generate", str(folder), "--max_tokens", "1", "--model.drift.gain", "2"])
-        assert ("until the run has finished" in capsys.readouterr().err) == (folder == live)
+        assert ("has finished the run" in capsys.readouterr().err) == (folder == live)
 
 
-def test_evaluate_warns_when_changed_data_moves_the_held_out_part(tmp_path, capsys):
+def test_evaluate_refuses_a_held_out_part_that_changed_data_has_moved(tmp_path, capsys):
     settings = tiny_settings(tmp_path, {"data.valid": "null", "train.steps": 0})
     main(["fit", *flags(settings)])
-    for lines in 300, 400:
-        (tmp_path / "train.txt").write_text(made_up_text(lines), encoding="utf-8")
+    main(["evaluate", settings["out"]])
+    (tmp_path / "train.txt").write_text(made_up_text(400), encoding="utf-8")
+    with pytest.raises(SystemExit, match="2"):
         main(["evaluate", settings["out"]])
-        assert ("may have been trained on" in capsys.readouterr().err) == (lines == 400)
+    assert "has changed since the run was trained" in capsys.readouterr().err
 
 
 def test_report_saves_figures(run, output, tmp_path):
-    output("report", run.path, "--out", tmp_path / "r.html", "--figures", tmp_path / "figures", "--format", "pdf")
-    assert {path.read_bytes()[:4] for path in (tmp_path / "figures").iterdir()} == {b"%PDF", b"seri"}
+    files = "--out", tmp_path / "r.html", "--figures", tmp_path / "figures", "--format", "pdf"
+    output("report", run.path, "--only", "variance_explained", *files)
+    assert {path.read_bytes()[:4] for path in (tmp_path / "figures").glob("variance_explained.*")} == {b"%PDF", b"seri"}
 
 
 def test_a_tilde_that_the_shell_left_is_the_home_folder(run, output, tmp_path, monkeypatch):
@@ -157,10 +159,10 @@ def test_bad_training_text_is_refused(tmp_path, capsys, content, message):
         ("compare --variants ~nouser/x.yaml", "~nouser/x"),
         ("meta --family chains --device cuda:99 --out RUN/meta", "no device cuda:99"),
         ("generate RUN/..", "/run."),
-        ("generate RUN/checkpoints/step-120.ckpt", "/run."),
+        ("generate RUN/config.yaml", "/run."),
         ("translate RUN --out x", "Unknown option --out. See pcformer translate --help"),
         ("export RUN --beam 2 --out x", "Unknown option --beam. Choose from"),
-        ("surprise RUN --text a --layer 2 --json", "choose --depth from 0 to 1"),
+        ("surprise RUN --text a --depth 2 --json", "choose --depth from 0 to 1"),
         ("evaluate RUN --rollout --inject_every 0", "such as 1,64,never"),
         ("generate RUN --top_p 2", "top_p must be from 0 to 1"),
         ("generate RUN --temperature nan", "temperature must be a finite number"),
