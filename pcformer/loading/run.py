@@ -21,7 +21,7 @@ from pcformer.fingerprint import digest_of_code
 from pcformer.loading.families.family import ENCODER_SHAPE, SHAPE, Weights, within_context
 from pcformer.loading.hub_cache import CONFIG_FILE, is_hub_name
 from pcformer.loading.origin import Origin, source_fingerprint
-from pcformer.loading.published import PublishedModel
+from pcformer.loading.published import PublishedModel, refuse_adapter
 from pcformer.model.custom import find_layer, layer_name
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
 from pcformer.runs.folder import RunFolder, is_run
@@ -40,6 +40,7 @@ class SavedRun:
 
     def __init__(self, path: str | Path) -> None:
         self.name, self.folder = str(path), RunFolder.existing(path)
+        refuse_adapter(self.folder.path, self.name)
         probe = self.folder.symbols.exists()
         require(not probe, f"{path} is a probe's model, which reads no text; open it with `Learner.load`.")
         require(

@@ -15,7 +15,7 @@ from torch import Tensor
 from pcformer.config import Config, expand_home, flatten, load_config, override
 from pcformer.config.length import planned
 from pcformer.config.paths import WITHHELD, with_absolute_paths, without_lost_cache
-from pcformer.config.reading import choices, inheriting
+from pcformer.config.reading import choices, chosen_settings, inheriting
 from pcformer.console import say
 from pcformer.data.batches import Batch
 from pcformer.data.module import Codec, TaskData
@@ -86,9 +86,9 @@ class ConfiguredModule(LightningModule):
             self.build()
 
     @classmethod
-    def of(cls, trainable: Trainable, data: TaskData, run_by_fit: bool = False) -> Self:
+    def of(cls, trainable: Trainable, run_by_fit: bool = False) -> Self:
         module = cls(trainable.task.config)
-        module.data, module.run_by_fit = data, run_by_fit
+        module.data, module.run_by_fit = trainable.data, run_by_fit
         module._adopt(trainable)
         return module
 
@@ -169,27 +169,29 @@ class ConfiguredModule(LightningModule):
     def setup(self, stage: str) -> None:
         if self.run_by_fit:
             return
-        trainer, known = self.trainer, self.data
+        trainer = self.trainer
         loop = {"fit": trainer.fit_loop, "validate": trainer.validate_loop, "test": trainer.test_loop}
         # `trainer.datamodule` outlives the call that it was given for.
         self.data = data = building.task_data_of(loop.get(stage, trainer.predict_loop)._data_source.instance)
-        if self.trainable is None:
+        # Otherwise the model comes from the checkpoint that Lightning loads next.
+        can_build = self.asked.model.pretrained != WITHHELD and (data or self._codec or stage == "fit")
+        if self.trainable is None and can_build:
             self.asked = self.asked if data is None else building.with_settings_of(data, self.asked)
-            if data is not None or self._codec is not None or stage == "fit" or not trainer.ckpt_path:
-                self.build()
-        elif data is not None and data is not known:
-            ours, theirs = tokenizer_of(self.task.codec), tokenizer_of(data.codec)
-            require(
-                not (ours and theirs) or ours.digest == theirs.digest,
-                "The data module has another tokenizer than the model; give it the model's as `tokenizer`.",
-            )
-            if stage == "fit":
-                self.asked = building.with_settings_of(data, self.asked, is_built=True)
-        if stage == "fit":
-            self.state.data_hashes = {} if data is None else data.fingerprint
-            self.asked = building.without_unused_data(self.asked) if data is None else self.asked
+            self.build()
+        if self.trainable is not None:
+            self._attach_data()
         if isinstance(bar := trainer.progress_bar_callback, RichProgressBar) and trainer.max_epochs == -1:
             bar._get_train_description = "Epoch {}".format  # type: ignore  # It would read "Epoch 0/-2".
+
+    def _attach_data(self) -> None:
+        assert self.trainable is not None
+        data, is_fit = self.data, self.trainer.state.fn == "fit"
+        if data is not None and data is not self.trainable.data:
+            _require_same_tokenizer(self.task.codec, data.codec, "The data module")
+            self.asked = building.with_settings_of(data, self.asked, is_built=True) if is_fit else self.asked
+        if is_fit:
+            self.state.data_hashes = {} if data is None else data.fingerprint
+            self.asked = building.without_unused_data(self.asked) if data is None else self.asked
 
     def configure_model(self) -> None:
         if self._configured or self.trainable is None or self._trainer is None:
@@ -265,6 +267,7 @@ class ConfiguredModule(LightningModule):
         entries = {
             "state_dict": {packed.WEIGHTS_PREFIX + name: tensor for name, tensor in weights.items()},
             "pytorch-lightning_version": lightning.__version__,
+            "hyper_parameters": dict(self.hparams),
             "global_step": self.step,
         }
         self.on_save_checkpoint(entries)
@@ -277,8 +280,9 @@ class ConfiguredModule(LightningModule):
         A `layer` or `task` of your own has to be passed again. `overrides` change settings.
         """
         _require_intact(checkpoint_path)
-        kwargs = {"weights_only": True, "config": None} | kwargs
-        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        if kwargs.get("config") is not None:
+            kwargs["overrides"] = chosen_settings(_read(kwargs["config"], flatten(kwargs.get("overrides") or {})))
+        return super().load_from_checkpoint(checkpoint_path, *args, **{"weights_only": True} | kwargs)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         trainer = self._trainer
@@ -294,7 +298,9 @@ class ConfiguredModule(LightningModule):
             folder = packed.unpack_files(checkpoint[packed.KEY]["files"], Path(scratch))
             if self.trainable is None:
                 self._adopt(self._stored_model(folder, state, name))
-                self.configure_model()
+                if trainer is not None:
+                    self._attach_data()
+                    self.configure_model()
             elif not self.run_by_fit:
                 self._check_fits(folder, state, name, resuming=trainer is not None and trainer.state.fn == "fit")
                 vars(self.state).update(vars(state))
@@ -312,14 +318,13 @@ class ConfiguredModule(LightningModule):
         require(own_task == parts.task.__name__, f"{name} was trained as a {own_task}; pass that class as `task=`.")
         task = parts.task(config, building.load_codec(folder, parts.task), parts.layer)
         task.trained_on = state.data_hashes or None
-        return Trainable(task, parts, state, Origin.load(folder))
+        return Trainable(task, parts, state, None, Origin.load(folder))
 
     def _check_fits(self, folder: RunFolder, state: TrainState, name: str, resuming: bool) -> None:
         assert self.trainable is not None
         parts = self.trainable.parts
         check_same_layer(state.layer, parts.layer, name)
-        ours, theirs = tokenizer_of(self.task.codec), tokenizer_of(building.load_codec(folder, parts.task))
-        require(not (ours and theirs) or ours.digest == theirs.digest, f"{name} was trained with another tokenizer.")
+        _require_same_tokenizer(self.task.codec, building.load_codec(folder, parts.task), name)
         if resuming:
             cure = "Restore it, or start a new run from `TrainingModule.load_from_checkpoint`."
             parts.check_same_code(folder.read_fingerprints(), name, cure)
@@ -331,12 +336,19 @@ def _read(config: Any, overrides: dict[str, Any]) -> Config:
     if isinstance(config, Config):
         config = override(config, overrides) if overrides else config
     elif isinstance(config, dict):
-        config = load_config(overrides=flatten(config) | overrides)
+        # `hparams` hold a placeholder for each local path.
+        known = {key: value for key, value in flatten(config).items() if value != WITHHELD or key == "model.pretrained"}
+        config = load_config(overrides=known | overrides)
     else:
         config = load_config(config, overrides)
     if "PL_GLOBAL_SEED" in os.environ and "seed" not in choices(config).by_user:  # Lightning's seed_everything.
         config = inheriting(config, {"seed": int(os.environ["PL_GLOBAL_SEED"])})
     return config
+
+
+def _require_same_tokenizer(own: Codec, other: Codec, owner: str) -> None:
+    ours, theirs = tokenizer_of(own), tokenizer_of(other)
+    require(not (ours and theirs) or ours.digest == theirs.digest, f"{owner} has another tokenizer than the model.")
 
 
 def _require_intact(path: Any) -> None:

@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch import Tensor, nn
 
 from pcformer.data.batches import Batch, StepBatch
+from pcformer.errors import require
 from pcformer.tasks.model import Counts, Losses, Objective, objective
 from pcformer.training import distributed
 from pcformer.training.base import ConfiguredModule
@@ -53,6 +54,11 @@ class TrainingModule(ConfiguredModule):
         return restore_padding(self.task.model.logits(as_batch(batch, self.task)), batch, self.task)
 
     def configure_optimizers(self) -> MuonAdamW:
+        self.build()
+        require(
+            all(name.startswith("model.") for name, parameter in self.named_parameters() if parameter.requires_grad),
+            "Only the parameters of `module.model` are trained. Put yours there, or override configure_optimizers.",
+        )
         self.optimizer = MuonAdamW(self.model, self.config.train, self.state.new_parts)
         if self.saved_optimizer_state is not None:
             self.optimizer.load_named_state(self.saved_optimizer_state)
@@ -181,6 +187,7 @@ class TrainingModule(ConfiguredModule):
 
     def new_evaluation(self) -> Evaluation:
         """Collective: call on all ranks."""
+        self.build()
         beta = Schedule(self.config, self.state.schedule_length).at(max(self.step - 1, 0)).beta
         weights = None if self.model is self.task.model else self.whole_weights()
         return Evaluation(self.task, self.rule, beta, self.device, weights)
@@ -207,7 +214,8 @@ class TrainingModule(ConfiguredModule):
 
     def _log(self, metrics: dict[str, float], sync_dist: bool = False) -> None:
         for name, value in metrics.items():
-            self.log(name, float(value), prog_bar=name in _IN_PROGRESS_BAR, sync_dist=sync_dist, batch_size=1)
+            shown = name in _IN_PROGRESS_BAR
+            self.log(name, float(value), prog_bar=shown, sync_dist=sync_dist, add_dataloader_idx=False, batch_size=1)
 
     def _scale_gradients(self, factor: Tensor) -> None:
         for parameter in self.parameters():

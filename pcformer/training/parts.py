@@ -107,6 +107,8 @@ class Trainable:
     task: Task
     parts: Parts
     state: TrainState
+    data: TaskData | None
+    """The data that it was built for."""
     origin: Origin | None = None
     """Of `model.pretrained`."""
 
@@ -149,11 +151,11 @@ def build(
         state.data_hashes = data.fingerprint
     rank_zero_only(task.warn_of_unused)(asked, data)
     if source is None:
-        return Trainable(task, parts, state)
+        return Trainable(task, parts, state, data)
     state.new_parts = inherit(source, task, data or batches(task))
     for notice in notices(source, asked, task, state.new_parts):
         rank_zero_only(say)(notice)
-    return Trainable(task, parts, state, source.origin)
+    return Trainable(task, parts, state, data, source.origin)
 
 
 def with_settings_of(data: TaskData, config: Config, is_built: bool = False) -> Config:

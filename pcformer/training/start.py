@@ -49,7 +49,7 @@ def new_module(asked: Config, parts: Parts, run_by_fit: bool = False) -> Trainin
     data.prepare()
     if run_by_fit:
         config = planned(config, data.steps_per_epoch)
-    return TrainingModule.of(build(asked, config, parts, data.codec, source, data), data, run_by_fit)
+    return TrainingModule.of(build(asked, config, parts, data.codec, source, data), run_by_fit)
 
 
 def _checked(config: Config, folder: RunFolder, parts: Parts) -> tuple[Config, TaskData]:
@@ -95,7 +95,7 @@ def _resumed(config: Config, folder: RunFolder, parts: Parts, data: TaskData, ch
             f"The model's code has changed since {folder.path} was started: {in_one_line(error):.200}\n"
             "Restore it to continue the run, or choose another --out."
         ) from None
-    module = TrainingModule.of(Trainable(task, parts, state, Origin.load(folder)), data, run_by_fit=True)
+    module = TrainingModule.of(Trainable(task, parts, state, data, Origin.load(folder)), run_by_fit=True)
     module.saved_optimizer_state = checkpoint.optimizer or None
     return module
 

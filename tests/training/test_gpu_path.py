@@ -18,6 +18,7 @@ from pcformer.training import cuda_graphs
 from pcformer.training.module import TrainingModule
 from tests.fixtures.make_runs import COMMON, TASKS
 from tests.support import CURRICULUM, tiny_config
+from tests.training.runs import RANDOM, Run
 
 EVERY_OPTION = {"model.predictive": {"window": 2, "precision": True, "working_memory": 2, "entry": "attention"}}
 CASES = {
@@ -77,7 +78,7 @@ def task_config(task, folder, settings):
 
 def training_losses(config):
     pcformer.fit(config)
-    return [row["train/loss"] for row in RunFolder(config.out).metrics.read()]
+    return [row["train/loss"] for row in RunFolder(config.out).metrics.read() if row["step"]]
 
 
 def compile_strictly(monkeypatch, backend):
@@ -97,12 +98,13 @@ def test_the_usual_ways_to_wait_are_noticed(wait):
 
 @pytest.mark.parametrize("task", CASES)
 def test_a_step_never_waits_for_the_device(task, tmp_path, monkeypatch):
-    steps, real_step = [], TrainingModule.training_step
+    steps, real_step = [], TrainingModule.optimizer_step
 
-    def watched_step(module, batch):
-        steps.append(waits_in(real_step, module, batch))
+    def watched_step(*args):
+        """Lightning's closure, with the forward and backward passes, runs inside it."""
+        steps.append(waits_in(real_step, *args))
 
-    monkeypatch.setattr(TrainingModule, "training_step", watched_step)
+    monkeypatch.setattr(TrainingModule, "optimizer_step", watched_step)
     freelb = {"model.defence.freelb": 0.1} if task == "classification" else {}
     pcformer.fit(task_config(task, tmp_path, {"train.accumulation": 2} | freelb))
     assert steps == [[], []]
@@ -166,6 +168,15 @@ def test_accumulation_changes_no_loss(task, settings, tmp_path):
         for n in (1, 3)
     )
     assert split == pytest.approx(whole, abs=2e-5)
+
+
+def test_the_step_that_a_graph_captures_is_the_one_that_lightning_runs(tmp_path, monkeypatch):
+    usual, captured = (Run(tmp_path / name, RANDOM) for name in ("usual", "captured"))
+    usual.fit()
+    monkeypatch.setattr(TrainingModule, "_can_use_cuda_graphs", lambda module: True)
+    monkeypatch.setattr("pcformer.training.module.GraphedUpdate", lambda update: update)
+    captured.fit()
+    assert captured.outcome() == usual.outcome()
 
 
 def test_graphs_and_ordinary_steps_free_each_others_memory(monkeypatch):

@@ -247,7 +247,7 @@ def test_a_model_of_ones_own_loaders_has_no_data_to_evaluate_on(trained, tmp_pat
         assert TrainingModule.load_from_checkpoint(path)(IDS).equal(module(IDS))
     with pytest.raises(UserError, match="holds no tokenizer"):
         pcformer.load(tmp_path / "ids.ckpt")
-    with pytest.raises(UserError, match="withheld|no data"):
+    with pytest.raises(UserError, match=r"withheld|no data"):
         pcformer.load(path).evaluate()
     with pytest.raises(UserError, match="needs to know its vocabulary"):
         stock_trainer(max_steps=1).fit(TrainingModule(SHAPE), pairs())

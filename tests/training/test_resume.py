@@ -147,3 +147,12 @@ def test_a_start_that_saved_nothing_leaves_no_trace_in_the_next(tmp_path):
     summary = run.fit()
     assert run.column("step") == [1, 2, 3, 4, 5, 6]
     assert pcformer.load(run.path).evaluate()["loss"] == summary["valid"]["loss"]
+
+
+def test_more_epochs_continue_a_run(tmp_path):
+    run = Run(tmp_path, {"train.batch_tokens": 1024, "model.layers": 1})
+    del run.settings["train.steps"]
+    summary = run.fit({"train.epochs": 1})
+    assert abs(summary["tokens"] - summary["data"]["train_tokens"]) < 1024
+    assert run.fit({"train.epochs": 1}) == summary
+    assert abs(run.fit({"train.epochs": 3})["tokens"] - 3 * summary["data"]["train_tokens"]) < 1024

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from pcformer.config import TrainConfig
 from pcformer.tasks import task_class
 from pcformer.training.checkpoints import Selection
-from tests.training.runs import After, Run
+from tests.training.runs import After, Run, never_satisfied
 
 
 def select(rule, metric, values, **settings):
@@ -43,10 +43,23 @@ def test_an_average_spans_the_last_validations(span, steps):
     assert select("average", "loss", [1] * 5, average_last=span) == (steps, pytest.approx(sum(steps) / len(steps)))
 
 
-def test_the_saved_model_is_the_mean_of_the_checkpoints(tmp_path):
+def test_an_average_of_format_2_grows_until_its_terms_can_replace_it():
+    config, selection = TrainConfig(select="average", average_last=2), Selection({"w": torch.tensor(15.0)}, [10, 20])
+    for step, steps in (30, [10, 20, 30]), (40, [30, 40]):
+        selection.consider(config, {"step": step}, {"w": torch.tensor(float(step))}, {})
+        assert (selection.steps, selection.weights["w"]) == (steps, sum(steps) / len(steps))
+
+
+def test_an_early_stop_keeps_the_average(tmp_path):
+    run = Run(tmp_path, {"train.select": "average", "train.average_last": 2, "train.eval_every": 1})
+    assert run.fit({}, never_satisfied())["selected_steps"] == [2, 3]
+
+
+def test_the_saved_model_is_the_mean_of_the_checkpoints_also_once_the_run_is_extended(tmp_path):
     run = Run(tmp_path, {"train.select": "average", "train.average_last": 3, "train.steps": 10})
     assert run.fit()["selected_steps"] == [6, 9, 10]
-    states = [torch.load(run.checkpoint(step))["weights"] for step in (6, 9, 10)]
+    assert run.fit({"train.steps": 11})["selected_steps"] == [9, 10, 11]
+    states = [torch.load(run.checkpoint(step))["weights"] for step in (9, 10, 11)]
     for name, tensor in load_file(run.weights).items():
         if not name.endswith("reference"):
             torch.testing.assert_close(tensor, sum(state[name] for state in states) / 3)
