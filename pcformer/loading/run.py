@@ -20,13 +20,12 @@ from pcformer.errors import UserError, in_one_line, require
 from pcformer.fingerprint import digest_of_code
 from pcformer.loading.families.family import ENCODER_SHAPE, SHAPE, Weights, within_context
 from pcformer.loading.hub_cache import CONFIG_FILE, is_hub_name
-from pcformer.loading.origin import Origin, source_fingerprint
+from pcformer.loading.origin import Origin
 from pcformer.loading.published import PublishedModel, refuse_adapter
 from pcformer.model.custom import find_layer, layer_name
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
 from pcformer.runs.folder import RunFolder, is_run
 from pcformer.runs.weights import load_weights, read_if_intact
-from pcformer.runs.weights import save_weights as save_weights
 from pcformer.tasks import Task, settings, task_class
 
 TaskT = TypeVar("TaskT", bound=Task)
@@ -97,7 +96,6 @@ class SavedRun:
             shape=shape | {"model.ffn_ratio": ffn_width / model.width},
             defaults=defaults,
             positions=model.context if model.positions == "learned" else None,
-            fingerprint=source_fingerprint(self.name),
         )
 
     def weights(self) -> Weights:

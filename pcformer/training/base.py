@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,7 +21,7 @@ from pcformer.console import say
 from pcformer.data.batches import Batch
 from pcformer.data.module import Codec, TaskData
 from pcformer.errors import UserError, require
-from pcformer.learning import learning_rule
+from pcformer.learning import LearningRule, learning_rule
 from pcformer.loading.origin import Origin
 from pcformer.loading.pretrained import open_source
 from pcformer.loading.run import check_same_layer, tokenizer_of
@@ -33,10 +34,13 @@ from pcformer.runs.weights import is_intact
 from pcformer.tasks import Task
 from pcformer.tasks.model import TaskModel
 from pcformer.training import parts as building
-from pcformer.training.checkpoints import Selection, TrainState
+from pcformer.training.checkpoints import TrainState
 from pcformer.training.distributed import sharded_copy, whole
 from pcformer.training.inputs import as_batch
 from pcformer.training.parts import Parts, TokenIds, Trainable
+
+_INTERVALS_OF_FIT = "train.eval_every", "train.checkpoint_every", "train.average_last", "log.every"
+"""A user's Trainer has intervals of its own, so these are not scaled."""
 
 
 class ConfiguredModule(LightningModule):
@@ -90,12 +94,21 @@ class ConfiguredModule(LightningModule):
         module = cls(trainable.task.config)
         module.data, module.run_by_fit = trainable.data, run_by_fit
         module._adopt(trainable)
+        _ = module.rule  # It may refuse the model, and should before anything is written.
         return module
 
     @property
     def step(self) -> int:
         """How many optimiser steps are done."""
         return self.state.step
+
+    @cached_property
+    def rule(self) -> LearningRule:
+        """Made on first use, since a checkpoint opens without the user's solver."""
+        rule = learning_rule(self.config, self.task.model)
+        if self.state.rule:
+            rule.load_state_dict(self.state.rule)
+        return rule
 
     def build(self) -> None:
         """Build the model, unless that is done. Without a Trainer or a tokenizer, the settings' own data is read."""
@@ -142,9 +155,6 @@ class ConfiguredModule(LightningModule):
         self.config = self.asked = self.task.config
         self.model: TaskModel = self.task.model
         self.tokens: int | Tensor = self.state.tokens
-        self.rule = learning_rule(self.config, self.model)
-        if self.state.rule:
-            self.rule.load_state_dict(self.state.rule)
         if self.config.train.new_parts_only:
             for name, parameter in self.model.named_parameters():
                 parameter.requires_grad_(name in self.state.new_parts)
@@ -190,6 +200,7 @@ class ConfiguredModule(LightningModule):
             _require_same_tokenizer(self.task.codec, data.codec, "The data module")
             self.asked = building.with_settings_of(data, self.asked, is_built=True) if is_fit else self.asked
         if is_fit:
+            self.trainable = replace(self.trainable, parts=self.trainable.parts.for_training(self.config))
             self.state.data_hashes = {} if data is None else data.fingerprint
             self.asked = building.without_unused_data(self.asked) if data is None else self.asked
 
@@ -215,7 +226,8 @@ class ConfiguredModule(LightningModule):
 
     def _fit_schedules(self, unlimited: bool) -> None:
         """They span the Trainer's run, or a longer `train.steps` that the user has set. A resume keeps them."""
-        trainer, asked, state = self.trainer, self.asked, self.state
+        trainer, state, values = self.trainer, self.state, flatten(self.asked)
+        asked = override(self.asked, {key: values[key] for key in _INTERVALS_OF_FIT})
         least = asked.train.steps if "train.steps" in choices(asked).by_user else 0
         if trainer.ckpt_path or trainer.global_step:
             config = planned(override(asked, {"train.steps": state.schedule_length}), self._steps_per_epoch)
@@ -293,7 +305,7 @@ class ConfiguredModule(LightningModule):
             _migrate_manual_optimization(checkpoint)
             self.state.step = checkpoint["global_step"]
             return
-        state = TrainState(**checkpoint[packed.KEY]["state"], selection=Selection())
+        state = TrainState(**checkpoint[packed.KEY]["state"])
         with tempfile.TemporaryDirectory(prefix="pcformer-") as scratch:
             folder = packed.unpack_files(checkpoint[packed.KEY]["files"], Path(scratch))
             if self.trainable is None:
@@ -305,7 +317,7 @@ class ConfiguredModule(LightningModule):
                 self._check_fits(folder, state, name, resuming=trainer is not None and trainer.state.fn == "fit")
                 vars(self.state).update(vars(state))
                 self.tokens = state.tokens
-                self.rule.load_state_dict(state.rule)
+                vars(self).pop("rule", None)
             self.history = folder.metrics.read()
 
     def _stored_model(self, folder: RunFolder, state: TrainState, name: str) -> Trainable:

@@ -23,11 +23,9 @@ from pcformer.training.inputs import as_batch
 class Evaluation:
     """The methods that return metrics are collective: call them on all ranks."""
 
-    def __init__(
-        self, task: Task, rule: LearningRule, beta: float, device: torch.device, weights: Mapping[str, Tensor] | None
-    ) -> None:
+    def __init__(self, task: Task, device: torch.device, weights: Mapping[str, Tensor] | None) -> None:
         """`weights` are those of a sharded model. On a whole copy, ranks may evaluate unequal numbers of batches."""
-        self.task, self.rule, self.beta, self.device = task, rule, beta, device
+        self.task, self.device = task, device
         self.penalty, self.is_copy = task.config.objective.predictor_penalty, weights is not None
         self.measurements: dict[int, Measurement] = defaultdict(Measurement)
         """By the index of their loader."""
@@ -45,13 +43,13 @@ class Evaluation:
             with torch.autocast(self.device.type, enabled=False):
                 self.measurements[loader].add(self.task.model, batch)
 
-    def validation_metrics(self, data: TaskData | None) -> dict[str, float]:
+    def validation_metrics(self, rule: LearningRule, beta: float, data: TaskData | None) -> dict[str, float]:
         """With `data`, also the metrics that the task computes from it, such as BLEU."""
         by_loader = {
             loader: measurement.metrics(self.penalty) | {"targets": measurement.targets} | measurement.errors_by_layer()
             for loader, measurement in self._merged().items()
         }
-        by_loader[0] |= distributed.gathered(self._rule_metrics())[0]
+        by_loader[0] |= distributed.gathered(self._rule_metrics(rule, beta))[0]
         if data is not None:
             by_loader[0] |= self.task.validation_metrics(data)
         return self._finish("valid", by_loader)
@@ -75,14 +73,18 @@ class Evaluation:
         require(merged and all(one.targets for one in merged.values()), "The batches to evaluate hold no targets.")
         return merged
 
-    def _rule_metrics(self) -> dict[str, float]:
+    def _rule_metrics(self, rule: LearningRule, beta: float) -> dict[str, float]:
+        """On no more rows than a micro-batch in training has, since a rule may keep their activations."""
         if self.first_batch is None:
             return {}
+        train = self.task.config.train
+        tokens = train.batch_tokens // (train.accumulation * train.devices * train.nodes)
+        rows = max(1, tokens // self.first_batch.inputs.shape[1])
         # `trainer.validate` runs in inference mode, whose tensors a rule could not differentiate.
         with torch.inference_mode(False), torch.no_grad():
-            batch, model = self.first_batch.map(torch.clone), self.task.model
-            criterion = partial(objective, counts=model.counts(batch), beta=self.beta, predictor_penalty=self.penalty)
-            return self.rule.validation_metrics(model, batch, criterion)
+            batch, model = self.first_batch.map(lambda tensor: tensor[:rows].clone()), self.task.model
+            criterion = partial(objective, counts=model.counts(batch), beta=beta, predictor_penalty=self.penalty)
+            return rule.validation_metrics(model, batch, criterion)
 
     def _finish(self, prefix: str, by_loader: dict[int, dict[str, float]]) -> dict[str, float]:
         """The first loader's keys are those of metrics.jsonl. Any other's end as Lightning's do."""

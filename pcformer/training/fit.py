@@ -68,7 +68,7 @@ def fit(
     Under torchrun or srun, ranks other than 0 return an empty summary.
     """
     config = with_absolute_paths(_with_named_data(config if isinstance(config, Config) else load_config(config), data))
-    parts = Parts.of(config, layer, task, data)
+    parts = Parts.of(config, layer, task, data).for_training(config)
     job, cluster = _Job(config, RunFolder(config.out), parts, callbacks), find_cluster(config.train)
     if cluster.global_rank() == 0:
         return job.lead(cluster)

@@ -170,7 +170,7 @@ class TrainingModule(ConfiguredModule):
 
     def on_validation_epoch_end(self) -> None:
         trainer = self.trainer
-        self.validation_metrics = self.evaluation.validation_metrics(None if trainer.sanity_checking else self.data)
+        self.validation_metrics = self._validated(self.evaluation, with_decoding=not trainer.sanity_checking)
         self._log(self.validation_metrics | ({"step": self.step} if trainer.state.fn == "fit" else {}), sync_dist=True)
         if self.observed and not trainer.sanity_checking:
             self.record(self.validation_metrics)
@@ -188,9 +188,8 @@ class TrainingModule(ConfiguredModule):
     def new_evaluation(self) -> Evaluation:
         """Collective: call on all ranks."""
         self.build()
-        beta = Schedule(self.config, self.state.schedule_length).at(max(self.step - 1, 0)).beta
         weights = None if self.model is self.task.model else self.whole_weights()
-        return Evaluation(self.task, self.rule, beta, self.device, weights)
+        return Evaluation(self.task, self.device, weights)
 
     def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
         """Validate without calling the Trainer's callbacks. Collective: call on all ranks."""
@@ -198,9 +197,13 @@ class TrainingModule(ConfiguredModule):
         for batch in batches:
             evaluation.add(self.trainer.strategy.batch_to_device(batch))
         # Decoding with random weights is slow, since nothing ends, and its BLEU says nothing.
-        metrics = evaluation.validation_metrics(self.data if self.step or self.config.model.pretrained else None)
+        metrics = self._validated(evaluation, with_decoding=bool(self.step or self.config.model.pretrained))
         self.model.train(training)
         return metrics
+
+    def _validated(self, evaluation: Evaluation, with_decoding: bool) -> dict[str, float]:
+        beta = Schedule(self.config, self.state.schedule_length).at(max(self.step - 1, 0)).beta
+        return evaluation.validation_metrics(self.rule, beta, self.data if with_decoding else None)
 
     def _log_step(self) -> None:
         trainer = self.trainer

@@ -1,9 +1,8 @@
 """Building a new model from its settings, its data and the user's own classes."""
 
-import json
 import tempfile
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -21,12 +20,13 @@ from pcformer.data.subwords import given_tokenizer
 from pcformer.data.tokenizer import load_tokenizer
 from pcformer.errors import require
 from pcformer.fingerprint import digest_of_code
+from pcformer.learning.solvers import solver_class
 from pcformer.loading.origin import Origin
-from pcformer.loading.pretrained import Source, data_for, inherit, notices, open_source
+from pcformer.loading.pretrained import Source, data_for, fingerprinted_origin, inherit, notices, open_source
 from pcformer.loading.run import is_published, open_model
 from pcformer.model.custom import check_before_training, find_layer, layer_name
 from pcformer.model.decoder import LayerClass
-from pcformer.runs.files import write_json
+from pcformer.runs.files import read_json, write_json
 from pcformer.runs.folder import RunFolder, is_run
 from pcformer.tasks import Task, task_class
 from pcformer.tasks.custom import check_task
@@ -40,6 +40,8 @@ class Parts:
     layer: LayerClass
     task: type[Task]
     data: TaskData | None = None
+    solver: type | None = None
+    """Of predictive-coding learning. Unpickling it imports its module in a worker."""
 
     @classmethod
     def of(cls, config: Config, layer: LayerClass | str | None, task: type[Task] | None, data: Any = None) -> "Parts":
@@ -50,6 +52,10 @@ class Parts:
             "Train on it with pcformer.TrainingModule and a Trainer of your own.",
         )
         return cls(find_layer(layer), task or task_class(config.task), own)
+
+    def for_training(self, config: Config) -> "Parts":
+        """With the solver, which a model does not need in order to be opened."""
+        return replace(self, solver=solver_class(config.learning.solver) if config.learning.rule == "pc" else None)
 
     def check_layer(self, config: Config, device: torch.device) -> None:
         check_before_training(self.layer, config.model, self.task.has_encoder(), device)
@@ -63,7 +69,8 @@ class Parts:
 
     def fingerprints(self) -> dict[str, str | None]:
         """Of the user's code. None for a class of pcformer's."""
-        return {"layer": digest_of_code(self.layer), "task": digest_of_code(self.task)}
+        classes = {"layer": self.layer, "task": self.task, "solver": self.solver}
+        return {part: digest_of_code(given) for part, given in classes.items() if given is not None}
 
     def check_same_code(self, stored: dict[str, Any], run: Path | str, cure: str) -> None:
         for part, digest in self.fingerprints().items():
@@ -96,7 +103,7 @@ class TokenIds:
 
 def load_codec(folder: RunFolder, task: type[Task]) -> Codec:
     if folder.token_ids.exists():
-        return TokenIds(**json.loads(folder.token_ids.read_bytes()))
+        return TokenIds(**read_json(folder.token_ids))
     return task.load_codec(folder.path)
 
 
@@ -155,7 +162,7 @@ def build(
     state.new_parts = inherit(source, task, data or batches(task))
     for notice in notices(source, asked, task, state.new_parts):
         rank_zero_only(say)(notice)
-    return Trainable(task, parts, state, data, source.origin)
+    return Trainable(task, parts, state, data, fingerprinted_origin(source))
 
 
 def with_settings_of(data: TaskData, config: Config, is_built: bool = False) -> Config:

@@ -39,7 +39,7 @@ def start_run(config: Config, folder: RunFolder, parts: Parts) -> TrainingModule
 def check_resumable(config: Config, layer: LayerClass | str | None = None, task: type[Task] | None = None) -> None:
     """Refuse a run in `config.out` that has other settings, data, code or pretrained weights. Writes nothing."""
     if (folder := RunFolder(config.out)).has_work():
-        _checked(with_absolute_paths(config), folder, Parts.of(config, layer, task))
+        _checked(with_absolute_paths(config), folder, Parts.of(config, layer, task).for_training(config))
 
 
 def new_module(asked: Config, parts: Parts, run_by_fit: bool = False) -> TrainingModule:

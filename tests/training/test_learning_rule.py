@@ -39,7 +39,7 @@ def _counting(monkeypatch):
 
 
 def test_fit_logs_and_resumes_a_rule(tmp_path):
-    run = Run(tmp_path, {"train.steps": 3, "train.accumulation": 2, "train.eval_tokens": 1})
+    run = Run(tmp_path, {"train.steps": 3, "train.eval_tokens": 1})
     with pytest.raises(RunStopped):
         run.fit({}, After(2, ask_to_stop))
     summary = run.fit()

@@ -47,5 +47,5 @@ def test_the_page_leads_from_the_data_module_to_curves_and_a_robustness_report(t
     rows = RunFolder.existing("model.ckpt").metrics.read()
     assert [row["step"] for row in rows if "valid/free_energy" in row] == [0, 5, 10]
     assert "free energy" in Path("curves.html").read_text(encoding="utf-8").lower()
-    assert "hotflip" in Path("robustness/report.html").read_text(encoding="utf-8")
+    assert "hotflip" in Path("robustness/robustness.html").read_text(encoding="utf-8")
     assert list(Path("lightning_logs").glob("*/checkpoints/*step=2.ckpt"))
