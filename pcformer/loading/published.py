@@ -155,9 +155,6 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-Checkpoint = TransformersCheckpoint
-
-
 class PublishedModel(TransformersCheckpoint):
     """A checkpoint of one of the `FAMILIES`, converted to our model."""
 
@@ -173,7 +170,6 @@ class PublishedModel(TransformersCheckpoint):
             positions=longest if shape["positions"] == "learned" else None,
             revision=self.revision,
             longest=longest,
-            fingerprint=self.digest,
         )
 
     @cached_property
