@@ -58,7 +58,7 @@ def _attack_key(attack: Attack) -> Any:
     return [attack.name, attack.budgets, attack.identity, code and [code, repr(attack.options)]]
 
 
-class Evaluation:
+class VictimEvaluation:
     """The model is loaded only when there is work left to do on it."""
 
     def __init__(
@@ -96,7 +96,7 @@ class Evaluation:
             trials=[*trials, self._replay(fixed)] if fixed else trials,
             on_text=on_text,
             signatures=self._signatures(attacks),
-            checks=[*checks, *check_trials(trials, self.victims.info[self.spec].measure)],
+            checks=[*checks, *check_trials(trials, self.victims.measure)],
             detection=self._detection([trial for trial in on_text if trial.budget == self.options.headline]),
             certified=self._job("certified", None, self._certify).result() if self.spec.defence == "voting" else [],
         )

@@ -14,7 +14,7 @@ from pcformer.model.custom import find_layer
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
 from pcformer.report.results import FIGURES
 from pcformer.robustness.attacks import Attack, TextAttack, Transfer, Trial, Typos, WordOrder, worst_case
-from pcformer.robustness.evaluation import STORED_RESULTS, Evaluation
+from pcformer.robustness.evaluation import STORED_RESULTS, VictimEvaluation
 from pcformer.robustness.gradients import PGD, HotFlip
 from pcformer.robustness.options import PATH_OPTIONS, Options
 from pcformer.robustness.recipes import PWWS, Adaptive, BertAttack, Bugs, DeepWordBug, Synonyms, TextBugger, TextFooler
@@ -83,7 +83,9 @@ class _AttackRun:
             for helper in user.models if user else ():
                 helper.model.to(first.device)
         self.possible = {spec: self._possible(spec) for spec in victims.info}
-        self.evaluations = {spec: Evaluation(spec, victims, self.cases, validity, folder) for spec in victims.info}
+        self.evaluations = {
+            spec: VictimEvaluation(spec, victims, self.cases, validity, folder) for spec in victims.info
+        }
 
     def run(self, overrides: Mapping[str, Any]) -> Results:
         specs, evaluations, transfers = self.victims.specs, self.evaluations, "transfer" in self.names

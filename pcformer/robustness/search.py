@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from scipy.special import expit, softmax
@@ -35,8 +35,9 @@ class SearchState:
     """The score of each text that has been queried."""
     tried: set[Edit] = field(default_factory=set)
     """The edits that have been scored and rejected since the last accepted one."""
-    ranked_words: Candidates | None = None
-    """For a search that ranks words once: those still to try, the most important last."""
+    ranked_words: Candidates = field(default_factory=list)
+    """For a `RankedSearch`: the candidates of each word that is still to try, the most important last."""
+    is_ranked: bool = False
 
     def case(self, *further: Edit) -> Case:
         return Case(self.words.edited([*self.edits, *further]), self.answer)
@@ -105,9 +106,8 @@ class Search(TextAttack):
     def _start(self, victim: VictimModel, case: Case, score: float, share: float) -> SearchState:
         words = self.words(victim, case.text)
         queries = self.options.queries or QUERIES_PER_WORD * max(1, words.count)
-        return SearchState(
-            words, case.answer, score, self.max_edits(words, share), queries - 1, seen={case.text: score}
-        )
+        max_edits = self.max_edits(words, share)
+        return SearchState(words, case.answer, score, max_edits, queries - 1, seen={case.text: score})
 
     def _keep_worst(self, states: Sequence[SearchState], scored: Sequence[Scored]) -> None:
         waiting = []
@@ -126,52 +126,36 @@ class Search(TextAttack):
                     harmful.clear()
 
 
-Ranking = Callable[[VictimModel, Sequence[SearchState], Sequence[Candidates]], list[list[float]]]
-"""For each search, the importance of each word that has candidates."""
-
-
-def _score_drops(
-    victim: VictimModel, states: Sequence[SearchState], candidates: Sequence[Candidates], placeholder: str
-) -> list[list[float]]:
-    probes = [[Edit(edits[0].position, placeholder) for edits in words_to_try] for words_to_try in candidates]
+def by_deletion(victim: VictimModel, states: Sequence[SearchState], placeholder: str = "") -> list[list[float]]:
+    """For each search and each word with candidates, how far the score drops when the word is left out."""
+    probes = [[Edit(edits[0].position, placeholder) for edits in state.ranked_words] for state in states]
     pairs = zip(states, query(victim, states, probes), strict=True)
     return [[state.score - score for score, _ in scored] for state, scored in pairs]
 
 
-def by_deletion(
-    victim: VictimModel, states: Sequence[SearchState], candidates: Sequence[Candidates]
-) -> list[list[float]]:
-    """How far the score drops when the word is left out."""
-    return _score_drops(victim, states, candidates, "")
+def by_masking(victim: VictimModel, states: Sequence[SearchState]) -> list[list[float]]:
+    """The same, when the unknown token takes the word's place."""
+    return by_deletion(victim, states, victim.unknown)
 
 
-def by_masking(
-    victim: VictimModel, states: Sequence[SearchState], candidates: Sequence[Candidates]
-) -> list[list[float]]:
-    """How far the score drops when the unknown token takes the word's place."""
-    return _score_drops(victim, states, candidates, victim.unknown)
-
-
-def by_saliency(
-    victim: VictimModel, states: Sequence[SearchState], candidates: Sequence[Candidates]
-) -> list[list[float]]:
+def by_saliency(victim: VictimModel, states: Sequence[SearchState]) -> list[list[float]]:
     """softmax(the drop in probability when the word is masked) * the drop after its best swap."""
-    masked = by_masking(victim, states, candidates)
-    swaps = query(victim, states, [[edit for edits in words_to_try for edit in edits] for words_to_try in candidates])
+    masked = by_masking(victim, states)
+    swaps = query(victim, states, [list(chain(*state.ranked_words)) for state in states])
 
-    def importances(state: SearchState, words_to_try: Candidates, drops: list[float], scored: Scored) -> list[float]:
+    def importances(state: SearchState, drops: list[float], scored: Scored) -> list[float]:
         lowest, clean = {edit.position: score for score, edit in sorted(scored, reverse=True)}, expit(state.score)
         saliency = softmax([clean - expit(state.score - drop) for drop in drops]) if drops else []
-        best = (clean - expit(lowest.get(edits[0].position, state.score)) for edits in words_to_try)
+        best = (clean - expit(lowest.get(edits[0].position, state.score)) for edits in state.ranked_words)
         return [float(weight * drop) for weight, drop in zip(saliency, best, strict=False)]
 
-    return list(map(importances, states, candidates, masked, swaps))
+    return list(map(importances, states, masked, swaps))
 
 
 class RankedSearch(Search):
     """Ranks the words once, and then tries the candidates of one word in each round."""
 
-    ranking: Ranking = staticmethod(by_deletion)
+    ranking: Callable[[VictimModel, Sequence[SearchState]], list[list[float]]] = staticmethod(by_deletion)
 
     @abstractmethod
     def candidates(self, texts: Sequence[Words]) -> list[list[list[str]]]:
@@ -182,29 +166,20 @@ class RankedSearch(Search):
         return edits
 
     def propose(self, victim: VictimModel, states: Sequence[SearchState]) -> list[list[Edit]]:
-        if fresh := [state for state in states if state.ranked_words is None]:
-            self._rank(victim, fresh)
+        if unranked := [state for state in states if not state.is_ranked]:
+            self._rank(victim, unranked)
         proposals: dict[SearchState, list[Edit]] = {state: [] for state in states}
-        while offers := {
-            state: state.ranked_words.pop() for state in states if state.ranked_words and not proposals[state]
-        }:
-            proposals.update(zip(offers, self.constrain(victim, list(offers), list(offers.values())), strict=True))
+        while waiting := [state for state in states if state.ranked_words and not proposals[state]]:
+            edits = self.constrain(victim, waiting, [state.ranked_words.pop() for state in waiting])
+            proposals.update(zip(waiting, edits, strict=True))
         return list(proposals.values())
 
     def _rank(self, victim: VictimModel, states: Sequence[SearchState]) -> None:
-        candidates = []
         for state, offered in zip(states, self.candidates([state.words for state in states]), strict=True):
-            words_to_try = [
-                [Edit(position, other) for other in offered[position]]
-                for position in state.words.editable
-                if offered[position]
-            ]
+            words = [[Edit(at, other) for other in offered[at]] for at in state.words.editable if offered[at]]
             # In a long text, ranking every word would leave no queries for the edits.
-            candidates.append(words_to_try[: max(1, state.queries // 2)])
-        for state, words_to_try, importances in zip(
-            states, candidates, self.ranking(victim, states, candidates), strict=True
-        ):
-            ranked = sorted(
-                zip(importances, words_to_try, strict=False), key=lambda pair: (pair[0], -pair[1][0].position)
-            )
-            state.ranked_words = [edits for _, edits in ranked]
+            state.ranked_words = words[: max(1, state.queries // 2)]
+        for state, importances in zip(states, self.ranking(victim, states), strict=True):
+            pairs = zip(importances, state.ranked_words, strict=False)
+            ranked = sorted(pairs, key=lambda pair: (pair[0], -pair[1][0].position))
+            state.ranked_words, state.is_ranked = [edits for _, edits in ranked], True

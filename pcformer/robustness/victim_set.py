@@ -6,7 +6,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from pcformer.config import Config, expand_home, flatten
 from pcformer.errors import UserError, require
@@ -18,7 +18,7 @@ from pcformer.robustness.cases import MAX_TEXT_WORDS, Examples
 from pcformer.robustness.defences import Defences
 from pcformer.robustness.options import Options
 from pcformer.robustness.victims import victim_class
-from pcformer.robustness.victims.base import RunVictim, TaskMetrics, VictimModel
+from pcformer.robustness.victims.base import RunVictim, VictimModel
 from pcformer.robustness.victims.external import FunctionVictim, Probabilities, PublishedClassifier, match_labels
 from pcformer.tasks import task_class
 
@@ -76,8 +76,10 @@ class VictimSet:
         self._first_run = next((spec for spec in [*named, *self.sources] if spec.config), None)
         run: Any = self._first_run and self._load(self._first_run)
         self.examples = Examples(run, options, overrides)
+        self.measure = self._load(self._first_run or named[0]).measure
         self.defences = Defences(options, lambda: self.examples.clean_texts, device, layers)
-        self.info = {spec: VictimInfo.of(self.victim(spec)) for spec in [*self.specs, *self.sources]}
+        loaded = ((spec, self.victim(spec)) for spec in [*self.specs, *self.sources])
+        self.info = {spec: VictimInfo(one.digest, one.context or MAX_TEXT_WORDS, one.defended) for spec, one in loaded}
         require(self.labels or not options.labels, "--labels is for a published model or a function, not for runs.")
 
     def victim(self, spec: VictimSpec) -> VictimModel:
@@ -120,15 +122,10 @@ class VictimInfo(NamedTuple):
     digest: str
     context: int
     defended: bool
-    measure: TaskMetrics
-
-    @classmethod
-    def of(cls, victim: VictimModel) -> Self:
-        return cls(victim.digest, victim.context or MAX_TEXT_WORDS, victim.defended, victim.measure)
 
 
 def find_victims(given: Sequence[str | Path | Probabilities | FunctionVictim]) -> list[VictimSpec]:
-    """In the order given. Of a `compare` folder, each variant's runs at its best rate count."""
+    """In the order given. Of a `compare` folder, each variant's runs at its best learning rate count."""
     require(given, "Name at least one run to attack.")
     found: dict[Any, VictimSpec] = {}
     for one in given:

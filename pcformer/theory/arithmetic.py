@@ -7,6 +7,28 @@ from typing import Any
 
 from pcformer.errors import require
 
+__all__ = [
+    "Smoothing",
+    "binary_kl",
+    "certificate_bound",
+    "dirichlet_concentration",
+    "dirichlet_kl",
+    "dispersion",
+    "gate_kl",
+    "gaussian_kl",
+    "holdout_bound",
+    "kl_inverse",
+    "linear_tv",
+    "markov_kl",
+    "naive_bound",
+    "naive_kl",
+    "query_bound",
+    "relaxed_kl_inverse",
+    "reweighted_tv",
+    "shifted_bound",
+    "two_level_bound",
+]
+
 MIN_UNITS = 8
 """Maurer's inequality, E exp(n kl) <= 2 sqrt(n), is proved from here on."""
 MONTE_CARLO_SHARE = 0.2

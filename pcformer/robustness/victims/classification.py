@@ -17,15 +17,7 @@ from pcformer.data.classes import class_numbers, label_key
 from pcformer.fingerprint import digest_of
 from pcformer.model.decoder import count_parameters
 from pcformer.robustness.batching import BatchCache
-from pcformer.robustness.victims.base import (
-    Case,
-    Outcome,
-    Row,
-    RunVictim,
-    TaskMetrics,
-    VictimModel,
-    WhiteBoxVictim,
-)
+from pcformer.robustness.victims.base import Case, Outcome, Row, RunVictim, TaskMetrics, VictimModel, WhiteBoxVictim
 
 
 class Accuracy(TaskMetrics):
