@@ -74,7 +74,8 @@ class NamedDataModule(LightningDataModule, ABC, Generic[DataT]):
         return self._evaluation_loader("test")
 
     def predict_dataloader(self) -> DataLoader:
-        return self._evaluation_loader("test")
+        loader = self.test_dataloader()  # Lightning re-creates this loader, which it cannot do with a subclass.
+        return DataLoader(loader.dataset, batch_size=None, sampler=loader.sampler)
 
     def training_batch(self, step: int) -> Tensors:
         return self.as_dict(self.task_data.step_batch(step).micro_batches[0])

@@ -48,6 +48,9 @@ class Recorder(LightningModule):
     def test_step(self, batch):
         self.seen.append(batch["input_ids"].tolist())
 
+    def predict_step(self, batch):
+        return batch["input_ids"].tolist()
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters())
 
@@ -126,6 +129,7 @@ def test_a_trainer_resumes_at_any_step_with_the_batches_that_were_next(wikitext,
     again, tested = WikiText103DataModule.load_from_checkpoint(tmp_path / "end.ckpt", weights_only=True), Recorder()
     trainer().test(tested, datamodule=again, verbose=False)
     assert tested.seen == [batch["input_ids"].tolist() for batch in wikitext().test_dataloader()]
+    assert trainer().predict(tested, datamodule=again) == tested.seen
 
 
 def test_ranks_share_batches_without_repeats_and_train_in_step():
