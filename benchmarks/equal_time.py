@@ -27,7 +27,7 @@ def speed(config: Config, kind: str) -> float:
         write_text(valid := Path(scratch, "valid.txt"), "Only the training is timed.")
         short = {"train.steps": STEPS, "log.every": 1, "log.progress": False, "data.valid": valid, "data.test": None}
         pcformer.fit(override(config, short | {"model.kind": kind, "out": Path(scratch, "run")}))
-        return median(row["tokens_per_second"] for row in RunFolder(Path(scratch, "run")).metrics.read())
+        return median(row["tokens_per_second"] for row in RunFolder(Path(scratch, "run")).metrics.read() if row["step"])
 
 
 def main(corpus: Path, out: Path) -> None:

@@ -10,7 +10,7 @@ from pcformer.data.typos import character_typos, is_unspaced, typo
 from pcformer.robustness.options import Options
 from pcformer.robustness.resources import HubModel, WordList
 from pcformer.robustness.victims.base import Attempt, Case, Outcome, VictimModel
-from pcformer.robustness.words import Edit, Words
+from pcformer.robustness.words import Edit, WordSpans
 
 WORST_CASE = "worst case"
 
@@ -83,10 +83,10 @@ class TextAttack(Attack):
     def run(self, victim: VictimModel, cases: Sequence[Case], budgets: Sequence[float]) -> list[list[Outcome]]:
         return assess_texts(victim, cases, self.texts(victim, cases, budgets))
 
-    def words(self, victim: VictimModel, text: str) -> Words:
-        return Words(text, self.options.sides if victim.paired else "both")
+    def words(self, victim: VictimModel, text: str) -> WordSpans:
+        return WordSpans(text, self.options.sides if victim.paired else "both")
 
-    def max_edits(self, words: Words, share: float) -> int:
+    def max_edits(self, words: WordSpans, share: float) -> int:
         return words.max_edits(share, round_up=bool(self.options.protocol))
 
 
@@ -101,13 +101,13 @@ class Noise(TextAttack):
     """Edits at random positions. Every budget draws the same edits, and applies as many as it allows."""
 
     @abstractmethod
-    def edits(self, words: Words, positions: list[int], rng: Random) -> Iterator[list[Edit]]:
+    def edits(self, words: WordSpans, positions: list[int], rng: Random) -> Iterator[list[Edit]]:
         """Groups of edits, each made whole or not at all, at these positions in this order."""
 
     def texts(self, victim: VictimModel, cases: Sequence[Case], budgets: Sequence[float]) -> list[list[str]]:
         return [[self.perturbed(self.words(victim, case.text), budget) for case in cases] for budget in budgets]
 
-    def perturbed(self, words: Words, share: float) -> str:
+    def perturbed(self, words: WordSpans, share: float) -> str:
         rng, max_edits, made = words.rng(self.name, self.options.seed), self.max_edits(words, share), list[Edit]()
         groups = self.edits(words, rng.sample(words.editable, len(words.editable)), rng)
         while len(made) < max_edits and (group := next(groups, None)):
@@ -134,7 +134,7 @@ class Typos(Noise):
     def identity(self) -> Any:
         return {"misspellings": self.misspellings and self.misspellings.signature}
 
-    def edits(self, words: Words, positions: list[int], rng: Random) -> Iterator[list[Edit]]:
+    def edits(self, words: WordSpans, positions: list[int], rng: Random) -> Iterator[list[Edit]]:
         for position in positions:
             word = words.words[position]
             listed = self.misspellings.replacements(word) if self.misspellings else []
@@ -147,7 +147,7 @@ class WordOrder(Noise):
 
     name = "words"
 
-    def edits(self, words: Words, positions: list[int], rng: Random) -> Iterator[list[Edit]]:
+    def edits(self, words: WordSpans, positions: list[int], rng: Random) -> Iterator[list[Edit]]:
         free = set(positions)
         for position in filter(free.__contains__, positions):
             word = words.words[position]

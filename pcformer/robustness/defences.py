@@ -17,7 +17,7 @@ from pcformer.robustness.resources import neighbours_of
 from pcformer.robustness.spelling import ContextPrior, Lexicon, PredictiveReader
 from pcformer.robustness.victims.base import Case, Outcome, VictimModel, WhiteBoxVictim
 from pcformer.robustness.victims.classification import ClassifierVictim
-from pcformer.robustness.words import WORD, Edit, Words
+from pcformer.robustness.words import WORD, Edit, WordSpans
 
 CERTIFIED_WORDS = 1, 2
 TEXTS_PER_BATCH = 256
@@ -122,7 +122,7 @@ class Voting(Defended, ClassifierVictim):
         """
         radii = []
         for case, target, score in zip(cases, self.targets(cases).tolist(), self.scores(cases), strict=True):
-            votes, kept = self._votes(self._probabilities([case.text])[0]), self.kept(len(Words(case.text)))
+            votes, kept = self._votes(self._probabilities([case.text])[0]), self.kept(len(WordSpans(case.text)))
             leads = np.delete(votes[:, [target]] - votes, target, 1).T
             slack = np.min([lead.sum() - _worst_losses(kept, lead + 1) for lead in leads], 0)
             radii.append(int((slack > 0).sum()) if score > 0 else -1)
@@ -132,7 +132,7 @@ class Voting(Defended, ClassifierVictim):
         """(texts, copies, labels)"""
         copies = [
             words.edited(Edit(position, "") for position in np.flatnonzero(~row).tolist())
-            for words in map(Words, texts)
+            for words in map(WordSpans, texts)
             for row in self.kept(len(words))
         ]
         return self.model.logits(copies).softmax(-1).view(len(texts), self.copies, -1).numpy()

@@ -25,7 +25,7 @@ from pcformer.robustness.victim_set import VictimSet, VictimSpec, find_victims
 from pcformer.robustness.victims.base import VictimModel, WhiteBoxVictim
 from pcformer.robustness.victims.classification import ClassifierVictim
 from pcformer.robustness.victims.external import FunctionVictim, Probabilities
-from pcformer.robustness.words import Words
+from pcformer.robustness.words import WordSpans
 from pcformer.runs.files import claim_outputs
 from pcformer.runs.folder import locked
 
@@ -168,7 +168,7 @@ class _AttackRun:
             return
         if self.defended and "adaptive" not in self.names:
             yield "No adaptive attack was run, so a defence may look stronger than it is; add adaptive to --attacks."
-        texts, round_up = [Words(case.text) for case in self.cases], bool(options.protocol)
+        texts, round_up = [WordSpans(case.text) for case in self.cases], bool(options.protocol)
         spared = {share: sum(not one.max_edits(share, round_up) for one in texts) for share in options.shares if share}
         if counts := ", ".join(f"{count:,} at budget {share:g}" for share, count in spared.items() if count):
             cure = "" if round_up else " A budget is rounded down; --protocol textdefender rounds up."

@@ -13,7 +13,7 @@ from pcformer.robustness.options import ENCODER, Options
 from pcformer.robustness.resources import MaskedModel, SentenceEncoder, WordList, WordNet, neighbours_of
 from pcformer.robustness.search import Candidates, RankedSearch, SearchState, by_masking, by_saliency
 from pcformer.robustness.victims.base import VictimModel
-from pcformer.robustness.words import Edit, Words, core_of, is_content, match_case
+from pcformer.robustness.words import Edit, WordSpans, core_of, is_content, match_case
 
 BUGS_PER_WORD = SUBSTITUTES_PER_WORD = 12
 SHORTEST_WORD = 3
@@ -39,10 +39,10 @@ class Bugs(RankedSearch):
 
     name = "bugs"
 
-    def candidates(self, texts: Sequence[Words]) -> list[list[list[str]]]:
+    def candidates(self, texts: Sequence[WordSpans]) -> list[list[list[str]]]:
         return [self._typos(words, words.rng(self.name, self.options.seed)) for words in texts]
 
-    def _typos(self, words: Words, rng: Random) -> list[list[str]]:
+    def _typos(self, words: WordSpans, rng: Random) -> list[list[str]]:
         return [sorted({any_typo(word, rng) for _ in range(BUGS_PER_WORD)} - {word}) for word in words.words]
 
 
@@ -65,7 +65,7 @@ class Synonyms(RankedSearch):
         similarity = self.encoder and f"{self.options.min_similarity:g} by {self.encoder.signature}"
         return super().identity | {"words": self.source.signature, "similarity": similarity}
 
-    def candidates(self, texts: Sequence[Words]) -> list[list[list[str]]]:
+    def candidates(self, texts: Sequence[WordSpans]) -> list[list[list[str]]]:
         if isinstance(self.source, WordList):
             return [list(map(self.source.replacements, words.words)) for words in texts]
         return [
@@ -108,10 +108,10 @@ class Recipe(RankedSearch):
         similarity = self.encoder and f"{self.options.min_similarity:g} by {self.encoder.signature}"
         return super().identity | {"candidates": self.options.candidates, "similarity": similarity} | self.resources
 
-    def candidates(self, texts: Sequence[Words]) -> list[list[list[str]]]:
+    def candidates(self, texts: Sequence[WordSpans]) -> list[list[list[str]]]:
         return [self._candidates(words, words.rng(self.name, self.options.seed)) for words in texts]
 
-    def _candidates(self, words: Words, rng: Random) -> list[list[str]]:
+    def _candidates(self, words: WordSpans, rng: Random) -> list[list[str]]:
         offered = (self.replacements(word, rng) if is_content(word) else [] for word in words.words)
         pairs = zip(words.words, offered, strict=True)
         return [[other for other in dict.fromkeys(others) if other != word] for word, others in pairs]
@@ -164,7 +164,7 @@ class BertAttack(Recipe):
         self.models = [self.masked]
         return {"words": self.masked.signature}
 
-    def candidates(self, texts: Sequence[Words]) -> list[list[list[str]]]:
+    def candidates(self, texts: Sequence[WordSpans]) -> list[list[list[str]]]:
         return [
             [others if is_content(word) else [] for word, others in zip(words.words, offered, strict=True)]
             for words, offered in zip(texts, self.masked.substitutes(texts, self.options.candidates), strict=True)
@@ -196,7 +196,7 @@ class DeepWordBug(Recipe):
 
     name, ranking, keeps_similar = "deepwordbug", staticmethod(by_masking), False
 
-    def max_edits(self, words: Words, share: float) -> int:
+    def max_edits(self, words: WordSpans, share: float) -> int:
         return min(super().max_edits(words, share), DEEPWORDBUG_EDITS)
 
     def replacements(self, word: str, rng: Random) -> list[str]:

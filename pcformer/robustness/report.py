@@ -16,7 +16,7 @@ from pcformer.robustness.attacks import WORST_CASE
 from pcformer.robustness.options import MODEL_OPTIONS, PATH_OPTIONS
 from pcformer.robustness.results import Results, VictimResults, mean_over_seeds
 from pcformer.robustness.victims.base import Attempt
-from pcformer.robustness.words import Words, differences
+from pcformer.robustness.words import WordSpans, differences
 from pcformer.runs.files import to_json, write_text
 
 Row = Mapping[str, Any]
@@ -279,9 +279,9 @@ def _add_examples(page: Page, run: VictimResults, results: Results) -> None:
 def _marked(attempt: Attempt, answer_name: str) -> Iterator[Span]:
     answer, clean, attacked = attempt
     assert clean is not None
-    before, after = Words(clean.text), Words(attacked.text)
+    before, after = WordSpans(clean.text), WordSpans(attacked.text)
 
-    def text(words: Words, positions: range) -> str:
+    def text(words: WordSpans, positions: range) -> str:
         return "".join((words.gaps[at] if at > positions.start else "") + words.words[at] for at in positions)
 
     for tag, old, new in differences(clean.text, attacked.text):

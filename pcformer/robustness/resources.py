@@ -26,7 +26,7 @@ from pcformer.fingerprint import digest_of, digest_of_weights
 from pcformer.loading.published import TransformersCheckpoint
 from pcformer.robustness.batching import BatchCache, low_padding_batches
 from pcformer.robustness.options import Options
-from pcformer.robustness.words import Words, core_of, differences, match_case
+from pcformer.robustness.words import WordSpans, core_of, differences, match_case
 
 MAX_NEIGHBOURS, MIN_COSINE = 50, 0.5
 MAX_PIECES = 4
@@ -226,7 +226,9 @@ class HubModel:
 class MaskedModel(HubModel):
     auto_class = "AutoModelForMaskedLM"
 
-    def substitutes(self, texts: Sequence[Words], count: int, most_pieces: int = MAX_PIECES) -> list[list[list[str]]]:
+    def substitutes(
+        self, texts: Sequence[WordSpans], count: int, most_pieces: int = MAX_PIECES
+    ) -> list[list[list[str]]]:
         """As in BERT-Attack the word is not masked, so its substitutes stay nearer to its meaning."""
         plain = [words.text for words in texts]
         likeliest = self.map(lambda logits: self._likeliest(logits, count + 1), plain)
@@ -238,7 +240,9 @@ class MaskedModel(HubModel):
         tops = (logits.cpu().masked_fill(~kind, -torch.inf).topk(min(count, len(kind))) for kind in self._kinds)
         return torch.stack([torch.stack([top.values, top.indices]) for top in tops])
 
-    def _for_each_word(self, words: Words, encoding: Any, top: Tensor, count: int, most: int) -> Iterator[list[str]]:
+    def _for_each_word(
+        self, words: WordSpans, encoding: Any, top: Tensor, count: int, most: int
+    ) -> Iterator[list[str]]:
         """A word of several tokens gets the likeliest combinations of as many."""
         ends = accumulate(len(gap + word) for gap, word in zip(words.gaps, words.words, strict=False))
         for word, end in zip(words.words, ends, strict=True):
@@ -351,7 +355,7 @@ class Validity:
         return [valid.issuperset(pairs) for pairs in sides]
 
     def _has_antonym(self, original: str, text: str) -> bool:
-        before, after = Words(original).words, Words(text).words
+        before, after = WordSpans(original).words, WordSpans(text).words
         swaps = [zip(old, new, strict=False) for tag, old, new in differences(original, text) if tag == "replace"]
         pairs = ((core_of(before[old]), core_of(after[new])) for swap in swaps for old, new in swap)
         return self.wordnet is not None and any(self.wordnet.are_antonyms(*pair) for pair in pairs)

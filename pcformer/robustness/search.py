@@ -11,7 +11,7 @@ from scipy.special import expit, softmax
 from pcformer.robustness.attacks import TextAttack, assess_texts
 from pcformer.robustness.options import QUERIES_PER_WORD
 from pcformer.robustness.victims.base import Case, Outcome, VictimModel
-from pcformer.robustness.words import Edit, Words
+from pcformer.robustness.words import Edit, WordSpans
 
 Scored = list[tuple[float, Edit]]
 Candidates = list[list[Edit]]
@@ -22,7 +22,7 @@ Candidates = list[list[Edit]]
 class SearchState:
     """The state of the search on one case."""
 
-    words: Words
+    words: WordSpans
     answer: str
     score: float
     max_edits: int
@@ -158,7 +158,7 @@ class RankedSearch(Search):
     ranking: Callable[[VictimModel, Sequence[SearchState]], list[list[float]]] = staticmethod(by_deletion)
 
     @abstractmethod
-    def candidates(self, texts: Sequence[Words]) -> list[list[list[str]]]:
+    def candidates(self, texts: Sequence[WordSpans]) -> list[list[list[str]]]:
         """For each word of each text, what may replace it. This must not depend on the attacked model."""
 
     def constrain(self, victim: VictimModel, states: Sequence[SearchState], edits: Candidates) -> Candidates:

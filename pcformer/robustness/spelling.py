@@ -24,7 +24,7 @@ from pcformer.model.decoder import LayerClass, count_parameters
 from pcformer.robustness.batching import BatchCache, low_padding_batches
 from pcformer.robustness.options import PRECISION
 from pcformer.robustness.resources import WordList
-from pcformer.robustness.words import WORD, Edit, Words, core_of, is_content, match_case
+from pcformer.robustness.words import WORD, Edit, WordSpans, core_of, is_content, match_case
 from pcformer.tasks.language import LanguageTask
 
 # These two and the precision were chosen on held-out training sentences, by `benchmarks/defences.py tune`.
@@ -233,13 +233,13 @@ class PredictiveReader:
             else CorrectedText(word, 0.0)
         )
 
-    def _joined(self, texts: Sequence[str]) -> list[Words]:
+    def _joined(self, texts: Sequence[str]) -> list[WordSpans]:
         """A stray space is a typo too: two words become one if that explains them better."""
-        observed = list(map(Words, texts))
+        observed = list(map(WordSpans, texts))
         self._without_context([word for words in observed for word in words.words])  # All in one batch.
         return list(map(self._join, observed))
 
-    def _join(self, words: Words) -> Words:
+    def _join(self, words: WordSpans) -> WordSpans:
         edits: list[Edit] = []
         for at, (first, second) in enumerate(pairwise(words.words)):
             row = self.lexicon.rows.get(core_of(first + second).lower())
@@ -248,7 +248,7 @@ class PredictiveReader:
             apart = self._evidence(first) + self._evidence(second)
             if self.lexicon.unigram[row] - self.precision > apart and not (edits and edits[-1].position == at):
                 edits += Edit(at, first + second), Edit(at + 1, "")
-        return Words(words.edited(edits)) if edits else words
+        return WordSpans(words.edited(edits)) if edits else words
 
     def _evidence(self, word: str) -> float:
         """The score of the word's best correction without context. A single letter counts as a word seen once."""

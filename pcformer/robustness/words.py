@@ -36,7 +36,7 @@ class Edit(NamedTuple):
     """Empty to drop the word."""
 
 
-class Words:
+class WordSpans:
     def __init__(self, text: str, sides: str = "both") -> None:
         """`sides` says which texts of a pair may be changed."""
         spans = [word.span() for word in WORD.finditer(text)]
@@ -108,7 +108,7 @@ class Location(NamedTuple):
 
 def locate(pieces: Sequence[str], text: str, from_end: bool = False) -> list[Location | None]:
     """Where each token starts in the text, or None for whitespace. The tokens may cover only its start, or its end."""
-    starts, count = [word.start() for word in WORD.finditer("".join(pieces))], len(Words(text))
+    starts, count = [word.start() for word in WORD.finditer("".join(pieces))], len(WordSpans(text))
     skipped = count - len(starts) if from_end else 0
 
     def location(piece: str, end: int) -> Location | None:
@@ -130,4 +130,4 @@ def differences(original: str, changed: str) -> list[tuple[str, range, range]]:
 def share_changed(original: str, changed: str) -> float:
     """Of the original's words. An insertion counts as one."""
     edits = sum(max(1, len(old)) for tag, old, _ in differences(original, changed) if tag != "equal")
-    return edits / max(1, Words(original).count)
+    return edits / max(1, WordSpans(original).count)

@@ -16,7 +16,7 @@ from pcformer.robustness.gradients import PGD, HotFlip
 from pcformer.robustness.recipes import Bugs, Synonyms
 from pcformer.robustness.victims.base import Case
 from pcformer.robustness.victims.classification import RunClassifier
-from pcformer.robustness.words import Edit, Words
+from pcformer.robustness.words import Edit, WordSpans
 from tests.robustness.reviews import WORDS, linear_victim, random_classifier
 
 ANSWERS = {"predictive": "Good", "language": " sees Zoë .", "translation": "THE FILM IS FINE"}
@@ -98,9 +98,9 @@ def word_list(tmp_path_factory):
 def test_no_text_attack_exceeds_its_budget(victims, word_list, text, share, kind, name):
     attack = kind(Options(queries=60, synonyms=word_list))
     [[changed]] = attack.texts(victims[name], [Case(text, ANSWERS[name])], [share])
-    assert edit_distance(Words(text).words, Words(changed).words) <= share * len(Words(text))
+    assert edit_distance(WordSpans(text).words, WordSpans(changed).words) <= share * len(WordSpans(text))
     if kind is not WordOrder and "世" not in text:
-        assert Words(changed).gaps == Words(text).gaps
+        assert WordSpans(changed).gaps == WordSpans(text).gaps
 
 
 @settings(max_examples=12)
@@ -181,7 +181,7 @@ def test_keyboard_neighbours():
 def test_listed_misspellings_keep_capitals_and_punctuation(tmp_path):
     (tmp_path / "list.csv").write_text("\ufeffBecause;becuase;because\r\n\r\nfriend,freind\r\n", encoding="utf-8")
     attack = Typos(Options(misspellings=tmp_path / "list.csv"))
-    assert attack.perturbed(Words("Because, (FRIEND)"), 1) == "Becuase, (FREIND)"
+    assert attack.perturbed(WordSpans("Because, (FRIEND)"), 1) == "Becuase, (FREIND)"
 
 
 def test_language_bits_match_a_plain_loop(victims):
@@ -217,10 +217,10 @@ def test_a_continuation_gets_no_second_space(victims):
 
 @given(st.lists(st.sampled_from(["ab", "世", " ", "  ", "\t"]), max_size=9).map("".join), st.data())
 def test_dropping_words_keeps_the_others_and_a_pair_its_tab(text, data):
-    words = Words(text)
+    words = WordSpans(text)
     dropped = data.draw(st.sets(st.sampled_from(range(len(words))))) if len(words) else set()
     changed = words.edited(Edit(position, "") for position in dropped)
-    assert Words(changed).words == [word for position, word in enumerate(words.words) if position not in dropped]
+    assert WordSpans(changed).words == [word for position, word in enumerate(words.words) if position not in dropped]
     assert changed.count("\t") == text.count("\t")
 
 
@@ -230,4 +230,4 @@ def test_text_without_spaces_is_attacked_by_characters(kind, text):
     victim = FunctionVictim(lambda texts: [[0.9, 0.1] if one == text else [0.1, 0.9] for one in texts], "01")
     [[changed]] = kind(Options()).texts(victim, [Case(text, "0")], [0.2])
     assert " " not in changed
-    assert 1 <= edit_distance(Words(text).words, Words(changed).words) <= 0.2 * len(Words(text))
+    assert 1 <= edit_distance(WordSpans(text).words, WordSpans(changed).words) <= 0.2 * len(WordSpans(text))

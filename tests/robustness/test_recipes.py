@@ -14,7 +14,7 @@ from pcformer.robustness import FunctionVictim, Options, attack
 from pcformer.robustness.recipes import PWWS, Adaptive, BertAttack, DeepWordBug, Synonyms, TextBugger, TextFooler
 from pcformer.robustness.resources import MissingResource, SentenceEncoder, Validity, WordList, WordNet, WordVectors
 from pcformer.robustness.victims.base import Case
-from pcformer.robustness.words import Words
+from pcformer.robustness.words import WordSpans
 from tests.robustness.reviews import WORDS, linear_victim, reviews, write_table
 
 NEAR = {"fine": ["warm", "sharp", "limp"], "warm": ["fine", "flat"], "dull": ["flat", "fine"], "film": ["plot", "is"]}
@@ -93,11 +93,11 @@ def test_a_batched_recipe_finds_what_a_plain_loop_finds(recipe, resources):
 
 
 def test_the_character_recipes_make_their_papers_typos(resources):
-    [[the, word, mark]] = DeepWordBug(Options()).candidates([Words("the (story), !")])
+    [[the, word, mark]] = DeepWordBug(Options()).candidates([WordSpans("the (story), !")])
     assert the == mark == []
     assert [len(one) - len("(story),") for one in word] == [0, 0, -1, 1]
     assert all(one.startswith("(") and one.endswith("),") for one in word)
-    [[bugs]] = TextBugger(Options(**resources)).candidates([Words("warm")])
+    [[bugs]] = TextBugger(Options(**resources)).candidates([WordSpans("warm")])
     assert {"wa rm", "w arm", "war m"} & set(bugs)
     assert {"wram", "w\u0430rm", "fine", "flat"} <= set(bugs)
 
@@ -154,7 +154,7 @@ def test_vectors_with_the_same_sum_differ(tmp_path):
 
 def test_bertattack_replaces_a_word_of_two_tokens_by_two(bert):
     recipe = BertAttack(Options(masked_model=bert("MaskedLM"), similarity=0, candidates=3))
-    [[the, films, fine]] = recipe.candidates([Words("The films fine.")])
+    [[the, films, fine]] = recipe.candidates([WordSpans("The films fine.")])
     assert the == []
     assert len(films) == len(fine) == 3
     assert {word.removesuffix("s") for word in films} <= set(WORDS) - {"film"}
@@ -163,7 +163,7 @@ def test_bertattack_replaces_a_word_of_two_tokens_by_two(bert):
 def test_a_masked_model_offers_whole_words_above_the_floor(bert):
     tiny_bert = bert("MaskedLM")
     attack = Synonyms(Options(synonyms=tiny_bert, encoder=tiny_bert, similarity=0))
-    [[the, films, short, fine]] = attack.candidates([Words("The films is fine.")])
+    [[the, films, short, fine]] = attack.candidates([WordSpans("The films is fine.")])
     assert films == short == []
     assert {word.lower() for word in the} == set(WORDS) - {"the"}
     assert all(word.istitle() for word in the)
