@@ -149,6 +149,3 @@ class _Finished:
 
     def outputs(self) -> list[list[int]]:
         return [row[: row.index(self.boundary_id)] for row in self.ids.tolist()]
-
-
-Search = BeamSettings

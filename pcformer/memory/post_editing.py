@@ -17,7 +17,7 @@ ENOUGH_DOCUMENTS = 20
 
 def document_starts(documents: Sequence[object]) -> list[int]:
     """For each line, the first line of its document. A document ends where the id changes."""
-    changes = (line * (line > 0 and name != documents[line - 1]) for line, name in enumerate(documents))
+    changes = (line if line and name != documents[line - 1] else 0 for line, name in enumerate(documents))
     return list(accumulate(changes, max))
 
 
@@ -32,7 +32,7 @@ def post_editing_metrics(
     units = np.add.reduceat(counts, np.unique(starts)) if by_document else counts
     curve = [
         {"from": low, "to": high, "lines": int(chosen.sum()), **bleu_gain(counts[chosen])}
-        for low, high in _spans(corrections)
+        for low, high in _bins(corrections)
         for chosen in [(low <= corrections) & (corrections <= high)]
     ]
     return {
@@ -69,11 +69,11 @@ def bleu_gain(counts: np.ndarray) -> dict[str, float]:
     return {"gain": gain(counts.sum(0)), "gain_low": low, "gain_high": high}
 
 
-def _spans(corrections: np.ndarray) -> list[tuple[int, int]]:
-    ordered, spans, low = np.sort(corrections), [], 0
+def _bins(corrections: np.ndarray) -> list[tuple[int, int]]:
+    ordered, bins, low = np.sort(corrections), [], 0
     while len(rest := ordered[ordered >= low]):
         high = max(2 * low - 1, rest[:FEWEST_LINES][-1])
         high = high if np.count_nonzero(rest > high) >= FEWEST_LINES else rest[-1]
-        spans.append((low, int(high)))
+        bins.append((low, int(high)))
         low = int(high) + 1
-    return spans
+    return bins

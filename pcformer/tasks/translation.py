@@ -26,13 +26,13 @@ from pcformer.tasks.measurement import Measurement, layer_errors
 from pcformer.tasks.settings import TEXT_SETTINGS
 from pcformer.tasks.task import Metric, Metrics, Task
 from pcformer.tasks.translation_model import TranslationModel
-from pcformer.tasks.translator import Corrections, Translator, quoted
+from pcformer.tasks.translator import CorrectionSource, Translator, quoted
 
 VALIDATION_PAIRS = 512
 SAMPLE_PAIRS = 8
 
 
-class CorrectionMemory(Corrections, Protocol):
+class CorrectionMemory(CorrectionSource, Protocol):
     """What the task asks of its memory, which `pcformer.memory.translation` implements."""
 
     def learn(self, corrections: str | Path | Sequence[Pair], whole_lines: bool = False) -> None: ...
@@ -98,7 +98,7 @@ class TranslationTask(Task[Tokenizer, TranslationData, TranslationModel]):
         translated.warn(self.config.model.context)
         return translated.lines
 
-    def translator(self, search: BeamSettings, memory: Corrections | None = None) -> Translator:
+    def translator(self, search: BeamSettings, memory: CorrectionSource | None = None) -> Translator:
         return Translator(self.model, self.codec, self.config, search, memory)
 
     def open_memory(self, file: str | Path | None = None, size: int | None = None) -> CorrectionMemory:

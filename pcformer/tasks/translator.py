@@ -35,7 +35,7 @@ _SEARCH_TOKENS = {"cpu": 2**15}
 _ACCELERATOR_SEARCH_TOKENS = 2**17
 
 
-class Corrections(Protocol):
+class CorrectionSource(Protocol):
     """What a translator asks of a memory. A `reach` is the range of the memory's entries that a sentence may use."""
 
     def __len__(self) -> int: ...
@@ -56,6 +56,7 @@ class Corrections(Protocol):
 class Sentence(NamedTuple):
     text: str
     reach: range = range(0)
+    """The entries of the memory that it may use."""
 
 
 class Translation(NamedTuple):
@@ -101,7 +102,7 @@ class Translator:
         codec: Tokenizer,
         config: Config,
         search: BeamSettings,
-        memory: Corrections | None = None,
+        memory: CorrectionSource | None = None,
     ) -> None:
         self.model, self.codec, self.config, self.search, self.memory = model, codec, config, search, memory
         self.device, self.context = model.vocabulary.output_weight.device, config.model.context
@@ -149,11 +150,12 @@ class Translator:
             return found
         matches = [(row, match) for row, one in enumerate(sentences) for match in self.memory.near_matches(*one)]
         contrast = contrasts(matches, [found[row].text for row, _ in matches])
+        # A copy of the source has a high contrast, and is no translation.
+        contrast[[found[row].text == sentences[row].text.strip() for row, _ in matches]] = -np.inf
         matches, contrast = [*compress(matches, contrast < CLEAR_CONTRAST)], contrast[contrast < CLEAR_CONTRAST]
         rows = list(dict.fromkeys(row for row, _ in matches))
-        alone = dict(
-            zip(rows, self._with_literals([Sentence(sentences[row].text) for row in rows], literals), strict=True)
-        )
+        plain = [Sentence(sentences[row].text) for row in rows]
+        alone = dict(zip(rows, self._with_literals(plain, literals), strict=True))
         possible = contrasts(matches, [alone[row].text for row, _ in matches])
         misled = {row for row, _ in compress(matches, (possible > LEAST_CONTRAST) & (contrast < possible / 2))}
         return [alone[row] if row in misled else translation for row, translation in enumerate(found)]
@@ -196,9 +198,8 @@ class Translator:
             text = join_sentences(decode_sentence(self.codec, ids) for ids in outputs)
             if UNKNOWN in text:
                 corrections = self.memory.corrections(sentence.reach) if self.memory else ()
-                text = self.characters.restored(
-                    text, sentence.text, corrections, partial(self._continuing, sentence.text)
-                )
+                scores = partial(self._continuing, sentence.text)
+                text = self.characters.restored(text, sentence.text, corrections, scores)
             limits = (self.search.limit(len(source), self.context) for source in own)
             truncated = any(len(ids) >= limit for ids, limit in zip(outputs, limits, strict=True))
             translations.append(Translation(text, len(own) > 1, truncated))

@@ -200,16 +200,17 @@ def test_a_term_carries_over_to_other_sentences_but_not_to_other_words(task):
     assert task.translate(["one red dog"]) in (["eins rot Meer"], ["eins rot Hund"])
 
 
-def test_a_translation_that_fits_the_near_match_better_gives_way_to_the_models_own(task, monkeypatch):
+@pytest.mark.parametrize("wrong", ["groß rot Hund", "big red sea"])
+def test_a_near_matchs_translation_or_a_copy_gives_way_to_the_models_own(task, wrong, monkeypatch):
     def insist(logits, hidden, ids, rows):
         return logits.index_fill(1, torch.tensor([wanted[ids.shape[1] - 1]]), 1e4)
 
     task.learn("big red dog", "groß rot Hund")
-    [wanted] = task.batch(["big red dog"], ["groß rot Hund"]).targets.tolist()
+    [wanted] = task.batch(["big red dog"], [wrong]).targets.tolist()
     monkeypatch.setattr(task.memory, "correction", lambda *_: insist)
     assert task.translate(["big red sea"], beam=1) == ["groß rot Meer"]
     monkeypatch.setattr(task.memory, "near_matches", lambda *_: [])
-    assert task.translate(["big red sea"], beam=1) == ["groß rot Hund"]
+    assert task.translate(["big red sea"], beam=1) == [wrong]
 
 
 def test_entries_of_a_version_1_file_correct_only_their_own_sentence(task):

@@ -16,7 +16,6 @@ from pcformer.config import DataConfig, expand_home
 from pcformer.console import progress
 from pcformer.data.cache import cached
 from pcformer.data.holdout import held_out
-from pcformer.data.languages import language_code as language_code
 from pcformer.data.readers.columns import Column, TableFile
 from pcformer.data.readers.delimited import DelimitedFile
 from pcformer.data.readers.files import format_of, named_format, unpacked_name
