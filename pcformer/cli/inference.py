@@ -104,13 +104,13 @@ class EvaluateCommand(Remembers, Decodes, Measures):
             metrics = task.evaluate(self.data, self.split, **options, **memory)
         title = self.data or {"valid": "Validation", "test": "Test"}[self.split]
         at_output = task.config.model.errors_at_output
-        tables = gain_tables(metrics, title) if memory else Table.of_metrics(metrics, title, at_output=at_output)
+        tables = gain_tables(metrics, title, at_output) if memory else Table.of_metrics(metrics, title, at_output)
         if rollout:
             rows = [row | {"inject_every": row["inject_every"] or "never"} for row in rollout]
             tables.append(Table.of_records(rows, title="Rollout"))
         self.show(metrics | {"rollout": rollout} if rollout else metrics, tables)
         if self.out:
-            write_gain(metrics, title, self.out)
+            write_gain(metrics, title, self.out, at_output)
             say(f"Wrote {self.out}")
 
     def _check_memory_options(self) -> None:

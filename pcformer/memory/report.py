@@ -19,6 +19,7 @@ LARGEST_CORRECTIONS = 20
 QUOTED_TOKENS = 5
 GAIN = "gain in nats per token"
 ALREADY_READ = "on text that the memory had already read"
+_CURVES = {"gain_by_position": "By position in a document", "gain_by_corrections": "By the number of corrections"}
 
 
 @dataclass(frozen=True)
@@ -96,13 +97,15 @@ class Corrections:
         write_page_or_image(page, chart, out)
 
 
-def gain_tables(metrics: Mapping[str, Any], title: str) -> list[Table]:
+def gain_tables(metrics: Mapping[str, Any], title: str, at_output: bool = False) -> list[Table]:
     """The results of `evaluate` with a memory."""
-    figures = {name: value for name, value in metrics.items() if name != "warning"}
-    return Table.of_metrics(figures, f"{title}, {ALREADY_READ}" if "already_read" in metrics else title)
+    figures = {name: value for name, value in metrics.items() if name != "warning" and name not in _CURVES}
+    curves = [Table.of_records(metrics[key], title=heading) for key, heading in _CURVES.items() if metrics.get(key)]
+    title = f"{title}, {ALREADY_READ}" if "already_read" in metrics else title
+    return [*Table.of_metrics(figures, title, at_output), *curves]
 
 
-def write_gain(metrics: Mapping[str, Any], title: str, out: Path) -> None:
+def write_gain(metrics: Mapping[str, Any], title: str, out: Path, at_output: bool = False) -> None:
     translates, page = "gain_by_corrections" in metrics, Page("A memory of errors", title)
     label = ALREADY_READ if "already_read" in metrics else ""  # It reaches the legend and the CSV.
     chart = (
@@ -115,7 +118,7 @@ def write_gain(metrics: Mapping[str, Any], title: str, out: Path) -> None:
         page.warning(_sentence(metrics["warning"]))
     page.headline({name: metrics[name] for name in (score, f"{score}_without_memory", "gain")})
     page.figures([chart])
-    for table in gain_tables(metrics, "All documents"):
+    for table in gain_tables(metrics, "All documents", at_output):
         page.table(table)
     write_page_or_image(page, chart, out)
 
