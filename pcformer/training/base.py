@@ -11,10 +11,11 @@ from typing import Any, Self
 import lightning
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from torch import Tensor
 
 from pcformer.config import Config, expand_home, flatten, load_config, override
-from pcformer.config.length import planned
+from pcformer.config.length import in_steps, planned
 from pcformer.config.paths import WITHHELD, with_absolute_paths, without_lost_cache
 from pcformer.config.reading import choices, chosen_settings, inheriting
 from pcformer.console import say
@@ -36,6 +37,7 @@ from pcformer.tasks.model import TaskModel
 from pcformer.training import parts as building
 from pcformer.training.checkpoints import TrainState
 from pcformer.training.distributed import sharded_copy, whole
+from pcformer.training.hardware import quiet
 from pcformer.training.inputs import as_batch
 from pcformer.training.parts import Parts, TokenIds, Trainable
 
@@ -96,6 +98,13 @@ class ConfiguredModule(LightningModule):
         module._adopt(trainable)
         _ = module.rule  # It may refuse the model, and should before anything is written.
         return module
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy leaves the data behind, as it does the Trainer."""
+        state = super().__getstate__() | {"data": None}
+        if self.trainable is not None:
+            state["trainable"] = replace(self.trainable, data=None, parts=replace(self.trainable.parts, data=None))
+        return state
 
     @property
     def step(self) -> int:
@@ -180,10 +189,19 @@ class ConfiguredModule(LightningModule):
         if self.run_by_fit:
             return
         trainer = self.trainer
-        loop = {"fit": trainer.fit_loop, "validate": trainer.validate_loop, "test": trainer.test_loop}
+        require(
+            trainer.precision not in ("bf16-true", "16-true"),
+            f"Errors and their memory need float32 weights; use precision={trainer.precision[:-4] + 'mixed'!r}.",
+        )
+        require(
+            self.trainable is not None or not isinstance(trainer.strategy.launcher, _MultiProcessingLauncher),
+            "ddp_spawn and ddp_notebook return weights to a model that exists already. Build it first, with "
+            "`pcformer.lightning_parts(config, data=...)` or by giving TrainingModule a `tokenizer`.",
+        )
+        loops = {"fit": trainer.fit_loop, "validate": trainer.validate_loop, "test": trainer.test_loop}
         # `trainer.datamodule` outlives the call that it was given for.
-        self.data = data = building.task_data_of(loop.get(stage, trainer.predict_loop)._data_source.instance)
-        # Otherwise the model comes from the checkpoint that Lightning loads next.
+        self.data = data = building.task_data_of(loops.get(stage, trainer.predict_loop)._data_source.instance)
+        # A model that cannot be built yet comes from the checkpoint that Lightning loads next.
         can_build = self.asked.model.pretrained != WITHHELD and (data or self._codec or stage == "fit")
         if self.trainable is None and can_build:
             self.asked = self.asked if data is None else building.with_settings_of(data, self.asked)
@@ -220,7 +238,10 @@ class ConfiguredModule(LightningModule):
         trainer = self.trainer
         unlimited = trainer.max_steps == trainer.max_epochs == -1
         if not self.run_by_fit:
-            self._fit_schedules(unlimited)
+            with quiet(completely=not trainer.is_global_zero):
+                self._fit_schedules(unlimited)
+                if unlimited:
+                    say(f"The Trainer has no limit of steps or epochs, so it stops at step {self.config.train.steps}.")
         if unlimited:
             trainer.fit_loop.epoch_loop.max_steps = self.config.train.steps
 
@@ -231,7 +252,8 @@ class ConfiguredModule(LightningModule):
         least = asked.train.steps if "train.steps" in choices(asked).by_user else 0
         if trainer.ckpt_path or trainer.global_step:
             config = planned(override(asked, {"train.steps": state.schedule_length}), self._steps_per_epoch)
-            steps = max(least, state.schedule_length, 0 if unlimited else trainer.max_steps)
+            limit = in_steps(asked, self._steps_per_epoch).train.steps if unlimited else trainer.max_steps
+            steps = max(least, state.schedule_length, limit)
             self._use(replace(config, train=replace(config.train, steps=steps)))
             return
         if not unlimited and (steps := int(trainer.estimated_stepping_batches)) >= 0:

@@ -77,14 +77,14 @@ def fit(
 
 
 def lightning_parts(
-    config: Config, layer: LayerClass | str | None = None, data: TaskData | None = None
-) -> tuple[TrainingModule, TaskData]:
+    config: Config, layer: LayerClass | str | None = None, data: TaskData | NamedDataModule | None = None
+) -> tuple[TrainingModule, Any]:
     """A new Lightning module and its data module, as `fit` builds them, for a `Trainer` of your own."""
+    config = _with_named_data(config, data)
     parts = Parts.of(config, layer, None, data)
     module = new_module(config, parts)
     parts.check_layer(module.config, torch.device("cpu"))
-    assert module.data is not None
-    return module, module.data
+    return module, data or module.data
 
 
 def _with_named_data(config: Config, data: Any) -> Config:

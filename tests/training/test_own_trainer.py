@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 from copy import deepcopy
 
@@ -173,6 +174,21 @@ def test_a_resume_is_exact_and_a_finished_checkpoint_returns(tmp_path):
     assert of_fit.eval()(IDS).equal(module.eval()(IDS))
 
 
+def test_a_checkpoint_of_manual_optimisation_resumes_at_its_step(tmp_path):
+    """Format 2's module had no entry of its own, and Lightning counted its steps elsewhere."""
+    first, second = stock_trainer(max_steps=2), stock_trainer(max_steps=3, callbacks=[watcher := NormAtTheUpdate()])
+    first.fit(small_module(), pairs())
+    first.save_checkpoint(path := tmp_path / "old.ckpt")
+    saved = torch.load(path)
+    del saved["pcformer"], saved["hyper_parameters"]
+    loop, manual = saved["loops"]["fit_loop"], "epoch_loop.manual_optimization.optim_step_progress"
+    automatic = loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]
+    automatic["step"], loop[manual] = loop[manual], automatic["step"]
+    torch.save(saved, path)
+    second.fit(module := small_module(), pairs(), ckpt_path=path)
+    assert len(watcher.norms) == sum(not group["muon"] for group in module.optimizer.param_groups)
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
@@ -251,6 +267,17 @@ def test_a_model_of_ones_own_loaders_has_no_data_to_evaluate_on(trained, tmp_pat
         pcformer.load(path).evaluate()
     with pytest.raises(UserError, match="needs to know its vocabulary"):
         stock_trainer(max_steps=1).fit(TrainingModule(SHAPE), pairs())
+
+
+def test_a_copy_leaves_the_data_behind(trained):
+    copy = pickle.loads(pickle.dumps(trained[0]))
+    assert (copy.data, copy.task.model) == (None, copy.model)
+    assert copy(IDS).equal(trained[0](IDS))
+
+
+def test_half_precision_weights_are_refused():
+    with pytest.raises(UserError, match="use precision='bf16-mixed'"):
+        stock_trainer(precision="bf16-true").fit(small_module(), pairs())
 
 
 def test_another_tokenizer_is_refused(trained, tmp_path):
