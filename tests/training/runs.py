@@ -1,5 +1,6 @@
 """Short runs, and faults to inject into them."""
 
+import os
 import signal
 
 from lightning.pytorch import Callback, Trainer
@@ -81,3 +82,13 @@ def stock_trainer(**options):
 class Gradients(Callback):
     def on_before_optimizer_step(self, trainer, module, optimizer):
         self.latest = {name: None if p.grad is None else p.grad.clone() for name, p in module.model.named_parameters()}
+
+
+class Trap:
+    """Unpickling it makes a folder."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)

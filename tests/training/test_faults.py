@@ -18,7 +18,7 @@ from pcformer.tasks.language import LanguageTask
 from pcformer.training import signals
 from pcformer.training.checkpoints import newest_checkpoint
 from tests.training import forked
-from tests.training.runs import RANDOM, After, Crash, Run, crash, terminate
+from tests.training.runs import RANDOM, After, Crash, Run, Trap, crash, terminate
 
 
 @pytest.fixture(scope="module")
@@ -143,14 +143,6 @@ def test_a_changed_byte_never_yields_another_state(run):
             assert all(read.weights[name].equal(tensor) for name, tensor in good.weights.items())
             assert all(read.optimizer[name].equal(tensor) for name, tensor in good.optimizer.items())
     assert refused > 20
-
-
-class Trap:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return os.mkdir, (str(self.path),)
 
 
 def test_a_checkpoint_runs_no_code_and_a_newer_format_is_refused(run, tmp_path):

@@ -22,7 +22,7 @@ from pcformer.cli.main import main
 from pcformer.data.language import LanguageData
 from pcformer.runs.folder import RunFolder
 from tests.support import CURRICULUM, randomise, tiny_config
-from tests.training.runs import Gradients, stock_trainer
+from tests.training.runs import Gradients, Trap, stock_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -224,14 +224,6 @@ def test_commands_take_a_checkpoint(trained, tmp_path, capsys):
     rows = RunFolder.existing(path).metrics.read()
     assert [(row["step"], "valid/loss" in row) for row in rows] == [(1, False), (2, False), (4, True)]
     assert rows[-1]["tokens"] == 4 * 128
-
-
-class Trap:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return os.mkdir, (str(self.path),)
 
 
 def test_a_damaged_or_unsafe_checkpoint_is_refused(trained, tmp_path):
