@@ -1,6 +1,7 @@
 """The translation model: a standard encoder, and the decoder with cross-attention."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -39,14 +40,14 @@ class TranslationModel(TokenModel):
         """The source's embedding and the encoder's layers come before the decoder's."""
         source, lengths = batch.source, batch.source_lengths
         assert source is not None and lengths is not None  # noqa: PT018
-
-        def embed_source() -> tuple[States, list[ErrorTrace]]:
-            return {self.encoder.input_name: self._prefixed(self.embed(source))}, []
-
         shape = x.new_empty(len(source), len(self.prefix) + source.shape[1], 0)
         encoding = self.encoder.context(shape, lengths + len(self.prefix))
         decoding = self.decoder.context(x, batch.lengths, source_mask=encoding.attention_mask)
-        return [Block({}, embed_source), *self.encoder.blocks(encoding), *self.decoder.blocks(decoding)]
+        embedding = Block({}, partial(self._embed_source, source))
+        return [embedding, *self.encoder.blocks(encoding), *self.decoder.blocks(decoding)]
+
+    def _embed_source(self, ids: Tensor) -> tuple[States, list[ErrorTrace]]:
+        return {self.encoder.input_name: self._prefixed(self.embed(ids))}, []
 
     def _prefixed(self, x: Tensor) -> Tensor:
         return torch.cat([self.embed(self.prefix).expand(len(x), -1, -1), x], 1) if len(self.prefix) else x
