@@ -31,17 +31,15 @@ def check_export(ours: Task, folder: Path, auto_class: str) -> None:
         raise UserError(f"{_FAILED}: transformers cannot load it ({in_one_line(error):.200}).") from None
     codec = tokenizer_of(ours.codec)
     assert codec is not None
-    # A wrapper adds a translator's prefix itself. For a published family, the tokenizer has to.
-    prefix = ours.model.prefix.tolist() if ours.has_encoder() and theirs.config.model_type != "pcformer" else []
     for text in _SENTENCE, probe_text(codec):
         their_ids = tokenizer(*_texts(ours, text), verbose=False).input_ids
-        require(their_ids == prefix + _our_ids(ours, text), f"{_FAILED}: its tokenizer gives other ids.")
+        require(their_ids == _our_ids(ours, text), f"{_FAILED}: its tokenizer gives other ids.")
     written = codec.encode(_SENTENCE)
     same_text = tokenizer.decode(written, skip_special_tokens=True).split() == codec.decode(written).split()
     require(same_text, f"{_FAILED}: its tokenizer decodes to other text.")
 
     ids = torch.tensor([_our_ids(ours, _SENTENCE)[: ours.config.model.context]])
-    lengths, inputs = torch.tensor([ids.shape[1]]), {"input_ids": torch.tensor([prefix + ids[0].tolist()])}
+    lengths, inputs = torch.tensor([ids.shape[1]]), {"input_ids": ids}
     batch = Batch(ids, ids, lengths)
     if ours.has_encoder():
         batch, inputs = Batch(ids, ids, lengths, ids, lengths), inputs | {"decoder_input_ids": ids}

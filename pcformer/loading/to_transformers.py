@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from pcformer.config import ModelConfig, flatten
+from pcformer.console import say
 from pcformer.data.classification import LabelledCodec
 from pcformer.data.sentences import encode_sentences
 from pcformer.data.translation import source_prefix
@@ -28,7 +29,7 @@ from pcformer.runs.files import write_json, write_text
 from pcformer.runs.folder import RunFolder
 from pcformer.tasks import task_class
 
-_MODULE, _TOKENIZER_MODULE = "modeling_pcformer", "tokenization_prefix"
+_MODULE = "modeling_pcformer"
 CODE_FILE = f"{_MODULE}.py"
 _CODE = '''"""The model itself is in the package pcformer, which has to be installed."""
 
@@ -47,50 +48,30 @@ _SPELLING_CODE = """
 class SpellingTokenizer(wrappers.SpellingTokenizer):
     pass
 """
-_PREFIX_CODE = '''"""tokenizer.json puts a prefix before each text. This class leaves it out of `text_target`."""
-
-from tokenizers.processors import TemplateProcessing
-from transformers import TokenizersBackend
-
-
-class PrefixTokenizer(TokenizersBackend):
-    _source_template = None
-
-    def _switch_to_target_mode(self):
-        self._source_template = self._source_template or self.backend_tokenizer.post_processor
-        end = {"id": "END", "ids": [self.eos_token_id], "tokens": [self.eos_token]}
-        self.backend_tokenizer.post_processor = TemplateProcessing("$A END", special_tokens=[end])
-
-    def _switch_to_input_mode(self):
-        if self._source_template is not None:
-            self.backend_tokenizer.post_processor = self._source_template
-'''
 _USE = """{needs}
 
 ```python
 from transformers import {auto_class}, AutoTokenizer
 
-tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder"{trust_tokenizer})
-model = {auto_class}.from_pretrained("path/to/this/folder"{trust_model})
+tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder"{trust})
+model = {auto_class}.from_pretrained("path/to/this/folder"{trust})
 ```
 """
 _TOKENIZER_RULES = "normalizer", "pre_tokenizer", "model", "decoder"
-_TRUST = ", trust_remote_code=True"
-_PREFIX_NOTE = " Give it plain sentences: the prefix is added for you."
 
 
 def write_as_family(run: SavedRun, folder: Path) -> bool:
     """Write the run as a published family, so that it needs no pcformer. False if no family computes this model."""
     for family, model in _families(run):
-        tokenizer, prefixed = _tokenizer(run, add_prefix=True), bool(_prefix_ids(run))
+        if _prefix_ids(run):  # In the tokenizer, it would also be added to labels.
+            say(f"A plain {family.model_type} cannot add data.prefix, so this export needs pcformer, which does.")
+            return False
+        tokenizer = _tokenizer(run)
         tokenizer.model_max_length = longest = _longest_context(run)
         sizes = {"vocab_size": _vocab_size(run), "max_position_embeddings": longest}
         config = family.their_config(model, **sizes | _special_ids(run, tokenizer) | family.their_defaults(run.config))
         if not _tokenizer_survives(tokenizer, config):
             continue
-        if prefixed:
-            tokenizer.init_kwargs["auto_map"] = {"AutoTokenizer": [None, f"{_TOKENIZER_MODULE}.PrefixTokenizer"]}
-            write_text(folder / f"{_TOKENIZER_MODULE}.py", _PREFIX_CODE)
         with quiet_transformers(), torch.random.fork_rng(devices=[]):
             theirs = getattr(transformers, family.auto_class).from_config(config)
             family.write_weights(run.merged_weights(), theirs, zero_biases=model.bias and not run.config.model.bias)
@@ -98,10 +79,7 @@ def write_as_family(run: SavedRun, folder: Path) -> bool:
             tokenizer.save_pretrained(folder)
         write_json(folder / GENERATION_FILE, _generation_settings(run, tokenizer))
         needs = f"It is an ordinary `{family.model_type}` model."
-        if prefixed:
-            needs += f"{_PREFIX_NOTE} The tokenizer's few lines of remote code keep it out of `text_target`."
-        trust = {"trust_tokenizer": _TRUST if prefixed else "", "trust_model": ""}
-        use = _USE.format(needs=needs, auto_class=family.auto_class, **trust)
+        use = _USE.format(needs=needs, auto_class=family.auto_class, trust="")
         write_text(folder / "README.md", model_card(run.folder, use, "transformers"))
         return True
     return False
@@ -151,7 +129,7 @@ def write_wrapper(run: SavedRun, wrapper: type[Wrapper], layer: LayerClass, targ
         "__main__" not in layer.__module__,
         f"The exported code has to import {layer.__name__}; move that class from your script into a module.",
     )
-    public, tokenizer = target.read_config(), _tokenizer(run, add_prefix=False)
+    public, tokenizer = target.read_config(), _tokenizer(run)
     tokenizer.model_max_length = public.model.context
     classes = {"AutoConfig": "PcformerConfig", wrapper.auto_class: wrapper.__name__}
     config = PcformerConfig(
@@ -190,8 +168,8 @@ def write_wrapper(run: SavedRun, wrapper: type[Wrapper], layer: LayerClass, targ
         settings.pop("cache_implementation", None)  # The wrapper has a cache of its own.
         write_json(target.path / GENERATION_FILE, settings)
     write_text(target.path / CODE_FILE, _CODE.format(name=wrapper.__name__, imports=imports) + extra_code)
-    needs += f" first.{_PREFIX_NOTE}" if config.prefix_ids else " first."
-    use = _USE.format(needs=needs, auto_class=wrapper.auto_class, trust_tokenizer=_TRUST, trust_model=_TRUST)
+    needs += " first. Give it plain sentences: the model adds its prefix." if config.prefix_ids else " first."
+    use = _USE.format(needs=needs, auto_class=wrapper.auto_class, trust=", trust_remote_code=True")
     write_text(target.path / "README.md", model_card(run.folder, use, "transformers"))
 
 
@@ -209,14 +187,13 @@ def _prefix_ids(run: SavedRun) -> list[int]:
     return encode_sentences(run.tokenizer, [source_prefix(run.config.data)])[0][:-1] if _translates(run) else []
 
 
-def _tokenizer(run: SavedRun, add_prefix: bool) -> Any:
+def _tokenizer(run: SavedRun) -> Any:
     assert run.tokenizer is not None
     if isinstance(run.codec, LabelledCodec):
         return for_sentences(run.tokenizer, "BOUNDARY $A")
     if not _translates(run):
         return for_running_text(run.tokenizer)
-    prefix = source_prefix(run.config.data)
-    return for_sentences(run.tokenizer, "PREFIX $A BOUNDARY" if add_prefix and prefix else "$A BOUNDARY", prefix)
+    return for_sentences(run.tokenizer, "$A BOUNDARY", source_prefix(run.config.data))
 
 
 def _special_ids(run: SavedRun, theirs: Any) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Our tokenizers as objects of `transformers`, including each task's preprocessing."""
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
@@ -40,7 +39,7 @@ def for_running_text(ours: Tokenizer) -> Any:
 def for_sentences(ours: Tokenizer, template: str, prefix: str = "") -> Any:
     """Puts one space before each word, as `spaced` does, and removes a `prefix` that the user has written out.
 
-    In `template`, $A is the text, BOUNDARY that token, and PREFIX the tokens of `prefix`.
+    In `template`, $A stands for the text, and BOUNDARY for the boundary token.
     """
     theirs = for_running_text(ours)
     backend = theirs.backend_tokenizer
@@ -53,19 +52,15 @@ def for_sentences(ours: Tokenizer, template: str, prefix: str = "") -> Any:
         backend.decoder = decoders.Sequence([backend.decoder, *unspacing])
     theirs.split_special_tokens = theirs.init_kwargs["split_special_tokens"] = True
     theirs.truncation_side = theirs.init_kwargs["truncation_side"] = "right"
-    _set_template(theirs, ours, template, ours.encode(spaced(prefix)))
+    _set_template(theirs, ours, template)
     return theirs
 
 
-def _set_template(theirs: Any, ours: Tokenizer, single: str, prefix: Sequence[int] = ()) -> None:
+def _set_template(theirs: Any, ours: Tokenizer, single: str) -> None:
     backend = theirs.backend_tokenizer
-    named = {"BOUNDARY": [ours.boundary_id], "PREFIX": list(prefix)}
-    used = [
-        {"id": name, "ids": ids, "tokens": list(map(backend.id_to_token, ids))}
-        for name, ids in named.items()
-        if name in single
-    ]
-    backend.post_processor = processors.TemplateProcessing(single, f"{single} {single.replace('$A', '$B')}", used)
+    boundary = {"id": "BOUNDARY", "ids": [ours.boundary_id], "tokens": [backend.id_to_token(ours.boundary_id)]}
+    pair = f"{single} {single.replace('$A', '$B')}"
+    backend.post_processor = processors.TemplateProcessing(single, pair, [boundary] if "BOUNDARY" in single else [])
 
 
 def _from_sentencepiece(ours: SentencePieceTokenizer) -> Any:

@@ -104,14 +104,26 @@ def test_an_export_translates_plain_sentences_as_the_run_does(checkpoint, tmp_pa
     written = tokenizer.batch_decode(theirs.generate(**batch, max_new_tokens=6), skip_special_tokens=True)
     assert [" ".join(line.split()) for line in written] == our_translations(ours, SOURCES, 1, 6)
     assert theirs.generation_config.max_length == 65
-    if kind == "plain":
-        stored = json.loads((tmp_path / "out/config.json").read_text())
-        assert (stored["model_type"], stored["tie_word_embeddings"]) == ("t5", ours.config.model.tie_embeddings)
-        assert opened(tmp_path / "out")[1](SOURCES[0]) == tokenizer(SOURCES[0])
+    assert theirs.config.model_type == "pcformer"  # A t5 would load without remote code, and lose the prefix.
+    assert tokenizer(TARGETS).input_ids == encode_sentences(ours.codec, TARGETS)
     # A prefix that the user writes out is not doubled, and the labels have none.
     assert_same_logits(ours, theirs, tokenizer, "French")
     assert_same_logits(pcformer.load(tmp_path / "out"), theirs, tokenizer, "French")
     assert "translate English to French:" in (tmp_path / "out/README.md").read_text()
+
+
+@torch.no_grad()
+def test_a_plain_model_without_a_prefix_is_exported_as_an_ordinary_t5(checkpoint, tmp_path):
+    settings = {"model.kind": "plain", "model.ffn_width": 40, "train.steps": 2, "train.lr": 0.01, "data.prefix": ""}
+    pcformer.fit(config_from(checkpoint, tmp_path, translating(tmp_path, settings)))
+    pcformer.export(tmp_path / "run", out := tmp_path / "out", "transformers")
+    ours, (theirs, tokenizer) = pcformer.load(tmp_path / "run"), opened(out, trust_remote_code=False)
+    stored = json.loads((out / "config.json").read_text())
+    assert (stored["model_type"], stored["tie_word_embeddings"]) == ("t5", ours.config.model.tie_embeddings)
+    assert theirs.generation_config.max_length == 65
+    expected = theirs(**tokenizer(SOURCES[:1], text_target=TARGETS[:1], return_tensors="pt")).logits
+    for task in ours, pcformer.load(out):
+        assert (task.model.logits(task.batch(SOURCES[:1], TARGETS[:1])) - expected).abs().max() < 1e-4
 
 
 @pytest.mark.parametrize("checkpoint", ["t5"], indirect=True)
