@@ -1,4 +1,4 @@
-"""A copy of a run to hand on: no checkpoints, local paths or corpus text."""
+"""A copy of a run to share, without checkpoints, local paths or corpus text."""
 
 import shutil
 import tempfile
@@ -61,14 +61,14 @@ def export(
 def _write_for_transformers(run: SavedRun, layer: LayerClass, target: RunFolder) -> None:
     require_extra("transformers", "This format")
     from pcformer.loading.export_check import check_export
-    from pcformer.loading.to_transformers import wrapper_of, write_as_family, write_wrapper
+    from pcformer.loading.to_transformers import TransformersExport
 
-    wrapper = wrapper_of(run)
+    writer = TransformersExport(run)
     run.check_layer(layer)
-    if layer is not PredictiveDecoderLayer or not write_as_family(run, target.path):
+    if layer is not PredictiveDecoderLayer or not writer.write_as_family(target.path):
         _write_run(run, target)
-        write_wrapper(run, wrapper, layer, target)
-    check_export(load(run.name, "cpu", layer), target.path, wrapper.auto_class)
+        writer.write_wrapper(layer, target)
+    check_export(load(run.name, "cpu", layer), target.path, writer.wrapper.auto_class)
 
 
 def _write_run(run: SavedRun, target: RunFolder) -> None:
@@ -88,7 +88,7 @@ def _write_run(run: SavedRun, target: RunFolder) -> None:
 
 
 def _check_run(run: SavedRun, target: RunFolder) -> None:
-    """The model itself is built unless that needs the user's own classes, which a folder never imports."""
+    """Compare the weights, and load the export unless it needs the user's own classes, which a folder never imports."""
     copy = SavedRun(target.path)
     same = digest_of_weights(copy.weights()) == digest_of_weights(run.weights())
     require(same, f"The weights of {run.name} changed during the export; try again.")

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import transformers
 
-from pcformer.data.batches import Batch
 from pcformer.data.classification import LabelledCodec
 from pcformer.data.sentences import encode_sentences
 from pcformer.errors import UserError, in_one_line, require
@@ -22,7 +21,6 @@ _SENTENCE = "The 12 birds aren't here, Zo\u00eb said."
 _FAILED = "The export would not behave as the run does, so nothing was written"
 
 
-@torch.no_grad()
 def check_export(ours: Task, folder: Path, auto_class: str) -> None:
     try:
         with quiet_transformers(), torch.random.fork_rng(devices=[]):
@@ -31,19 +29,16 @@ def check_export(ours: Task, folder: Path, auto_class: str) -> None:
         raise UserError(f"{_FAILED}: transformers cannot load it ({in_one_line(error):.200}).") from None
     codec = tokenizer_of(ours.codec)
     assert codec is not None
+    second = [_SENTENCE] if isinstance(ours.codec, LabelledCodec) and ours.codec.paired else []
     for text in _SENTENCE, probe_text(codec):
-        their_ids = tokenizer(*_texts(ours, text), verbose=False).input_ids
-        require(their_ids == _our_ids(ours, text), f"{_FAILED}: its tokenizer gives other ids.")
+        their_ids = tokenizer(text, *second, verbose=False).input_ids
+        require(their_ids == _our_ids(ours, text, *second), f"{_FAILED}: its tokenizer gives other ids.")
     written = codec.encode(_SENTENCE)
     same_text = tokenizer.decode(written, skip_special_tokens=True).split() == codec.decode(written).split()
     require(same_text, f"{_FAILED}: its tokenizer decodes to other text.")
 
-    ids = torch.tensor([_our_ids(ours, _SENTENCE)[: ours.config.model.context]])
-    lengths, inputs = torch.tensor([ids.shape[1]]), {"input_ids": ids}
-    batch = Batch(ids, ids, lengths)
-    if ours.has_encoder():
-        batch, inputs = Batch(ids, ids, lengths, ids, lengths), inputs | {"decoder_input_ids": ids}
-    require_same_logits(ours.model.logits(batch), theirs(**inputs).logits, _FAILED)
+    ids = torch.tensor([_our_ids(ours, _SENTENCE, *second)[: ours.config.model.context]])
+    require_same_logits(ours, theirs, ids, _FAILED)
 
 
 def _reload(folder: Path, auto_class: str) -> tuple[Any, Any]:
@@ -59,14 +54,8 @@ def _reload(folder: Path, auto_class: str) -> tuple[Any, Any]:
     return model, tokenizer_class.from_pretrained(folder, config=model.config, trust_remote_code=False)
 
 
-def _texts(ours: Task, text: str) -> tuple[str, ...]:
-    if isinstance(ours.codec, LabelledCodec) and ours.codec.paired:
-        return text, _SENTENCE
-    return (text,)
-
-
-def _our_ids(ours: Task, text: str) -> list[int]:
+def _our_ids(ours: Task, text: str, *second: str) -> list[int]:
     if isinstance(ours.codec, LabelledCodec):
-        sides = [" ".join(side.split()) for side in _texts(ours, text)]
-        return ours.codec.encode(["\t".join(sides)], context=10 * len(text) + 1000)[0]
+        sides = [" ".join(side.split()) for side in (text, *second)]
+        return ours.codec.encode(["\t".join(sides)], context=10 * len(text) + 1000)[0]  # Long enough to cut nothing.
     return encode_sentences(ours.codec, [text])[0] if ours.has_encoder() else ours.codec.prompt_ids(text)

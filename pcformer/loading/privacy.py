@@ -5,18 +5,11 @@ from dataclasses import replace
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, NormalizerSpec, TrainerSpec  # type: ignore[attr-defined]
+
 from pcformer.config import Config, LogConfig, flatten
 from pcformer.config.paths import without_local_paths
 from pcformer.errors import require
-
-# Field numbers of sentencepiece_model.proto. None marks a field to drop.
-_PRIVATE_FIELDS: Mapping[int, Any] = {
-    2: {1: None, 2: None, 54: None},  # trainer_spec: input, model_prefix, seed_sentencepieces_file
-    3: {6: None},  # normalizer_spec: normalization_rule_tsv
-    4: None,  # self_test_data, which holds lines of the corpus
-    5: {6: None},  # denormalizer_spec
-}
-_LENGTH_DELIMITED, _FIXED_SIZES = 2, {1: 8, 5: 4}
 
 
 def public_config(config: Config, pretrained_on_hub: bool) -> Config:
@@ -35,8 +28,16 @@ def public_summary(summary: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def public_sentencepiece(model: bytes) -> bytes:
-    """A model that the user trained records the paths of its corpus. The protobuf library is only an extra."""
-    return b"".join(_kept_fields(model, _PRIVATE_FIELDS))
+    """A model that the user trained records the paths of its corpus, and may hold lines of it."""
+    proto = ModelProto.FromString(model)
+    proto.ClearField("self_test_data")
+    for _, spec in proto.ListFields():
+        if isinstance(spec, TrainerSpec):
+            for name in "input", "model_prefix", "seed_sentencepieces_file":
+                spec.ClearField(name)
+        elif isinstance(spec, NormalizerSpec):
+            spec.ClearField("normalization_rule_tsv")
+    return proto.SerializeToString()
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -49,30 +50,3 @@ def _strings(value: Any) -> Iterator[str]:
 
 def _is_local_path(text: str) -> bool:
     return any(path.is_absolute() and path.name for path in (PurePosixPath(text), PureWindowsPath(text)))
-
-
-def _kept_fields(message: bytes, private: Mapping[int, Any]) -> Iterator[bytes]:
-    end = 0
-    while (start := end) < len(message):
-        tag, after_tag = _read_varint(message, start)
-        number, kind = divmod(tag, 8)
-        if kind in _FIXED_SIZES:
-            body = end = after_tag + _FIXED_SIZES[kind]
-        else:
-            value, body = _read_varint(message, after_tag)
-            end = body + value if kind == _LENGTH_DELIMITED else body
-        if number not in private:
-            yield message[start:end]
-        elif private[number] is not None:
-            kept = b"".join(_kept_fields(message[body:end], private[number]))
-            yield message[start:after_tag] + _varint(len(kept)) + kept
-
-
-def _read_varint(message: bytes, start: int) -> tuple[int, int]:
-    """The value, and where it ends."""
-    end = next(place for place in range(start, len(message)) if message[place] < 128) + 1
-    return sum((byte & 127) << 7 * place for place, byte in enumerate(message[start:end])), end
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)

@@ -15,7 +15,7 @@ from pcformer.data.subwords import warn_if_lossy
 from pcformer.data.tokenizer import JSON_FILE, MODEL_FILE, JsonTokenizer
 from pcformer.errors import UserError, in_one_line, require, require_extra
 from pcformer.loading import hub_cache
-from pcformer.loading.agreement import require_same_model
+from pcformer.loading.agreement import require_same_logits
 from pcformer.loading.families import FAMILIES
 from pcformer.loading.families.family import Weights, require_placed, within_context
 from pcformer.loading.hub_cache import CONFIG_FILE
@@ -33,6 +33,7 @@ _USUAL_FILES = [
 _SMALL_FILES = [*_USUAL_FILES, *_VOCABULARY_FILES, "merges.txt", "additional_chat_templates/*", _ADAPTER_FILE]
 # A .bin file is read with weights_only.
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"
+_PROBE_TOKENS = 12
 _PLAIN_SENTENCE = "Two words, and then 12 more."
 
 
@@ -181,7 +182,7 @@ class PublishedModel(TransformersCheckpoint):
 
     @cached_property
     def tokenizer(self) -> JsonTokenizer:
-        """For a run that starts from this model."""
+        """The tokenizer for a run that starts from this model."""
         import transformers
 
         theirs = self.their_tokenizer()
@@ -192,7 +193,7 @@ class PublishedModel(TransformersCheckpoint):
         require(
             read_back == _PLAIN_SENTENCE,
             f"As transformers {transformers.__version__} builds it, the tokenizer of {self.name} turns "
-            f"{_PLAIN_SENTENCE!r} into {read_back!r}; upgrade transformers, or mend its tokenizer_config.json.",
+            f"{_PLAIN_SENTENCE!r} into {read_back!r}; upgrade transformers, or fix its tokenizer_config.json.",
         )
         if self.family.lossless:
             warn_if_lossy(ours, f"The tokenizer of {self.name}")
@@ -200,7 +201,7 @@ class PublishedModel(TransformersCheckpoint):
 
     @cached_property
     def codec(self) -> JsonTokenizer:
-        """For the model as published, which stops only at its own end tokens."""
+        """The tokenizer for the model as published, which stops only at its own end tokens."""
         ours = self.tokenizer
         return ours if ours.boundary_id in ours.special.end_ids else ours.with_special(boundary_ends=False)
 
@@ -228,7 +229,9 @@ class PublishedModel(TransformersCheckpoint):
             ours = task_class(self.config.task)(self.config, self.tokenizer)
         ours.model.load_state_dict(within_context(weights, self.config.model.context), assign=True)
         problem = f"The {CONFIG_FILE} of {self.name} describes a model that pcformer's layer does not reproduce"
-        require_same_model(ours, theirs, problem)
+        shape = 1, min(_PROBE_TOKENS, self.config.model.context)
+        ids = torch.randint(ours.codec.vocab_size, shape, generator=torch.Generator().manual_seed(0))
+        require_same_logits(ours, theirs, ids, problem)
 
     def _check_kind(self, kind: str) -> None:
         require(
