@@ -42,7 +42,7 @@ except ImportError as error:
 
 BATCH_TOKENS = 2048
 RESAMPLES = 1000
-"""For a bootstrapped standard error, which is then good to 2%. The harness's 100,000 can take longer than the model."""
+"""Bootstrap resamples, enough for a standard error within 2%. The harness's 100,000 can take longer than the model."""
 _TRANSFORMERS_DEFAULTS: dict[str, Any] = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
 _UNDERSTOOD = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p", "num_beams", *PROCESSED}
 
@@ -66,7 +66,7 @@ class HarnessLM(LM):
             warn("model.carry has no effect, since in the harness each window starts afresh.")
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
-        """Of each request's (prompt, continuation), and whether greedy decoding would write it."""
+        """The log-probability of each continuation after its prompt, and whether greedy decoding would write it."""
         asked = [self._encode(*request.args) for request in requests]
         self._warn_of_cut([len(one.inputs) for one in asked], self.context)
         if self.memory is None:
@@ -74,7 +74,7 @@ class HarnessLM(LM):
         return [session.likelihood(one) for session, one in zip(self._sessions(asked), asked, strict=True)]
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
-        """Of each request's whole text, in windows that follow each other."""
+        """The log-probability of each whole text, scored in consecutive windows."""
         texts = [self._encode("", *request.args) for request in requests]
         if self.memory is None:
             scores = scoring.likelihoods(self.decoder, self.vocabulary, texts, self.batch_tokens)
@@ -101,7 +101,7 @@ class HarnessLM(LM):
         return info
 
     def _encode(self, prompt: str, continuation: str) -> Continuation:
-        """As one text, since a space at the end of the prompt belongs to the next word's token."""
+        """Encode both as one text, since a space at the end of the prompt belongs to the next word's token."""
         stem, text = prompt.rstrip(), prompt + continuation
         start = self.codec.prompt_ids(stem)
         ids = self.codec.prompt_ids(text)[len(start) :] if stem else self.codec.encode(text)
@@ -118,9 +118,8 @@ class HarnessLM(LM):
         with progress("Generating", len(prompts)) as advance:
             for session, rows in self._batches(prompts, room):
                 batch, sampling = [prompts[row][-room:] for row in rows], self._sampling(options)
-                for row, ids in zip(
-                    rows, session.complete(batch, max_tokens, sampling, until=until, overrides=options), strict=True
-                ):
+                written = session.complete(batch, max_tokens, sampling, until=until, overrides=options)
+                for row, ids in zip(rows, written, strict=True):
                     yield row, postprocess_generated_text(self.codec.decode(ids), until, None)
                 advance(len(rows))
 
@@ -139,7 +138,7 @@ class HarnessLM(LM):
         return Sampling(temperature, given["top_k"] or None, given["top_p"] or 1.0, int(torch.randint(2**31, ())))
 
     def _sessions(self, requests: Sequence[Continuation]) -> Iterator[MemorySession]:
-        """One for each request, with its own copy of the memory, which has read the prompt."""
+        """A session for each request, with its own copy of the memory, which has read the prompt."""
         assert self.memory is not None
         overlap, forgetful = self.memory.overlap(), 0
         read = sum(overlap.count(request.prompt[1:] + request.ids) > 0 for request in requests)

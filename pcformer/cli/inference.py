@@ -7,22 +7,14 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
 from pcformer.cli.command import Decodes, Measures, OpensRun, flag
-from pcformer.cli.memory import Remembers
+from pcformer.cli.memory import Remembers, Samples
 from pcformer.config import load_config
 from pcformer.config.paths import WITHHELD
 from pcformer.console import printable, say
 from pcformer.errors import require
 from pcformer.report.table import Table
 
-_OPTIONS_OF_SOME_TASKS = (
-    "stride",
-    "beam",
-    "length_penalty",
-    "max_tokens",
-    "whole_lines",
-    "hypotheses",
-    "documents",
-)
+_TASK_OPTIONS = "stride", "beam", "length_penalty", "max_tokens", "whole_lines", "hypotheses", "documents"
 
 
 @runtime_checkable
@@ -83,9 +75,11 @@ class EvaluateCommand(Remembers, Decodes, Measures):
 
     def execute(self) -> None:
         require(self.rollout is not None or self.inject_every is None, "--inject_every needs --rollout.")
-        self._check_memory_options()
+        for name in ("rollout", "hypotheses"):
+            require(not self.remembers or getattr(self, name) is None, f"--{name} uses no memory; leave one out.")
+        require(self.remembers or not self.out, "--out plots what a memory gains; add --memory.")
         self.warn_of_unread_splits(self.data, self.split)
-        options = {name: value for name in _OPTIONS_OF_SOME_TASKS if (value := getattr(self, name)) is not None}
+        options = {name: value for name in _TASK_OPTIONS if (value := getattr(self, name)) is not None}
         if self.hypotheses is not None:
             require(not self.int8, "--int8 does not apply to ready translations; leave it out.")
             require(self.rollout is None, "--rollout does not apply to ready translations; leave it out.")
@@ -113,11 +107,6 @@ class EvaluateCommand(Remembers, Decodes, Measures):
             write_gain(metrics, title, self.out, at_output)
             say(f"Wrote {self.out}")
 
-    def _check_memory_options(self) -> None:
-        for name in ("rollout", "hypotheses"):
-            require(not self.remembers or getattr(self, name) is None, f"--{name} uses no memory; leave one out.")
-        require(self.remembers or not self.out, "--out plots what a memory gains; add --memory.")
-
     def _score_without_model(self) -> None:
         require(self.hypotheses and self.data, "Name a RUN, or give both --hypotheses and --data.")
         for key in self.overrides:
@@ -144,7 +133,7 @@ class EvaluateCommand(Remembers, Decodes, Measures):
 
 
 @dataclass(kw_only=True)
-class GenerateCommand(Remembers, Decodes):
+class GenerateCommand(Samples):
     """Continue a prompt."""
 
     uses = (
@@ -158,12 +147,6 @@ class GenerateCommand(Remembers, Decodes):
     """how many tokens to add at most"""
     temperature: float = 1.0
     """higher is more random, and 0 is greedy"""
-    top_k: int | None = None
-    """sample among this many likeliest tokens (default: all)"""
-    top_p: float = 1.0
-    """sample among the likeliest tokens with this mass"""
-    seed: int = 0
-    """the same seed gives the same text"""
 
     def execute(self) -> None:
         from pcformer.decoding.sampling import Sampling

@@ -63,7 +63,17 @@ class Remembers(OpensRun):
 
 
 @dataclass(kw_only=True)
-class ChatCommand(Remembers, Decodes):
+class Samples(Remembers, Decodes):
+    top_k: int | None = None
+    """sample among this many likeliest tokens (default: all)"""
+    top_p: float = 1.0
+    """sample among the likeliest tokens with this mass"""
+    seed: int = 0
+    """the same seed gives the same text"""
+
+
+@dataclass(kw_only=True)
+class ChatCommand(Samples):
     """Talk with a model that has a chat template."""
 
     uses = (
@@ -77,12 +87,6 @@ class ChatCommand(Remembers, Decodes):
     """the longest reply"""
     temperature: float = 0.7
     """higher is more random, and 0 is greedy"""
-    top_k: int | None = None
-    """sample among this many likeliest tokens (default: all)"""
-    top_p: float = 1.0
-    """sample among the likeliest tokens with this mass"""
-    seed: int = 0
-    """the same seed gives the same replies"""
 
     def execute(self) -> None:
         from pcformer.tasks.language import LanguageTask

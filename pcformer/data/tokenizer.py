@@ -278,14 +278,13 @@ class JsonTokenizer(Tokenizer):
         return self.for_transformers()
 
     @cached_property
-    def _special_texts(self) -> dict[int, str]:
-        added = self._tokenizer.get_added_tokens_decoder()
-        return {id_: token.content for id_, token in added.items() if token.special}
+    def _special_texts(self) -> list[str]:
+        return [token.content for token in self._tokenizer.get_added_tokens_decoder().values() if token.special]
 
     def _with_special_tokens_cut(self, text: str) -> str:
         """Split each special token that a message spells out, so that it is encoded as ordinary text."""
         _require_unicode(text)
-        for token in self._special_texts.values():
+        for token in self._special_texts:
             text = text.replace(token, token[0] + _CUT + token[1:])
         return text
 

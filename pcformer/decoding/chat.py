@@ -11,12 +11,12 @@ from pcformer.decoding.session import TextSession
 from pcformer.decoding.text import TextStream
 from pcformer.errors import require
 
-# The window is prefilled again whenever turns leave it, so enough of them go for that to be rare.
+# Dropping turns means a new prefill, so several are dropped at once.
 _SHARE_KEPT = 0.75
 
 
 class Conversation:
-    """If the session `remembers`, it is given only what the user says: not the template, and not the replies."""
+    """With `remembers`, the session's memory reads what the user says, but not the template or the replies."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Conversation:
         return self.tokenizer.chat_ids([*self.system, *self.messages, {"role": "user", "content": text}])
 
     def _fitted(self, text: str) -> list[int]:
-        """The conversation with this turn, less as many of its oldest turns as the reply needs room."""
+        """The ids of the conversation with this turn. The oldest turns are dropped to make room for the reply."""
         context, ids, turns = self.session.context, self._ids(text), len(self.messages)
         limit = context - min(self.max_tokens, context // 2)
         if len(ids) > limit:

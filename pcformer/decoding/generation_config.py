@@ -27,7 +27,7 @@ def active_penalties(settings: Mapping[str, Any]) -> dict[str, Any]:
 def logits_processors(
     tokenizer: Tokenizer, prompt_length: int, overrides: Mapping[str, Any] | None = None
 ) -> LogitsProcessor | None:
-    """For one row. `overrides` take precedence over the model's own settings. None if no setting has an effect."""
+    """One row's processors as a single function, or None if there are none. `overrides` replace the model's own."""
     active = active_penalties({**tokenizer.special.generation, **(overrides or {})})
     if not active:
         return None

@@ -24,7 +24,7 @@ class Continuation(NamedTuple):
         return self.prompt + self.ids[:-1]
 
     def windows(self, context: int) -> Iterator["Continuation"]:
-        """In parts that fit the context. Each has as much of what precedes it as there is room for."""
+        """Split it into parts that fit the context, each with the longest prompt that fits."""
         whole = self.prompt + self.ids
         for start in range(len(self.prompt), len(whole), context):
             end = min(start + context, len(whole))

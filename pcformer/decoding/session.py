@@ -25,7 +25,7 @@ class Session:
     window: Tensor
     """(B, context, ...): the inputs that are in the KV cache."""
     output: DecoderOutput
-    """Of the latest pass."""
+    """The output of the latest forward pass."""
     hidden: Tensor
     """(B, D): the output at each row's last position."""
 
@@ -96,7 +96,7 @@ class TextSession(Session):
         return self.decoder(self.vocabulary.embedding(inputs), lengths, state)
 
     def logits(self) -> Tensor:
-        """(B, vocabulary): for each row's next token."""
+        """(B, vocabulary): the logits of each row's next token."""
         return self.vocabulary.logits(self.hidden)
 
     def remember(self, ids: Sequence[int], start: int = 1) -> None:

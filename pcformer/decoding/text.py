@@ -15,7 +15,7 @@ class TextStream:
     """The text that follows `prompt_ids`, token by token. A character appears once it is whole, or never."""
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], owed: bytes = b"") -> None:
-        """`owed` is the end of the prompt, which the model has yet to write itself."""
+        """`owed` holds the prompt's last bytes, which token healing has removed and the model must write again."""
         self.tokenizer, self.prompt_ids, self._owed = tokenizer, list(prompt_ids), owed
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._at_start = not owed and not any(map(tokenizer.token_bytes, prompt_ids))

@@ -64,7 +64,7 @@ class Origin:
         return round(self.shape["model.ffn_ratio"] * self.shape["model.width"])
 
     def adopt(self, config: Config) -> Config:
-        """The settings as the run uses them."""
+        """The settings with this model's shape, and with its defaults for whatever the user has not set."""
         chosen = chosen_settings(config)
         defaults = self.defaults | {"train.lr": self.default_lr}
         if "model.kind" in chosen and config.model.kind != defaults.get("model.kind"):

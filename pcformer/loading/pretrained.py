@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcformer.config import Config, ModelConfig
+from pcformer.config import Config
 from pcformer.console import say
 from pcformer.data.batches import Batch
 from pcformer.data.classification import LabelledCodec
@@ -28,6 +28,10 @@ from pcformer.tasks import Task
 from pcformer.tasks.model import TaskModel
 
 _RISKY_LR_MULTIPLE = 10
+BATCHES, BATCH_TOKENS = 4, 512
+"""How much data `calibrate` reads."""
+SMALLEST_DEVIATION = 0.1
+"""As a share of the median standard deviation, so that a nearly constant channel is not amplified."""
 
 
 def open_source(name: str) -> Source:
@@ -105,15 +109,12 @@ def notices(source: Source, asked: Config, task: Task, new_parts: list[str]) -> 
             f"Warning: train.lr {train.lr:g} may wreck trained weights of this width. "
             f"The default is {origin.default_lr:g}."
         )
-    if _changes_error_path(source.config.model, model):
+    before = source.config.model
+    if before.has_error_path and (before.kind, before.predictive) != (model.kind, model.predictive):
         yield (
             f"Warning: {model.pretrained} was trained with another model.kind or model.predictive, "
             "so this run may not start from its loss."
         )
-
-
-def _changes_error_path(before: ModelConfig, now: ModelConfig) -> bool:
-    return before.has_error_path and (before.kind, before.predictive) != (now.kind, now.predictive)
 
 
 def _fitting_weights(source: Source, task: Task) -> Weights:
@@ -138,12 +139,6 @@ def _fitting_weights(source: Source, task: Task) -> Weights:
 
 def _labels(codec: object) -> list[str] | None:
     return codec.labels if isinstance(codec, LabelledCodec) else None
-
-
-BATCHES = 4
-BATCH_TOKENS = 512
-SMALLEST_DEVIATION = 0.1
-"""As a share of the median standard deviation, so that a nearly constant channel is not amplified."""
 
 
 @torch.no_grad()

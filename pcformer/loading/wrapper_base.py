@@ -78,7 +78,7 @@ class Wrapper(PreTrainedModel):
         raise NotImplementedError
 
     def _new_model(self) -> Any:
-        """`from_pretrained` would build it without values and maybe in half precision, which spoils RoPE's tables."""
+        """Build in float32 on the CPU. The meta device or half precision would spoil RoPE's tables."""
         ours, dtype = self.config.ours(), torch.get_default_dtype()
         torch.set_default_dtype(torch.float32)
         try:
@@ -91,7 +91,7 @@ class Wrapper(PreTrainedModel):
 
     @torch.no_grad()
     def initialize_weights(self) -> None:
-        """Loading empties each tensor that the file lacks: constants, and a new head for other classes."""
+        """Fill the tensors that the file lacks: non-persistent buffers, and a new head for other classes."""
         for name, constant in self._constants.items():
             self.get_buffer(name).copy_(constant)
         stored = self.model.state_dict(keep_vars=True)

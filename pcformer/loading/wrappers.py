@@ -60,7 +60,7 @@ def _standard_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _refuse(others: dict[str, Any]) -> None:
-    """Ignoring one of these would give a wrong result in silence."""
+    """Ignoring one of these arguments would silently give a wrong result."""
     for name in _UNSUPPORTED:
         require(others.get(name) is None or others[name] is False, f"An exported pcformer model takes no {name}.")
 
@@ -91,7 +91,7 @@ class _Rows:
 
 
 def _decode(decoder: Decoder, rows: _Rows, keep_states: bool | None) -> tuple[Any, tuple[Tensor, ...] | None]:
-    """The decoder's output and, on request, the embeddings and each layer's output in their order."""
+    """The decoder's output and, with `keep_states`, the `hidden_states` in the caller's layout."""
     config = decoder.config
     require(
         rows.start_at_zero or config.positions not in ("learned", "sinusoidal"),
@@ -167,7 +167,11 @@ class PcformerForCausalLM(Wrapper, GenerationMixin):
             require(not keep_states, "output_hidden_states needs use_cache=False.")
             unpadded = attention_mask is None or attention_mask[:, -x.shape[1] :].all()
             require(unpadded, "The tokens that continue a cache must have no padding.")
-            hidden = torch.stack([_after(cache.state, column) for column in x.unbind(1)], 1)
+            steps = []
+            for column in x.unbind(1):
+                cache.state.step(column)
+                steps.append(cache.state.hidden)
+            hidden = torch.stack(steps, 1)
             cache.columns += x.shape[1]
         else:
             rows = _Rows(x, attention_mask, position_ids)
@@ -183,11 +187,6 @@ class PcformerForCausalLM(Wrapper, GenerationMixin):
         logits = self.model.vocabulary.logits(hidden[:, kept])
         loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **others)
         return CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache, hidden_states=states)
-
-
-def _after(session: Session, x: Tensor) -> Tensor:
-    session.step(x)
-    return session.hidden
 
 
 class PcformerForSequenceClassification(Wrapper):

@@ -23,12 +23,12 @@ SOURCES = 3
 
 
 class Scores(NamedTuple):
-    """For each of T tokens."""
+    """What the model and the memory made of each of T tokens."""
 
     surprisal: Tensor
     """(T,): -ln p(token) of the model alone."""
     gain: Tensor
-    """(T,): how many nats less it is with the memory."""
+    """(T,): the nats that the memory saves."""
     sources: Tensor
     """(T, SOURCES): how many tokens earlier the same token occurred in the most similar contexts; 0 for no more."""
 

@@ -10,7 +10,7 @@ from pcformer.console import progress, warn
 from pcformer.errors import require
 from pcformer.memory.correction import CAPACITY, ErrorMemory, Scores
 from pcformer.memory.file import StoredMemory
-from pcformer.memory.gains import Gains
+from pcformer.memory.gains import by_position, gain_metrics
 from pcformer.memory.overlap import Overlap, overlap_warning
 from pcformer.memory.report import Corrections
 from pcformer.memory.session import MemorySession
@@ -53,25 +53,27 @@ class DocumentMemory(StoredMemory):
         return MemorySession(task.model.eval(), task.codec, self, CHAT_QUOTE if chat else 0)
 
     def overlap(self) -> Overlap:
-        """With what it has read so far and will still know at the next document."""
+        """Finds the passages of a text that the memory will already know when the next document starts."""
         return Overlap(self.store.entries[:0] if self.per_document else self.store.entries)
 
     def evaluate(self, task: LanguageTask, documents: Iterable[np.ndarray], tokens: int, stride: int) -> dict[str, Any]:
-        """The loss with and without the memory, on documents that have about so many `tokens` in all."""
-        gains, overlap, already_read = Gains(), self.overlap(), 0
+        """The loss with and without the memory, on these documents. `tokens` is the progress bar's total."""
+        overlap, already_read, nats, gains = self.overlap(), 0, 0.0, []
         with progress("Evaluating", tokens) as advance:
             for ids in documents:
                 already_read += overlap.count(ids[1:])
-                position = 0
+                parts = []
                 for scores in self.session(task).score(ids, stride=stride):
-                    gains.add(scores, position)
-                    position += len(scores.gain)
+                    nats += float(scores.surprisal.cpu().double().sum())
+                    parts.append(scores.gain.cpu().numpy())
                     advance(len(scores.gain))
-        metrics = gains.metrics()
+                if parts:
+                    gains.append(np.concatenate(parts))
+        metrics = gain_metrics(nats, gains)
         if already_read:
             metrics |= {"already_read": already_read, "warning": overlap_warning(already_read, metrics["tokens"])}
             warn(metrics["warning"])
-        return metrics | {"gain_by_position": gains.by_position()}
+        return metrics | {"gain_by_position": by_position(gains)}
 
     def corrections(self, task: LanguageTask, ids: list[int]) -> Corrections:
         if already_read := self.overlap().count(ids):

@@ -40,7 +40,7 @@ class StoredMemory:
         self.file = None if file is None else expand_home(str(file))
         self._fingerprints = {"1": _sampled_fingerprint(model) + scope, VERSION: fingerprint(model) + scope}
         self._checksum: str | None = None
-        """That of the file when it was last loaded or saved."""
+        """The file's checksum when it was last loaded or saved."""
         if self.file is None:
             return
         remove_partials(self.file.resolve())

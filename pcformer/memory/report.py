@@ -57,9 +57,8 @@ class Corrections:
 
     def _headline(self) -> dict[str, Cell]:
         losses = {"loss": fmean(self.surprisal), "loss_without_memory": fmean(self.surprisal_without_memory)}
-        return {**losses, "tokens": len(self.pieces)} | (
-            {"already_read": self.already_read} if self.already_read else {}
-        )
+        read = {"already_read": self.already_read} if self.already_read else {}
+        return {**losses, "tokens": len(self.pieces), **read}
 
     def _largest(self) -> Table:
         gains = self.gains()

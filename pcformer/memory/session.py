@@ -98,7 +98,7 @@ class MemorySession(TextSession):
 
     @torch.inference_mode()
     def likelihood(self, continuation: Continuation) -> Likelihood:
-        """Of an answer, which the memory corrects but does not remember."""
+        """The likelihood of an answer, which the memory corrects but does not remember."""
         tokens: list[Likelihood] = []
         for window in continuation.windows(self.context):
             for size, target in enumerate(torch.tensor(window.ids, device=self.device), len(window.prompt)):
@@ -107,7 +107,7 @@ class MemorySession(TextSession):
         return Likelihood.joined(tokens)
 
     def log_probability(self, text: Continuation) -> float:
-        """Of a whole text, in the windows of `Continuation.windows`. Each token is remembered once it is scored."""
+        """Score a whole text in the windows of `Continuation.windows`. Each token is remembered once it is scored."""
         parts = list(text.windows(self.context))
         # Only the last window overlaps the one before it.
         last = [parts.pop()] if parts and len(parts[-1].prompt) > 1 else []

@@ -232,7 +232,7 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
 
     @torch.inference_mode()
     def surprise_parts(self, text: str) -> Iterator[Surprise]:
-        """The same, one batch of windows at a time."""
+        """What `surprise` returns, one batch of windows at a time."""
         ids, model = self._ids_to_show(text), self.model.eval()
         pieces = iter(self.codec.pieces(ids))
         # A token's error arises when it is read, so a further token makes the last one an input too.

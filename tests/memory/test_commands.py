@@ -13,8 +13,7 @@ import pcformer
 from pcformer.cli.main import main
 from pcformer.console import printable
 from pcformer.decoding.sampling import Sampling
-from pcformer.memory.correction import Scores
-from pcformer.memory.gains import Gains
+from pcformer.memory.gains import by_position, standard_error
 from pcformer.memory.session import MemorySession, without_echoes
 from tests.loading.checkpoints import save_chat_checkpoint, save_checkpoint
 from tests.support import made_up_text, randomise, tiny_config
@@ -133,11 +132,10 @@ def test_it_serves_a_layer_of_ones_own_that_has_no_ffn(tmp_path):
 
 
 def test_the_standard_error_is_that_of_equal_documents_means():
-    gains, means = Gains(), torch.linspace(0, 1, 25)
-    for mean in means:
-        gains.add(Scores(torch.ones(300), mean.expand(300), torch.zeros(300, 3)))
-    assert gains.standard_error() == pytest.approx(np.std(means.numpy(), ddof=1) / 5)
-    assert [(span["from"], span["tokens"]) for span in gains.by_position()] == [(1, 25 * 256), (257, 25 * 44)]
+    means = np.linspace(0, 1, 25)
+    documents = [np.full(300, mean) for mean in means]
+    assert standard_error(documents) == pytest.approx(np.std(means, ddof=1) / 5)
+    assert [(span["from"], span["tokens"]) for span in by_position(documents)] == [(1, 25 * 256), (257, 25 * 44)]
 
 
 def test_surprise_names_the_earlier_places(folder, tmp_path, capsys):
