@@ -24,7 +24,7 @@ from benchmarks.translation.methods import METHODS, fitted
 from pcformer.decoding.beam import BeamSettings
 from pcformer.memory.post_editing import bleu_gain, document_starts, ngram_counts, post_editing_metrics
 from pcformer.memory.sentences import AlignedEntries
-from pcformer.memory.translation import Example, TranslationMemory
+from pcformer.memory.translation import CorrectedSentence, TranslationMemory
 from pcformer.runs.files import read_json, replacing, write_json
 from pcformer.tasks.translation import TranslationTask
 
@@ -40,7 +40,7 @@ class CachedMemory(TranslationMemory):
         super().__init__(task)
         self.cache, self.passed = cache, torch.load(cache) if cache.exists() else {}
 
-    def entries_of(self, examples: Sequence[Example]) -> AlignedEntries:
+    def entries_of(self, examples: Sequence[CorrectedSentence]) -> AlignedEntries:
         if new := [one for one in examples if str(one) not in self.passed]:
             entries, end = super().entries_of(new), 0
             for one in new:

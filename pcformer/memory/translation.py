@@ -39,7 +39,7 @@ _BATCH_TOKENS = 1024
 _PROBE_SHAPE = 24, 16
 
 
-class Example(NamedTuple):
+class CorrectedSentence(NamedTuple):
     """A corrected sentence, as text and as tokens."""
 
     source: str
@@ -171,7 +171,7 @@ class TranslationMemory(StoredMemory):
         bounds = torch.tensor([[reach.start, reach.stop] for reach in reaches])
         return Sources(words.int().to(self.task.device), bounds.to(self.task.device), self.codec.boundary_id)
 
-    def examples(self, pair: Pair, whole_lines: bool = False) -> list[Example]:
+    def examples(self, pair: Pair, whole_lines: bool = False) -> list[CorrectedSentence]:
         """Sentence by sentence, as it would be translated, if both sides have equally many."""
         require(
             all(isinstance(side, str) for side in pair), "A correction is two strings: a source, and its translation."
@@ -187,16 +187,18 @@ class TranslationMemory(StoredMemory):
         if any(len(sentence) > context for side in ids for sentence in side):
             self._skipped[f"with a sentence beyond model.context {context}"] += 1
             return []
-        return list(map(Example, map(_normalised, sources), (typeset(target)[1:] for target in targets), *ids))
+        return list(
+            map(CorrectedSentence, map(_normalised, sources), (typeset(target)[1:] for target in targets), *ids)
+        )
 
     @torch.inference_mode()
-    def entries_of(self, examples: Sequence[Example]) -> AlignedEntries:
+    def entries_of(self, examples: Sequence[CorrectedSentence]) -> AlignedEntries:
         """One entry for each token of the targets, in order."""
         made = [(self.store.entries_of(seen, words), owners) for seen, words, owners in self.passes(examples)]
         in_order = torch.cat([owners for _, owners in made]).argsort(stable=True)
         return reduce(add, (entries for entries, _ in made))[in_order]
 
-    def passes(self, examples: Sequence[Example]) -> Iterator[tuple[Observations, Tensor, Tensor]]:
+    def passes(self, examples: Sequence[CorrectedSentence]) -> Iterator[tuple[Observations, Tensor, Tensor]]:
         """With teacher forcing, some target positions at a time: observations, aligned words, and example numbers."""
         model, lengths = self.task.model.eval(), [max(len(one.source_ids), len(one.target_ids)) for one in examples]
         for rows in sorted_batches(np.array(lengths), _BATCH_TOKENS):
@@ -213,13 +215,13 @@ class TranslationMemory(StoredMemory):
                 yield Observations(contexts, tokens), words, owner
 
     @torch.inference_mode()
-    def _add(self, examples: Sequence[Example]) -> None:
+    def _add(self, examples: Sequence[CorrectedSentence]) -> None:
         if examples:
             starts = accumulate((len(example.target_ids) for example in examples), initial=0)
             sentences = (Corrected(one.source, one.target, start) for one, start in zip(examples, starts, strict=False))
             self.store.add(self.entries_of(examples), sentences)
 
-    def _without_known(self, groups: Iterable[list[Example]]) -> Iterator[list[Example]]:
+    def _without_known(self, groups: Iterable[list[CorrectedSentence]]) -> Iterator[list[CorrectedSentence]]:
         """Leaves out each example that repeats its source's latest correction, in the store or an earlier group."""
         latest: dict[str, str] = {}
         for group in groups:
@@ -230,7 +232,7 @@ class TranslationMemory(StoredMemory):
             self._skipped["that it knew already"] += len(group) - len(new)
             yield new
 
-    def _knows(self, example: Example) -> bool:
+    def _knows(self, example: CorrectedSentence) -> bool:
         return self.store.correction_of(example.source) is not None
 
     def _mention_skipped(self) -> None:
