@@ -85,7 +85,7 @@ class DriftConfig:
     """Drift control. It acts on the finished model at inference, never in training."""
 
     gain: float = 1.0
-    """Dynamic beta: the error's weight rises to this factor as error runs at twice its validation level."""
+    """The error's weight rises to this factor as error runs at twice its validation level."""
     reset_every: int | None = None
     """Clear the error memory every this many positions."""
     reset_above: float | None = None

@@ -129,7 +129,7 @@ class _Network:
 
     def _free_energy(self, index: int, traces: list[ErrorTrace]) -> FreeEnergy:
         """This layer's share, with zeros for the other layers."""
-        own, before = FreeEnergy.of(traces, self.zero), sum(other < index for other in self.first_energies)
+        own, before = FreeEnergy.from_traces(traces, self.zero), sum(other < index for other in self.first_energies)
         sums = F.pad(own.sums, (before, self.predictors - before - len(traces)))
         return FreeEnergy(sums, self.no_energy.counts, own.penalty * len(traces) / self.predictors)
 

@@ -86,7 +86,7 @@ class DecoderOutput:
     """One for each error path; none in a plain model."""
 
     def free_energy(self) -> FreeEnergy:
-        return FreeEnergy.of(self.traces, like=full_precision(self.hidden))
+        return FreeEnergy.from_traces(self.traces, like=full_precision(self.hidden))
 
     def squared_errors(self) -> Tensor:
         """(layers, B, T): each position's mean squared prediction error, and 0 where nothing was predicted."""

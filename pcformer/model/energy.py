@@ -11,23 +11,24 @@ from pcformer.model.error_path import ErrorTrace
 
 
 class FreeEnergy(NamedTuple):
-    """Free energy per layer as sums and counts, which add up over micro-batches and devices. Twins have no layers."""
+    """Sums and counts for each layer with a predictor, which add up over micro-batches and devices."""
 
     sums: Tensor  # (layers,)
     counts: Tensor  # (layers,)
-    penalty: Tensor  # R, the mean over layers
+    penalty: Tensor  # R: the predictors' squared weights, as a mean over layers
 
     @classmethod
-    def of(cls, traces: Sequence[ErrorTrace], like: Tensor) -> "FreeEnergy":
-        penalties = [trace.penalty for trace in traces if trace.penalty is not None]
-        if not penalties:
+    def from_traces(cls, traces: Sequence[ErrorTrace], like: Tensor) -> "FreeEnergy":
+        """Without a predictor, the result is empty, with the device and dtype of `like`."""
+        terms = [(one.energy().sum(), one.scored.sum(), one.penalty) for one in traces if one.penalty is not None]
+        if not terms:
             return cls(like.new_zeros(0), like.new_zeros(0), like.new_zeros(()))
-        sums = torch.stack([trace.energy().sum() for trace in traces])
-        return cls(sums, torch.stack([trace.scored.sum() for trace in traces]), torch.stack(penalties).mean())
+        sums, counts, penalties = map(torch.stack, zip(*terms, strict=True))
+        return cls(sums, counts, penalties.mean())
 
-    def mean(self, predictor_penalty: float) -> Tensor:
-        """F = mean over layers, positions and channels of (stop_gradient(o[t]) - p[t-1])^2 + lambda * R"""
-        return layer_mean(self.sums / self.counts.clamp(min=1)) + predictor_penalty * self.penalty
+    def mean(self, penalty_weight: float) -> Tensor:
+        """F = mean over layers, positions and channels of (stop_gradient(o[t]) - p[t-1])^2 + penalty_weight * R"""
+        return layer_mean(self.sums / self.counts.clamp(min=1)) + penalty_weight * self.penalty
 
 
 class KeepsLastTrace(nn.Module):
@@ -47,9 +48,9 @@ def free_energy(traces: Sequence[ErrorTrace] | nn.Module, predictor_penalty: flo
         require(layers, "This model has no pcformer.TransformerDecoderLayer. For our other layers, pass their traces.")
         traces = [layer.last_trace for layer in layers if layer.last_trace is not None]
         require(traces, "Free energy is that of the last forward pass, and this model has had none.")
-    return FreeEnergy.of(traces, like=traces[0].error if traces else torch.zeros(())).mean(predictor_penalty)
+    return FreeEnergy.from_traces(traces, like=traces[0].error if traces else torch.zeros(())).mean(predictor_penalty)
 
 
 def layer_mean(per_layer: Tensor) -> Tensor:
-    """The mean over layers; zero for a twin, which has none to count."""
+    """The mean over layers; zero if no layer has a predictor."""
     return per_layer.sum() / max(1, len(per_layer))

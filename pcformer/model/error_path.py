@@ -18,7 +18,7 @@ from pcformer.model.transformer import Standardiser, pad_to
 
 
 class ErrorTrace(NamedTuple):
-    """One layer, one pass. Tensors are (B, T, K) unless marked."""
+    """One layer, one pass. Tensors are (B, T, K) unless marked, where K is the error width."""
 
     observation: Tensor
     """o[t]"""
@@ -27,21 +27,21 @@ class ErrorTrace(NamedTuple):
     expected: Tensor
     """p[t-1]: what was predicted for this position."""
     log_variance: Tensor | None
-    """v[t-1], with `precision`."""
+    """v[t-1]: the predicted log-variance of the error, with `predictive.precision`."""
     error: Tensor
     """e[t] = o[t] - p[t-1]"""
     signal: Tensor
-    """The error as the layer reads it, weighted by precision and drift control."""
+    """The error as the layer reads it, weighted by its inverse deviation and by drift control."""
     correction: Tensor | None
     """(B, T, D): what the memories add to the layer's output."""
     scored: Tensor
     """(B, T): the real positions that had a prediction."""
-    window_energy: Tensor | None
+    lookahead_energy: Tensor | None
     """(B, T): what the heads that look further ahead add, in training."""
     penalty: Tensor | None
-    """R: the predictor's squared weights per output channel. None for twins."""
-    objective_error: Tensor
-    """d[t] = stop_gradient(o[t]) - p[t-1]: the error again, which cannot pull on the observation."""
+    """R: the predictor's squared weights per output channel. None for a baseline without a predictor."""
+    loss_error: Tensor
+    """d[t] = stop_gradient(o[t]) - p[t-1]: the error for the loss, with no gradient to o."""
 
     def squared_error(self) -> Tensor:
         """(B, T): the mean of e[t]^2 over channels, and 0 where nothing was predicted."""
@@ -49,14 +49,16 @@ class ErrorTrace(NamedTuple):
 
     def energy(self) -> Tensor:
         """(B, T): the mean over channels of d^2, or of d^2 exp(-v) + v."""
-        terms = self.objective_error.square()
+        terms = self.loss_error.square()
         if self.log_variance is not None:
             terms = terms * torch.exp(-self.log_variance) + self.log_variance
-        energy = terms.mean(-1) if self.window_energy is None else terms.mean(-1) + self.window_energy
+        energy = terms.mean(-1) if self.lookahead_energy is None else terms.mean(-1) + self.lookahead_energy
         return energy * self.scored
 
 
 class DriftControl(nn.Module):
+    """At inference, boosts the error or clears its memory when errors run above their validation level."""
+
     reference: Tensor
     """m_ref: the layer's mean squared error on validation data. Infinite until it has been measured."""
 
@@ -68,21 +70,21 @@ class DriftControl(nn.Module):
     def forward(
         self, error: Tensor, ctx: ForwardContext, state: LayerState | None
     ) -> tuple[Tensor | None, Tensor | None]:
-        """Dynamic beta, 1 + (g - 1) * clamp(m[t] / m_ref - 1, 0, 1), and where to reset the memory: both (B, T, 1).
+        """The error's boost, and where to reset the memory: both (B, T, 1).
 
-        m[t] is the EMA of the squared error. It is never reset.
+        boost = 1 + (drift.gain - 1) * clamp(m[t] / m_ref - 1, 0, 1), where m is an EMA of the squared error.
         """
         if ctx.drift is None:
             return None, None
         intake = (1 - self.alpha) * error.square().mean(-1, keepdim=True)
         log_alpha = error.new_full((1, 1, 1), self.alpha).log()
-        excess = accumulated("error level", intake, log_alpha, ctx, state) / self.reference
-        reset = excess > (ctx.drift.reset_above or math.inf)
+        relative_error = accumulated("error level", intake, log_alpha, ctx, state) / self.reference
+        reset = relative_error > (ctx.drift.reset_above or math.inf)
         if ctx.drift.reset_every:
             # Counted here, since ctx.positions start again in each window, while the memory is carried over.
-            count = accumulated("positions", torch.ones_like(excess), torch.zeros_like(log_alpha), ctx, state)
+            count = accumulated("positions", torch.ones_like(relative_error), torch.zeros_like(log_alpha), ctx, state)
             reset = reset | ((count - 1) % ctx.drift.reset_every == 0)
-        return 1 + (ctx.drift.gain - 1) * (excess - 1).clamp(0, 1), reset
+        return 1 + (ctx.drift.gain - 1) * (relative_error - 1).clamp(0, 1), reset
 
 
 class ErrorPath(nn.Module):
@@ -96,7 +98,7 @@ class ErrorPath(nn.Module):
         super().__init__()
         self.config, settings = config, config.predictive
         self.horizon = settings.horizon
-        if config.layers > 1:
+        if config.layers > 1:  # The horizon grows linearly with depth.
             self.horizon = 1 + (settings.horizon - 1) * index // (config.layers - 1)
         self.standardise_observed = Standardiser(config.width) if settings.standardise else None
         self.standardise_state = Standardiser(config.width) if settings.standardise else None
@@ -106,7 +108,7 @@ class ErrorPath(nn.Module):
             self.add_module(name, memory)
         self.attention_gate = nn.Parameter(torch.zeros(config.error_width)) if settings.entry == "attention" else None
         self.drift = DriftControl(config)
-        for name, memory in memories.items():  # Either mistake would train a model without that memory.
+        for name, memory in memories.items():  # With a wrong type or a clashing name, a memory would go unused.
             require(isinstance(memory, Memory), f"The memory {name!r} has to be a subclass of pcformer.model.Memory.")
             require(name in self.memories, f"An ErrorPath has a part called {name!r}; give the memory another name.")
 
@@ -114,7 +116,7 @@ class ErrorPath(nn.Module):
         """Compare the layer's input x with what was predicted for it, and predict the next one from the state h."""
         h = h if self.standardise_state is None else self.standardise_state(h)
         observation = self.observe(x, ctx)
-        prediction, log_variance = self._predict(h, observation, state)
+        prediction, log_variance = self._cached_predict(h, observation, state)
         expected = delayed("prediction", prediction, self.horizon, ctx, state)
         if log_variance is not None:
             log_variance = delayed("log-variance", log_variance, self.horizon, ctx, state)
@@ -129,9 +131,9 @@ class ErrorPath(nn.Module):
             signal=self.signal(error if boost is None else error * boost, log_variance),
             correction=self._remember(Errors(error, h, reset), ctx, state),
             scored=ctx.scored(self.horizon),
-            window_energy=self._window_energy(h, observation, ctx, state),
+            lookahead_energy=self._lookahead_energy(h, observation, ctx, state),
             penalty=self._penalty(state),
-            objective_error=self.compare(observation.detach(), expected) if observation.requires_grad else error,
+            loss_error=self.compare(observation.detach(), expected) if observation.requires_grad else error,
         )
 
     def before_attention(self, x: Tensor, ctx: ForwardContext, state: LayerState | None) -> ErrorTrace | None:
@@ -152,20 +154,20 @@ class ErrorPath(nn.Module):
         return F.layer_norm(observed, (self.config.width,))[..., : self.config.error_width]
 
     def predict(self, h: Tensor, observation: Tensor) -> tuple[Tensor, Tensor | None]:
-        """p[t], and the log-variance of its error if that is predicted too. A twin has no predictor."""
+        """p[t], and the log-variance of its error if that is predicted too. `shift` and `observe` learn none."""
         if self.predictor is not None:
             return self.predictor(h)
         return (observation if self.config.kind == "shift" else torch.zeros_like(observation)), None
 
     def compare(self, observation: Tensor, expected: Tensor) -> Tensor:
-        """e[t] = o[t] - p[t-1]. Its mean square is the free energy."""
+        """e[t] = o[t] - p[t-1]. With o detached, its mean square is the free energy."""
         return observation - expected
 
     def signal(self, error: Tensor, log_variance: Tensor | None) -> Tensor:
-        """What the FFN reads: e[t], or e[t] * exp(-v / 2) with `precision`."""
+        """What the FFN reads: e[t], or e[t] * exp(-v / 2) if the log-variance v is predicted."""
         if log_variance is None:
             return error
-        # The task may not train the variance, but an attack on the finished model must see every gradient.
+        # The task loss must not train the variance. In eval mode, adversarial attacks need the whole gradient.
         return error * torch.exp(-(log_variance.detach() if self.training else log_variance) / 2)
 
     def build_predictor(self) -> Predictor | OutputPredictor | None:
@@ -198,8 +200,8 @@ class ErrorPath(nn.Module):
         """Those that a document's next window takes over."""
         return {name: kept for name, kept in state.memories.items() if self.memories[name].outlives_window}
 
-    def _predict(self, h: Tensor, observation: Tensor, state: LayerState | None) -> tuple[Tensor, Tensor | None]:
-        """The built-in predictors cache work in the decoding state, which a subclass's `predict` does not get."""
+    def _cached_predict(self, h: Tensor, observation: Tensor, state: LayerState | None) -> tuple[Tensor, Tensor | None]:
+        """`predict`, but unless it is overridden, the predictor may cache work in the decoding state."""
         if self.predictor is not None and type(self).predict is ErrorPath.predict:
             return self.predictor(h, state)
         return self.predict(h, observation)
@@ -213,7 +215,7 @@ class ErrorPath(nn.Module):
             reads.append(pad_to(read, self.config.width))
         return sum(reads[1:], reads[0]) if reads else None
 
-    def _window_energy(
+    def _lookahead_energy(
         self, h: Tensor, observation: Tensor, ctx: ForwardContext, state: LayerState | None
     ) -> Tensor | None:
         predictions = [] if self.predictor is None else self.predictor.further_predictions(h)

@@ -24,7 +24,7 @@ class PredictiveDecoderLayer(nn.Module):
     """
     h[t] = x[t] + self_attention(norm(x))[t]
     p[t] = predictor(norm(h[t]))                          predict the layer's input at t+1
-    e[t] = layer_norm(x[t]) - p[t-1]                      compare
+    e[t] = o[t] - p[t-1], with o = layer_norm(x)          compare
     M[t] = alpha * M[t-1] + (1 - alpha) * e[t]            remember
     c[t] = h[t] + cross_attention(p[t], source)           only with an encoder
     y[t] = c[t] + ffn([norm(c[t]); e[t]]) + gain * M[t]   correct
@@ -37,12 +37,16 @@ class PredictiveDecoderLayer(nn.Module):
     def __init__(self, config: ModelConfig, index: int = 0, cross_attention: bool = False) -> None:
         super().__init__()
         self.settings = typed_layer_settings(self.Settings, config.layer)
-        self.config = config = replace(config, layer=asdict(self.settings)) if asdict(self.settings) else config
-        self.query = config.predictive.query if config.kind == "predictive" and config.has_layer_errors else "state"
+        if own_settings := asdict(self.settings):
+            config = replace(config, layer=own_settings)
+        self.config = config
+        self.query_kind = (
+            config.predictive.query if config.kind == "predictive" and config.has_layer_errors else "state"
+        )
         self.attention_norm = build_norm(config)
         self.attention = StrongAttention(config, index) if config.is_strong else SelfAttention(config)
         self.error_path = self.error_path_class(config, index) if config.has_layer_errors else NoErrorPath()
-        self.cross_norm = build_norm(config) if cross_attention and self.query != "prediction" else None
+        self.cross_norm = build_norm(config) if cross_attention and self.query_kind != "prediction" else None
         self.cross_attention = CrossAttention(config) if cross_attention else None
         self.ffn_norm = build_norm(config)
         self.ffn_convolution = ShortConvolution("FFN input", config.width) if config.is_strong else NoConvolution()
@@ -53,9 +57,10 @@ class PredictiveDecoderLayer(nn.Module):
     ) -> tuple[Tensor, ErrorTrace | None]:
         """(B, T, D) -> (B, T, D), and the trace of p, e and M. Without `ctx`, x has no padding."""
         ctx = ctx or self._context(x, state)
-        early_trace = self.error_path.before_attention(x, ctx, state)  # None unless `entry: attention`.
-        h = x + self._attend(x, early_trace, ctx, state)
-        trace = early_trace or self.error_path(x, h, ctx, state)  # Predict, compare, remember.
+        trace = self.error_path.before_attention(x, ctx, state)  # None unless `entry: attention`.
+        h = x + self._attend(x, trace, ctx, state)
+        if trace is None:
+            trace = self.error_path(x, h, ctx, state)  # Predict, compare, remember.
         c = add(h, self._attend_to_source(h, trace, ctx, state))
         y = c + self._feed_forward(x, c, trace, ctx, state)
         return add(y, None if trace is None else trace.correction), trace
@@ -70,8 +75,10 @@ class PredictiveDecoderLayer(nn.Module):
         """The query is the prediction, the normalised state, or their sum."""
         if self.cross_attention is None or ctx.skip_source:
             return None
-        prediction = None if trace is None or self.query == "state" else pad_to(trace.prediction, h.shape[-1])
-        query = prediction if self.cross_norm is None else add(self.cross_norm(h), prediction)
+        terms = [] if self.cross_norm is None else [self.cross_norm(h)]
+        if trace is not None and self.query_kind != "state":
+            terms.append(pad_to(trace.prediction, h.shape[-1]))
+        query = sum(terms[1:], terms[0])
         return self._dropout(self.cross_attention(query, ctx, state))
 
     def _feed_forward(
@@ -90,7 +97,7 @@ class PredictiveDecoderLayer(nn.Module):
         return LayerState(source=self.cross_attention.project_source(source.states), source_mask=source.mask)
 
     def carry_over(self, earlier: LayerState, state: LayerState) -> None:
-        """Give a new window's state the last predictions of the one before, and the memories that outlive it."""
+        """Copy the previous window's last predictions and lasting memories into a new window's state."""
         state.carried |= earlier.carried
         state.memories |= self.error_path.lasting_memories(earlier)
 

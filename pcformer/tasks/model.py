@@ -1,6 +1,7 @@
-"""The tensor side of a task: its embedding, head and loss around the shared decoder, and the objective."""
+"""A task's nn.Module: its embedding, head and loss around the shared decoder, and the objective."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -36,6 +37,12 @@ class Counts(NamedTuple):
     auxiliary_targets: Tensor
     predictions: Tensor  # (layers,)
 
+    @classmethod
+    def total(cls, parts: "list[Counts]", all_reduce: Callable[[Tensor], Tensor]) -> "Counts":
+        """The sum over micro-batches and ranks, with one collective call."""
+        totals, scalars = all_reduce(torch.stack([torch.hstack(part) for part in parts]).sum(0)), len(cls._fields) - 1
+        return cls._make([*totals[:scalars], totals[scalars:]])
+
 
 class Objective(NamedTuple):
     loss: Tensor
@@ -43,18 +50,18 @@ class Objective(NamedTuple):
     free_energy: Tensor
     prediction_term: Tensor
     predictor_penalty: Tensor
-    layers: Tensor  # (layers,): the prediction term of each
+    energy_per_layer: Tensor
 
 
-def objective(losses: Losses, counts: Counts, beta: Tensor | float, predictor_penalty: float) -> Objective:
+def objective(losses: Losses, counts: Counts, beta: Tensor | float, penalty_weight: float) -> Objective:
     """L = task loss + beta * F.
 
     Given the counts of a whole optimiser step, the results of its micro-batches add up to that of one large batch.
     """
     task = losses.task / counts.targets.clamp(min=1) + losses.auxiliary / counts.auxiliary_targets.clamp(min=1)
     energy = FreeEnergy(losses.energy.sums, counts.predictions.clamp(min=1), losses.energy.penalty / counts.batches)
-    free_energy, layers = energy.mean(predictor_penalty), energy.sums / energy.counts
-    penalty = predictor_penalty * energy.penalty
+    free_energy, layers = energy.mean(penalty_weight), energy.sums / energy.counts
+    penalty = penalty_weight * energy.penalty
     return Objective(task + beta * free_energy, task, free_energy, layer_mean(layers), penalty, layers)
 
 
@@ -78,11 +85,11 @@ class TaskModel(nn.Module, ABC):
         raise NotImplementedError(f"{type(self).__name__} needs either `embed` or `decode`.")
 
     def blocks(self, x: Tensor, batch: Batch) -> list[LayerBlock]:
-        """From the state `embedding`, which is shaped like x, to the state `hidden`."""
+        """The blocks that map the embeddings to the hidden states. Of the embeddings x, only the shape is used."""
         return self.decoder.blocks(self.decoder.context(x, batch.lengths))
 
     def head_loss(self, output: DecoderOutput, batch: Batch) -> Losses:
-        # A device or micro-batch without rows gets a blank batch, which a task's own loss need not handle.
+        # A device or micro-batch without rows gets a blank batch, whose loss must not count.
         return Losses(self.summed_loss(output, batch) * (self.target_count(batch) > 0), output.free_energy())
 
     @abstractmethod
@@ -93,10 +100,10 @@ class TaskModel(nn.Module, ABC):
         return (batch.targets != IGNORE).sum()
 
     def counts(self, batch: Batch) -> Counts:
-        """Known before the forward pass, so that the first micro-batch can be divided by the whole step's."""
+        """Needs no forward pass, so every micro-batch's loss can be divided by the counts of the whole step."""
         lengths, horizons = batch.row_lengths(), self.decoder.predicted_horizons
-        beyond = {horizon: (lengths - horizon).clamp(min=0).sum() for horizon in set(horizons)}
-        predictions = torch.stack([beyond[horizon] for horizon in horizons]) if horizons else lengths[:0]
+        scored = {horizon: (lengths - horizon).clamp(min=0).sum() for horizon in set(horizons)}
+        predictions = torch.stack([scored[horizon] for horizon in horizons]) if horizons else lengths.new_zeros(0)
         return Counts(lengths.new_ones(()), lengths.sum(), self.target_count(batch), lengths.new_zeros(()), predictions)
 
     def flops(self, batch: Batch) -> float:
@@ -116,7 +123,7 @@ class TaskModel(nn.Module, ABC):
         return {}
 
     def propose(self, batch: Batch) -> Tensor:
-        """Shaped like the inputs: at position t, the model's own choice for the input at t + 1."""
+        """For scheduled sampling: at position t, the model's own choice for the input at t + 1."""
         raise NotImplementedError(f"{type(self).__name__} does not predict its own inputs, so it has no curriculum.")
 
 

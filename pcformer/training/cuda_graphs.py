@@ -24,39 +24,39 @@ class GraphedUpdate:
     def __init__(self, update: Update) -> None:
         self.update = update
         self.stream = torch.cuda.Stream()
-        self.with_proposals: bool | None = None
+        self.use_sampling: bool | None = None
         self.sightings: Counter[Hashable] = Counter()
         self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Batch]]] = {}
 
-    def __call__(self, batches: list[Batch], with_proposals: bool) -> None:
-        if with_proposals != self.with_proposals:
-            self._start_stage(with_proposals)
+    def __call__(self, batches: list[Batch], use_sampling: bool) -> None:
+        if use_sampling != self.use_sampling:
+            self._start_stage(use_sampling)
         key = tuple(None if tensor is None else tensor.shape for batch in batches for tensor in batch)
         self.sightings[key] += 1
         if key not in self.graphs and self.sightings[key] > EAGER_STEPS and len(self.graphs) < MAX_GRAPHS:
-            self.graphs[key] = self._capture(batches, with_proposals)
+            self.graphs[key] = self._capture(batches, use_sampling)
         if key in self.graphs:
             self._replay(*self.graphs[key], batches)
             return
         # Autograd ties its nodes to a stream, so these steps use the one that captures.
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
-            self.update(batches, with_proposals)
+            self.update(batches, use_sampling)
         torch.cuda.current_stream().wait_stream(self.stream)
 
-    def _start_stage(self, with_proposals: bool) -> None:
+    def _start_stage(self, use_sampling: bool) -> None:
         """The curriculum has changed what a step does, so the graphs so far are of no more use."""
         torch.cuda.synchronize()
         self.graphs.clear()
         self.sightings.clear()
         _release_gpu_memory()
-        self.with_proposals, self.pool = with_proposals, torch.cuda.graph_pool_handle()
+        self.use_sampling, self.pool = use_sampling, torch.cuda.graph_pool_handle()
 
-    def _capture(self, batches: list[Batch], with_proposals: bool) -> tuple[torch.cuda.CUDAGraph, list[Batch]]:
+    def _capture(self, batches: list[Batch], use_sampling: bool) -> tuple[torch.cuda.CUDAGraph, list[Batch]]:
         _release_gpu_memory()
         graph, slots = torch.cuda.CUDAGraph(), [batch.map(torch.clone) for batch in batches]
         with torch.cuda.graph(graph, pool=self.pool, stream=self.stream):
-            self.update(slots, with_proposals)
+            self.update(slots, use_sampling)
             torch.clear_autocast_cache()
         return graph, slots
 

@@ -83,7 +83,7 @@ class Evaluation:
         # `trainer.validate` runs in inference mode, whose tensors a rule could not differentiate.
         with torch.inference_mode(False), torch.no_grad():
             batch, model = self.first_batch.map(lambda tensor: tensor[:rows].clone()), self.task.model
-            criterion = partial(objective, counts=model.counts(batch), beta=beta, predictor_penalty=self.penalty)
+            criterion = partial(objective, counts=model.counts(batch), beta=beta, penalty_weight=self.penalty)
             return rule.validation_metrics(model, batch, criterion)
 
     def _finish(self, prefix: str, by_loader: dict[int, dict[str, float]]) -> dict[str, float]:

@@ -155,7 +155,7 @@ class _Job:
 
     def _train(self, trainer: Trainer, module: TrainingModule, stop: StopRequests) -> RunStopped | None:
         """Returns why the run cannot go on to its final evaluation, if it cannot."""
-        module.observed, failure = bool(self.callbacks), None
+        module.has_listeners, failure = bool(self.callbacks), None
         if any(getattr(callback, "verbose", False) for callback in self.callbacks):
             logging.getLogger("lightning.pytorch").setLevel(logging.INFO)  # `quiet` puts it back.
         use_precision(trainer, module.state.precision)

@@ -171,8 +171,8 @@ class RunLoop(Callback):
     def _check_finite(self, weights_too: bool) -> None:
         """Nothing of a diverged step is written."""
         module = self.module
-        if bad_steps := distributed.largest(int(module.metrics.bad_steps), module.device):
-            self._diverged("The loss or its gradient", self.state.step - bad_steps + 1)
+        if nonfinite_steps := distributed.largest(int(module.metrics.nonfinite_steps), module.device):
+            self._diverged("The loss or its gradient", self.state.step - nonfinite_steps + 1)
         if weights_too:
             finite = all(distributed.local(parameter).isfinite().all() for parameter in module.parameters())
             if distributed.largest(int(not finite), module.device):

@@ -6,6 +6,7 @@ Lightning optimises automatically. `training_step` computes the loss of a batch,
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from pcformer.data.batches import Batch, StepBatch
 from pcformer.errors import require
-from pcformer.tasks.model import Counts, Losses, Objective, objective
+from pcformer.tasks.model import Counts, objective
 from pcformer.training import distributed
 from pcformer.training.base import ConfiguredModule
 from pcformer.training.cuda_graphs import GraphedUpdate
@@ -23,8 +24,8 @@ from pcformer.training.curriculum import scheduled_sampling
 from pcformer.training.evaluation import Evaluation
 from pcformer.training.inputs import as_batch, restore_padding
 from pcformer.training.optimizer import MuonAdamW, Schedule
+from pcformer.training.step_metrics import StepMetrics
 
-_TERMS = Objective._fields[:-1]
 _IN_PROGRESS_BAR = ("train/loss", "train/free_energy", "valid/loss")
 
 
@@ -33,7 +34,7 @@ class TrainingModule(ConfiguredModule):
 
     optimizer: MuonAdamW | None = None
     saved_optimizer_state: Mapping[str, Tensor] | None = None
-    observed = True
+    has_listeners = True
     """Whether a user's callback or logger may be watching. If not, a step logs nothing and may be a CUDA graph."""
 
     def forward(
@@ -78,7 +79,7 @@ class TrainingModule(ConfiguredModule):
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor | None:
         point = self.schedule.at(self.global_step)
-        if self.optimizer is not None:  # A subclass may configure another.
+        if self.optimizer is not None:  # A subclass with its own optimiser brings its own scheduler.
             self.optimizer.set_lr_factor(point.lr_factor)
         self.beta.fill_(point.beta)
         self.teacher_forcing.fill_(point.teacher_forcing)
@@ -88,27 +89,27 @@ class TrainingModule(ConfiguredModule):
             return self.graph(batches, point.teacher_forcing < 1)
         return self.forward_backward(batches, point.teacher_forcing < 1)
 
-    def forward_backward(self, batches: list[Batch], with_proposals: bool) -> Tensor:
+    def forward_backward(self, batches: list[Batch], use_sampling: bool) -> Tensor:
         """The loss of these micro-batches. All but the last are backpropagated here, and Lightning does the last.
 
         Sums are divided by the counts of all micro-batches and ranks, so neither changes the gradient.
         """
-        trainer, loss = self.trainer, torch.zeros((), device=self.device)
-        totals = distributed.summed(torch.stack([torch.hstack(self.model.counts(batch)) for batch in batches]).sum(0))
-        counts = Counts._make([*totals[:4], totals[4:]])
-        self.share = self.metrics.begin_batch(counts)
+        trainer = self.trainer
+        counts = Counts.total([self.model.counts(batch) for batch in batches], distributed.summed)
+        criterion = partial(
+            objective, counts=counts, beta=self.beta, penalty_weight=self.config.objective.predictor_penalty
+        )
+        self.target_fraction = self.metrics.begin_batch(counts)
         if trainer.accumulate_grad_batches > 1:
-            self._scale_gradients(1 - self.share)
+            self._scale_gradients(1 - self.target_fraction)  # See `backward`.
 
-        def criterion(losses: Losses) -> Objective:
-            return objective(losses, counts, self.beta, self.config.objective.predictor_penalty)
-
+        loss = torch.zeros((), device=self.device)
         for number, batch in enumerate(batches, 1):
-            if with_proposals:
+            if use_sampling:
                 batch = scheduled_sampling(self.model, batch, self.teacher_forcing, self.config.curriculum)
-            terms = self.rule(self.model, batch, criterion)
-            self.metrics.add(terms, self.share)
-            # DDP and FSDP average gradients over ranks, where we need their sum.
+            terms = self.rule(self.model, batch, criterion)  # The forward pass, by the LearningRule.
+            self.metrics.add(terms, self.target_fraction)
+            # Earlier terms are already backpropagated. DDP and FSDP average over ranks, where we need the sum.
             loss = loss.detach() + trainer.world_size * terms.loss
             if number < len(batches):
                 with self._without_autocast():
@@ -116,9 +117,13 @@ class TrainingModule(ConfiguredModule):
         return loss
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        """Weight each batch of `accumulate_grad_batches` by its targets. Lightning would weight them equally."""
+        """With `accumulate_grad_batches`, Lightning weights batches equally. We weight them by their targets.
+
+        Later batches are not known yet, so this is a running mean: grad = (1 - f) * grad + f * new, where f is the
+        batch's fraction of the step's targets so far.
+        """
         if (batches := self.trainer.accumulate_grad_batches) > 1:
-            loss = loss * batches * self.share
+            loss = loss * batches * self.target_fraction
         loss.backward(*args, **kwargs)
 
     def configure_gradient_clipping(
@@ -129,7 +134,7 @@ class TrainingModule(ConfiguredModule):
         if not parameters:  # A CUDA graph has done the whole step.
             return
         norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
-        self.metrics.end_step(distributed.whole(norm))
+        self.metrics.grad_norm.copy_(distributed.whole(norm))
         limit = self.config.train.clip if gradient_clip_val is None else gradient_clip_val
         if limit and gradient_clip_algorithm == GradClipAlgorithmType.VALUE:
             nn.utils.clip_grad_value_(parameters, limit)
@@ -141,9 +146,10 @@ class TrainingModule(ConfiguredModule):
     ) -> None:
         optimizer.step(closure=optimizer_closure)
         optimizer.zero_grad()
+        self.metrics.end_step()
         self.rule.end_step(distributed.summed)
         self.state.step = self.global_step + 1
-        if self.observed:
+        if self.has_listeners:
             self._log_step()
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Any) -> None:
@@ -155,8 +161,8 @@ class TrainingModule(ConfiguredModule):
         lr = point.lr_factor * self.config.train.lr
         if self.optimizer is None:
             lr = float(self.trainer.optimizers[0].param_groups[0]["lr"])
-        own = {f"train/{name}": value for name, value in self.rule.metrics().items()}
-        return self.metrics.read() | own | {"beta": point.beta, "teacher_forcing": point.teacher_forcing, "lr": lr}
+        metrics = self.metrics.read() | {f"train/{name}": value for name, value in self.rule.metrics().items()}
+        return metrics | {"beta": point.beta, "teacher_forcing": point.teacher_forcing, "lr": lr}
 
     def flops_per_token(self) -> int:
         """Of training with this learning rule."""
@@ -170,9 +176,9 @@ class TrainingModule(ConfiguredModule):
 
     def on_validation_epoch_end(self) -> None:
         trainer = self.trainer
-        self.validation_metrics = self._validated(self.evaluation, with_decoding=not trainer.sanity_checking)
+        self.validation_metrics = self._validation_metrics(self.evaluation, with_decoding=not trainer.sanity_checking)
         self._log(self.validation_metrics | ({"step": self.step} if trainer.state.fn == "fit" else {}), sync_dist=True)
-        if self.observed and not trainer.sanity_checking:
+        if self.has_listeners and not trainer.sanity_checking:
             self.record(self.validation_metrics)
 
     def on_test_epoch_start(self) -> None:
@@ -197,22 +203,22 @@ class TrainingModule(ConfiguredModule):
         for batch in batches:
             evaluation.add(self.trainer.strategy.batch_to_device(batch))
         # Decoding with random weights is slow, since nothing ends, and its BLEU says nothing.
-        metrics = self._validated(evaluation, with_decoding=bool(self.step or self.config.model.pretrained))
+        metrics = self._validation_metrics(evaluation, with_decoding=bool(self.step or self.config.model.pretrained))
         self.model.train(training)
         return metrics
 
-    def _validated(self, evaluation: Evaluation, with_decoding: bool) -> dict[str, float]:
+    def _validation_metrics(self, evaluation: Evaluation, with_decoding: bool) -> dict[str, float]:
         beta = Schedule(self.config, self.state.schedule_length).at(max(self.step - 1, 0)).beta
         return evaluation.validation_metrics(self.rule, beta, self.data if with_decoding else None)
 
     def _log_step(self) -> None:
         trainer = self.trainer
         every: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        is_due = bool(every) and self.step % every == 0
+        should_record = (every and self.step % every == 0) or self.step in (1, trainer.max_steps)
         self.log("step", float(self.step))  # Loggers then count finished steps, as metrics.jsonl does.
-        if is_due or self.step in (1, trainer.max_steps) or trainer.progress_bar_callback:
+        if should_record or trainer.progress_bar_callback:
             self._log(metrics := self.training_metrics())
-            if is_due or self.step in (1, trainer.max_steps):
+            if should_record:
                 self.record(metrics)
 
     def _log(self, metrics: dict[str, float], sync_dist: bool = False) -> None:
@@ -237,54 +243,14 @@ class TrainingModule(ConfiguredModule):
     def _can_use_cuda_graphs(self) -> bool:
         train, on_one_gpu = self.config.train, self.device.type == "cuda" and self.trainer.world_size == 1
         wanted = train.cuda_graph and not train.activation_checkpointing
-        return wanted and on_one_gpu and self.model.capturable and self.rule.capturable and not self.observed
+        return wanted and on_one_gpu and self.model.capturable and self.rule.capturable and not self.has_listeners
 
-    def _whole_step(self, batches: list[Batch], with_proposals: bool) -> None:
+    def _whole_step(self, batches: list[Batch], use_sampling: bool) -> None:
         """What Lightning would do, in one call that a CUDA graph can capture. It leaves no gradient."""
         assert self.optimizer is not None
-        loss = self.forward_backward(batches, with_proposals)
+        loss = self.forward_backward(batches, use_sampling)
         with self._without_autocast():
             self.backward(loss)
             self.configure_gradient_clipping(self.optimizer)
             self.optimizer.step()
         self.optimizer.zero_grad()
-
-
-class StepMetrics:
-    """What the steps have measured. It stays on the device, so that a step needs no host sync."""
-
-    def __init__(self, layers: int, tokens: int, device: torch.device) -> None:
-        self.terms = torch.zeros(len(_TERMS) + layers, device=device)
-        """This rank's part of the latest step's `Objective`."""
-        self.grad_norm = torch.zeros((), device=device)
-        self.tokens = torch.tensor(tokens, device=device)
-        """Of the whole run, on all ranks."""
-        self.targets = torch.zeros_like(self.tokens)
-        """Of the optimiser step so far."""
-        self.bad_steps = torch.zeros_like(self.tokens)
-        """The steps from the first whose loss or gradient was not finite up to the latest."""
-
-    def begin_batch(self, counts: Counts) -> Tensor:
-        """Returns the batch's share of the step's targets so far. Without `accumulate_grad_batches` that is 1."""
-        first = self.targets == 0
-        self.tokens += counts.tokens
-        self.targets += counts.targets.long()
-        share = torch.where(first, 1, counts.targets / self.targets.clamp(min=1))
-        self.terms.masked_fill_(first, 0).mul_(1 - share)
-        return share
-
-    def add(self, terms: Objective, share: Tensor) -> None:
-        self.terms += share * torch.hstack(terms).detach()
-
-    def end_step(self, grad_norm: Tensor) -> None:
-        self.targets.zero_()
-        self.grad_norm.copy_(grad_norm)
-        self.bad_steps += (self.bad_steps > 0) | ~(self.terms.sum() + grad_norm).isfinite()
-
-    def read(self) -> dict[str, float]:
-        """Collective: call on all ranks."""
-        values = distributed.summed(self.terms).tolist()
-        layers = [f"free_energy/layer_{index}" for index in range(len(values) - len(_TERMS))]
-        names = [*_TERMS, *layers] if layers else ["loss", "task_loss"]
-        metrics = {f"train/{name}": value for name, value in zip(names, values, strict=False)}
-        return metrics | {"grad_norm": self.grad_norm.item()}

@@ -65,7 +65,7 @@ def test_the_next_token_loss_matches_a_plain_loop():
         losses.append(F.cross_entropy(task.model.vocabulary.logits(hidden), ids[0, 1:], reduction="none"))
     batch = task.batch(TEXTS, LABELS)
     plain = F.cross_entropy(task.model.logits(batch), batch.targets)
-    found = objective(task.model(batch), task.model.counts(batch), beta=0, predictor_penalty=0).loss
+    found = objective(task.model(batch), task.model.counts(batch), beta=0, penalty_weight=0).loss
     torch.testing.assert_close(found, plain + 0.5 * torch.cat(losses).mean())
 
 

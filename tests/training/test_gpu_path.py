@@ -185,8 +185,8 @@ def test_graphs_and_ordinary_steps_free_each_others_memory(monkeypatch):
     cuda.empty_cache = lambda: events.append(f"free, keeping {len(update.graphs)}")
     monkeypatch.setattr(cuda_graphs, "torch", MagicMock(cuda=cuda))
     update = cuda_graphs.GraphedUpdate(lambda *_: events.append("step"))
-    for with_proposals in [False] * 4 + [True] * 4:
-        update([Batch(torch.ones(1), torch.ones(1))], with_proposals)
+    for use_sampling in [False] * 4 + [True] * 4:
+        update([Batch(torch.ones(1), torch.ones(1))], use_sampling)
     assert events == ["free, keeping 0", "step", "step", "free, keeping 0", "capture", "step"] * 2
 
 
