@@ -80,11 +80,7 @@ class Measures(Command):
     """print one JSON object"""
 
     def show(
-        self,
-        results: Any,
-        tables: Iterable[Table],
-        notes: Sequence[str] = (),
-        warnings: Sequence[str] = (),
+        self, results: Any, tables: Iterable[Table], notes: Sequence[str] = (), warnings: Sequence[str] = ()
     ) -> None:
         """The results as JSON, or else the tables that have rows and then the notes."""
         if self.json:
@@ -218,9 +214,8 @@ class _Parser(argparse.ArgumentParser):
             reading = {"help": text + _default_note(one.default), **_reading(one.type), **one.metadata}
             if one.kw_only:
                 required = one.default is MISSING and one.default_factory is MISSING
-                groups.get(name, self).add_argument(
-                    f"--{name}", default=argparse.SUPPRESS, required=required, **reading
-                )
+                group = groups.get(name, self)
+                group.add_argument(f"--{name}", default=argparse.SUPPRESS, required=required, **reading)
             else:
                 self.add_argument(name, **reading)
 

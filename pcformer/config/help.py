@@ -34,7 +34,8 @@ def describe_settings() -> list[Setting]:
     for key, default in flatten(config).items():
         *path, name = key.split(".")
         section: Any = type(reduce(getattr, path, config))
-        choices = _choices(get_type_hints(section)[name])
+        annotation = get_type_hints(section)[name]
+        choices = tuple(map(str, get_args(annotation))) if get_origin(annotation) is Literal else ()
         settings.append(Setting(key, setting_text(default), choices, field_docs(section)[name]))
     return settings
 
@@ -49,7 +50,3 @@ def settings_help(prefixes: tuple[str, ...], of_a_run: bool = False) -> str:
             lines.append(f"  --{key} {value}" + (f"  ({', '.join(choices)})" if choices else ""))
             lines.append(textwrap.fill(description, 100, initial_indent=" " * 8, subsequent_indent=" " * 8))
     return "\n".join(lines) + "\n"
-
-
-def _choices(annotation: Any) -> tuple[str, ...]:
-    return tuple(map(str, get_args(annotation))) if get_origin(annotation) is Literal else ()

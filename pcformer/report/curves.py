@@ -7,8 +7,8 @@ from typing import Any, Literal
 from pcformer.config import flatten, setting_text
 from pcformer.errors import require
 from pcformer.report import free_energy, inference
-from pcformer.report.figures import IMAGE_SUFFIXES, claim_figures, save_figure, save_figures
-from pcformer.report.history import Group, History, RunSource, read_histories, seed_groups
+from pcformer.report.figures import IMAGE_SUFFIXES, save_figure, save_figures
+from pcformer.report.history import History, RunSource, read_histories, seed_groups
 from pcformer.report.page import Page, check_plot_path
 from pcformer.report.plots import View
 from pcformer.report.run_figures import (
@@ -46,17 +46,15 @@ def write_report(
     Into the folder `figures` goes each figure as PDF and CSV, and as PNG if that is the format.
     """
     check_plot_path(out := Path(out))
-    page, png = curves_page(runs, against, labels, view), figure_format == "png"
+    page = curves_page(runs, against, labels, view)
     as_image = out.suffix.lower() in IMAGE_SUFFIXES
     require(not as_image or len(page.charts) == 1, f"{out} can hold one figure; choose it with --only or --metrics.")
     if figures is not None:
-        claim_figures(page.charts, Path(figures), png, flag="--figures")
+        save_figures(page.charts, Path(figures), png=figure_format == "png", flag="--figures")
     if as_image:
         save_figure(page.charts[0], out)
     else:
         page.write(out)
-    if figures is not None:
-        save_figures(page.charts, Path(figures), png)
 
 
 def curves_page(
@@ -69,7 +67,7 @@ def curves_page(
     """A `live` page has the browser reload it."""
     require(runs, "A report needs at least one run folder.")
     curves = Curves(seed_groups(read_histories(runs), labels), against)
-    page = _opening(curves.groups, curves.runs)
+    page = _opening(curves)
     page.generator, page.reload_seconds = GENERATOR, RELOAD_SECONDS if live else None
     for warning in _warnings(curves.runs):
         page.warning(warning)
@@ -78,7 +76,8 @@ def curves_page(
     return page
 
 
-def _opening(groups: Sequence[Group], runs: list[History]) -> Page:
+def _opening(curves: Curves) -> Page:
+    groups, runs = curves.groups, curves.runs
     if len(runs) == 1:
         page = Page(runs[0].name, _description(runs[0]))
         page.headline(_headline(runs[0]))
@@ -89,9 +88,7 @@ def _opening(groups: Sequence[Group], runs: list[History]) -> Page:
     renamed = any(run.name != run.folder_name for run in runs)
     names = [{"Run": run.name, "Folder": run.folder_name} if renamed else {"Run": run.name} for run in runs]
     page.table(Table.of_records([name | _headline(run) for name, run in zip(names, runs, strict=True)]))
-    differences = _settings(runs, "Settings that differ", only_differences=True)
-    if differences.rows:
-        page.table(differences)
+    page.table(_settings(runs, "Settings that differ", only_differences=True))
     return page
 
 
@@ -163,16 +160,15 @@ def _add_tables(page: Page, runs: list[History]) -> None:
     final = all(run.summary for run in runs)
     metrics = [with_output_named(run.validation()) if run.errors_at_output else dict(run.validation()) for run in runs]
     matrices = [each.pop("confusion_matrix", None) for each in metrics]
-    validation = _side_by_side(runs, metrics, "Final metrics" if final else "Latest metrics")
-    confusion = [Table.of_confusion(**matrices[0])] if len(runs) == 1 and matrices[0] else []
+    page.table(_side_by_side(runs, metrics, "Final metrics" if final else "Latest metrics"))
+    if len(runs) == 1 and matrices[0]:
+        page.table(Table.of_confusion(**matrices[0]))
+    for run in runs:
+        page.table(_samples(run, named=len(runs) > 1))
     shown = "valid", "samples", "labels"
     facts = [{key: value for key, value in run.summary.items() if key not in shown} for run in runs]
-    for table in validation, *confusion, *(_samples(run, named=len(runs) > 1) for run in runs):
-        if table.rows:
-            page.table(table)
-    for table in _side_by_side(runs, facts, "Size, time and versions"), _settings(runs, "All settings"):
-        if table.rows:
-            page.table(table, folded=True)
+    page.table(_side_by_side(runs, facts, "Size, time and versions"), folded=True)
+    page.table(_settings(runs, "All settings"), folded=True)
 
 
 def _samples(run: History, named: bool) -> Table:

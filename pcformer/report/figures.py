@@ -3,13 +3,14 @@
 Put them on a `Page`, or write them with `save_figure` or `save_figures`.
 """
 
+import codecs
 import io
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from itertools import count, islice
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ from pcformer.report.style import (
     styled,
     wrapped,
 )
-from pcformer.report.table import Cell, Table, format_cell, one_line
+from pcformer.report.table import Cell, format_cell, one_line, write_csv
 from pcformer.runs.files import claim_outputs, replacing
 
 Range = tuple[float, float]
@@ -49,7 +50,6 @@ IMAGE_SUFFIXES = ".png", ".pdf", ".svg"
 MOST_RANKED_LABELS = 6
 MOST_MARKERS, FEW_POINTS = 25, 8
 MOST_VECTOR_POINTS = 2000
-ROWS_AT_ONCE = 10_000
 
 
 class Chart(Figure):
@@ -59,7 +59,7 @@ class Chart(Figure):
     """For its files."""
     columns: list[str]
     rows: Callable[[], Iterable[Sequence[Cell]]]
-    """Every point as it was given, before any thinning or smoothing. Cells beyond the columns count for nothing."""
+    """Every point as it was given, before any thinning or smoothing."""
 
 
 @dataclass(frozen=True)
@@ -104,30 +104,22 @@ def save_figure(figure: Figure, path: Path) -> None:
         raise UserError(f"Cannot write {path} ({error.strerror}); choose another folder.") from None
 
 
-def claim_figures(
+def save_figures(
     figures: Iterable[Figure], folder: Path, png: bool = False, adopt: bool = False, flag: str = "--out"
-) -> dict[str, Chart]:
-    """Give each chart a name of its own, and refuse a folder in which someone else's file has one of those names."""
+) -> None:
+    """Save each chart as NAME.pdf, with its numbers in NAME.csv. `adopt` and `flag` are those of `claim_outputs`."""
     named: dict[str, Chart] = {}
     for chart in (figure for figure in figures if isinstance(figure, Chart)):
         stem = re.sub(r"[^\w.-]", "_", chart.name)
         names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
         named[next(name for name in names if name not in named)] = chart
-    suffixes = ("csv", "pdf", "png") if png else ("csv", "pdf")
-    claim_outputs(folder, [f"{name}.{suffix}" for name in named for suffix in suffixes], adopt=adopt, flag=flag)
-    return named
-
-
-def save_figures(figures: Iterable[Figure], folder: Path, png: bool = False, adopt: bool = False) -> None:
-    """Each chart as NAME.pdf, with its numbers in NAME.csv. `adopt` says that an earlier version wrote the folder."""
-    for name, chart in claim_figures(figures, folder, png, adopt).items():
-        for suffix in ("pdf", "png") if png else ("pdf",):
+    images = ["pdf", "png"] if png else ["pdf"]
+    claim_outputs(folder, [f"{name}.{suffix}" for name in named for suffix in ("csv", *images)], adopt=adopt, flag=flag)
+    for name, chart in named.items():
+        for suffix in images:
             save_figure(chart, folder / f"{name}.{suffix}")
         with replacing(folder / f"{name}.csv") as file:
-            rows = (row[: len(chart.columns)] for row in chart.rows())
-            file.write(Table(chart.columns, []).csv().encode())
-            while some := list(islice(rows, ROWS_AT_ONCE)):
-                file.write(Table(chart.columns, some).csv(continued=True).encode())
+            write_csv(codecs.getwriter("utf-8")(file), chart.columns, chart.rows())
 
 
 @styled()
@@ -151,10 +143,7 @@ def lines(
     `ordered` colours by rank, as suits layers. `dashed_label` is one legend entry for all unlabelled dashed lines.
     """
     figure, axes = _canvas(title, x_label, y_label or title, size)
-    figure.columns = ["series", x_label or "x", y_label or title or "y"]
-    if any(line.band for line in series):
-        figure.columns += ["low", "high"]
-    figure.rows = partial(_points, series, references or {})
+    _record_series(figure, series, references or {}, x_label or "x", y_label or title or "y")
     places = [index if line.colour is None else line.colour for index, line in enumerate(series)]
     ranks = sorted(set(places))
     labelled = {ranks[round(rank)] for rank in np.linspace(0, len(ranks) - 1, min(len(ranks), MOST_RANKED_LABELS))}
@@ -189,21 +178,19 @@ def scatter(
     title: str = "",
     x_label: str = "",
     y_label: str = "",
-    log_x: bool = False,
-    log_y: bool = False,
     y_range: Range | None = None,
     size: tuple[float, float] | None = None,
 ) -> Chart:
     """The points of each series, unjoined."""
     figure, axes = _canvas(title, x_label, y_label, size)
-    figure.columns, figure.rows = ["series", x_label or "x", y_label or "y"], partial(_points, series, {})
+    _record_series(figure, series, {}, x_label or "x", y_label or "y")
     legend: list[tuple[str, Artist]] = []
     for index, points in enumerate(series):
         look = look_of(index if points.colour is None else points.colour)
         many = len(points.x) > MOST_VECTOR_POINTS
         look.update(linestyle="none", alpha=0.8, markersize=1.5 if many else 4, rasterized=many)
         legend.append((points.label, axes.plot(numbers(points.x), numbers(points.y), **look)[0]))
-    _set_axes(axes, series, log_x, log_y, None, y_range)
+    _set_axes(axes, series, log_x=False, log_y=False, x_range=None, y_range=y_range)
     add_legend(figure, legend, grow=size is None)
     return figure
 
@@ -242,12 +229,40 @@ def bars(
     figure.columns = ["series", "category", value_label or title or "value"]
     if intervals:
         figure.columns += ["low", "high"]
-    figure.rows = lambda: rows
+    figure.rows = lambda: [row[: len(figure.columns)] for row in rows]
     axes.set_yticks(range(len(categories)), [wrapped(shortened(category, 56), 28) for category in categories])
     axes.invert_yaxis()
     axes.yaxis.grid(False)
     set_ticks(axes.xaxis, log=False)
     add_legend(figure, legend if len(series) > 1 else [])
+    return figure
+
+
+@styled()
+def bar_chart(
+    categories: Sequence[Cell],
+    values: Values,
+    *,
+    title: str,
+    value_label: str,
+    intervals: tuple[Values, Values] | None = None,
+    colours: Mapping[str, int] | None = None,
+) -> Chart:
+    """A horizontal bar for each category. `intervals` are the low and high ends, and `colours` palette indices."""
+    height = max(0.5 + 1.4 * LINE_HEIGHT * len(categories), HEIGHT / 2)
+    figure, axes = _canvas(title, value_label, "", (WIDTH, height))
+    figure.columns = ["category", value_label, "low", "high"] if intervals else ["category", value_label]
+    figure.rows = lambda: zip(categories, *map(_cells, [values, *(intervals or ())]), strict=True)
+    places = range(len(categories))
+    fills = [look_of((colours or {}).get(str(category), 0))["color"] for category in categories]
+    axes.barh(places, numbers(values), 0.72, color=fills, linewidth=0)
+    if intervals:
+        halo = withStroke(linewidth=2, foreground="w")
+        axes.hlines(places, *numbers(intervals), color=INK, linewidth=1, path_effects=[halo])
+    axes.set_yticks(places, [wrapped(shortened(category, 56), 28) for category in categories])
+    axes.invert_yaxis()
+    axes.yaxis.grid(False)
+    set_ticks(axes.xaxis, log=False)
     return figure
 
 
@@ -265,7 +280,9 @@ def heat_map(
     """values[row][column] as coloured cells, each with its number. A missing value leaves a blank cell."""
     # Many columns take the whole width of a page.
     size = WIDTH if len(columns) <= 4 else max(PAGE_WIDTH, 1.5 + 0.4 * len(columns)), max(HEIGHT, 0.7 + 0.2 * len(rows))
-    figure, axes = _grid_canvas(values, rows, columns, title, x_label, y_label, value_label, size)
+    figure, axes = _canvas(title, x_label, y_label, size)
+    figure.columns = [y_label or "row", x_label or "column", value_label or title or "value"]
+    figure.rows = partial(_grid_rows, values, rows, columns)
     grid = numbers(values)
     mesh = axes.pcolormesh(grid, cmap="cividis", edgecolor="white", linewidth=1)
     low, high = mesh.get_clim()
@@ -292,13 +309,14 @@ def log_heat_map(
     rows: Sequence[Cell],
     columns: Sequence[Cell],
     *,
-    title: str = "",
-    x_label: str = "",
-    value_label: str = "",
+    title: str,
+    x_label: str,
+    value_label: str,
     size: tuple[float, float] | None = None,
 ) -> Chart:
     """For many values of many magnitudes: colours on a log scale, and the first row at the bottom. Zero stays blank."""
-    figure, axes = _grid_canvas(values.tolist(), rows, columns, title, x_label, "", value_label, size)
+    figure, axes = _canvas(title, x_label, "", size)
+    figure.columns, figure.rows = ["row", x_label, value_label], partial(_grid_rows, values.tolist(), rows, columns)
     grid = np.ma.masked_where(~(numbers(values) > 0), values)
     low, high = (grid.min(), grid.max()) if grid.count() else (1, 1)
     first, last = math.floor(math.log10(low)), math.floor(math.log10(high)) + 1
@@ -315,24 +333,6 @@ def log_heat_map(
     return figure
 
 
-def _grid_canvas(
-    values: Sequence[Values],
-    rows: Sequence[Cell],
-    columns: Sequence[Cell],
-    title: str,
-    x_label: str,
-    y_label: str,
-    value_label: str,
-    size: tuple[float, float] | None,
-) -> tuple[Chart, Axes]:
-    figure, axes = _canvas(title, x_label, y_label, size)
-    figure.columns = [y_label or "row", x_label or "column", value_label or title or "value"]
-    figure.rows = lambda: (
-        [row, *cell] for row, line in zip(rows, values, strict=True) for cell in zip(columns, _cells(line), strict=True)
-    )
-    return figure, axes
-
-
 def _canvas(title: str, x_label: str, y_label: str, size: tuple[float, float] | None) -> tuple[Chart, Axes]:
     figure = Chart(figsize=size or (WIDTH, HEIGHT))
     figure.set_label(one_line(title))
@@ -340,13 +340,24 @@ def _canvas(title: str, x_label: str, y_label: str, size: tuple[float, float] | 
     return figure, figure.add_subplot(xlabel=wrapped(x_label, 44), ylabel=wrapped(y_label))
 
 
-def _points(series: Sequence[Series], references: Mapping[str, float]) -> Iterator[list[Cell]]:
-    of_colour = {each.colour: each.label for each in series if each.label}
-    for each in series:
-        name = each.label or each.note or of_colour.get(each.colour, "") + (" (dashed)" if each.dashed else "")
-        columns = each.x, each.y, *(each.band or [[None] * len(each.x)] * 2)
-        yield from ([name, *row] for row in zip(*map(_cells, columns), strict=True))
-    yield from ([label, None, level, None, None] for label, level in references.items() if label)
+def _record_series(figure: Chart, series: Sequence[Series], references: Mapping[str, float], x: str, y: str) -> None:
+    """Give the chart its table: a row for each point, and then one for each reference level."""
+    band = ["low", "high"] if any(line.band for line in series) else []
+    of_colour = {line.colour: line.label for line in series if line.label}
+
+    def rows() -> Iterator[list[Cell]]:
+        for line in series:
+            name = line.label or line.note or of_colour.get(line.colour, "") + (" (dashed)" if line.dashed else "")
+            edges = line.band or [[None] * len(line.x) for _ in band]
+            yield from ([name, *row] for row in zip(*map(_cells, [line.x, line.y, *edges]), strict=True))
+        yield from ([label, None, level, *(None for _ in band)] for label, level in references.items() if label)
+
+    figure.columns, figure.rows = ["series", x, y, *band], rows
+
+
+def _grid_rows(values: Sequence[Values], rows: Sequence[Cell], columns: Sequence[Cell]) -> Iterator[list[Cell]]:
+    for row, line in zip(rows, values, strict=True):
+        yield from ([row, column, value] for column, value in zip(columns, _cells(line), strict=True))
 
 
 def _cells(values: Values) -> Iterator[Cell]:

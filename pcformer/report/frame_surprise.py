@@ -45,13 +45,12 @@ class FrameSurprise:
     def measures(self, layer: int | None = None) -> dict[str, list[float]]:
         """The model's loss and, if it has one, the prediction error in one layer or its mean over the layers."""
         loss = {SQUARED_ERROR: self.mse} if self.surprisal is None else {SURPRISAL: self.surprisal}
+        name = error_name(layer, len(self.errors))
         if layer is None:
-            return loss | (
-                {error_name(None, len(self.errors)): np.mean(self.errors, 0).tolist()} if self.errors else {}
-            )
+            return loss | {name: np.mean(self.errors, 0).tolist()} if self.errors else loss
         require(self.errors, "A plain model has no prediction error in its layers; leave out --depth.")
         require(0 <= layer < len(self.errors), f"--depth must be from 0 to {len(self.errors) - 1}, not {layer}.")
-        return loss | {error_name(layer, len(self.errors)): self.errors[layer]}
+        return loss | {name: self.errors[layer]}
 
     def as_json(self, layer: int | None = None) -> dict[str, Any]:
         found = map(peaks, self.measures(layer).values())

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from pcformer.console import printable
 from pcformer.errors import UserError, require
-from pcformer.report.figures import IMAGE_SUFFIXES, claim_figures, save_figures, to_svg
+from pcformer.report.figures import IMAGE_SUFFIXES, to_svg
 from pcformer.report.style import look_of
 from pcformer.report.table import Cell, Table, format_cell
 from pcformer.runs.files import require_not_input, write_text
@@ -105,6 +105,9 @@ class Page:
         self._add("headline", figures=figures)
 
     def table(self, table: Table, *, folded: bool = False) -> None:
+        """A table without rows is left out."""
+        if not table.rows:
+            return
         if len(table.rows) > MOST_ROWS:
             title = f"{table.title} (the first {MOST_ROWS:,} of {len(table.rows):,} rows)".strip()
             table = Table(table.columns, table.rows[:MOST_ROWS], title)
@@ -133,17 +136,12 @@ class Page:
         template = _TEMPLATES.get_template("page.html")
         return printable(template.render(page=self, blocks=self._blocks, ramp=RAMP))
 
-    def write(self, path: Path, figures: Path | None = None, adopt: bool = False) -> None:
-        """Into the folder `figures`, if one is named, goes each figure as a PDF with its numbers as CSV."""
+    def write(self, path: Path) -> None:
         check_page_path(path)
-        if figures is not None:
-            claim_figures(self.charts, figures, adopt=adopt)
         try:
             write_text(path, self.html())
         except OSError as error:
             raise UserError(f"Cannot write {path} ({error.strerror}); choose another --out.") from None
-        if figures is not None:
-            save_figures(self.charts, figures)
 
     def _add(self, kind: str, **content: Any) -> None:
         self._blocks.append({"kind": kind} | content)

@@ -39,7 +39,10 @@ def write_results(folder: Path, files: Mapping[str, Any]) -> None:
                 tables = [content] if isinstance(content, Table) else content
                 write_text(path, "\n".join(table.latex() for table in tables))
             case _:
-                content.write(path, folder / FIGURES, adopt=True)
+                from pcformer.report.figures import save_figures  # `--help` should not wait for matplotlib.
+
+                save_figures(content.charts, folder / FIGURES, adopt=True)
+                content.write(path)
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from rich.text import Text
 
 from pcformer.console import printable
 from pcformer.errors import require
-from pcformer.report.figures import IMAGE_SUFFIXES, Chart, Series, lines, save_figure
+from pcformer.report.figures import IMAGE_SUFFIXES, Chart, Series, lines, save_figure, save_figures
 from pcformer.report.page import MOST_SPANS, Page, Scale, Span, check_page_path, check_plot_path, ramp_colour
 from pcformer.report.table import Table, format_cell
 from pcformer.runs.files import to_json
@@ -53,7 +53,8 @@ def write_page_or_image(page: Page, image: Chart, out: Path) -> None:
     if out.suffix.lower() in IMAGE_SUFFIXES:
         save_figure(image, out)
     else:
-        page.write(out, out.with_name(f"{out.stem}-figures"))
+        save_figures(page.charts, out.with_name(f"{out.stem}-figures"))
+        page.write(out)
 
 
 def error_name(layer: int | None, layers: int) -> str:
@@ -88,14 +89,12 @@ class Surprise:
 
     def error(self, layer: int | None = None) -> list[float]:
         """Each token's error in one layer, or its mean over the layers."""
-        self.check_layer(layer)
-        return [fmean(token) for token in zip(*self.errors, strict=True)] if layer is None else self.errors[layer]
-
-    def check_layer(self, layer: int | None) -> None:
-        if layer is not None:
-            last = len(self.errors) - 1
-            require(self.errors, "This model has no prediction error, only surprisal; leave out --depth.")
-            require(0 <= layer <= last, f"The model has no layer {layer}; choose --depth from 0 to {last}.")
+        if layer is None:
+            return [fmean(token) for token in zip(*self.errors, strict=True)]
+        last = len(self.errors) - 1
+        require(self.errors, "This model has no prediction error, only surprisal; leave out --depth.")
+        require(0 <= layer <= last, f"The model has no layer {layer}; choose --depth from 0 to {last}.")
+        return self.errors[layer]
 
 
 def show_surprise(surprise: Surprise, layer: int | None = None) -> None:

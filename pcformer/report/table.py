@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import permutations
 from numbers import Integral
@@ -62,6 +62,13 @@ def with_output_named(metrics: Mapping[str, Any]) -> dict[str, Any]:
 def one_line(value: Cell) -> str:
     """A formatted cell with its line breaks and tabs spelt out."""
     return format_cell(value).replace("\n", r"\n").replace("\t", r"\t")
+
+
+def write_csv(file: Any, columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
+    """Numbers at full precision. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(_inert, columns))
+    writer.writerows(map(_inert, row) for row in rows)
 
 
 @dataclass(frozen=True)
@@ -134,22 +141,21 @@ class Table:
             body.insert(0, ["-" * min(width, _LONGEST_RULE) for width in widths])
         print("\n".join(map(aligned, body)))
 
-    def csv(self, continued: bool = False) -> str:
-        """Numbers at full precision. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    def csv(self) -> str:
         text = io.StringIO()
-        lines = self.rows if continued else (self.columns, *self.rows)
-        rows = ([_inert(cell) if isinstance(cell, str) else cell for cell in row] for row in lines)
-        csv.writer(text, lineterminator="\n").writerows(rows)
+        write_csv(text, self.columns, self.rows)
         return text.getvalue()
 
     def latex(self) -> str:
         """A tabular for the booktabs package; with a title, inside a captioned table."""
-        header, *body = (" & ".join(map(_latex, cells)) + r" \\" for cells in self._lines())
+        header, *body = (
+            " & ".join(cell.translate(_LATEX_ESCAPES) for cell in cells) + r" \\" for cells in self._lines()
+        )
         alignment = "".join("r" if numeric else "l" for numeric in self.numeric)
         lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule", *body]
         lines += [r"\bottomrule", r"\end{tabular}"]
         if self.title:
-            caption = rf"\caption{{{_latex(one_line(self.title))}}}"
+            caption = rf"\caption{{{one_line(self.title).translate(_LATEX_ESCAPES)}}}"
             lines = [r"\begin{table}", r"\centering", caption, *lines, r"\end{table}"]
         return "\n".join(lines) + "\n"
 
@@ -169,12 +175,10 @@ def _pad(text: str, width: int, on_the_left: bool) -> str:
     return padding + text if on_the_left else text + padding
 
 
-def _inert(text: str) -> str:
-    return ("'" if _FORMULA.match(text) else "") + printable(text)
-
-
-def _latex(text: str) -> str:
-    return text.translate(_LATEX_ESCAPES)
+def _inert(cell: Cell) -> Cell:
+    if not isinstance(cell, str):
+        return cell
+    return ("'" if _FORMULA.match(cell) else "") + printable(cell)
 
 
 def _markdown(text: str) -> str:

@@ -1,7 +1,7 @@
 """The inputs of a certificate: a checkpoint, and a bound set that it was not trained on."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -39,9 +39,9 @@ class BoundData:
     sample: list[Unit]
     """Some units of the prior set, if it is at hand."""
     dropped: int
-    declarations: list[str] = field(default_factory=list)
+    declarations: list[str]
     """What the user has declared, and nothing could check."""
-    weights_sha256: str | None = None
+    weights_sha256: str | None
     """Of the checkpoint's model.safetensors. The data-free prior has no file."""
 
 
@@ -68,8 +68,7 @@ def from_config(
         fit(prior_config, layer=layer)
         task, weights = load(prior_config.out, place, layer), sha256_of(RunFolder(prior_config.out).weights)
     else:
-        classes = source.classes(units)
-        task, weights = untrained_task(config, [], classes, layer).to(place), None
+        task, weights = untrained_task(config, [], source.classes(units), layer).to(place), None
     return BoundData(task, kind, kept, prior_set[:SAMPLE_UNITS], len(rest) - len(kept), declarations, weights)
 
 
@@ -127,9 +126,8 @@ def _unconfirmed_data(task: Any, run: RunFolder, trained: Config) -> list[str]:
         hashes = task.data_class(trained, task.codec).hashes
     except UserError as error:
         return [_unreadable(error)]
-    return (
-        [] if hashes.items() <= summary.get("data_hashes", {}).items() else ["the run's data, which has changed since"]
-    )
+    unchanged = hashes.items() <= summary.get("data_hashes", {}).items()
+    return [] if unchanged else ["the run's data, which has changed since"]
 
 
 def _unreadable(error: UserError) -> str:

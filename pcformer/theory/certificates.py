@@ -3,7 +3,6 @@
 import statistics
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +36,6 @@ CERTIFICATE, POSTERIOR = "certificate.json", "posterior.safetensors"
 CHECK_DRAWS = 1000
 SURROGATE_SMOOTHING = 0.01  # A classifier trains on this; its certified loss has no smoothing.
 
-_MARKS = (CERTIFICATE, POSTERIOR, PRIOR_SET)
 _DATA_LOCATIONS = ("data.train", "data.valid", "data.hub", "data.cache")
 
 
@@ -90,13 +88,13 @@ def certify_run(
 
 @contextmanager
 def _claimed(out: str | Path, inputs: list[Path]) -> Iterator[Path]:
-    with results_folder(out, *_MARKS) as folder:
+    with results_folder(out, CERTIFICATE, POSTERIOR, PRIOR_SET) as folder:
         claim_outputs(folder, [CERTIFICATE, POSTERIOR, REPORT], inputs, adopt=(folder / POSTERIOR).exists())
         yield folder
 
 
 def _check(config: Config, options: BoundOptions) -> None:
-    units_of(config)
+    units_of(config)  # Refuses a task that has no bound.
     model, encodes = config.model, task_class(config.task).has_encoder()
     encoder_and_cross = (model.encoder_layers or model.layers) + model.layers if encodes else 0
     heads = (model.layers + encoder_and_cross) * model.heads
@@ -138,17 +136,20 @@ def _certify(bound_data: BoundData, checked: list[Unit], options: BoundOptions, 
     posterior = search.best_posterior()
     risk, kl, prior = search.risk(posterior, options.draws, FINAL), posterior.kl(), posterior.prior
 
-    claim = partial(_claim, bound_data, options.delta, loss.baselines(rows.batches()))
-    holdout = claim(
-        "the checkpoint (holdout)", holdout_loss, holdouts[holdout_loss], risks[holdout_loss], {"choices": len(losses)}
-    )
+    baselines, declared = loss.baselines(rows.batches()), bool(bound_data.declarations)
+
+    def claim(name: str, loss: Loss, bound: float, risk: float, **terms: Any) -> Results:
+        parts = {"n": n, **_empirical_parts(loss, risk), **terms}
+        return bound_claim(name, bound, loss.in_unit(bound), loss.unit, options.delta, baselines, parts, declared)
+
+    holdout, holdout_risk = holdouts[holdout_loss], risks[holdout_loss]
     terms = {"draws": options.draws, "kl": kl, "grid_size": size, "s0": dict(prior.scales), "rho": prior.rho}
     result = {
         "model": f"{task.config.model.kind} {task.config.task} model",
         "weights_sha256": bound_data.weights_sha256,
         "fingerprint": fingerprint,
-        "certificate": claim("the randomised model", loss, search.bound(risk, kl), risk, terms),
-        "holdout": holdout,
+        "certificate": claim("the randomised model", loss, search.bound(risk, kl), risk, **terms),
+        "holdout": claim("the checkpoint (holdout)", holdout_loss, holdout, holdout_risk, choices=len(losses)),
         "assumptions": [*_assumptions(bound_data, options), _scope(bound_data, fingerprint)],
         "data": _describe_data(bound_data),
         "kl": kl_breakdown(posterior),
@@ -174,25 +175,11 @@ def _heads(bound_data: BoundData, options: BoundOptions) -> list[Results]:
     return describe_heads(bound_data.task.model, (batch for batch, _ in sample.batches()))
 
 
-def _claim(
-    bound_data: BoundData,
-    delta: float,
-    baselines: Results,
-    name: str,
-    loss: Loss,
-    bound: float,
-    risk: float,
-    terms: Results,
-) -> Results:
-    parts = {"n": len(bound_data.units), "empirical_loss": risk}
-    if not loss.classifies:
-        parts |= {
-            "empirical_nats": loss.in_unit(risk),
-            "smoothing": loss.smoothing.share,
-            "vocab_size": loss.smoothing.vocab_size,
-        }
-    declared = bool(bound_data.declarations)
-    return bound_claim(name, bound, loss.in_unit(bound), loss.unit, delta, baselines, parts | terms, declared)
+def _empirical_parts(loss: Loss, risk: float) -> Results:
+    if loss.classifies:
+        return {"empirical_loss": risk}
+    smoothing = {"smoothing": loss.smoothing.share, "vocab_size": loss.smoothing.vocab_size}
+    return {"empirical_loss": risk, "empirical_nats": loss.in_unit(risk), **smoothing}
 
 
 def _best(bounds: Mapping[Loss, float]) -> Loss:

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -44,13 +45,11 @@ def describe_heads(model: Any, batches: Iterable[Batch]) -> list[dict[str, Any]]
     def record(module: Any, arguments: tuple[Any, ...]) -> None:
         records[module].append(_row_statistics(*attention_rows(module, *arguments[:2])))
 
-    hooks = [module.register_forward_pre_hook(record) for module in modules.values()]
-    try:
+    with ExitStack() as hooks:
+        for module in modules.values():
+            hooks.enter_context(module.register_forward_pre_hook(record))
         for batch in batches:
             model.eval().decode(batch)
-    finally:
-        for hook in hooks:
-            hook.remove()
     heads = [row for name, module in modules.items() for row in _summarise(name, module, records[module])]
     median = statistics.median([row["distance"] for row in heads if row["distance"] is not None] or [0])
     for row in heads:

@@ -41,9 +41,9 @@ Group = list[Unit]
 class BaseLearner(ABC):
     """What adapts to a task: a function of weights that all tasks share and of each task's own."""
 
-    weights: Tensor
-    """The initial ones. The last `adapted` of them are each task's own."""
+    model: FlatModel
     adapted: int
+    """How many weights, at the end of the model's vector, are adapted to each task."""
     unit: str
     deviation = 0.1
     """Where the deviations of the task prior and posterior start."""
@@ -55,9 +55,6 @@ class BaseLearner(ABC):
 
     @abstractmethod
     def baselines(self, batches: Sequence[Batch]) -> dict[str, float]: ...
-
-    @abstractmethod
-    def named(self, weights: Tensor) -> dict[str, Tensor]: ...
 
     def in_unit(self, loss: float) -> float:
         return loss
@@ -71,13 +68,12 @@ class Regressor(BaseLearner):
 
     def __init__(self, hidden: Sequence[int]) -> None:
         layers = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise([2, *hidden, 1]))
-        self.model = FlatModel(layers)
-        self.weights, self.adapted = self.model.weights, [2, *hidden][-1] + 1
+        self.model, self.adapted = FlatModel(layers), [2, *hidden][-1] + 1
         self.deviation = 0.1 if hidden else 0.3
 
     def scores(self, shared: Tensor, own: Tensor, batches: Sequence[Batch]) -> RowLosses:
         x, y = torch.stack([batch.inputs for batch in batches]), torch.stack([batch.targets for batch in batches])
-        hidden = list(self.named(F.pad(shared, (0, self.adapted))).values())[:-2]
+        hidden = list(self.model.named(F.pad(shared, (0, self.adapted))).values())[:-2]
         for weight, bias in zip(hidden[::2], hidden[1::2], strict=True):
             x = F.linear(x, weight, bias).relu()
         squared = ((x * own[:, None, :-1]).sum(-1) + own[:, -1:] - y).square()
@@ -87,16 +83,13 @@ class Regressor(BaseLearner):
     def baselines(self, batches: Sequence[Batch]) -> dict[str, float]:
         return {"predicting zero": torch.stack([b.targets for b in batches]).square().clamp(max=1).mean().item()}
 
-    def named(self, weights: Tensor) -> dict[str, Tensor]:
-        return self.model.named(weights)
-
 
 class TransformerLearner(BaseLearner):
     """A classifier, language model or translator, which adapts all its weights."""
 
     def __init__(self, model: Any, loss: Loss) -> None:
         self.model, self.loss, self.unit = FlatModel(model), loss, loss.unit
-        self.weights, self.adapted = self.model.weights, len(self.model.weights)
+        self.adapted = len(self.model.weights)
 
     def scores(self, shared: Tensor, own: Tensor, batches: Sequence[Batch]) -> RowLosses:
         tasks = [self.loss(self.model.logits(w, batch), batch.targets) for w, batch in zip(own, batches, strict=True)]
@@ -105,9 +98,6 @@ class TransformerLearner(BaseLearner):
     def baselines(self, batches: Sequence[Batch]) -> dict[str, float]:
         evenly = (torch.ones(len(b.targets), dtype=torch.float64) / len(b.targets) / len(batches) for b in batches)
         return self.loss.baselines(zip(batches, evenly, strict=True))
-
-    def named(self, weights: Tensor) -> dict[str, Tensor]:
-        return self.model.named(weights)
 
     def in_unit(self, loss: float) -> float:
         return self.loss.in_unit(loss)
@@ -123,6 +113,7 @@ class Episode(NamedTuple):
 
 class Target(NamedTuple):
     shift: float | None
+    """None for the user's groups, whose `tv` is declared and not computed."""
     tv: float | None
     episodes: list[Episode]
     """Fresh tasks to measure on, if there are any."""
@@ -138,8 +129,6 @@ class TaskFamily:
     """The tasks of the bound."""
     targets: Iterable[Target]
     assumptions: list[str] = field(default_factory=list)
-    declared: bool = False
-    """Whether the total variation is the user's word."""
     codec: Codec | None = None
 
 
@@ -213,7 +202,9 @@ def grouped_family(options: MetaOptions, config: Config, device: str) -> TaskFam
     classes = source.classes([unit for group in groups for unit in group])
     groups = _usable(_labelled(groups, classes, config, "train"), m)
     bound_groups, training_groups = _split([groups[index] for index in rng.permutation(len(groups))], options)
-    shifted = _target_groups(config, options.group_column, classes, m)
+    shifted = []
+    if config.data.test:
+        shifted = _usable(_labelled(_read_groups(config, "test", options.group_column), classes, config, "test"), m)
     task = untrained_task(config, [unit for group in training_groups for unit in group], classes).to(device)
 
     def training(rng: Generator, count: int) -> list[Episode]:
@@ -232,15 +223,8 @@ def grouped_family(options: MetaOptions, config: Config, device: str) -> TaskFam
             if classes
             else "Each row is scored on its first model.context tokens.",
         ],
-        declared=True,
         codec=task.codec,
     )
-
-
-def _target_groups(config: Config, group_column: str, classes: Sequence[str], m: int) -> list[Group]:
-    if not config.data.test:
-        return []
-    return _usable(_labelled(_read_groups(config, "test", group_column), classes, config, "test"), m)
 
 
 def _read_groups(config: Config, split: Split, group_column: str) -> list[Group]:

@@ -27,8 +27,9 @@ HEURISTIC_KL_WEIGHT = 0.01
 
 def initial_phi(learner: BaseLearner, prior: float | None = None, posterior: float | None = None) -> Tensor:
     """The weights, then the log deviations of the task prior, then those of the task posterior."""
-    logs = (learner.weights.new_full((learner.adapted,), math.log(s or learner.deviation)) for s in (prior, posterior))
-    return torch.cat([learner.weights, *logs])
+    weights = learner.model.weights
+    logs = (weights.new_full((learner.adapted,), math.log(s or learner.deviation)) for s in (prior, posterior))
+    return torch.cat([weights, *logs])
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ def train(family: TaskFamily, options: MetaOptions, rng: Generator, generator: t
             terms = objective(meta, tasks(rng, plan.batch_size), n, options, generator, divergence, ramp)
             [mean.grad] = torch.autograd.grad(terms.objective, mean)
             if options.heuristic_objective:
-                mean.grad[len(learner.weights) :] = 0
+                mean.grad[len(learner.model.weights) :] = 0
             optimizer.param_groups[0]["lr"] = plan.rate * (1 - step / plan.steps)
             # Adaptation can diverge on a single task, and such a step would ruin phi.
             if torch.nn.utils.clip_grad_norm_(mean, 1.0).isfinite():
@@ -165,7 +166,7 @@ class Measured(NamedTuple):
 
 @torch.no_grad()
 def measure(
-    meta: MetaLearner, episodes: Sequence[Episode], rng: np.random.Generator, generator: torch.Generator, draws: int = 0
+    meta: MetaLearner, episodes: Sequence[Episode], rng: Generator, generator: torch.Generator, draws: int = 0
 ) -> Measured:
     n, size, sums = len(episodes), meta.learner.tasks_per_batch, defaultdict[str, float](float)
     draws_of_task = np.bincount(rng.integers(n, size=draws), minlength=n)

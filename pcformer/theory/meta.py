@@ -17,7 +17,7 @@ from pcformer.report.results import REPORT, Results, results_folder, write_resul
 from pcformer.runs.files import claim_outputs, replacing
 from pcformer.tasks import settings, task_class
 from pcformer.theory.arithmetic import query_bound, shifted_bound, two_level_bound
-from pcformer.theory.families import BaseLearner, Target, TaskFamily, generated_family, grouped_family
+from pcformer.theory.families import Target, TaskFamily, generated_family, grouped_family
 from pcformer.theory.maml import Measured, MetaLearner, Trained, measure, train
 from pcformer.theory.options import META_MODEL, MetaOptions
 from pcformer.theory.report import bound_claim, meta_report
@@ -53,12 +53,12 @@ def meta_learn(
         targets = []
         for target in family.targets:
             measured = measure(meta, target.episodes, rng, generator) if target.episodes else None
-            targets.append(_target(family, target, bounds[0], measured, two_level))
+            targets.append(_target(meta, target, bounds[0], measured))
         result = {
             "model": family.name,
             "settings": asdict(meta.plan),
             "bounds": bounds,
-            "source": _risks(family.learner, source, two_level),
+            "source": _risks(meta, source),
             "targets": targets,
             "assumptions": _assumptions(family, options),
             "history": trained.history,
@@ -99,44 +99,34 @@ def _source_bounds(family: TaskFamily, trained: Trained, source: Measured, optio
     return bounds
 
 
-def _risks(learner: BaseLearner, measured: Measured, two_level: bool) -> Results:
-    return {
-        "kind": "diagnostic",
-        "before_adaptation": learner.in_unit(measured.before),
-        "after_adaptation": learner.in_unit(measured.after),
-        **({"randomised": learner.in_unit(measured.randomised)} if two_level else {}),
-        "raw_loss_after": measured.plain_after,
-    }
+def _risks(meta: MetaLearner, measured: Measured) -> Results:
+    risks = {"before_adaptation": measured.before, "after_adaptation": measured.after}
+    if meta.plan.two_level:
+        risks["randomised"] = measured.randomised
+    in_unit = {name: meta.learner.in_unit(risk) for name, risk in risks.items()}
+    return {"kind": "diagnostic", **in_unit, "raw_loss_after": measured.plain_after}
 
 
-def _target(family: TaskFamily, target: Target, source: Results, measured: Measured | None, two_level: bool) -> Results:
+def _target(meta: MetaLearner, target: Target, source: Results, measured: Measured | None) -> Results:
     """With no total variation there is no bound, and with no tasks no measurement."""
-    learner, queries = family.learner, [episode.query for episode in target.episodes]
+    learner, queries = meta.learner, [episode.query for episode in target.episodes]
     claim, baselines = None, learner.baselines(queries) if queries else source["baselines"]
     if target.tv is not None:
         bound, parts = shifted_bound(source["loss"], target.tv), {"source_bound": source["loss"], "tv": target.tv}
-        name = "target tasks" if target.shift is None else f"tasks at shift {target.shift:g}"
-        claim = bound_claim(
-            name, bound, learner.in_unit(bound), learner.unit, source["delta"], baselines, parts, family.declared
-        )
-    return {
-        "shift": target.shift,
-        "tv": target.tv,
-        "bound": claim,
-        "measured": measured and _risks(learner, measured, two_level),
-    }
+        declared, delta = target.shift is None, source["delta"]
+        name = "target tasks" if declared else f"tasks at shift {target.shift:g}"
+        claim = bound_claim(name, bound, learner.in_unit(bound), learner.unit, delta, baselines, parts, declared)
+    return {"shift": target.shift, "tv": target.tv, "bound": claim, "measured": measured and _risks(meta, measured)}
 
 
 def _assumptions(family: TaskFamily, options: MetaOptions) -> list[str]:
     lines = [f"Bounds the mean risk on a new task after adapting on {options.plan().examples} of its examples."]
-    if family.declared and options.declared_tv is not None:
-        lines.append(
-            f"Declared, not checked: source and target tasks are within total variation {options.declared_tv:.4g}."
-        )
-    elif family.declared:
-        lines.append("Says nothing of shifted tasks: samples cannot bound the total variation. Declare it with --tv.")
-    else:
+    if options.family != "groups":
         lines.append("The bounds under shift add the total variation to the first bound, and share its delta.")
+    elif (tv := options.declared_tv) is not None:
+        lines.append(f"Declared, not checked: source and target tasks are within total variation {tv:.4g}.")
+    else:
+        lines.append("Says nothing of shifted tasks: samples cannot bound the total variation. Declare it with --tv.")
     return [*lines, *family.assumptions, "Assumes that no setting was chosen by looking at a bound on the same tasks."]
 
 
@@ -151,7 +141,7 @@ def _heuristics(source: Measured, n: int, targets: list[Results], two_level: boo
 def _save(result: Results, meta: MetaLearner, family: TaskFamily, folder: Path) -> None:
     (folder / RESULT).unlink(missing_ok=True)
     shared, start, log_prior, log_posterior = meta.parts
-    tensors = meta.learner.named(torch.cat([shared, start]))
+    tensors = meta.learner.model.named(torch.cat([shared, start]))
     if meta.plan.two_level:
         tensors |= {"prior_deviation": log_prior.exp(), "posterior_deviation": log_posterior.exp()}
     with replacing(folder / WEIGHTS) as file:

@@ -1,7 +1,7 @@
 """The options of `pcformer bound` and `pcformer meta`. Each field is also a flag."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from pcformer.config import checks
 from pcformer.errors import require
@@ -139,18 +139,17 @@ class MetaOptions(_Shared):
     def plan(self) -> "Plan":
         linear = self.family == "linear"
         two_level = self.bound == "two_level" or (self.bound is None and (linear or self._needs_two_level))
-        defaults = {
-            "examples": 100 if linear and two_level else 20,
-            "steps": 600 if linear else 200,
-            "batch_size": 16 if linear else 4,
-            "rate": self.rate,
-            "inner_rate": 0.2 if linear else 0.3,
-        }
-        values: dict[str, Any] = {
-            name: default if getattr(self, name) is None else getattr(self, name) for name, default in defaults.items()
-        }
-        second_order = self.order == "second" if self.order else linear
-        return Plan(two_level=two_level, second_order=second_order, inner_steps=self.inner_steps, **values)
+        default_steps = 600 if linear else 200
+        return Plan(
+            two_level=two_level,
+            examples=self.examples or (100 if linear and two_level else 20),
+            steps=default_steps if self.steps is None else self.steps,
+            batch_size=self.batch_size or (16 if linear else 4),
+            rate=self.rate,
+            inner_steps=self.inner_steps,
+            inner_rate=self.inner_rate or (0.2 if linear else 0.3),
+            second_order=self.order == "second" if self.order else linear,
+        )
 
     @property
     def _needs_two_level(self) -> bool:

@@ -2,11 +2,9 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +40,6 @@ ROWS_PER_DRAW = 8
 # Separate random streams: the final draws must be independent of those that trained and chose the posterior.
 TRAINING, TRIAL, FINAL, CHECK = range(4)
 
-_ESTIMATE = attrgetter("estimate")
 _LAYER = re.compile(r"(\w+)\.layers\.(\d+)\.")
 _PROJECTION = re.compile(r"attention\.(query_key_value|key_value|query|output)\.(weight|bias)$")
 
@@ -129,10 +126,8 @@ class WeightPartition:
         # Heads that share keys and values own equal parts of them.
         kv_heads = self.config.kv_heads or heads
         widths = [(kv_heads if role in ("key", "value") else heads) * self.config.head_width for role in roles]
-        piece_ids = torch.cat(
-            [first + n * heads + torch.arange(width) * heads // width for n, width in enumerate(widths)]
-        )
-        return (piece_ids if roles == ["output"] or len(shape) == 1 else piece_ids[:, None]).expand(shape)
+        ids = torch.cat([first + n * heads + torch.arange(width) * heads // width for n, width in enumerate(widths)])
+        return (ids if roles == ["output"] or len(shape) == 1 else ids[:, None]).expand(shape)
 
 
 @dataclass(frozen=True)
@@ -220,11 +215,6 @@ def _weight_kl(shift: Tensor, log_ratio: Tensor, scale: Tensor, rho: float, part
     return standard_kl(shift - inherited(shift), log_ratio) + inherited(log_ratio.exp()).square() / 2
 
 
-class _PriorTrial(NamedTuple):
-    estimate: float
-    posterior: Posterior
-
-
 def own_scale_names(partition: WeightPartition, options: BoundOptions) -> list[str]:
     """The groups with an s0 of their own. They depend on the architecture alone, and so does the grid."""
     if options.own_scales == "head_type":
@@ -261,18 +251,18 @@ class PriorSearch:
         """Try each s0 for all weights; then each for one group at a time, and each rho."""
         names = own_scale_names(self.partition, self.options)
         uniform = [GaussianPrior(dict.fromkeys([SHARED, *names], scale), keep=self.options.gates) for scale in SCALES]
-        best = min(self._tried(uniform, "the prior's deviation"), key=_ESTIMATE)
+        best, bound = self._best_of(uniform, "the prior's deviation")
         for name in [*names, "rho"] if self.options.markov else names:
-            best = min(chain([best], self._tried(_neighbours(best.posterior.prior, name), name)), key=_ESTIMATE)
-        return best.posterior
+            other, other_bound = self._best_of(_neighbours(best.prior, name), name)
+            if other_bound < bound:
+                best, bound = other, other_bound
+        return best
 
     def train(self, prior: GaussianPrior) -> Posterior:
         """Minimise f(batch loss, c), with a learning rate that decays to zero so that Adam's noise adds no KL."""
         posterior, options = Posterior(self.partition, prior), self.options
-        optimizer, head_weights = (
-            torch.optim.Adam(posterior.parameters(), POSTERIOR_LR, eps=1e-12),
-            self._head_weights(),
-        )
+        optimizer = torch.optim.Adam(posterior.parameters(), POSTERIOR_LR, eps=1e-12)
+        head_weights = self._head_weights()
         rng, generator = self._randomness(TRAINING)
         for step, batch in enumerate(self.rows.sample(options.batch_size, rng, options.posterior_steps)):
             risk = self.loss(self.partition.model.logits(posterior.draw(generator), batch), batch.targets).surrogate
@@ -294,17 +284,20 @@ class PriorSearch:
                 advance(1)
         return torch.stack(losses).cpu().double().mean().item()
 
-    def _tried(self, priors: list[GaussianPrior], subject: str) -> Iterator[_PriorTrial]:
-        """Each posterior with a rough estimate of its bound. All see the same batches, so that they are comparable."""
+    def _best_of(self, priors: list[GaussianPrior], subject: str) -> tuple[Posterior, float]:
+        """The posterior with the lowest estimated bound, and that estimate. All are compared on the same batches."""
         with progress(f"Choosing {subject}", len(priors)) as advance:
-            for prior in priors:
+
+            def trial(prior: GaussianPrior) -> tuple[Posterior, float]:
                 posterior = self.train(prior)
                 risk, kl = self.risk(posterior, min(TRIAL_DRAWS, self.options.draws), TRIAL), posterior.kl()
                 estimate = self.loss.in_unit(self.bound(risk, kl))
                 scales = {f"s0_{name}": scale for name, scale in prior.scales.items()}
                 self.trials.append(scales | {"rho": prior.rho, "kl": kl, "rough_estimate": estimate})
                 advance(1)
-                yield _PriorTrial(estimate, posterior)
+                return posterior, estimate
+
+            return min(map(trial, priors), key=lambda result: result[1])
 
     def _head_weights(self) -> torch.Tensor | None:
         if self.options.head_weights is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from pcformer.report.figures import Series, bars, lines
+from pcformer.report.figures import Series, bar_chart, lines
 from pcformer.report.page import Page
 from pcformer.report.results import Results
 from pcformer.report.table import Table, format_cell
@@ -57,6 +57,7 @@ class BoundReport:
     assumptions: list[str]
     details: list[Table]
     figures: Callable[[], Iterator[Figure]]
+    """Called only for a page."""
 
     @property
     def bounds(self) -> Table:
@@ -85,16 +86,15 @@ def certificate_report(result: Results) -> BoundReport:
     certificate, holdout = claims = [result["certificate"], result["holdout"]]
     warnings, data = _weak(claims), result["data"]
     if data["repeats"] > _SUSPICIOUS_REPEATS * data["units"]:
-        repeats = f"{data['repeats']:,} {data['unit']}s repeat others"
-        warnings.append(f"{repeats}. If they are copies, the bounds do not hold.")
+        warnings.append(
+            f"{data['repeats']:,} {data['unit']}s repeat others. If they are copies, the bounds do not hold."
+        )
     measured = [result["check"][key] for key in ("randomised_model", "checkpoint")] if "check" in result else []
     if any(risk > claim["value"] for risk, claim in zip(measured, claims, strict=False)):
         warnings.append(
             "The risk on the checked data exceeds a bound: that data is small, or from another distribution."
         )
-    tighter = (
-        "holdout bound is the tighter, as usual" if holdout["value"] < certificate["value"] else "first is the tighter"
-    )
+    tighter = "holdout bound is tighter, as usual" if holdout["value"] < certificate["value"] else "first is tighter"
     return BoundReport(
         "Risk certificate",
         result["model"],
@@ -130,7 +130,7 @@ def _certificate_tables(result: Results, claims: list[Results]) -> Iterator[Tabl
 def _kl_figures(kl: Results) -> Iterator[Figure]:
     for name in "module", "layer", "head", "head type":
         part = kl[f"by_{name.replace(' ', '_')}"]
-        yield bars(list(part), {"KL": list(part.values())}, title=f"KL by {name} (diagnostic)", value_label="KL (nats)")
+        yield bar_chart(list(part), list(part.values()), title=f"KL by {name} (diagnostic)", value_label="KL (nats)")
 
 
 def meta_report(result: Results) -> BoundReport:

@@ -271,11 +271,10 @@ def _as_table(units: Sequence[Sequence[str]], *keys: str) -> tuple[str, str]:
 
 
 def _cut(path: Path, data: DataConfig, kind: str, block_size: int) -> Iterator[str]:
-    if kind == "line":
-        return (f"{line}\n" for line in file_lines(path, data))
     if kind == "document":
         return _documents(path, data)
-    return _blocks(_whole_text(path, data), block_size)
+    lines = (f"{line}\n" for line in file_lines(path, data))
+    return lines if kind == "line" else _blocks("".join(lines), block_size)
 
 
 def _blocks(text: str, size: int) -> Iterator[str]:
@@ -297,10 +296,6 @@ def _documents(path: Path, data: DataConfig) -> Iterator[str]:
         else:
             empty += is_row
     mention_left_out_rows(path, empty, "the text is empty")
-
-
-def _whole_text(path: Path, data: DataConfig) -> str:
-    return "".join(f"{line}\n" for line in file_lines(path, data))
 
 
 UNITS_BY_TASK: dict[type[Task], type[Units]] = {

@@ -18,7 +18,7 @@ def figure(name, *runs, view=None, **options):
 
 
 def rows_of(chart):
-    return [row[: len(chart.columns)] for row in chart.rows()]
+    return list(chart.rows())
 
 
 def legend_of(chart):

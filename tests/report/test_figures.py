@@ -9,7 +9,7 @@ import pytest
 from pcformer.errors import UserError
 from pcformer.report.figures import (
     Series,
-    bars,
+    bar_chart,
     heat_map,
     lines,
     save_figure,
@@ -31,7 +31,7 @@ def test_labels_stay_text_in_every_chart(awkward):
     series, labels = [Series(text, [1, 2], [1, 2])], {"title": text, "x_label": text, "y_label": text}
     assert texts(lines(series, references={text: 1.5}, **labels)).count(shown) == 4
     assert texts(scatter(series, **labels)).count(shown) == 3
-    assert texts(bars([text], {text: [1], "other": [2]}, title=text, value_label=text)).count(shown) == 3
+    assert texts(bar_chart([text], [1], title=text, value_label=text)).count(shown) == 2
     assert texts(heat_map([[1]], ["$x^$"], ["$x^$"], **labels)).count("$x^$") == 2
 
 
@@ -81,7 +81,7 @@ def test_log_axes_have_plain_ticks_and_never_drop_a_zero():
 
 
 def test_bars_have_their_values_and_intervals():
-    (axes,) = bars(["a", "b"], {"x": [1, -2]}, intervals={"x": ([0, -3], [2, -1])}).axes
+    (axes,) = bar_chart(["a", "b"], [1, -2], title="", value_label="x", intervals=([0, -3], [2, -1])).axes
     assert [bar.get_width() for bar in axes.patches] == [1, -2]
     assert [segment.tolist() for segment in axes.collections[0].get_segments()] == [
         [[0, 0], [2, 0]],
@@ -101,7 +101,7 @@ def test_every_kind_of_chart_is_saved_for_a_column_with_its_numbers(tmp_path):
     charts = [
         lines([Series("=a", [1, 2], [0.5, None], band=([0.25, 1], [0.75, 2]))], references={"chance": 0.1}, **labels),
         scatter([Series("a", [1], [1 / 3])], **labels),
-        bars(["c"], {"a": [2]}, title="The title", value_label="y"),
+        bar_chart(["c"], [2], title="The title", value_label="y"),
         heat_map([[1.5, None]], ["r"], ["c", "d"], value_label="z", **labels),
     ]
     save_figures(charts, tmp_path)
@@ -109,7 +109,7 @@ def test_every_kind_of_chart_is_saved_for_a_column_with_its_numbers(tmp_path):
     assert [(tmp_path / f"{name}.csv").read_text() for name in names] == [
         "series,x,y,low,high\n'=a,1,0.5,0.25,0.75\n'=a,2,,1,2\nchance,,0.1,,\n",
         f"series,x,y\na,1,{1 / 3}\n",
-        "series,category,y\na,c,2\n",
+        "category,y\nc,2\n",
         "y,x,z\nr,c,1.5\nr,d,\n",
     ]
     for name, chart in zip(names, charts, strict=True):
@@ -117,8 +117,6 @@ def test_every_kind_of_chart_is_saved_for_a_column_with_its_numbers(tmp_path):
         assert "The title" not in texts(chart)
 
 
-def test_no_two_lines_or_bars_differ_by_colour_alone():
+def test_no_two_lines_differ_by_colour_alone():
     drawn = lines([Series(str(n), [1, 2], [n, n]) for n in range(12)]).axes[0].lines
     assert len({(line.get_marker(), line.get_linestyle()) for line in drawn}) == 12
-    patches = bars(["a"], {str(n): [1] for n in range(7)}).axes[0].patches
-    assert len({bar.get_hatch() for bar in patches}) == 7

@@ -37,7 +37,8 @@ def _no_page(request, monkeypatch):
 def in_float64(options):
     family = generated_family(options, load_config(overrides=MODEL), "cpu")
     learner = family.learner
-    learner.weights = torch.nn.utils.parameters_to_vector(randomise(learner.model.model).double().parameters()).detach()
+    parameters = randomise(learner.model.model).double().parameters()
+    learner.model.weights = torch.nn.utils.parameters_to_vector(parameters).detach()
     episodes = [
         Episode(*(batch.map(lambda x: x.double() if x.is_floating_point() else x) for batch in episode))
         for episode in family.episodes[:2]

@@ -46,9 +46,8 @@ class CountingAttention(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         """(B, T) -> (B, T, symbols): how often each symbol has occurred so far, as 1 / (start weight) - 1."""
         x = F.one_hot(tokens, self.width).double()
-        start_weights = self.attention(x, ForwardContext(x, torch.arange(x.shape[1], device=x.device)[None]), None)[
-            ..., ::2
-        ]
+        ctx = ForwardContext(x, torch.arange(x.shape[1], device=x.device)[None])
+        start_weights = self.attention(x, ctx, None)[..., ::2]
         return 1 / start_weights - 1
 
 

@@ -113,9 +113,8 @@ class Language(FormalTask):
         return YES if self.accepts("".join(word)) else NO
 
     def _labelled(self, rng: Random, length: int, is_member: bool) -> ProbeExample:
-        return (
-            ProbeExample(self.member(rng, length), YES) if is_member else ProbeExample(self.non_member(rng, length), NO)
-        )
+        word = self.member(rng, length) if is_member else self.non_member(rng, length)
+        return ProbeExample(word, YES if is_member else NO)
 
     def _edited_member(self, rng: Random, length: int) -> str:
         """A member after a Geometric(1/2) number of edits. It starts at the length that lets it end at `length`."""

@@ -30,8 +30,7 @@ from pcformer.theory.probes.plan import Lengths
 
 START, SEPARATOR = "<start>", "="
 VALIDATION_EXAMPLES = 512
-_BATCH_TOKENS = {"cpu": 2**14}
-_ACCELERATOR_BATCH_TOKENS = 2**19
+_CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 2**14, 2**19
 
 
 class Symbols:
@@ -141,7 +140,7 @@ class Learner(Task[Symbols, ProbeData, TokenModel]):
         """The model's greedy answers. Each is cut at the true one's length, past which it is wrong anyway."""
         answers: dict[int, Answer] = {}
         sizes = np.array([self.codec.task.row_size(len(example.word)) for example in examples])
-        tokens = _BATCH_TOKENS.get(self.device.type, _ACCELERATOR_BATCH_TOKENS)
+        tokens = _CPU_BATCH_TOKENS if self.device.type == "cpu" else _GPU_BATCH_TOKENS
         for rows in map(np.ndarray.tolist, sorted_batches(sizes, tokens)):
             answers.update(zip(rows, self._decode([examples[row] for row in rows]), strict=True))
         return [answers[row] for row in range(len(examples))]

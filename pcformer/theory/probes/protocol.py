@@ -45,10 +45,7 @@ _FIRST_SETTINGS = {
 
 def run_probe(probe: Probe, out: str | Path, report: bool = True, workers: int = 1) -> Results:
     """Train and test whatever `out` does not hold yet, write the results there, and return them."""
-    from pcformer.theory.probes.report import (
-        FILES,
-        files,
-    )  # Imported late, so that `--help` does not wait for matplotlib.
+    from pcformer.theory.probes.report import FILES, files  # `--help` should not wait for matplotlib.
 
     candidates = probe.candidates()
     runner = Runner(workers, candidates[0].config.train.accelerator)
@@ -65,40 +62,34 @@ def run_probe(probe: Probe, out: str | Path, report: bool = True, workers: int =
 def _measure(probe: Probe, candidates: list[Candidate], folder: Path, runner: Runner) -> list[ProbeResult]:
     """Only the chosen learning rate is ever tested, so the test sets cannot steer the choice."""
 
-    def cell(candidate: Candidate, rate: float, run: int = 0, tested: bool = False) -> ProbeJob:
+    def job(candidate: Candidate, rate: float, run: int = 0, tested: bool = False) -> ProbeJob:
         evaluator = Evaluator(candidate.task, probe.short, probe.long, probe.examples)
         return ProbeJob(folder, candidate.run_config(rate, run), evaluator, tested)
 
-    def do(stage: str, groups: list[list[ProbeJob]]) -> None:
-        runner.run(stage, [cell for group in groups for cell in group])
-        stop_if_any(runner.failures)
-
-    rates = sorted(probe.rates)
-    tuning = [[cell(candidate, rate) for rate in rates] for candidate in candidates]
-    do("tuning", tuning)
-    best = [_best_rate(rates, cells) for cells in tuning]
+    tuning = [{rate: job(candidate, rate) for rate in sorted(probe.rates)} for candidate in candidates]
+    runner.run("tuning", [trial for trials in tuning for trial in trials.values()])
+    stop_if_any(runner.failures)
     seeds = [
-        [cell(candidate, rate, run, tested=True) for run in range(probe.seeds)]
-        for candidate, rate in zip(candidates, best, strict=True)
+        [job(candidate, rate, run, tested=True) for run in range(probe.seeds)]
+        for candidate, rate in zip(candidates, map(_best_rate, tuning), strict=True)
     ]
-    do("seeds", seeds)
+    runner.run("seeds", [run for runs in seeds for run in runs])
+    stop_if_any(runner.failures)
     return [
         ProbeResult(
             candidate,
-            tuning={cell.config.train.lr: cell.record() for cell in trials},
-            lr=chosen[0].config.train.lr,
-            runs=[accuracies for cell in chosen if (accuracies := cell.accuracies())],
+            tuning={trial.config.train.lr: trial.record() for trial in trials.values()},
+            lr=runs[0].config.train.lr,
+            runs=[accuracies for run in runs if (accuracies := run.accuracies())],
         )
-        for candidate, trials, chosen in zip(candidates, tuning, seeds, strict=True)
+        for candidate, trials, runs in zip(candidates, tuning, seeds, strict=True)
     ]
 
 
-def _best_rate(rates: list[float], cells: list["ProbeJob"]) -> float:
-    """The lowest, if every run diverged."""
-    losses = (cell.record()["valid_loss"] for cell in cells)
-    return min(
-        ((loss, rate) for loss, rate in zip(losses, rates, strict=True) if loss is not None), default=(0, rates[0])
-    )[1]
+def _best_rate(trials: dict[float, "ProbeJob"]) -> float:
+    """The multiple of train.lr with the lowest validation loss or, if every run diverged, the smallest."""
+    losses = {rate: loss for rate, trial in trials.items() if (loss := trial.record()["valid_loss"]) is not None}
+    return min(losses, key=losses.__getitem__, default=min(trials))
 
 
 @dataclass(frozen=True)

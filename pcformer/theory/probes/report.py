@@ -30,7 +30,6 @@ _Y_RANGE = -0.03, 1.03
 _LONG_BINS = 3
 _SET_METRICS = [prefix + name for prefix in ("", "token_") for name in ("mean", "best", "chance")]
 
-
 FILES = "results.csv", "by_length.csv", RESULTS, REPORT
 
 
@@ -41,8 +40,7 @@ def files(results: Results, with_page: bool) -> dict[str, Any]:
 
 def result_tables(results: Results) -> list[Table]:
     """The tables that a terminal shows."""
-    tables = summary(results), by_length(results), by_gap(results), horizons(results), depths(results)
-    return [table for table in tables if table.rows]
+    return [summary(results), by_length(results), by_gap(results), horizons(results), depths(results)]
 
 
 def summary(results: Results) -> Table:
@@ -100,13 +98,8 @@ def tuning(results: Results) -> Table:
     keys = ["task", "variant", *swept(results), "parameters", "device"]
     rates = [f"lr {trial['lr']:g}" for trial in results["models"][0]["tuning"]]
     rows = [[*(m[key] for key in keys), *(trial["valid_loss"] for trial in m["tuning"])] for m in results["models"]]
-    return Table(
-        [*keys, *rates], rows, "Validation loss at each learning rate; a dash if the run diverged (diagnostic)"
-    )
-
-
-def anchors(results: Results) -> Table:
-    return Table(["task", "accuracy in %"], [row for row in ANCHORS.items() if row[0] in results["advice"]])
+    title = "Validation loss at each learning rate; a dash if the run diverged (diagnostic)"
+    return Table([*keys, *rates], rows, title)
 
 
 def rules_of_thumb(advice: dict[str, dict[str, Any]]) -> Table:
@@ -151,12 +144,9 @@ def catalogue(tasks: Iterable[FormalTask]) -> Table:
     rows = []
     for task in tasks:
         word, answer = task.draw(Random(task.name), task.lengths(1, 3 if task.name == "s5" else 7)[-1])
-        rows.append([task.name, task.family, f"{_spelt(word)} -> {_spelt(answer)}", describe(task)])
+        question = (getdoc(type(task)) or "").partition("\n")[0]
+        rows.append([task.name, task.family, f"{_spelt(word)} -> {_spelt(answer)}", question])
     return Table(["task", "family", "example", "question"], rows)
-
-
-def describe(task: FormalTask) -> str:
-    return (getdoc(type(task)) or "").splitlines()[0]
 
 
 def swept(results: Results) -> list[str]:
@@ -219,10 +209,10 @@ def _add_background(page: Page, results: Results) -> None:
     for sentence in known_results(results["advice"]):
         page.paragraph(sentence)
     page.table(rules_of_thumb(results["advice"]))
-    if (published := anchors(results)).rows:
+    if published := [row for row in ANCHORS.items() if row[0] in results["advice"]]:
         page.heading("Published results")
         page.paragraph(ANCHOR_NOTE)
-        page.table(published)
+        page.table(Table(["task", "accuracy in %"], published))
     page.heading("Tasks and settings")
     page.table(catalogue(TASKS[name] for name in results["advice"]))
     page.table(tuning(results), folded=True)
@@ -247,7 +237,8 @@ def _curves(title: str, models: list[Row], sets: Sequence[str], x_label: str, pr
     for colour, model in enumerate(models):
         for name in sets:
             if metric(model, name, f"{prefix}curve") is not None:
-                columns = [metric(model, name, key) for key in ("at", *_keys(prefix))]
+                keys = "at", f"{prefix}curve", f"{prefix}low", f"{prefix}high"
+                columns = [metric(model, name, key) for key in keys]
                 at, curve, low, high = columns if name == "gap" else map(_pooled, columns)
                 label, chance = model["variant"] if name == sets[0] else "", metric(model, name, f"{prefix}chance")
                 series.append(Series(label, at, curve, band=(low, high), colour=colour))
@@ -260,10 +251,6 @@ def _pooled(values: list[float]) -> list[float]:
     size = math.ceil(len(values) / _MAX_POINTS)
     starts = range(0, len(values) - size + 1, size)
     return [fmean(values[start:end]) for start, end in pairwise([*starts, len(values)])]
-
-
-def _keys(prefix: str) -> list[str]:
-    return [prefix + key for key in ("curve", "low", "high")]
 
 
 def _depth_figures(results: Results) -> Iterator[Figure]:

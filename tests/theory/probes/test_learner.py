@@ -75,7 +75,7 @@ def answer_by_whole_passes(learner, example):
 
 @pytest.mark.parametrize("name", ["duplicate", "cycle_navigation"])
 def test_batched_decoding_equals_one_whole_pass_for_each_symbol(name, monkeypatch):
-    monkeypatch.setattr("pcformer.theory.probes.learner._BATCH_TOKENS", {"cpu": 100})
+    monkeypatch.setattr("pcformer.theory.probes.learner._CPU_BATCH_TOKENS", 100)
     task, rng = TASKS[name], Random(0)
     examples = [task.draw(rng, length) for length in (3, 12, 1, 7, 7, 2, 9, 5, 11, 4)]
     for candidate in candidates(name, variants=["predictive", "plain"], positions=["rotary", "learned"]):
