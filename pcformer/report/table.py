@@ -18,7 +18,6 @@ from pcformer.console import printable
 Cell = str | int | float | None
 
 _LONGEST_RULE = 30  # Over a column of sentences, a full one would wrap.
-_CURVES = {"gain_by_position": "By position in a document", "gain_by_corrections": "By the number of corrections"}
 _MOST_CLASSES = 12  # A larger confusion matrix would not fit a terminal.
 _FORMULA = re.compile(r"\s*[=+\-@]|\t")
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])")
@@ -88,13 +87,10 @@ class Table:
 
     @classmethod
     def of_metrics(cls, metrics: Mapping[str, Any], title: str = "", at_output: bool = False) -> list[Self]:
-        """As `of_figures`, with a table of its own for a confusion matrix, and for a memory's curve of gains."""
+        """As `of_figures`, with a table of its own for a confusion matrix."""
         numbers = with_output_named(metrics) if at_output else dict(metrics)
         confusion = numbers.pop("confusion_matrix", None)
-        curves = [
-            cls.of_records(spans, title=name) for key, name in _CURVES.items() if (spans := numbers.pop(key, None))
-        ]
-        return [cls.of_figures(numbers, title), *([cls.of_confusion(**confusion)] if confusion else []), *curves]
+        return [cls.of_figures(numbers, title), *([cls.of_confusion(**confusion)] if confusion else [])]
 
     @classmethod
     def of_confusion(cls, labels: Sequence[str], counts: Sequence[Sequence[int]]) -> Self:
