@@ -11,6 +11,7 @@ from typing import Any
 from pcformer.config import Config, expand_home, flatten, setting_text
 from pcformer.errors import require
 from pcformer.report.lightning_logs import LightningLog
+from pcformer.runs.files import read_json
 from pcformer.runs.folder import RunFolder
 from pcformer.runs.resuming import essential_settings
 
@@ -42,7 +43,9 @@ class History:
     divergence: str = ""
     """What became NaN or infinite, and when. Empty if nothing did."""
     layer: str = ""
-    """The class of its layers, which is no setting."""
+    """The name of its layers' class, which the config does not hold."""
+    fingerprints: dict[str, str | None] = field(default_factory=dict)
+    """Content hashes of its data, the user's code and the pretrained weights, as far as the run recorded them."""
 
     @property
     def errors_at_output(self) -> bool:
@@ -110,12 +113,7 @@ def seed_groups(runs: Sequence[History], labels: Sequence[str] | None = None) ->
     """
     found: list[list[History]] = []
     for run in runs:
-        fitting = (
-            group
-            for group in found
-            if _setting(group[0]) == _setting(run) and all(run.seed != other.seed for other in group)
-        )
-        if group := next(fitting, None):
+        if group := next((group for group in found if all(_differ_only_in_seed(run, one) for one in group)), None):
             group.append(run)
         else:
             found.append([run])
@@ -129,6 +127,12 @@ def seed_groups(runs: Sequence[History], labels: Sequence[str] | None = None) ->
         Group(name, [replace(run, name=f"{name}, seed {run.seed}" if len(group) > 1 else name) for run in group])
         for name, group in zip(labels or names, found, strict=True)
     ]
+
+
+def _differ_only_in_seed(run: History, other: History) -> bool:
+    """Equal settings are not enough: a file that they name may have been edited between the two runs."""
+    same_inputs = all(other.fingerprints.get(name, value) == value for name, value in run.fingerprints.items())
+    return run.seed != other.seed and _setting(run) == _setting(other) and same_inputs
 
 
 def _setting(run: History) -> dict[str, Any]:
@@ -180,7 +184,17 @@ def _read(run: RunFolder | LightningLog, name: str) -> History:
     divergence = run.diverged.read_text(encoding="utf-8").strip() if run.diverged.exists() else ""
     layer = run.layer_name().rpartition(":")[2]
     planned = config.train.steps if run.source == run.path else 0
-    return History(name, name, config, curves, {} if outdated else summary, planned, divergence, layer)
+    fingerprints = _fingerprints(run, summary)
+    return History(name, name, config, curves, {} if outdated else summary, planned, divergence, layer, fingerprints)
+
+
+def _fingerprints(run: RunFolder, summary: Mapping[str, Any]) -> dict[str, str | None]:
+    stored = run.read_fingerprints()
+    data = stored.get("data") or summary.get("data_hashes", {})
+    found = {f"data.{split}": data[split] for split in ("train", "valid", "code") if split in data}
+    if run.origin.exists() and (weights := read_json(run.origin).get("fingerprint")):
+        found["pretrained"] = weights
+    return found | {part: stored[part] for part in ("layer", "task", "solver") if part in stored}
 
 
 def _curves(rows: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:

@@ -8,6 +8,7 @@ from pcformer.report.curves import curves_page, write_report
 from pcformer.report.history import read_histories, seed_groups
 from pcformer.report.plots import View
 from pcformer.report.style import PALETTE
+from pcformer.runs.files import write_json
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -277,3 +278,19 @@ def test_runs_of_different_layers_are_no_seeds_of_one_setting(made_up_run):
     for run, layer in zip(runs, ["mine:A", "mine:B", "A"], strict=True):
         save_file({}, run.weights, {"layer": layer})
     assert [len(group.runs) for group in seed_groups(read_histories(runs))] == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("file", "before", "after"),
+    [
+        ("summary", {"data_hashes": {"train": "a"}}, {"data_hashes": {"train": "b"}}),
+        ("fingerprints", {"data": {"train": "a", "valid": "a"}}, {"data": {"train": "a", "valid": "b"}}),
+        ("fingerprints", {"layer": "a"}, {"layer": "b"}),
+        ("origin", {"fingerprint": "a"}, {"fingerprint": "b"}),
+    ],
+)
+def test_runs_on_edited_data_code_or_weights_are_not_averaged(made_up_run, file, before, after):
+    runs = [made_up_run(f"seed{seed}", steps=0, finished=False, settings={"seed": seed}) for seed in range(4)]
+    for run, record in zip(runs[1:], [before, after, before], strict=True):  # The first has recorded nothing.
+        write_json(getattr(run, file), record)
+    assert [[run.seed for run in group.runs] for group in seed_groups(read_histories(runs))] == [[0, 1, 3], [2]]
