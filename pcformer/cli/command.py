@@ -25,9 +25,9 @@ _SIMILAR_FLAGS = ("--data", "--input", "--text", "--prompt"), ("--steps", "--tra
 """Flags that users confuse although their spellings differ, so `did_you_mean` would not find them."""
 
 
-def flag(default: Any = MISSING, **reading: Any) -> Any:
-    """A field that needs more than its type says. `reading` goes to argparse's `add_argument`."""
-    return field(default=default, metadata=reading)
+def flag(default: Any = MISSING, **keywords: Any) -> Any:
+    """A dataclass field with keyword arguments for argparse's `add_argument`."""
+    return field(default=default, metadata=keywords)
 
 
 @dataclass(kw_only=True)
@@ -38,7 +38,7 @@ class Command(ABC):
     """
 
     takes: ClassVar[Any] = None
-    """A dataclass of the library, whose fields are flags too."""
+    """An options dataclass from the library, such as `BoundOptions`. Its fields become flags too."""
     settings: ClassVar[tuple[str, ...]] = ()
     """The prefixes of the settings that can be given as `--KEY VALUE`."""
     either: ClassVar[tuple[str, ...]] = ()
@@ -47,7 +47,7 @@ class Command(ABC):
     """For a long --help: titles, and the names of the flags that stand under each."""
     epilog: ClassVar[str | None] = None
     uses: ClassVar[tuple[str, ...]]
-    """Examples of arguments. They end the --help, where a terminal leaves them in view."""
+    """Example arguments, which are shown at the end of --help."""
 
     options: dict[str, Any] = field(default_factory=dict, init=False)
     """The fields of `takes` that were given."""
@@ -96,7 +96,7 @@ class Measures(Command):
         warn(*warnings)
 
     def warn_of_unread_splits(self, data: object, split: str) -> None:
-        """A path for a split says where it is, and does not choose it."""
+        """Warn if --data.valid or --data.test is given, but another split is measured."""
         for other in "valid", "test":
             if self.overrides.get(f"data.{other}") and (data or other != split):
                 why = "--data is read instead" if data else f"the {split} split is measured; add --split {other}"
@@ -137,7 +137,7 @@ class OnDevice(Command):
 @dataclass(kw_only=True)
 class Trains(Command):
     device: str | None = flag(None, metavar="DEVICE")
-    """cpu, cuda or mps, as --train.accelerator; CUDA_VISIBLE_DEVICES chooses among GPUs"""
+    """cpu, cuda or mps, the same as --train.accelerator; CUDA_VISIBLE_DEVICES chooses among GPUs"""
 
     @classmethod
     def parse(cls, argv: Sequence[str]) -> Self:
@@ -163,7 +163,7 @@ class OpensRun(TakesLayer, OnDevice):
     """a run folder, or a published model's hub name or folder"""
 
     def load_run(self, kind: type = object) -> Any:
-        """The run's trained task, which has to be of this class or protocol. That is checked before loading it."""
+        """Load the run's task, after checking that it is a `kind`, which is a class or a protocol."""
         from pcformer.loading.run import open_model
         from pcformer.tasks import TASKS, task_class
 
@@ -182,11 +182,11 @@ class Decodes(OpensRun):
 
 class _Formatter(argparse.HelpFormatter):
     def _split_lines(self, text: str, width: int) -> list[str]:
-        """Names of models and recipes stay whole, so that they can be copied."""
+        """Never break at a hyphen, so that the names of models and recipes can be copied."""
         return textwrap.wrap(text, width, break_on_hyphens=False, break_long_words=False)
 
     def add_usage(self, usage: Any, actions: Iterable[argparse.Action], groups: Any, prefix: Any = None) -> None:
-        """Only what has to be given: the other flags follow, with their meanings."""
+        """List only the required arguments in the usage line."""
         needed = sorted(
             (one for one in actions if one.required or not one.option_strings), key=lambda one: list(one.option_strings)
         )
@@ -220,7 +220,7 @@ class _Parser(argparse.ArgumentParser):
                 self.add_argument(name, **reading)
 
     def read(self, argv: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The arguments that were given, and the settings."""
+        """Split `argv` into the command's own arguments and the config overrides, such as --train.lr."""
         own, rest = [], list(argv)
         overrides: dict[str, Any] = {}
         while rest:

@@ -41,7 +41,7 @@ def describe_settings() -> list[Setting]:
 
 
 def settings_help(prefixes: tuple[str, ...], of_a_run: bool = False) -> str:
-    """A trained run brings its own values, so defaults would mislead there."""
+    """The --help of the settings with these prefixes. For a trained run, which has its own values, without defaults."""
     shown = "that replace the run's own, as --KEY VALUE" if of_a_run else "as --KEY VALUE, shown with their defaults"
     lines = [f"settings {shown}:"]
     for key, default, choices, description in describe_settings():

@@ -53,10 +53,10 @@ MOST_VECTOR_POINTS = 2000
 
 
 class Chart(Figure):
-    """A figure that knows its numbers. Its title is its `get_label()`, for a caption, and is not drawn."""
+    """A figure that keeps its data, for a CSV file. Its title is not drawn; `get_label()` gives it for a caption."""
 
     name: str
-    """For its files."""
+    """The stem of its file names."""
     columns: list[str]
     rows: Callable[[], Iterable[Sequence[Cell]]]
     """Every point as it was given, before any thinning or smoothing."""
@@ -77,11 +77,11 @@ class Series:
     smooth: bool = False
     """Draw a moving average, over a faint line of the values themselves."""
     colour: int | None = None
-    """A place in the palette, so that series can share a colour. By default the series' own place."""
+    """An index into the palette, so that series can share a colour. By default, the series' own index."""
     shape: int | None = None
-    """A place among the markers, to tell apart lines of one colour."""
+    """An index into the markers, to tell apart lines of one colour."""
     sets_range: bool = True
-    """Whether the vertical axis has to hold it. The legend says where a line that is off the axis lies."""
+    """Whether the y axis is fitted to it. For a line that is off the axis, the legend gives its value."""
     note: str = ""
     """Names it in the CSV, if it has no label."""
 
@@ -395,7 +395,7 @@ def _set_axes(
 ) -> None:
     x = np.concatenate([[], *(numbers(each.x) for each in series)])
     y = np.concatenate([[], *(numbers(each.y) for each in series)])
-    # A zero has no place on a log axis. Leaving the point out would mislead, so the axis stays linear.
+    # A log axis would silently drop values of zero or less, so with those the axis stays linear.
     log_x, log_y = log_x and _positive(x), log_y and _positive(np.append(y, y_range or []))
     axes.set(xscale="log" if log_x else "linear", yscale="log" if log_y else "linear")
     if x_range is not None:

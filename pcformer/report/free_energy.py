@@ -37,7 +37,7 @@ def free_energy_plots(curves: Curves) -> Iterator[Plot]:
 
 
 def narrow_margin(run: History) -> Iterator[str]:
-    """A warning, from the same numbers as the table. The baselines are squared errors, which free energy may not be."""
+    """Warn if the prediction error is not clearly below the better baseline. Both are squared errors."""
     valid = run.validation()
     scores = [(valid[name], label) for name, label in BASELINES.items() if valid.get(name)]
     if not scores or (error := valid.get("prediction_error")) is None:
@@ -73,7 +73,7 @@ def _overall(curves: Curves) -> Iterator[Plot]:
 def _by_layer(curves: Curves, group: Group, number: str, whose: str) -> Iterator[Plot]:
     run = group.runs[0]
     if run.errors_at_output and not curves.lone:
-        return  # The figures of all runs have its one curve.
+        return  # Its only curve is already in the figures that overlay all runs.
 
     def layers(metric: str) -> list[Series]:
         return curves.of_one(group, {key: run.layer_label(n) for n, key in enumerate(run.layer_keys(metric))})
@@ -150,7 +150,7 @@ def _by_depth(curves: Curves) -> Iterator[Plot]:
 
 
 def _against_loss(curves: Curves) -> Iterator[Plot]:
-    """After training has begun: the untrained model's point would leave the others in one corner."""
+    """Step 0 is left out: the untrained model's point would squeeze the others into a corner."""
     series = []
     for place, group in enumerate(curves.groups):
         points = [
@@ -177,7 +177,7 @@ def _own_baseline(line: Series) -> Series:
 
 
 def _both_baselines(pair: list[Series]) -> list[Series]:
-    """Only the better one sets the axis. On text, copying is so bad that it would squash everything else."""
+    """Only the lower baseline sets the y range. On text, copying scores so badly that it would flatten the rest."""
     pair = [replace(line, dashed=True, band=None, markers=False) for line in with_points(pair)]
     better = min(pair, key=lambda line: np.nanmean(numbers(line.y)), default=None)
     return [replace(line, sets_range=line is better) for line in pair]

@@ -53,7 +53,7 @@ class History:
 
     @property
     def has_precision(self) -> bool:
-        """Then free energy is a log-likelihood, and only the squared error is on the baselines' scale."""
+        """With precision, free energy is a log-likelihood, and only the squared error is on the baselines' scale."""
         return self.config is not None and self.config.model.predictive.precision
 
     @property
@@ -76,11 +76,11 @@ class History:
         return self.numbered_keys(f"{metric}/layer_")
 
     def layer_label(self, number: int) -> str:
-        """The keys call the one error path of `place: output` layer_0."""
+        """With `place: output`, the only error path is logged as layer_0 but shown as `output`."""
         return "output" if self.errors_at_output else f"layer {number}"
 
     def label(self, metric: str) -> str:
-        """What the run's task calls a metric. A run says so once it has finished."""
+        """The task's display name for a metric. Only a finished run has recorded these."""
         return self.summary.get("labels", {}).get(metric, metric.replace("_", " "))
 
     def task_metrics(self) -> list[str]:
@@ -107,7 +107,7 @@ class Group:
 
 
 def seed_groups(runs: Sequence[History], labels: Sequence[str] | None = None) -> list[Group]:
-    """In the order of their first runs. Two runs with the same seed are no repeats, and stay apart.
+    """Group the runs that differ only in their seed, in the order of each group's first run.
 
     Each run is renamed after its group, so that figures and tables agree.
     """

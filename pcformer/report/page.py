@@ -83,7 +83,7 @@ class Page:
     """Each method adds a block below the last. A `folded` block shows only its title until it is clicked."""
 
     def __init__(self, title: str, subtitle: str = "", colours: Mapping[str, int] | None = None) -> None:
-        """`colours` gives runs' places in the figures' palette. In tables, their names get a dot of that colour."""
+        """`colours` maps run names to palette indices. In tables, each name gets a dot of its colour."""
         self.title, self.subtitle = title, subtitle
         self.colours = {name: look_of(place)["color"] for name, place in (colours or {}).items()}
         self.generator = "pcformer"
@@ -101,7 +101,7 @@ class Page:
         self._add("warning", text=text)
 
     def headline(self, figures: Mapping[str, Cell]) -> None:
-        """A few named figures, set large."""
+        """A few named numbers, in large type."""
         self._add("headline", figures=figures)
 
     def table(self, table: Table, *, folded: bool = False) -> None:
@@ -115,7 +115,7 @@ class Page:
         self._add("table", table=table, of_names=of_names, title=table.title, folded=folded)
 
     def figures(self, figures: Iterable[Figure]) -> None:
-        """A grid of figures, each under its title: three abreast on a laptop, one on a phone."""
+        """A grid of figures, each under its title: three to a row on a laptop, one on a phone."""
         images = []
         for figure in figures:
             self.charts.append(figure)

@@ -1,4 +1,4 @@
-"""The logged curves of one run or several as plots, with bands over seeds: here the task's and the schedule's."""
+"""Turns logged curves into plots, with bands over seeds, and defines the plots of the task and the schedule."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ _NEVER_SMOOTHED = "beta", "teacher_forcing", "lr", "train/nudge", "valid/"
 
 @dataclass(frozen=True)
 class Curves:
-    """Makes series and plots of logged keys. A group's colour is its place in `groups`."""
+    """Makes series and plots of logged keys. A group's colour is its index in `groups`."""
 
     groups: Sequence[Group]
     against: Against = "steps"
@@ -43,7 +43,7 @@ class Curves:
 
     @property
     def lone(self) -> Group | None:
-        """The only group. Its figures show training beside validation, while several groups share a figure a key."""
+        """The group, if there is only one. Then a figure shows training and validation together, and not one key."""
         return self.groups[0] if len(self.groups) == 1 else None
 
     def in_detail(self, key: str) -> Iterator[tuple[Group, str, str]]:
@@ -62,7 +62,7 @@ class Curves:
         return "" if self.lone else group.name
 
     def series(self, group: Group, key: str, label: str, colour: int) -> Series:
-        """At the steps that every seed has logged: a mean over the seeds that got furthest would flatter."""
+        """Only at steps that every seed has logged, since a mean over the surviving seeds would be biased."""
         curves = [run.curves.get(key, {}) for run in group.runs]
         steps = [step for step in curves[0] if all(step in curve for curve in curves)]
         places = [{0: 0} | run.curves.get(_X_AXES[self.against][0], {}) for run in group.runs]
@@ -75,7 +75,7 @@ class Curves:
         return replace(series, smooth=noisy and len(curves) == 1, markers=key.startswith("valid/"), note=key)
 
     def plot(self, name: str, title: str, series: list[Series], y_label: str = "", **options: Any) -> Iterator[Plot]:
-        """Yields nothing if no series has a point. It is over the course of training unless it has an `x_label`."""
+        """Yield a line plot, unless no series has a point. Without an `x_label`, its x axis is training progress."""
         if drawn := with_points(series):
             labels = {"title": title, "x_label": _X_AXES[self.against][1], "y_label": y_label or title.lower()}
             yield Plot(name, drawn, labels | options, lines, over_training="x_label" not in options)
@@ -109,7 +109,7 @@ def schedule_plots(curves: Curves) -> Iterator[Plot]:
 
 
 def chosen_plots(curves: Curves, keys: Sequence[str]) -> Iterator[Plot]:
-    """One plot of the keys that the user named. Among several groups, colour tells the group and a marker the key."""
+    """One plot of the keys that the user named. With several groups, colours mark groups and markers mark keys."""
     logged = dict.fromkeys(key for run in curves.runs for key in run.curves)
     for key in keys:
         require(key in logged, f"These runs have not logged {key}.{did_you_mean(key, logged)}")

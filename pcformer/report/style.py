@@ -76,7 +76,7 @@ def styled() -> Iterator[None]:
 
 
 def wrapped(label: str, width: int = 30) -> str:
-    """A unit in brackets stays in one piece if it can."""
+    """Wrap an axis label, keeping a unit in brackets on one line if it fits."""
     name, bracket, unit = (label := shortened(label, 3 * width)).partition(" (")
     parts = [name, f"({unit}"] if bracket and len(label) > width else [label]
     return "\n".join(textwrap.fill(part, width) for part in parts)

@@ -48,7 +48,7 @@ class ShowsSurprise(Protocol):
 
 
 def write_page_or_image(page: Page, image: Chart, out: Path) -> None:
-    """Beside a page go its figures, as PDF and CSV."""
+    """Write the image or the page, as the suffix of `out` says. A page's figures also go into a folder beside it."""
     check_plot_path(out)
     if out.suffix.lower() in IMAGE_SUFFIXES:
         save_figure(image, out)
@@ -58,7 +58,7 @@ def write_page_or_image(page: Page, image: Chart, out: Path) -> None:
 
 
 def error_name(layer: int | None, layers: int) -> str:
-    """A model's only error path gets no number, since it may be the output's."""
+    """The measure's title. A model with one error path gets no layer number, since that may be at the output."""
     return "Mean prediction error" if layer is None or layers == 1 else f"Prediction error in layer {layer}"
 
 
@@ -147,7 +147,7 @@ def _blocks(parts: Iterable[Surprise]) -> Iterator[Surprise]:
 
 
 def _print_json(blocks: Iterable[Surprise]) -> None:
-    """The fields of one `Surprise`. JSON wants each list whole, so they wait in files."""
+    """Print all blocks as one `Surprise`. Each list is buffered in a temporary file, which bounds memory."""
     with ExitStack() as stack:
         files: list = []
         for block in blocks:
@@ -166,7 +166,7 @@ def _print_json(blocks: Iterable[Surprise]) -> None:
 
 
 def _print_shaded(blocks: Iterable[Surprise], layer: int | None, stdout: Console) -> None:
-    """On the scale of the first block."""
+    """The first block sets the colour scale for the whole text."""
     name, scale = "", None
     for block in blocks:
         name, values = next(iter(block.measures(layer).items()))

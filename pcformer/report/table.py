@@ -17,7 +17,7 @@ from pcformer.console import printable
 
 Cell = str | int | float | None
 
-_LONGEST_RULE = 30  # Over a column of sentences, a full one would wrap.
+_LONGEST_RULE = 30  # The most dashes under a heading; more would wrap under a column of sentences.
 _MOST_CLASSES = 12  # A larger confusion matrix would not fit a terminal.
 _FORMULA = re.compile(r"\s*[=+\-@]|\t")
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])")
@@ -52,7 +52,7 @@ def as_cell(value: Any) -> Cell:
 
 
 def with_output_named(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """For display under `place: output`, whose one error path the stored keys call layer_0."""
+    """Rename layer_0 to output, for display. With `place: output`, the only error path is logged as layer_0."""
     return {
         re.sub(r"(free_energy|error|baseline)/layer_0$", r"\1/output", name): value for name, value in metrics.items()
     }

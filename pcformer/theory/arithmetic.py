@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 MIN_UNITS = 8
-"""Maurer's inequality, E exp(n kl) <= 2 sqrt(n), is proved from here on."""
+"""Maurer's inequality, E exp(n kl) <= 2 sqrt(n), is proved for n >= 8."""
 MONTE_CARLO_SHARE = 0.2
 """The part of a certificate's delta that pays for estimating the empirical risk from draws."""
 
@@ -168,7 +168,7 @@ class Smoothing:
 
 
 def shifted_bound(bound: float, tv: float) -> float:
-    """min(1, B + TV): for a loss from 0 to 1, task shift adds at most the total variation between the task laws."""
+    """min(1, B + TV): for a loss in [0, 1], a shift adds at most the total variation between task distributions."""
     require(0 <= bound <= 1 and 0 <= tv <= 1, f"A bound and a total variation are from 0 to 1, not {bound} and {tv}.")
     return min(1.0, bound + tv)
 
@@ -183,7 +183,7 @@ def linear_tv(shift: float) -> float:
 
     require(0 <= shift <= 1e6, f"A shift must be from 0 to 1,000,000, not {shift}.")
     u, v = 1 + 4 * shift**2, 1 + 25 * shift**2
-    if shift < _PINSKER_BELOW:  # The two integrals would cancel; sqrt(KL / 2) is an upper limit.
+    if shift < _PINSKER_BELOW:  # The two integrals would cancel; Pinsker's sqrt(KL / 2) is an upper bound.
         return math.sqrt(2 * (u - 1) ** 2 + (v - 1) ** 2) / math.sqrt(8)
     level = 2 * math.log(u) + math.log(v)
 
@@ -206,7 +206,7 @@ def reweighted_tv(source: Sequence[float], target: Sequence[float]) -> float:
 
 
 def _mean_of_draws(mean: float, draws: int, delta: float) -> float:
-    """Chernoff's upper limit on the expectation of independent draws in [0, 1]."""
+    """Chernoff's upper bound on the expectation of independent draws in [0, 1]."""
     require(draws >= 1, f"A bound needs at least one draw, not {draws}.")
     return kl_inverse(mean, math.log(1 / delta) / draws)
 
@@ -221,7 +221,7 @@ def _check(n: int, delta: float, *divergences: float) -> None:
 
 
 def dispersion(row: Sequence[float]) -> float:
-    """exp(-sum w ln w): over how many keys a row of attention is spread, in effect."""
+    """exp(-sum w ln w): the effective number of keys that a row of attention weights is spread over."""
     return math.exp(-math.fsum(weight * math.log(weight) for weight in row if weight))
 
 

@@ -35,14 +35,15 @@ class BoundData:
     """The checkpoint on which the prior is centred."""
     kind: str
     units: list[Unit]
-    """The bound set."""
+    """The bound set: the units on which the empirical risk is measured."""
     sample: list[Unit]
-    """Some units of the prior set, if it is at hand."""
+    """A sample of the prior set, on which the checkpoint was trained. Empty if that data is not available."""
     dropped: int
+    """How many units were left out because the checkpoint has seen them."""
     declarations: list[str]
-    """What the user has declared, and nothing could check."""
+    """Assumptions that the user has declared and that cannot be checked."""
     weights_sha256: str | None
-    """Of the checkpoint's model.safetensors. The data-free prior has no file."""
+    """The hash of the checkpoint's model.safetensors. None for the data-free prior, which has no file."""
 
 
 def from_config(
@@ -80,9 +81,9 @@ def from_run(
     options: BoundOptions,
     moved: dict[str, Any],
 ) -> BoundData:
-    """New data, or else the run's test split, compared unit by unit with what the run was trained and selected on.
+    """Read `data`, or else the run's test split, and check each unit against the run's training and validation data.
 
-    `moved` are settings that say where that data is now.
+    `moved` overrides the paths of that data, in case it has moved.
     """
     source = units_of(task.config_for(data), task.codec)
     kind = source.kind("test", options.unit)
@@ -111,7 +112,7 @@ def from_run(
 
 
 def _seen(source: Units, units: Sequence[Unit], known: Iterable[Unit]) -> list[bool]:
-    """Spacing, letter case, the style of quotes and the Unicode form are ignored.
+    """Whether each unit occurs among the `known`, ignoring spacing, letter case, quote style and Unicode form.
 
     The answer for one unit never depends on another, so those that are left are still independent.
     """
@@ -161,10 +162,10 @@ def _unseen(units: Sequence[Unit], seen: Sequence[bool], kind: str) -> list[Unit
 
 
 def _write_prior_set(source: Units, units: Sequence[Unit], folder: Path) -> dict[str, Any]:
-    """Returns the settings under which a run sees that file and nothing else."""
+    """Write the prior set, and return the settings under which a run trains on that file alone."""
     name, text = source.as_file(units)
     path = folder / PRIOR_SET / name
-    # An earlier prior's data must stay as it is: that run would refuse to go on, and could no longer be checked.
+    # If an earlier prior's data were replaced, that run could neither resume nor be checked against a bound set.
     require(
         not RunFolder(folder / PRIOR_RUN).has_work() or (path.is_file() and path.read_bytes() == text.encode()),
         f"{folder} holds a prior that was trained on another split; choose another --out.",

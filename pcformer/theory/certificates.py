@@ -166,10 +166,10 @@ def _certify(bound_data: BoundData, checked: list[Unit], options: BoundOptions, 
 
 
 def _heads(bound_data: BoundData, options: BoundOptions) -> list[Results]:
-    """Head types may come from the bound set only while they have no part in the prior."""
+    """Describe the attention heads. The bound set may be used for this only if head types do not shape the prior."""
     require(
         bound_data.sample or options.own_scales != "head_type",
-        "--own_scales head_type finds the types on the prior set, and none is at hand; use --own_scales role.",
+        "--own_scales head_type finds the types on the prior set, which is not available; use --own_scales role.",
     )
     sample = rows_of(bound_data.task, bound_data.sample or bound_data.units[:SAMPLE_UNITS], whole=False)
     return describe_heads(bound_data.task.model, (batch for batch, _ in sample.batches()))
@@ -222,7 +222,7 @@ def _assumptions(bound_data: BoundData, options: BoundOptions) -> list[str]:
 
 
 def _scope(bound_data: BoundData, fingerprint: Results) -> str:
-    """Names the model, since the run may be trained further."""
+    """The sentence that says which weights, code and settings the bound holds for."""
     file, drift = bound_data.weights_sha256, bound_data.task.config.model.drift
     parts = [f"the weights file with SHA-256 {file}" if file else f"the initial weights {fingerprint['weights']}"]
     if fingerprint["code"]:
@@ -239,7 +239,7 @@ def _describe_data(bound_data: BoundData) -> Results:
 
 
 def _save(result: Results, posterior: Posterior, folder: Path) -> None:
-    """The certificate comes last, so that it never stands beside another's posterior."""
+    """The certificate is removed first and written last, so that a crash cannot pair it with another posterior."""
     (folder / CERTIFICATE).unlink(missing_ok=True)
     named = posterior.partition.model.named
     tensors = {f"{name}.mean": value for name, value in named(posterior.mean).items()}

@@ -38,7 +38,7 @@ def attention_rows(module: Attention, x: Tensor, ctx: ForwardContext) -> tuple[T
 
 @torch.no_grad()
 def describe_heads(model: Any, batches: Iterable[Batch]) -> list[dict[str, Any]]:
-    """One row for each head. A self-attention head is local if it looks less far than the median head does."""
+    """One row for each head. A self-attention head is local if its mean attention distance is below the median."""
     modules = {name: module for name, module in model.named_modules() if isinstance(module, Attention)}
     records: dict[nn.Module, list[tuple[Tensor, Tensor]]] = {module: [] for module in modules.values()}
 
@@ -58,7 +58,7 @@ def describe_heads(model: Any, batches: Iterable[Batch]) -> list[dict[str, Any]]
 
 
 def _row_statistics(weights: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
-    """For rows of two keys or more: the keys (rows,), and dispersion, sum w^2 and distance (rows, H, 3)."""
+    """For queries that see two keys or more: their key counts (N,), and dispersion, sum w^2 and distance (N, H, 3)."""
     queries, keys = (torch.arange(size, device=weights.device) for size in weights.shape[2:])
     distance = (weights * (queries[:, None] - keys).abs()).sum(-1)
     values = torch.stack([torch.special.entr(weights).sum(-1).exp(), weights.square().sum(-1), distance], -1)
@@ -107,7 +107,7 @@ def kl_breakdown(posterior: Posterior) -> Results:
 
 
 def heuristics(task: Any, posterior: Posterior, risk: float, dispersion: float, n: int, delta: float) -> Results:
-    """Formulas that look like bounds and are none: they treat the spread of a tensor's weights as a posterior.
+    """Formulas that look like bounds but guarantee nothing: they treat the spread of a tensor's weights as a posterior.
 
     All are on the loss's scale from 0 to 1. `risk` is the checkpoint's.
     """

@@ -39,14 +39,14 @@ Group = list[Unit]
 
 
 class BaseLearner(ABC):
-    """What adapts to a task: a function of weights that all tasks share and of each task's own."""
+    """MAML's base learner. Some of its weights are shared by all tasks, and the rest are adapted to each."""
 
     model: FlatModel
     adapted: int
     """How many weights, at the end of the model's vector, are adapted to each task."""
     unit: str
     deviation = 0.1
-    """Where the deviations of the task prior and posterior start."""
+    """The initial standard deviation of the task prior and posterior."""
     tasks_per_batch = 1
 
     @abstractmethod
@@ -124,9 +124,9 @@ class TaskFamily:
     learner: BaseLearner
     name: str
     training: Callable[[Generator, int], list[Episode]]
-    """A batch of the tasks that train the meta-parameters."""
+    """Samples a batch of meta-training tasks."""
     episodes: list[Episode]
-    """The tasks of the bound."""
+    """The tasks on which the bound is computed."""
     targets: Iterable[Target]
     assumptions: list[str] = field(default_factory=list)
     codec: Codec | None = None
@@ -250,7 +250,7 @@ def _read_groups(config: Config, split: Split, group_column: str) -> list[Group]
 
 
 def _labelled(groups: list[Group], classes: Sequence[str], config: Config, split: Split) -> list[Group]:
-    """Each label spelt as its class is. An unknown class is refused: leaving its rows out would flatter the risk."""
+    """Map each label to its class's name. An unknown class is refused, since dropping its rows would lower the risk."""
     if not classes:
         return groups
     where, labels = split_name(config.data, split), [unit.answer for one in groups for unit in one]
@@ -273,7 +273,7 @@ def _usable(groups: Sequence[Group], m: int) -> list[Group]:
 
 
 def _split(groups: list[Group], options: MetaOptions) -> tuple[list[Group], list[Group]]:
-    """The groups of the bound, and those to train on. A hyper-posterior needs none of the second kind."""
+    """The groups for the bound, and those for meta-training. A hyper-posterior trains on the former."""
     spare = 0 if options.hyper_posterior else 1
     n = options.bound_tasks or max(len(groups) // (1 + spare), MIN_UNITS)
     require(

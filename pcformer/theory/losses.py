@@ -33,7 +33,7 @@ class RowLosses(NamedTuple):
 
 @dataclass(frozen=True)
 class Loss:
-    """A classifier's 0-1 error, or a generator's smoothed cross-entropy as a mean over each row's tokens."""
+    """A classifier's 0-1 error, or else the smoothed cross-entropy, averaged over each row's tokens."""
 
     smoothing: Smoothing
     classifies: bool = False
@@ -46,7 +46,7 @@ class Loss:
         return loss if self.classifies else self.smoothing.nats(loss)
 
     def __call__(self, logits: Tensor, targets: Tensor) -> RowLosses:
-        """A row with no target, such as one of an unknown class, has the worst loss. So has one that is not finite."""
+        """A row gets the worst loss, 1, if its logits are not finite or it has no target, as for an unknown class."""
         real = (targets != IGNORE).view(len(targets), -1)
         nats = F.cross_entropy(logits.flatten(0, -2), targets.flatten(), ignore_index=IGNORE, reduction="none")
         nats, counts = nats.view_as(real), real.sum(1).clamp(min=1)
@@ -58,7 +58,7 @@ class Loss:
         return RowLosses(wrong.to(nats.dtype), surrogate, nats.sum(1))
 
     def baselines(self, weighted: Iterable[tuple[Batch, Tensor]]) -> dict[str, float]:
-        """The best predictors that ignore their input, fitted to these very rows, which only favours them."""
+        """The losses of the best predictors that ignore their input. Fitting them to these rows only favours them."""
         shares = torch.zeros(self.smoothing.vocab_size, dtype=torch.float64)
         for batch, weights in weighted:
             targets = batch.targets.cpu().view(len(weights), -1)

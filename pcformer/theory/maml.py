@@ -42,7 +42,7 @@ class MetaLearner:
 
     @property
     def parts(self) -> tuple[Tensor, ...]:
-        """The shared weights, the start of adaptation, and the two log deviations."""
+        """The shared weights, the initial adapted weights, and the log deviations of the prior and the posterior."""
         adapted = self.learner.adapted
         return self.phi.split([len(self.phi) - 3 * adapted, adapted, adapted, adapted])
 
@@ -50,7 +50,7 @@ class MetaLearner:
         return self.parts[1].expand(tasks, -1)
 
     def adapt(self, supports: Sequence[Batch]) -> Tensor:
-        """(tasks, adapted): w <- w - lr * grad loss(w), from the start. Nothing is changed in place.
+        """MAML's inner loop: SGD from the initial weights, out of place. Returns the weights as (tasks, adapted).
 
         Gradients reach phi through the steps; to first order, they treat each step's gradient as a constant.
         """
@@ -152,7 +152,7 @@ def log_density_ratio(phi: Tensor, mean: Tensor, initial: Tensor) -> float:
 
 
 class Measured(NamedTuple):
-    """Means over tasks. All but the last two are losses on the query examples."""
+    """Means over tasks. The first four are losses on the query examples, before and after adaptation."""
 
     before: float
     after: float
@@ -161,7 +161,7 @@ class Measured(NamedTuple):
     """With one draw from each task's posterior."""
     kl: float
     support_risk: float
-    """r: the mean of the draws, each of a uniformly chosen task and scored on that task's own m examples."""
+    """r: the mean loss of posterior draws. Each draw picks a task at random, and is scored on its support examples."""
 
 
 @torch.no_grad()

@@ -43,15 +43,15 @@ class BoundOptions(_Shared):
     posterior_steps: int = 200
     """Adam steps on the posterior, for each prior that is tried"""
     batch_size: int = 32
-    """units in each of those steps"""
+    """units in each step on the posterior"""
     own_scales: Literal["head_type", "role"] | None = None
-    """give each of these its own prior deviation"""
+    """give each head type, or each of query, key, value and output, its own prior deviation"""
     markov: bool = False
     """also try the Markov layer prior, with rho 0.5 and 0.9"""
     gates: float | None = None
     """gate the heads; the prior keeps each with this probability"""
     head_weights: list[float] | None = None
-    """the weight of each head's KL in training, never in the bound"""
+    """a factor on each head's KL while the posterior trains; the bound uses the plain KL"""
     random_positions: bool = False
     """also randomise the log-frequencies of rotary or sinusoidal positions"""
     check: str | None = field(default=None, metadata={"metavar": "PATH"})
@@ -68,11 +68,11 @@ class BoundOptions(_Shared):
 @dataclass(frozen=True, kw_only=True)
 class MetaOptions(_Shared):
     family: Literal["linear", "chains", "groups"] = "linear"
-    """the tasks; groups are those of data.train"""
+    """linear regression, Markov chains of tokens, or the groups of rows in data.train"""
     learner: Literal["linear", "network"] | None = None
     """the linear family's learner (default: linear)"""
     bound: Literal["two_level", "query"] | None = None
-    """the bound to train for (default: two_level in the linear family, else query)"""
+    """the bound to minimise (default: two_level in the linear family, else query)"""
     bound_tasks: int | None = None
     """n, the tasks in the bound (default: 2000; 500 chains; half of the groups)"""
     examples: int | None = None
@@ -84,23 +84,23 @@ class MetaOptions(_Shared):
     steps: int | None = None
     """Adam steps on the meta-parameters (default: 600; 200 for Transformers)"""
     batch_size: int | None = None
-    """tasks in each of those steps (default: 16; 4 for Transformers)"""
+    """tasks in each step on the meta-parameters (default: 16; 4 for Transformers)"""
     rate: float = 0.01
     """Adam's learning rate, which decays to zero"""
     inner_steps: int = 5
-    """gradient steps that adapt to a task"""
+    """SGD steps that adapt to a task (MAML's inner loop)"""
     inner_rate: float | None = None
-    """their learning rate (default: 0.2; 0.3 for Transformers)"""
+    """the inner loop's learning rate (default: 0.2; 0.3 for Transformers)"""
     order: Literal["first", "second"] | None = None
-    """of the meta-gradient (default: second; first for Transformers)"""
+    """the order of the meta-gradient (default: second; first for Transformers)"""
     hyper_posterior: bool = False
     """train on the bound's own tasks, and pay for it in the two-level bound"""
     heuristic_objective: bool = False
     """train on loss + 0.01 KL, with deviations fixed at 1 and 0.1"""
     shifts: list[float] | None = None
-    """z, or for chains eps, to sweep (default: 0,0.1,0.3,0.5,0.8,1)"""
+    """the sizes of task shift to sweep; for chains, the share of shifted tasks (default: 0,0.1,0.3,0.5,0.8,1)"""
     shift_noise: bool = False
-    """also scale the linear target's noise by 1 + z/2, which makes TV 1"""
+    """also scale the linear tasks' noise by 1 + shift/2, which makes the total variation 1"""
     group_column: str = "group"
     """the column that names each row's task"""
     tv: float | None = None
@@ -108,7 +108,7 @@ class MetaOptions(_Shared):
     source_weights: list[float] | None = None
     """for groups, the share of each kind of task in the source"""
     target_weights: list[float] | None = None
-    """and in the target, which together bound the total variation"""
+    """the same shares in the target; with --source_weights, they bound the total variation"""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -156,7 +156,7 @@ class MetaOptions(_Shared):
         return self.hyper_posterior or self.heuristic_objective
 
     def generated_tv(self, shift: float) -> float:
-        """The total variation between a generated family's source and target, or for chains an upper limit."""
+        """The total variation between a generated family's source and target, or for chains an upper bound."""
         if self.family == "chains":
             return shift
         return 1.0 if self.shift_noise and shift else linear_tv(shift)

@@ -12,7 +12,7 @@ SEEN_SHARE = 0.25
 SEEN_SHARE_OF_LINES = 0.5  # Higher, since short lines recur by chance.
 LINES_PER_CHUNK = 1000
 
-# Where a cut may fall inside a run of letters, each counts as a word: in scripts without spaces, and in very long runs.
+# In scripts without spaces, and in runs of over 40 letters, each letter counts as a word: a block may end at any.
 _LETTER = r"[^\W\u2e80-\ud7ff]"
 _WORD = re.compile(rf"(?<!{_LETTER}){_LETTER}{{1,40}}+(?!{_LETTER})|\S")
 _STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
@@ -30,7 +30,7 @@ def seen_whole(units: Sequence[Unit], known: Iterable[Unit]) -> list[bool]:
 def seen_in_running_text(units: Sequence[Unit], known: Iterable[Unit]) -> list[bool]:
     """Whether much of each unit occurs anywhere in the text that the known units make up.
 
-    TextUnits that run across line ends find a copy that was cut elsewhere; those within lines, one that was reordered.
+    Passages that span line ends detect a copy with other line breaks. Passages within lines detect shuffled lines.
     """
     across = [_passages(unit.text) for unit in units]
     within = [[passage for line in unit.text.split("\n") for passage in _passages(line)] for unit in units]

@@ -26,14 +26,14 @@ from pcformer.theory.options import BoundOptions
 from pcformer.theory.units import Rows
 
 SHARED = "weights"
-_GATE_LOGIT_STEP = 10.0  # Gates have further to go than weights, which are counted in prior deviations.
+_GATE_LOGIT_STEP = 10.0  # Scales the gates' learning rate up: their logits must move further than the weights.
 _GATE_LOGIT_LIMIT = 12.0
 
 SCALES = (0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3)
 SMOOTHINGS = (0.001, 0.01, 0.05, 0.1, 0.5)
 RHOS = (0.0, 0.5, 0.9)
 
-POSTERIOR_LR = 0.01  # In prior deviations, so the mean's own learning rate is s0 / 100.
+POSTERIOR_LR = 0.01  # In units of the prior's deviation s0, so the mean's learning rate is s0 / 100.
 TRIAL_DRAWS = 200
 ROWS_PER_DRAW = 8
 
@@ -81,14 +81,14 @@ class WeightPartition:
         self.pieces: list[Piece] = []
         piece_ids = [self._partition(name, shape).flatten() for name, shape in model.shapes.items()]
         self.piece_ids = torch.cat(piece_ids).to(model.weights.device)
-        """For each weight, the number of its piece."""
+        """For each weight, the index of its piece."""
 
     def per_weight(self, value: Callable[[Piece], float]) -> Tensor:
         """For each weight, the value of its piece."""
         return torch.tensor([value(piece) for piece in self.pieces], device=self.piece_ids.device)[self.piece_ids]
 
     def totals(self, values: Tensor, attribute: str) -> dict[str, float]:
-        """A value for each weight, summed over pieces that agree in an attribute. Pieces without it are left out."""
+        """Sum per-weight values by an attribute of `Piece`, such as the layer. Pieces without it are left out."""
         sums = torch.bincount(self.piece_ids.cpu(), values.cpu().double(), len(self.pieces))
         totals: dict[str, float] = {}
         for piece, value in zip(self.pieces, sums.tolist(), strict=True):
@@ -98,13 +98,13 @@ class WeightPartition:
 
     @cached_property
     def gate_numbers(self) -> Tensor:
-        """For each weight of an output projection, the number of its head; for any other, -1."""
+        """For each weight of an output projection, the index of its head; for any other, -1."""
         heads = list(self.head_types)
         return self.per_weight(lambda piece: heads.index(piece.head) if piece.head and piece.role == "output" else -1)
 
     @cached_property
     def predecessors(self) -> Tensor:
-        """For each weight, the place of the same weight in the layer before, or -1 if there is none."""
+        """For each weight, the index of the same weight in the layer before, or -1 if there is none."""
         places, parts = self.model.named(torch.arange(len(self.piece_ids))), []
         for name, own in places.items():
             before = _LAYER.sub(lambda match: f"{match[1]}.layers.{int(match[2]) - 1}.", name, count=1)
@@ -113,7 +113,7 @@ class WeightPartition:
         return torch.cat(parts).to(self.piece_ids.device)
 
     def _partition(self, name: str, shape: torch.Size) -> Tensor:
-        """Add the pieces of one parameter, and return the number of each entry's piece."""
+        """Add the pieces of one parameter, and return the index of each entry's piece."""
         match, first, heads = _LAYER.match(name), len(self.pieces), self.config.heads
         layer = f"{match[1]}.{match[2]}" if match else "outside the layers"
         module = next((module for part, module in _MODULES.items() if part in name), "other")
@@ -123,7 +123,7 @@ class WeightPartition:
             return torch.full(shape, first)
         roles, names = projection[1].split("_"), [head_name(name, head) for head in range(heads)]
         self.pieces += [Piece(layer, module, head, self.head_types[head], role) for role in roles for head in names]
-        # Heads that share keys and values own equal parts of them.
+        # With GQA, a key or value projection is split evenly among the heads that share it.
         kv_heads = self.config.kv_heads or heads
         widths = [(kv_heads if role in ("key", "value") else heads) * self.config.head_width for role in roles]
         ids = torch.cat([first + n * heads + torch.arange(width) * heads // width for n, width in enumerate(widths)])
@@ -181,7 +181,7 @@ class Posterior(nn.Module):
         return weights * F.pad(gates, (0, 1), value=1.0)[self.partition.gate_numbers]
 
     def training_kl(self, head_weights: Tensor | None) -> Tensor:
-        """The KL in working precision, with gradients. `head_weights` has a factor for each weight."""
+        """The differentiable KL, in the model's dtype. `head_weights` has a factor for each weight."""
         weights = _weight_kl(self.shift, self.log_ratio, self.scale, self.prior.rho, self.partition)
         total = (weights if head_weights is None else weights * head_weights).sum()
         if self.prior.keep is None:
@@ -223,7 +223,7 @@ def own_scale_names(partition: WeightPartition, options: BoundOptions) -> list[s
 
 
 def grid_size(partition: WeightPartition, options: BoundOptions, classifies: bool) -> int:
-    """K counts the whole grid, also the points that the search does not visit."""
+    """K, for the union bound. It counts the whole grid, including points that the search does not visit."""
     priors = len(SCALES) ** (1 + len(own_scale_names(partition, options))) * (len(RHOS) if options.markov else 1)
     return priors * (1 if classifies else len(SMOOTHINGS))
 

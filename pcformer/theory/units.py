@@ -78,19 +78,19 @@ class Units(ABC):
     running_text: ClassVar[bool] = False
     """Whether a model may have seen a unit as part of a longer text, cut at other places."""
     caveats: ClassVar[tuple[str, ...]] = ()
-    """What a bound on this task does not say."""
+    """Limits of a bound on this task, which its report lists."""
 
     def __init__(self, data: DataConfig, codec: Any = None) -> None:
-        """`codec` is that of the model which is to read the units, if it is trained."""
+        """`codec` is the trained model's, if there is one."""
         self.data, self.codec = data, codec
 
     @abstractmethod
     def stream(self, split: Split) -> Iterator[Unit]:
-        """All that a model trained on the split has read, blank units too. Nothing if it has no files of its own."""
+        """Everything that training reads from the split, blank units included. Empty if the split has no files."""
 
     @abstractmethod
     def columns(self, path: Path) -> list[Column]:
-        """Where this table holds a unit."""
+        """The columns of this table that make up a unit."""
 
     def from_cells(self, cells: Sequence[str]) -> Unit:
         return Unit(*cells)
@@ -121,7 +121,7 @@ class Units(ABC):
 
     @classmethod
     def rows(cls, task: Any, units: Sequence[Unit], whole: bool = True) -> Rows:
-        """One row for each unit. A long text takes several, unless only its start is wanted."""
+        """One row for each unit. In `TextUnits`, with `whole`, a unit longer than the context takes several."""
 
         def batch(rows: np.ndarray) -> Batch:
             return cls._batch(task, *zip(*(units[row] for row in rows), strict=True)).to(task.device)
@@ -186,7 +186,7 @@ class LabelledTexts(Units):
 
     @staticmethod
     def _batch(task: Any, texts: Sequence[str], answers: Sequence[str]) -> Batch:
-        """A class that the model does not know is no target, and so counts as an error."""
+        """An unknown class gets the target IGNORE, which `Loss` counts as an error."""
         numbers = [IGNORE if number is None else number for number in class_numbers(answers, task.classes)]
         return task.batch(texts)._replace(targets=torch.tensor(numbers))
 
@@ -231,9 +231,9 @@ class TextUnits(Units):
 
     @classmethod
     def rows(cls, task: Any, units: Sequence[Unit], whole: bool = True) -> Rows:
-        """Each token is a target once. A window weighs as much of its unit as it has of the unit's tokens."""
+        """Each token is a target once. A window is weighted by its share of its unit's tokens."""
         codec, context = task.codec, task.config.model.context
-        # Training reads running text, in which a line end is the usual thing to start after and the boundary is rare.
+        # Start each unit after a newline: in training text that is common, and the boundary token is rare.
         lead = codec.encode("\n")[-1:] or [codec.boundary_id]
         windows, shares = [], []
         for first in range(0, len(units), UNITS_PER_ENCODING):
@@ -249,7 +249,7 @@ class TextUnits(Units):
             return Batch(inputs, targets, lengths).to(task.device)
 
         sizes = np.array([len(window) for window in windows])
-        # A pass holds every logit and attention weight of its rows.
+        # Limits memory: a forward pass holds all logits and attention weights of its batch.
         rows_per_batch = min(PASS_ROWS, max(1, PASS_TOKENS // sizes.max()))
         return Rows(np.array(shares) / len(units), sizes, batch, rows_per_batch)
 
@@ -278,7 +278,7 @@ def _cut(path: Path, data: DataConfig, kind: str, block_size: int) -> Iterator[s
 
 
 def _blocks(text: str, size: int) -> Iterator[str]:
-    """A block runs on to the end of its last word. What is left at the end of the text is no block."""
+    """Blocks of `size` characters, extended to the end of their last word. A shorter remainder is dropped."""
     start = 0
     while rest_of_word := start + size <= len(text) and _REST_OF_WORD.match(text, start + size):
         yield text[start : rest_of_word.end()]
@@ -286,7 +286,7 @@ def _blocks(text: str, size: int) -> Iterator[str]:
 
 
 def _documents(path: Path, data: DataConfig) -> Iterator[str]:
-    """As training reads them: rows that are the lines of one text are no independent units."""
+    """The documents as training reads them. Table rows that are lines of one text count as one document."""
     if data.reading_version == 1 and data.rows == "auto":  # Format 1 trained on rows as lines, but certified each.
         data = replace(data, rows="documents")
     empty = 0

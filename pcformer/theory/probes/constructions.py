@@ -32,7 +32,7 @@ class CountingAttention(nn.Module):
         config = ModelConfig(width=self.width, heads=heads, positions="none", qk_norm=False)
         self.attention = SelfAttention(config).double().requires_grad_(False)
         queries, keys, values = self.attention.query_key_value.weight.zero_().view(3, heads, 2, self.width)[:, :, 0]
-        queries[:] = _SHARPNESS * config.head_width**0.5  # Every token asks the same question.
+        queries[:] = _SHARPNESS * config.head_width**0.5  # The same query for every token.
         keys[:, 0] = values[:, 0] = 1
         keys[:, 1 : heads + 1] = torch.eye(heads)
         nn.init.eye_(self.attention.output.weight)

@@ -80,7 +80,7 @@ def expected(task: FormalTask, example: ProbeExample) -> Answer:
 
 
 def _gaps(length: int) -> range:
-    """They leave a quarter of the input for the writes."""
+    """The flip-flop gaps to test. They leave a quarter of the input for the writes."""
     limit = 3 * length // 4
     return range(1, limit, 1 + limit // _MAX_GAPS)
 

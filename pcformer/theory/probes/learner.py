@@ -70,7 +70,7 @@ class Symbols:
 
 
 class ProbeData(TaskData[Symbols]):
-    """All training batches have one shape, so a GPU replays every step as one graph."""
+    """All training batches have one shape, so every step can replay one CUDA graph."""
 
     def __init__(self, config: Config, task: FormalTask, lengths: Lengths) -> None:
         super().__init__(config)
@@ -102,7 +102,7 @@ class ProbeData(TaskData[Symbols]):
         return [self._batch(keys[start : start + size]) for start in range(0, len(keys), size)]
 
     def _batch(self, keys: list[str]) -> Batch:
-        """Each row follows from its key alone, so twins see the same examples however a step is split."""
+        """Each row is seeded by its key alone, so all variants see the same examples, however a step is split."""
         examples = [self.task.draw(rng, rng.choice(self.lengths)) for rng in map(Random, keys)]
         return self.codec.batch(examples, self.row_size)
 

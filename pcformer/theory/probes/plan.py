@@ -14,7 +14,7 @@ from pcformer.theory.probes.formal import FormalTask
 
 MAX_LENGTH = 5000
 MAX_TESTED_SYMBOLS = 10**8
-MAX_CELLS = 100_000
+MAX_RUNS = 100_000
 
 VARIANTS: dict[str, dict[str, Any]] = {
     **{kind: {"model.kind": kind} for kind in get_args(Kind)},
@@ -63,9 +63,9 @@ class Probe:
     tasks: Sequence[str] = field(default=(), metadata={"flag": False})
     """Names of tasks or families, or `all`."""
     variants: Sequence[str] = ("predictive", "plain", "no-memory")
-    """values of model.kind, and no-memory"""
+    """the models to compare: values of model.kind, or no-memory for the predictive model without its EMA"""
     alphas: Sequence[float] = ()
-    """in the place of the variant `predictive`, one predictive model for each of these EMA decays"""
+    """replace the variant `predictive` with one predictive model for each of these EMA decays"""
     layers: Sequence[int] = ()
     """sweep the depth, and report the smallest that is enough"""
     widths: Sequence[int] = ()
@@ -75,7 +75,7 @@ class Probe:
     train_lengths: tuple[int, int] = Lengths(2, 20)
     """input lengths to train on"""
     test_lengths: tuple[int, int] = Lengths(41, 100)
-    """longer ones to test on"""
+    """longer input lengths to test on"""
     rates: Sequence[float] = (0.5, 1, 2)
     """multiples of train.lr; each model keeps the one with the lowest validation loss at the first seed"""
     seeds: int = 3
@@ -116,8 +116,8 @@ class Probe:
         tasks, variants = find_tasks(self.tasks), self._variants()
         require(tasks, "Name at least one task, a family or all. `pcformer probe --list` shows them.")
         axes = [[(key, value) for value in values] for key, values in self.sweeps.items()]
-        cells = len(tasks) * len(variants) * math.prod(map(len, axes)) * (len(self.rates) + self.seeds - 1)
-        require(cells <= MAX_CELLS, f"This probe has {cells:,} training runs; the limit is {MAX_CELLS:,}.")
+        runs = len(tasks) * len(variants) * math.prod(map(len, axes)) * (len(self.rates) + self.seeds - 1)
+        require(runs <= MAX_RUNS, f"This probe has {runs:,} training runs; the limit is {MAX_RUNS:,}.")
         for task, lengths in product(tasks, (self.short, self.long)):
             first = ", ".join(str(task.shortest + index * task.stride) for index in range(3))
             require(task.lengths(*lengths), f"{task.name} has no inputs of length {lengths}, only {first} and so on.")
@@ -133,7 +133,7 @@ class Probe:
         return decays | {name: VARIANTS[name] for name in self.variants if not (decays and name == "predictive")}
 
     def _fitted(self, config: Config, task: FormalTask) -> Config:
-        """Only learned positions have to reach the test lengths, so other runs do not depend on those."""
+        """Set model.context. Only learned positions need it to cover the test lengths."""
         longest = self.long.high if config.model.positions == "learned" else self.short.high
         # A near miss may have one symbol more.
         return replace(config, model=replace(config.model, context=task.row_size(longest + 1)))

@@ -1,6 +1,6 @@
 """Tune each model's learning rate on validation data of the training lengths, then train and test it at every seed.
 
-In a probe's folder, cells/ holds a small record of each training run, and runs/ its run folder, which may be deleted.
+In a probe's folder, cells/ holds a JSON record of each training run. The run folders, under runs/, may be deleted.
 """
 
 import hashlib
@@ -22,8 +22,8 @@ from pcformer.theory.probes.evaluation import Accuracies, Evaluator
 from pcformer.theory.probes.plan import Candidate, Probe
 from pcformer.theory.probes.results import ProbeResult, Record, summarise
 
-# A cell's name hashes these settings, as in the first release, and later ones only where they leave their defaults.
-# So a new setting does not rename the cells that exist.
+# A job's name hashes these settings always, and newer settings only if they differ from their defaults.
+# So adding a setting does not rename the records that users have stored.
 _FIRST_SETTINGS = {
     "": "task seed",
     "data.": "subset revision text_column label_column minus_one_is_class source target max_length_ratio "
@@ -103,7 +103,7 @@ class ProbeJob(Job):
 
     @cached_property
     def name(self) -> str:
-        """The same for the same training, whichever probe asks for it, and different for any other."""
+        """A cache key: it hashes all that decides the training, and nothing that concerns only the test."""
         first = {f"{section}{name}" for section, names in _FIRST_SETTINGS.items() for name in names.split()}
         settings = essential_settings(self.config).items()
         defaults = essential_settings(Config()).items()
@@ -143,7 +143,7 @@ class ProbeJob(Job):
         from pcformer.theory.probes.learner import Learner, ProbeData
 
         run, config = self._run, replace(self.config, out=str(self._run.path))
-        if config.model.kind != "predictive":  # A twin has no use for the probe's beta, and `fit` would warn of it.
+        if config.model.kind != "predictive":  # A baseline ignores the probe's beta, and `fit` would warn of that.
             beta = (run.read_config() if run.has_work() else Config()).objective.beta
             config = replace(config, objective=replace(config.objective, beta=beta))
         data = ProbeData(config, self.evaluator.task, self.evaluator.short)

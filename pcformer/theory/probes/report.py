@@ -103,7 +103,7 @@ def tuning(results: Results) -> Table:
 
 
 def rules_of_thumb(advice: dict[str, dict[str, Any]]) -> Table:
-    """They are the same for every task."""
+    """The rules are the same for every task, so the first task's are shown."""
     first = next(iter(advice.values()))
     rule = first["rule_of_thumb"]
     rows = [[f"floor(log2 n) + 1, at n = {rule['length']}", rule["layers"], "any"]]
@@ -247,7 +247,7 @@ def _curves(title: str, models: list[Row], sets: Sequence[str], x_label: str, pr
 
 
 def _pooled(values: list[float]) -> list[float]:
-    """Means of neighbouring lengths. One length has too few examples to draw, so the last mean takes any left over."""
+    """Average neighbouring lengths, since one length alone is too noisy. The last bin takes any remainder."""
     size = math.ceil(len(values) / _MAX_POINTS)
     starts = range(0, len(values) - size + 1, size)
     return [fmean(values[start:end]) for start, end in pairwise([*starts, len(values)])]

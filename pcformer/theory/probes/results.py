@@ -22,7 +22,7 @@ Row = dict[str, Any]
 
 
 class Record(TypedDict):
-    """What is kept of a cell. A run that diverged has no loss."""
+    """The stored outcome of a training run. If it diverged, it has no loss. `exams` are its test results."""
 
     valid_loss: float | None
     parameters: int | None
