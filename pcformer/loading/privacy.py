@@ -30,9 +30,11 @@ def public_summary(summary: Mapping[str, Any]) -> dict[str, Any]:
 def public_sentencepiece(model: bytes) -> bytes:
     """A model that the user trained records the paths of its corpus, and may hold lines of it."""
     proto = ModelProto.FromString(model)
-    proto.ClearField("self_test_data")
-    for _, spec in proto.ListFields():
-        if isinstance(spec, TrainerSpec):
+    proto.DiscardUnknownFields()  # Newer versions of sentencepiece no longer declare self_test_data.
+    for field, spec in proto.ListFields():
+        if field.name == "self_test_data":
+            proto.ClearField(field.name)
+        elif isinstance(spec, TrainerSpec):
             for name in "input", "model_prefix", "seed_sentencepieces_file":
                 spec.ClearField(name)
         elif isinstance(spec, NormalizerSpec):
