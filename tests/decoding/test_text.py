@@ -82,7 +82,7 @@ def test_a_last_space_goes_with_the_likeliest_token_that_starts_with_one(task):
     assert "if a " + task.generate("if a ", 1, temperature=0) == next(one for one in texts if one.startswith("if a "))
 
 
-@pytest.mark.parametrize(("words", "said"), [(2, ""), (12, "start leaves the model's view"), (20, "only the last 16")])
+@pytest.mark.parametrize(("words", "said"), [(2, ""), (12, "start leaves the window"), (20, "only the last 16")])
 def test_a_prompt_that_the_model_cannot_keep_in_view_gets_a_warning(task, capsys, words, said):
     task.generate(" ".join(["a"] * words), max_tokens=20)
     error = capsys.readouterr().err
