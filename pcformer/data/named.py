@@ -5,7 +5,7 @@ A batch is a dict of right-padded int64 tensors in the convention of `transforme
 
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, get_args
 
 import torch
 from lightning.pytorch import LightningDataModule
@@ -52,7 +52,7 @@ class NamedDataModule(LightningDataModule, ABC, Generic[DataT]):
 
     def prepare_data(self) -> None:
         """Download every split, train the tokenizer, and write the tokens to the cache."""
-        for split in filter(self.task_data.has, ("train", "valid", "test")):
+        for split in filter(self.task_data.has, get_args(Split)):
             self.task_data.corpus.tokens(split)
 
     def setup(self, stage: str | None = None) -> None:
@@ -129,7 +129,7 @@ class WikiText103DataModule(NamedDataModule[LanguageData]):
         revision: str | None = None,
     ) -> None:
         require(context >= 2, f"context must be at least 2, not {context}: a row's first token is not predicted.")
-        data = {"hub": hub, "subset": subset, "revision": revision, "cache": cache}
+        data: dict[str, Any] = {"hub": hub, "subset": subset, "revision": revision, "cache": cache}
         data |= {"vocab_size": vocab_size, "tokenizer": tokenizer}
         super().__init__(_RowsWithTheirTargets(_config("wikitext103", data, context, batch_tokens, seed)))
         self._save_arguments(**data, context=context, batch_tokens=batch_tokens, seed=seed)
@@ -182,8 +182,9 @@ class WMT14DataModule(NamedDataModule[TranslationData]):
         subset: str | None = "de-en",
         revision: str | None = None,
     ) -> None:
-        data = {"hub": hub, "subset": subset, "revision": revision, "cache": cache, "source": source, "target": target}
-        data |= {"vocab_size": vocab_size, "tokenizer": tokenizer, "max_length_ratio": max_length_ratio}
+        data: dict[str, Any] = {"hub": hub, "subset": subset, "revision": revision, "cache": cache}
+        data |= {"vocab_size": vocab_size, "tokenizer": tokenizer}
+        data |= {"source": source, "target": target, "max_length_ratio": max_length_ratio}
         super().__init__(TranslationData(_config("wmt14", data, context, batch_tokens, seed)))
         self._save_arguments(**data, context=context, batch_tokens=batch_tokens, seed=seed)
 
