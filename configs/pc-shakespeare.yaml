@@ -17,8 +17,8 @@ learning:
   rule: pc
   solver: local
 train:
-  steps: 3000
+  steps: 1000
   batch_tokens: 2048
-  lr: 0.012
-  eval_every: 500
-  checkpoint_every: 500
+  lr: 0.024
+  eval_every: 100
+  checkpoint_every: 100

@@ -69,7 +69,8 @@ def _is_users(kind: type, named: bool) -> bool:
 
 def _is_local(module: ModuleType | None) -> bool:
     file = getattr(module, "__file__", None)
-    libraries = Path(__file__).parent, sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
+    libraries = [str(Path(__file__).parent), sysconfig.get_path("stdlib"), site.getusersitepackages()]
+    libraries += site.getsitepackages()
     return bool(file) and not any(Path(str(file)).is_relative_to(folder) for folder in libraries)
 
 

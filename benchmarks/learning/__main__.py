@@ -21,7 +21,7 @@ from pcformer.report.figures import Series, lines, save_figure
 BACKPROP = {"backprop": {"learning.rule": "backprop"}}
 QUIET = {"log.report": False, "log.progress": False, "log.every": 20, "train.eval_tokens": 4096, "train.select": "last"}
 SMALL = {"model.width": 48, "model.heads": 2, "model.ffn_width": 144, "model.context": 64, "train.batch_tokens": 1024}
-SMALL |= {"train.steps": 300, "train.lr": 0.024, "train.eval_every": 100}
+SMALL |= {"train.steps": 300, "train.warmup": 5, "train.lr": 0.024, "train.eval_every": 100}
 STRENGTHS = 0.01, 0.03, 0.1, 0.3
 
 
@@ -35,7 +35,8 @@ def splits(folder):
 
 
 class Studies:
-    def __init__(self, out, corpora):
+    def __init__(self, out, corpora, prose_seeds):
+        self.prose_seeds = prose_seeds
         self.out, self.corpora, self.data = out.absolute(), corpora.absolute(), Path(os.environ["PCFORMER_DATA"])
         text = (self.data / "books/tiny-shakespeare.txt").read_text()
         self.characters = self._write("characters", text, text)
@@ -62,7 +63,17 @@ class Studies:
         return chosen_runs(config.out)
 
     def shakespeare(self):
-        self._compare("shakespeare", "pc-shakespeare", self.characters, {"errors": pc(), "local": pc("local")})
+        self._compare("shakespeare", "pc-shakespeare", self.characters, {"local": pc("local")}, extend=1)
+
+    def race(self):
+        """Short runs, to set beside fabric.py's. Times are CPU seconds of the steps."""
+        for solver, steps in ("errors", 300), ("local", 60):
+            own = {"train.steps": steps, "train.warmup": steps // 20, "train.eval_every": steps}
+            own |= {"out": self.out / f"race/{solver}-{time.time_ns()}"}
+            config, clock = pcformer.load_config("pc-shakespeare", QUIET | self.characters | pc(solver) | own), Clock()
+            valid = pcformer.fit(config, callbacks=[clock])["valid"]["loss"]
+            test = pcformer.load(config.out).evaluate(split="test")["loss"]
+            report(study="race", variant=solver, steps=steps, seconds=sum(clock.steps), valid=valid, test=test)
 
     def strength(self):
         variants = {f"s{strength}": pc(strength=strength) for strength in STRENGTHS}
@@ -115,7 +126,7 @@ class Studies:
 
     def prose(self):
         settings = splits(self.corpora / "prose") | {"train.eval_every": 820}
-        self._compare("prose", "recommended", settings, {"errors": pc()}, rates=[1])
+        self._compare("prose", "recommended", settings, {"errors": pc()}, self.prose_seeds, [1])
 
     def deep(self):
         settings = {"model.layers": 24, "model.width": 32, "model.ffn_width": 64, "train.batch_tokens": 512}
@@ -197,7 +208,8 @@ if __name__ == "__main__":
     parser.add_argument("studies", nargs="+", choices=names)
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
     parser.add_argument("--corpora", type=Path, default=Path())
+    parser.add_argument("--prose_seeds", type=int, default=3)
     arguments = parser.parse_args()
-    studies = Studies(arguments.out, arguments.corpora)
+    studies = Studies(arguments.out, arguments.corpora, arguments.prose_seeds)
     for name in arguments.studies:
         getattr(studies, name)()

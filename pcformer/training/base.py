@@ -149,7 +149,8 @@ class ConfiguredModule(LightningModule):
         codec = parts.task.inherited_codec(config, source.tokenizer, source.codec)
         if (given := tokenizer_of(self._codec)) and (own := tokenizer_of(codec)):
             require(given.vocab_size == own.vocab_size, "`tokenizer` is not that of model.pretrained; leave it out.")
-        require(codec is not None, f"A {asked.task} model needs a data module of pcformer's.")
+        if codec is None:
+            raise UserError(f"A {asked.task} model needs a data module of pcformer's.")
         return building.build(asked, config, parts, codec, source, batches=self._first_batches)
 
     def _first_batches(self, task: Task) -> Iterator[Batch]:
@@ -175,7 +176,8 @@ class ConfiguredModule(LightningModule):
 
     def _publish_settings(self) -> None:
         """Loggers send `hparams` elsewhere, so it holds no local path. Checkpoints hold the whole settings as well."""
-        self.hparams["config"] = building.public_settings(self.config, self.trainable and self.trainable.origin)
+        origin = self.trainable.origin if self.trainable else None
+        self.hparams["config"] = building.public_settings(self.config, origin)
         self._hparams_initial = dict(self.hparams)
 
     @LightningModule.trainer.setter  # type: ignore[attr-defined]
@@ -266,7 +268,7 @@ class ConfiguredModule(LightningModule):
 
     def _steps_per_epoch(self) -> float:
         trainer = self.trainer
-        if self.data is not None and trainer.datamodule is self.data:  # type: ignore[attr-defined]
+        if self.data is not None and trainer.datamodule is self.data:
             return self.data.steps_per_epoch() / trainer.accumulate_grad_batches
         trainer.fit_loop.setup_data()
         require(trainer.num_training_batches < float("inf"), "train.epochs needs a loader with a length.")
@@ -308,7 +310,7 @@ class ConfiguredModule(LightningModule):
         return entries
 
     @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
         """As Lightning's. It needs neither the data nor `model.pretrained`, and runs no pickled code.
 
         A `layer` or `task` of your own has to be passed again. `overrides` change settings.
@@ -316,7 +318,8 @@ class ConfiguredModule(LightningModule):
         _require_intact(checkpoint_path)
         if kwargs.get("config") is not None:
             kwargs["overrides"] = chosen_settings(_read(kwargs["config"], flatten(kwargs.get("overrides") or {})))
-        return super().load_from_checkpoint(checkpoint_path, *args, **{"weights_only": True} | kwargs)
+        kwargs.setdefault("weights_only", True)
+        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         trainer = self._trainer

@@ -7,7 +7,7 @@ Lightning optimises automatically. `training_step` computes the loss of a batch,
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -45,12 +45,13 @@ class TrainingModule(ConfiguredModule):
         For translation, `input_ids` is the source, and the logits are those of `decoder_input_ids`.
         """
         given = {"input_ids": input_ids, "attention_mask": attention_mask, "decoder_input_ids": decoder_input_ids}
-        return self.predict_step(given)
+        return self._logits(given)
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor | None:
-        """The logits, as `forward` gives them."""
-        if batch is None:
-            return None
+        """The logits, as `forward` gives them. A rank without a batch of its own is given None."""
+        return None if batch is None else self._logits(batch)
+
+    def _logits(self, batch: Any) -> Tensor:
         self.build()
         return restore_padding(self.task.model.logits(as_batch(batch, self.task)), batch, self.task)
 
@@ -133,7 +134,7 @@ class TrainingModule(ConfiguredModule):
         parameters = [parameter for parameter in self.parameters() if parameter.grad is not None]
         if not parameters:  # A CUDA graph has done the whole step.
             return
-        norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
+        norm = nn.utils.get_total_norm([cast(Tensor, parameter.grad) for parameter in parameters])
         self.metrics.grad_norm.copy_(distributed.whole(norm))
         limit = self.config.train.clip if gradient_clip_val is None else gradient_clip_val
         if limit and gradient_clip_algorithm == GradClipAlgorithmType.VALUE:
@@ -213,7 +214,7 @@ class TrainingModule(ConfiguredModule):
 
     def _log_step(self) -> None:
         trainer = self.trainer
-        every: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        every = trainer.log_every_n_steps
         should_record = (every and self.step % every == 0) or self.step in (1, trainer.max_steps)
         self.log("step", float(self.step))  # Loggers then count finished steps, as metrics.jsonl does.
         if should_record or trainer.progress_bar_callback:

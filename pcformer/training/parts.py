@@ -193,7 +193,7 @@ def without_unused_data(config: Config) -> Config:
 def public_settings(config: Config, origin: Origin | None) -> dict[str, Any]:
     """The settings as a logger may publish them: nested plain values, and no local path."""
     public = without_local_paths(config, pretrained_on_hub=bool(origin and origin.revision))
-    settings = asdict(public) | {"out": Path(config.out).name}
+    settings: dict[str, Any] = asdict(public) | {"out": Path(config.out).name}
     for name, value in settings["model"]["layer"].items():
         if isinstance(value, str | Path) and expand_home(value).is_absolute():
             settings["model"]["layer"][name] = WITHHELD

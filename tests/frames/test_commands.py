@@ -50,7 +50,7 @@ def test_surprise_peaks_at_a_splice_in_an_exported_model(run, tmp_path, capsys):
     figures = json.loads(printed(capsys, *command, "--json", "--out", tmp_path / "plot.png"))
     assert (figures["peaks"][0], figures["mse"][0], len(figures["errors"][0])) == (25, None, 40)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-    shown = printed(capsys, *command, "--layer", 0, "--out", tmp_path / "page.html")
+    shown = printed(capsys, *command, "--depth", 0, "--out", tmp_path / "page.html")
     assert re.findall(r"--\n +(\d+) ", shown) == ["25", str(1 + np.argmax(figures["errors"][0][1:]))]
     assert figures["error_peaks"][0] == 1 + np.sum([layer[1:] for layer in figures["errors"]], 0).argmax()
     assert "Prediction error in layer 0" in (tmp_path / "page.html").read_text()
@@ -60,7 +60,7 @@ def test_surprise_peaks_at_a_splice_in_an_exported_model(run, tmp_path, capsys):
     ("options", "message"),
     [
         (["--sequence", 6], "from 0 to 5"),
-        (["--layer", 2], "from 0 to 1"),
+        (["--depth", 2], "from 0 to 1"),
         (["--out", "plot.txt"], ".png"),
     ],
 )

@@ -38,7 +38,7 @@ OPERATIONAL = (
     *("train.accumulation", "train.checkpoint_every", "train.keep_checkpoints"),
 )
 # The training loop reads these, and it is the same for every task.
-OF_THE_LOOP = "train.", "objective.beta", "objective.gamma", "objective.floor"
+OF_THE_LOOP = "train.", "learning.", "objective.beta", "objective.gamma", "objective.floor"
 SAMPLING = {"curriculum.stages": [{"teacher_forcing": 0.0}]}
 # For settings whose type does not suggest another value.
 VALUES = SAMPLING | {
@@ -71,9 +71,13 @@ VALUES = SAMPLING | {
     "objective.floor": 1.0,
     "curriculum.anchor_every": 2,
     "data.rows": "lines",
+    "learning.solver": "local",
+    "learning.iterations": 3,
+    "learning.strength": 1e-9,
 }
 # A setting is tried beside the base settings, and again beside these, on which it depends.
 NEEDS = {
+    **{f"learning.{name}": {"learning.rule": "pc"} for name in ("solver", "iterations", "strength", "sign")},
     P + "observation": {"model.layers": 2},
     "model.rotary_scaling_range": {"model.rotary_scaling": 4.0},
     "model.relative_buckets": {"model.positions": "relative"},
