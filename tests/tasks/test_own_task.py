@@ -167,8 +167,7 @@ def test_a_name_that_is_no_task(name, message):
 
 
 def names_of_tasks(tree):
-    """Lines that compare with a task's name or class, or that use the name as a key or to look something up."""
-    classes = {home.rpartition(":")[2] for home in TASKS.values()}
+    """Lines that compare with a task's name, or look something up by it. Unlike a type, a name misses subclasses."""
     for node in ast.walk(tree):
         match node:
             case ast.Compare():
@@ -179,16 +178,14 @@ def names_of_tasks(tree):
                 keys = node.keys if isinstance(node, ast.Dict) else node.elts
                 parts = [key for key in keys if isinstance(key, ast.Constant) and key.value in TASKS]
                 parts *= len(parts) > 1  # "frames" alone is also an ordinary word.
-            case ast.Call(func=ast.Name(id="isinstance" | "issubclass")):
-                parts = list(ast.walk(node.args[1]))
             case _:
                 parts = []
-        if any(getattr(part, "value", None) in list(TASKS) or getattr(part, "id", None) in classes for part in parts):
+        if any(getattr(part, "value", None) in list(TASKS) for part in parts):
             yield node.lineno
 
 
 def test_no_code_outside_tasks_knows_a_task_by_name():
-    faulty = 'a == "frames"\na in ("x", "language")\n{"language": 1, "frames": 2}[a]\nisinstance(a, FramesTask)\n'
-    assert set(names_of_tasks(ast.parse(faulty + '{"frames": 3}'))) == {1, 2, 3, 4}
+    faulty = 'a == "frames"\na in ("x", "language")\n{"language": 1, "frames": 2}[a]\n'
+    assert set(names_of_tasks(ast.parse(faulty + '{"frames": 3}'))) == {1, 2, 3}
     files = [path for path in ROOT.rglob("*.py") if path.parent != ROOT / "tasks"]
     assert [f"{path}:{line}" for path in files for line in names_of_tasks(ast.parse(path.read_bytes()))] == []
