@@ -12,7 +12,7 @@ from pcformer.config.length import in_steps
 from pcformer.config.reading import FORMAT_VERSION, read_as_version
 from pcformer.errors import UserError, require
 from pcformer.experiments.inputs import input_files
-from pcformer.experiments.reuse import InputCheck, unverifiable_inputs
+from pcformer.experiments.reuse import InputCheck, require_known_weights
 from pcformer.experiments.runner import Runner
 from pcformer.experiments.runs import Run, Setup, TrainingJob
 from pcformer.report.results import FIGURES, REPORT, RESULTS, Results
@@ -111,6 +111,8 @@ class Experiment(ABC):
         return Table(["stage", "jobs"], rows)
 
     def _run_stage(self, stage: JobStage, jobs: Sequence[TrainingJob], runner: Runner) -> None:
+        # The first stage has a job of every variant, so `--job` too sees the runs that it would be pooled with.
+        require_known_weights([*self.stages()[0].jobs(), *jobs])
         runner.run(stage.name, [self._checked(job) for job in jobs], stage.alone)
         self.failures |= runner.failures
         # In tuning, divergence is a result. For a selected run it is a failure.
@@ -118,6 +120,7 @@ class Experiment(ABC):
 
     def _job_report(self, runs: Sequence[Run]) -> Results:
         """Devices, failures and warnings. Other processes may have trained the runs, so each is checked again."""
+        require_known_weights([run.job for run in runs])
         for run in runs:
             self._inputs.require_same(run.job)
         diverged = [run.job.name for run in runs if run.job.status == "diverged" and run.job.name not in self.failures]
@@ -125,8 +128,7 @@ class Experiment(ABC):
             "devices": sorted({run.summary["device"] for run in runs if run.summary}),
             "failures": self.failures,
             "warnings": [f"{name} failed. {message}" for name, message in self.failures.items()]
-            + [f"{name} diverged." for name in diverged]
-            + list(unverifiable_inputs([run.job for run in runs])),
+            + [f"{name} diverged." for name in diverged],
         }
 
     def _checked(self, job: TrainingJob) -> TrainingJob:

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -10,7 +10,7 @@ from pathlib import Path
 import pcformer
 from pcformer.config.length import planned
 from pcformer.config.reading import choices, inheriting
-from pcformer.errors import require
+from pcformer.errors import UserError, require
 from pcformer.experiments.runs import Setup, TrainingJob
 from pcformer.fingerprint import digest_of_files, sha256_of
 from pcformer.loading.origin import Origin, source_fingerprint
@@ -104,11 +104,22 @@ def _started_from(job: TrainingJob) -> str | None:
     return origin and (origin.fingerprint or origin.revision)
 
 
-def unverifiable_inputs(jobs: Sequence[TrainingJob]) -> Iterator[str]:
-    """A warning if older runs, with no fingerprint of their pretrained weights, are pooled with newer ones."""
-    recorded = [_started_from(job) for job in jobs if job.config.model.pretrained and job.status == "finished"]
-    if any(recorded) and not all(recorded):
-        yield "Some runs are too old to record their model.pretrained weights, which are taken to be unchanged."
+def require_known_weights(jobs: Sequence[TrainingJob]) -> None:
+    """Refuse to pool runs that did not record their pretrained weights with runs that start from today's."""
+    pretrained = [job for job in jobs if job.config.model.pretrained]
+    unknown = {
+        job.config.model.pretrained: job for job in pretrained if job.folder.has_work() and not _started_from(job)
+    }
+    for job in pretrained:
+        name = job.config.model.pretrained
+        is_new = job.status == "unfinished" and not job.folder.has_work()
+        if name and name in unknown and (is_new or _started_from(job)):
+            old = unknown[name].folder
+            raise UserError(
+                f"{old.path} did not record which weights {name} held, so it cannot be pooled with newer runs.\n"
+                "Choose another --out. If you are sure that the weights are unchanged, add "
+                f'"fingerprint": "{source_fingerprint(name)}" to {old.origin.name} in each older run.'
+            )
 
 
 def prepare_data(setup: Setup) -> dict[str, str]:

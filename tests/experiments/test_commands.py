@@ -55,6 +55,20 @@ def test_runs_from_other_pretrained_weights_are_not_pooled(tmp_path):
     tiny = tiny_settings(tmp_path, {"train.steps": 1})
     pcformer.fit(pcformer.load_config(overrides=tiny))
     assert not compare(1)["failures"]
+
+    origins = {file: file.read_text() for file in tmp_path.glob("twins/runs/*/pretrained.json")}
+    for file, text in origins.items():  # As a release wrote them.
+        file.write_text(json.dumps({key: value for key, value in json.loads(text).items() if key != "fingerprint"}))
+    assert compare(1)["differences"]
+    with pytest.raises(UserError, match="cannot be pooled") as refusal:
+        compare(2)
+    for file, text in origins.items():
+        assert json.loads(text)["fingerprint"] in str(refusal.value)
+        file.write_text(text)
+        if file == next(iter(origins)):
+            with pytest.raises(UserError, match="cannot be pooled"):
+                compare(1)
+
     pcformer.fit(pcformer.load_config(overrides=tiny | {"train.steps": 2}))
     with pytest.raises(UserError, match=r"model.pretrained .* has changed"):
         compare(2)
