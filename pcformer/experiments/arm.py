@@ -17,7 +17,7 @@ TIMING_RUNS, TIMING_STEPS, TIMING_READINGS = 2, 60, 10
 
 @dataclass(frozen=True)
 class Arm:
-    """It caches what it reads from its runs, so each stage builds a new one."""
+    """An arm caches what it reads from its runs, so each stage builds new arms."""
 
     name: str
     setup: Setup
@@ -57,7 +57,7 @@ class Arm:
     def rates(self) -> list[float]:
         """The grid, halved or doubled beyond an end for as long as the best rate lies there.
 
-        It follows from the runs on disk, so an interrupted search goes on where it was. The newest may be untrained.
+        It is derived from the runs on disk, so an interrupted search resumes. The rate added last may have no run yet.
         """
         rates = list(self.grid)
         for _ in range(self.extend if len(rates) > 1 else 0):
@@ -148,7 +148,7 @@ class Arm:
         return f"{self.name}_lr{_scaled_lr(rate, self.config.train.lr):.12g}"
 
     def _steps_within(self, seconds: float) -> int:
-        """Measured speeds shift a little when seeds are added, so a length that is there and close enough is kept."""
+        """Measured speeds shift a little when seeds are added, so an existing run's length is kept if it is close."""
         steps = self.config.train.steps
         wanted = steps * seconds / (self.seconds or seconds)
         prefix, suffix = f"{self._label(self.rate)}_steps", f"_seed{self.seeds[0]}"

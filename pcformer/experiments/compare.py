@@ -1,7 +1,7 @@
 """Variants on paired seeds, each at its own best learning rate."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from pcformer.config import Config, expand_home
 from pcformer.console import say
 from pcformer.errors import require
 from pcformer.experiments.arm import Arm, finished
-from pcformer.experiments.differences import SHRINKING, Difference, Pair
+from pcformer.experiments.differences import SHRINKING, Pair
 from pcformer.experiments.experiment import Experiment, JobStage, Layer, check_size, output_names, read_marker
 from pcformer.experiments.reuse import with_started_settings
 from pcformer.experiments.runs import Run, TrainingJob, error_and_loss, timing_fault
@@ -45,7 +45,7 @@ class Comparison(Experiment):
     ) -> None:
         super().__init__(config, seeds, metric)
         require(rates and all(0 < rate < math.inf for rate in rates), "--rates must be above 0, such as 0.5,1,2,4.")
-        # The command that finished a comparison under the first release still finds it finished.
+        # Format 1 never extended the grid, so its finished comparisons must not start to train again.
         self.extend = extend if extend is not None else EXTEND if self.version > 1 else 0
         require(0 <= self.extend <= MAX_EXTEND, f"--extend must be from 0 to {MAX_EXTEND}, not {extend}.")
         check_size(len(variants) * (len(rates) + seeds * (1 + equal_time)))
@@ -56,19 +56,18 @@ class Comparison(Experiment):
         require(self.baseline in names, f"--baseline {baseline} is none of the variants: {', '.join(names)}.")
 
     def stages(self) -> list[JobStage]:
-        count, seeds = len(self.variants), len(self.seeds)
-        tuning = [
-            JobStage(
-                "tuning", count * len(self.rates), lambda: _interleaved(a.tuning_jobs(a.grid) for a in self._arms())
-            ),
-            *[JobStage("further rates", 0, self._further_rates)] * self.extend,
-        ]
-        repeats = [JobStage("seeds", count * seeds, lambda: _interleaved(arm.seed_jobs() for arm in self._arms()))]
-        equal_time = [
-            JobStage("timing", 0, self._timing_jobs, alone=True),
-            JobStage("equal time", count * seeds, lambda: _interleaved(_equal_time_jobs(self._arms()).values())),
-        ]
-        return [*(tuning if len(self.rates) > 1 else []), *repeats, *(equal_time if self.equal_time else [])]
+        def of_every_arm(jobs: Callable[[Arm], list[TrainingJob]]) -> Callable[[], list[TrainingJob]]:
+            return lambda: _interleaved(map(jobs, self._arms()))
+
+        stages = []
+        if len(self.rates) > 1:
+            stages.append(JobStage("tuning", of_every_arm(lambda arm: arm.tuning_jobs(arm.grid))))
+            stages += [JobStage("further rates", self._further_rates, numbered=False)] * self.extend
+        stages.append(JobStage("seeds", of_every_arm(Arm.seed_jobs)))
+        if self.equal_time:
+            stages.append(JobStage("timing", self._timing_jobs, numbered=False, alone=True))
+            stages.append(JobStage("equal time", lambda: _interleaved(_equal_time_jobs(self._arms()).values())))
+        return stages
 
     def summarise(self) -> Results:
         from pcformer.experiments.report import comparison_files
@@ -87,10 +86,10 @@ class Comparison(Experiment):
             "seeds": list(self.seeds),
             "rates": self.rates,
             "variants": [arm.record() | _timed_record(timed.get(arm.name)) for arm in arms],
-            "differences": _present(pair.at_equal_steps("valid") for pair in pairs),
-            "test_differences": _present(pair.at_equal_steps("test") for pair in pairs),
+            "differences": [row for pair in pairs if (row := pair.at_equal_steps("valid"))],
+            "test_differences": [row for pair in pairs if (row := pair.at_equal_steps("test"))],
             "equal_time": "trained" if timed else "read from curves",
-            "equal_time_differences": _present(at_equal_time),
+            "equal_time_differences": [row for row in at_equal_time if row],
             "correlations": error_and_loss([run for own in runs.values() for run in own]),
             "runs": [{"variant": name} | run.record(self.metric) for name, own in everything.items() for run in own],
             **self._job_report(all_runs),
@@ -128,9 +127,9 @@ class Comparison(Experiment):
         others = [arm for arm in arms if arm is not baseline]
         pairs = [(arm, baseline) for arm in others]
         pairs += [(arms[0], arm) for arm in others[1:] if arms[0] is not baseline]
-        metrics = (
-            [self.metric, "loss"] if baseline.setup.task.judged_by[self.metric].higher_is_better else [self.metric]
-        )
+        metrics = [self.metric]
+        if baseline.setup.task.judged_by[self.metric].higher_is_better:
+            metrics.append("loss")
         return [Pair(*pair, metric) for metric in metrics for pair in pairs]
 
     def _warnings(self, arms: list[Arm], results: Results) -> list[str]:
@@ -168,7 +167,7 @@ def _too_short(runs: list[Run]) -> Iterator[str]:
 
 
 def _shrinking(pairs: list[Pair], results: Results) -> Iterator[str]:
-    """For each winner, if its lead on the validation curves fell in the second half of training."""
+    """A warning for each winner whose lead on the validation curves fell in the second half of training."""
     winners = {(row["variant"], row["baseline"], row["metric"]): row["winner"] for row in results["differences"]}
     for pair in pairs:
         winner = winners.get((pair.variant.name, pair.baseline.name, pair.metric))
@@ -216,7 +215,3 @@ def _interleaved(groups: Iterable[list[TrainingJob]]) -> list[TrainingJob]:
 
 def _distinct(jobs: list[TrainingJob]) -> list[Run]:
     return [Run(job) for job in {job.name: job for job in jobs}.values()]
-
-
-def _present(differences: Iterable[Difference | None]) -> list[Difference]:
-    return [difference for difference in differences if difference]

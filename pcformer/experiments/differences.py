@@ -10,6 +10,7 @@ import numpy as np
 from pcformer.experiments.arm import SAME_TIME, Arm
 from pcformer.experiments.runs import Run, Split, timing_fault
 from pcformer.experiments.statistics import Interval, difference_within_range, paired_t
+from pcformer.report.results import Results
 
 SAME_SIZE = 0.02
 SAME_TRAINED_TIME = 0.1
@@ -40,7 +41,7 @@ class Pair:
         if not all(sides):
             return None
         caveats, obstacle, handicapped = self._timing_caveats(), self._timing_obstacle(), None
-        # Otherwise the runs got their steps from times that were measured apart, and their own say nothing.
+        # If these runs' own times are distorted, rely on the timing runs that set their lengths.
         if not timing_fault([run for side in sides for run in side.values()]):
             times = [float(np.median([run.seconds for run in side.values()])) for side in sides]
             if max(times) > min(times) * (1 + SAME_TRAINED_TIME):
@@ -66,9 +67,8 @@ class Pair:
     def lead_after(self, share: float) -> float | None:
         """By how much the variant was ahead after this share of training, as a mean over seeds."""
         seeds = self.variant.runs.keys() & self.baseline.runs.keys()
-        values = np.array(
-            [[arm.runs[seed].metric_after(share, self.metric) for seed in seeds] for arm in self.arms], float
-        )
+        sides = [[arm.runs[seed].metric_after(share, self.metric) for seed in seeds] for arm in self.arms]
+        values = np.array(sides, float)
         return self.sign * float(np.mean(values[0] - values[1])) if seeds and not np.isnan(values).any() else None
 
     @property
@@ -92,7 +92,7 @@ class Pair:
         obstacle: str | None = None,
         handicapped: tuple[Arm, str] | None = None,
     ) -> Difference | None:
-        """An `obstacle` rules out a verdict. Where an arm is `handicapped`, only its win can be one."""
+        """An `obstacle` rules out any verdict. If an arm is `handicapped`, there is a verdict only if it wins."""
         seeds = [seed for seed in self.variant.seeds if all(side.get(seed) is not None for side in sides)]
         if not seeds:
             return None
@@ -159,10 +159,11 @@ class Pair:
         """exp(loss - loss') = perplexity / perplexity'."""
         if self.metric != "loss" or "perplexity" not in self.variant.summary["valid"]:
             return {}
-        ends = {name: None if value is None else _exp(value) for name, value in asdict(interval).items()}
+        with np.errstate(over="ignore"):
+            ends = {name: None if end is None else float(np.exp(end)) for name, end in asdict(interval).items()}
         return {"perplexity_ratio": ends}
 
 
-def _exp(value: float) -> float:
-    with np.errstate(over="ignore"):
-        return float(np.exp(value))
+def against_baseline(results: Results, key: str) -> list[Difference]:
+    """The differences under this key that compare a variant with the baseline, on the main metric."""
+    return [row for row in results.get(key, []) if all(row[name] == results[name] for name in ("baseline", "metric"))]

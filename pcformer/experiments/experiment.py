@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
@@ -35,10 +36,10 @@ _OF_EACH_JOB = "seed", "train.steps", "train.lr", "train.new_parts_lr"
 @dataclass(frozen=True)
 class JobStage:
     name: str
-    size: int
-    """How many job numbers it has. A stage of size 0 is not always needed, and only the whole command does it."""
     jobs: Callable[[], list[TrainingJob]]
     """May depend on the results of earlier stages."""
+    numbered: bool = True
+    """Whether `--job` can run its jobs. If their count depends on results, only the whole command runs them."""
     alone: bool = False
     """Whether its jobs need the device to themselves."""
 
@@ -86,29 +87,26 @@ class Experiment(ABC):
 
     def run_job(self, index: int) -> Run:
         """Do one job, as numbered in `job_table`. Many processes may do so at once."""
-        stages, first = [stage for stage in self.stages() if stage.size], 0
-        total = sum(stage.size for stage in stages)
+        stages = self._numbered_stages()
+        total = sum(len(jobs) for _, jobs in stages)
         require(0 <= index < total, f"--job must be from 0 to {total - 1}, not {index}; --list_jobs shows them.")
         claim_folder(self.folder, self.command)
-        for stage in stages:
-            if index < first + stage.size:
+        for stage, jobs in stages:
+            if index in jobs:
                 break
-            waiting = [number for number, job in enumerate(stage.jobs(), first) if job.status == "unfinished"]
-            if waiting:
+            if waiting := [number for number, job in jobs.items() if job.status == "unfinished"]:
                 raise UserError(f"Job {index} needs the results of job {waiting[0]} ({stage.name}); run that first.")
-            first += stage.size
-        job = stage.jobs()[index - first]
         with Runner() as runner:
-            self._run_stage(stage, [job], runner)
-        return Run(job)
+            self._run_stage(stage, [jobs[index]], runner)
+        return Run(jobs[index])
 
     def job_table(self) -> Table:
-        rows, first = [], 0
-        for stage in self.stages():
-            if stage.size:
-                rows.append([stage.name, f"{first}-{first + stage.size - 1}"])
-            first += stage.size
+        rows = [[stage.name, f"{min(jobs)}-{max(jobs)}"] for stage, jobs in self._numbered_stages()]
         return Table(["stage", "jobs"], rows)
+
+    def _numbered_stages(self) -> list[tuple[JobStage, dict[int, TrainingJob]]]:
+        numbers = count()
+        return [(stage, {next(numbers): job for job in stage.jobs()}) for stage in self.stages() if stage.numbered]
 
     def _run_stage(self, stage: JobStage, jobs: Sequence[TrainingJob], runner: Runner) -> None:
         # The first stage has a job of every variant, so `--job` too sees the runs that it would be pooled with.
@@ -124,18 +122,18 @@ class Experiment(ABC):
         for run in runs:
             self._inputs.require_same(run.job)
         diverged = [run.job.name for run in runs if run.job.status == "diverged" and run.job.name not in self.failures]
+        failed = [f"{name} failed. {message}" for name, message in self.failures.items()]
         return {
             "devices": sorted({run.summary["device"] for run in runs if run.summary}),
             "failures": self.failures,
-            "warnings": [f"{name} failed. {message}" for name, message in self.failures.items()]
-            + [f"{name} diverged." for name in diverged],
+            "warnings": [*failed, *(f"{name} diverged." for name in diverged)],
         }
 
     def _checked(self, job: TrainingJob) -> TrainingJob:
-        """Refuses a run in the folder that had other inputs, and drops a test result on other data."""
+        """The job, ready to run. Refuses a stored run that had other inputs, and drops an outdated test result."""
         self._inputs.require_same(job)
         self._check_layer(job)
-        hashes = self._inputs.data_hashes(job)
+        hashes = self._inputs.data_hashes(job)  # Refuses bad data before any job starts.
         test_hash = hashes.get("test") if job.chosen else None
         if job.chosen and job.test_file.exists() and read_json(job.test_file)["data_hash"] != test_hash:
             job.test_file.unlink()
@@ -176,7 +174,7 @@ def read_marker(folder: Path) -> dict[str, Any]:
 
 
 def claim_folder(folder: Path, command: str, parts: Collection[Path] = ()) -> None:
-    """Mark an empty folder as the command's, and refuse one that holds other things than its `parts`."""
+    """Mark an unused folder as the command's. Refuses one that holds anything but the paths in `parts`."""
     # Listed before the marker is read, since another job of an array may be claiming the folder just now.
     unused = is_unused(folder, parts)
     if read_marker(folder).get("command") == command:
@@ -193,7 +191,7 @@ def output_names(*tables: str) -> tuple[str, ...]:
 
 
 def make_setup(config: Config, layer: Layer, version: int) -> Setup:
-    """With the settings as `fit` will use them."""
+    """Check the settings, and resolve them as `fit` will."""
     from pcformer.loading.pretrained import resolved
     from pcformer.model.custom import find_layer, with_layer_settings
     from pcformer.tasks import task_class
@@ -208,7 +206,7 @@ def make_setup(config: Config, layer: Layer, version: int) -> Setup:
     task.check(config)
     setup = Setup(with_layer_settings(config, found), found, task)
     config = in_steps(setup.config, setup.steps_per_epoch)
-    # These vary between the jobs, so they count as the user's and no job inherits them from another.
+    # These vary between jobs. Marking them as the user's keeps a job from inheriting them from a stored run.
     own = {key: value for key, value in flatten(config).items() if key in _OF_EACH_JOB}
     return replace(setup, config=override(config, own))
 

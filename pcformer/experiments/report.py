@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from pcformer.config import Config, flatten, setting_text
 from pcformer.experiments.arm import Arm
+from pcformer.experiments.differences import Difference, against_baseline
 from pcformer.experiments.inputs import without_folders
 from pcformer.experiments.statistics import Interval, difference_within_range, t_interval
 from pcformer.model.custom import find_layer, layer_name
@@ -20,11 +21,15 @@ from pcformer.report.results import REPORT, RESULTS, Results
 from pcformer.report.table import Table, format_cell
 from pcformer.tasks import task_class
 
+Curve = Mapping[float, float]
+"""A validation metric by step."""
+
 _DIFFERENCE = {
     **{key: key for key in ("size", "variant", "baseline", "metric", "mean", "low", "high")},
     "perplexity_ratio.mean": "perplexity ratio",
     "verdict": "verdict",
 }
+_DIFFERENCE_TITLE = "Variant minus baseline, with 95% interval"
 _COST = {
     "parameters": "parameters",
     "tokens": "tokens",
@@ -37,32 +42,28 @@ _COST = {
 
 def tables(results: Results) -> list[Table]:
     """The tables that have rows."""
-    found = (
-        [_cells(results), _correlations(results), _best(results)] if "grid" in results else _comparison_tables(results)
-    )
+    if "grid" in results:
+        found = [_cells(results), _correlations(results), _best(results)]
+    else:
+        title = f"Means over seeds, at the learning rate chosen by validation {_described(results)}"
+        found = [_variants(results, _metric_columns(results), title), _variants(results, _COST, "The cost of one run")]
+        for where, rows in _differences(results).items():
+            found.append(Table.of_records(rows, _DIFFERENCE, f"{_DIFFERENCE_TITLE}: {where}"))
+        found.append(_correlations(results))
     return [table for table in found if table.rows]
-
-
-def _comparison_tables(results: Results) -> list[Table]:
-    titled = [
-        Table.of_records(rows, _DIFFERENCE, f"Variant minus baseline, with 95% interval: {where}")
-        for where, rows in _differences(results).items()
-    ]
-    title = f"Means over seeds, at the learning rate chosen by validation {_described(results)}"
-    variants = _variants(results, _figure_columns(results), title), _variants(results, _COST, "The cost of one run")
-    return [*variants, *titled, _correlations(results)]
 
 
 def verdicts(results: Results) -> list[str]:
     """A sentence on each variant against the baseline, and one more if it was trained for equal time."""
-    found = [_sentence(row, "equal steps") for row in _against_baseline(results, "differences")]
+    return [_sentence(row, budget) for budget, rows in _by_budget(results).items() for row in rows]
+
+
+def _by_budget(results: Results) -> dict[str, list[Difference]]:
+    """The differences from the baseline. Those at equal time count only if runs were trained for them."""
+    found = {"equal steps": against_baseline(results, "differences")}
     if results.get("equal_time") == "trained":
-        found += [_sentence(row, "equal time") for row in _against_baseline(results, "equal_time_differences")]
+        found["equal time"] = against_baseline(results, "equal_time_differences")
     return found
-
-
-def _against_baseline(results: Results, key: str) -> list[dict[str, Any]]:
-    return [row for row in results.get(key, []) if all(row[name] == results[name] for name in ("baseline", "metric"))]
 
 
 def comparison_files(results: Results, arms: Sequence[Arm], config: Config) -> dict[str, Any]:
@@ -80,10 +81,8 @@ def size_files(results: Results) -> dict[str, Any]:
 
 def _whole_tables(results: Results) -> dict[str, Table]:
     rows = [row | {"where": where} for where, own in _differences(results).items() for row in own]
-    differences = Table.of_records(
-        rows, {"where": "measured"} | _DIFFERENCE, "Variant minus baseline, with 95% interval"
-    )
-    variants = _variants(results, _figure_columns(results) | _COST, "Means over seeds, at the chosen learning rates")
+    differences = Table.of_records(rows, {"where": "measured"} | _DIFFERENCE, _DIFFERENCE_TITLE)
+    variants = _variants(results, _metric_columns(results) | _COST, "Means over seeds, at the chosen learning rates")
     return {"variants": variants, "differences": differences}
 
 
@@ -101,14 +100,14 @@ def _runs(results: Results) -> Table:
     return Table.of_records(rows, title="Every run, on validation data")
 
 
-def _sentence(row: dict[str, Any], budget: str) -> str:
+def _sentence(row: Difference, budget: str) -> str:
     size = f"validation {row['metric']} differs by {format_cell(row['mean'])}"
     interval = "" if row["low"] is None else f" (95% interval {format_cell(row['low'])} to {format_cell(row['high'])})"
     who = f"{row['variant']} against {row['baseline']}" + (f" ({row['size']})" if "size" in row else "")
     return f"{who} at {budget}: {size}{interval}. Verdict: {row['verdict']}."
 
 
-def _differences(results: Results) -> dict[str, list[dict[str, Any]]]:
+def _differences(results: Results) -> dict[str, list[Difference]]:
     return {
         "validation, equal steps": results["differences"],
         "test, equal steps": results["test_differences"],
@@ -125,13 +124,10 @@ def _cells(results: Results) -> Table:
     metric = results["metric"]
     columns = {f"settings.{key}": key for key in results["grid"]} | {"mean": f"valid {metric}"}
     columns |= {"low": "low", "high": "high"} if len(results["seeds"]) > 1 else {}
-    columns |= {
-        f"valid.{name}": f"valid {name}" for name in ("loss", "perplexity", "prediction_error") if name != metric
-    }
+    columns |= {f"valid.{key}": f"valid {key}" for key in ("loss", "perplexity", "prediction_error") if key != metric}
+    columns |= _named("parameters", "status")
     rows = [row | {"settings": _as_typed(row["settings"])} for row in results["cells"]]
-    return Table.of_records(
-        rows, columns | _named("parameters", "status"), f"Cells by validation {_described(results)}"
-    )
+    return Table.of_records(rows, columns, f"Cells by validation {_described(results)}")
 
 
 def _best(results: Results) -> Table:
@@ -148,7 +144,7 @@ def _named(*keys: str) -> dict[str, str]:
     return {key: key for key in keys}
 
 
-def _figure_columns(results: Results) -> dict[str, str]:
+def _metric_columns(results: Results) -> dict[str, str]:
     names = results["metric"], "loss", "perplexity"
     metrics = {f"{split}.{name}": f"{split} {name}" for split in ("valid", "test") for name in names}
     return _named("lr", "seeds") | metrics
@@ -156,9 +152,8 @@ def _figure_columns(results: Results) -> dict[str, str]:
 
 def _correlations(results: Results) -> Table:
     columns = {"scope": "scope", "mean": "r", "low": "low", "high": "high", "runs": "runs"}
-    return Table.of_records(
-        results.get("correlations", []), columns, "Correlation of prediction error with loss, with 95% interval"
-    )
+    title = "Correlation of prediction error with loss, with 95% interval"
+    return Table.of_records(results.get("correlations", []), columns, title)
 
 
 def _colours(results: Results) -> dict[str, int]:
@@ -249,37 +244,23 @@ def _comparison_figures(results: Results, arms: Sequence[Arm]) -> Iterator[Figur
     gain, gains = _Gain(results, drawn), []
     for colour, arm in enumerate(arms):
         if arm.name != baseline and arm.runs:
-            gaps, tokens_per_step = (
-                _gaps(curves[arm.name], curves[baseline]),
-                arm.summary["tokens"] / arm.summary["step"],
-            )
-            gains.append(
-                gain.series(
-                    arm.name,
-                    {step * tokens_per_step / 1e6: difference_within_range(gaps[step], drawn) for step in gaps},
-                    colour,
-                )
-            )
-    # The first validations differ by far more than the last, on which the verdict rests.
+            gaps = _gaps(curves[arm.name], curves[baseline], drawn)
+            tokens_per_step = arm.summary["tokens"] / arm.summary["step"]
+            gains.append(gain.series(arm.name, {step * tokens_per_step / 1e6: gaps[step] for step in gaps}, colour))
+    # The y axis ignores the first quarter, where gaps are far larger than the final one that decides the verdict.
     settled = [numbers(values)[len(line.x) // 4 :] for line in gains for values in (line.y, *(line.band or ()))]
     yield gain.figure(gains, "Gain by tokens seen", "million tokens", y_range=_around([0], *settled))
-    if rows := _against_baseline(results, "differences"):
+    if rows := against_baseline(results, "differences"):
         variants, means, low, high = ([row[key] for row in rows] for key in ("variant", "mean", "low", "high"))
         title, value = f"Final difference from {baseline}", f"validation {metric} minus {baseline}'s (95% interval)"
-        yield bars(
-            variants,
-            {"": means},
-            title=title,
-            value_label=value,
-            intervals={"": (low, high)},
-            colours=_colours(results),
-        )
+        intervals, colours = {"": (low, high)}, _colours(results)
+        yield bars(variants, {"": means}, title=title, value_label=value, intervals=intervals, colours=colours)
     if len(results["rates"]) > 1:
         yield _tuning(arms, metric)
     yield from _error_against_loss(results, [arm.name for arm in arms])
 
 
-def _spread(name: str, curves: Sequence[dict[float, float]], x_per_step: float) -> Series:
+def _spread(name: str, curves: Sequence[Curve], x_per_step: float) -> Series:
     steps = _common_steps(curves)
     if not steps:
         return Series(name, [], [])
@@ -287,21 +268,19 @@ def _spread(name: str, curves: Sequence[dict[float, float]], x_per_step: float) 
     return Series(name, np.array(steps) * x_per_step, values.mean(0), band=(values.min(0), values.max(0)))
 
 
-def _gaps(own: dict[int, dict[float, float]], other: dict[int, dict[float, float]]) -> dict[float, Interval]:
-    """The paired difference at each step."""
+def _gaps(own: Mapping[int, Curve], other: Mapping[int, Curve], metric: str) -> dict[float, Interval]:
+    """The paired difference at each step, between two variants' curves by seed."""
     seeds = [seed for seed in own if seed in other]
     steps = _common_steps([side[seed] for side in (own, other) for seed in seeds])
-    return {step: t_interval([own[seed][step] - other[seed][step] for seed in seeds]) for step in steps}
+    gaps = {step: t_interval([own[seed][step] - other[seed][step] for seed in seeds]) for step in steps}
+    return {step: difference_within_range(gap, metric) for step, gap in gaps.items()}
 
 
 def _gains_by_size(results: Results) -> Iterator[Figure]:
     gain, colours = _Gain(results, results["metric"]), _colours(results)
-    budgets = {"differences": "equal steps"} | (
-        {"equal_time_differences": "equal time"} if results["equal_time"] == "trained" else {}
-    )
-    for key, budget in budgets.items():
+    for budget, rows in _by_budget(results).items():
         points: dict[str, dict[float, Interval]] = defaultdict(dict)
-        for row in _against_baseline(results, key):
+        for row in rows:
             points[row["variant"]][results["sizes"][row["size"]] / 1e6] = Interval(row["mean"], row["low"], row["high"])
         series = [gain.series(name, own, colours[name]) for name, own in points.items()]
         yield gain.figure(series, f"Gain by size, at {budget}", "million parameters outside the embedding", log_x=True)
@@ -326,7 +305,7 @@ class _Gain:
         return lines(series, title=title, x_label=x_label, y_label=self.label, references={"": 0}, **axes)
 
 
-def _common_steps(curves: Sequence[dict[float, float]]) -> list[float]:
+def _common_steps(curves: Sequence[Curve]) -> list[float]:
     return sorted(set.intersection(*map(set, curves))) if curves else []
 
 
@@ -336,9 +315,8 @@ def _tuning(arms: Sequence[Arm], metric: str) -> Figure:
     for arm in arms:
         rates, values = [run.config.train.lr for run in arm.tuning], [run.metric(metric) for run in arm.tuning]
         diverged = ", ".join(f"{run.config.train.lr:g}" for run in arm.tuning if run.job.status == "diverged")
-        series.append(
-            Series(f"{arm.name} (diverged at {diverged})" if diverged else arm.name, rates, values, markers=True)
-        )
+        label = f"{arm.name} (diverged at {diverged})" if diverged else arm.name
+        series.append(Series(label, rates, values, markers=True))
         best = arm.rates.index(arm.rate)
         brackets.append(values[max(0, best - 1) : best + 2])
     title, y_label = "Tuning, on the first seed", f"validation {metric}"
@@ -355,12 +333,11 @@ def _around(*groups: Values) -> tuple[float, float] | None:
 
 def _error_against_loss(results: Results, groups: Sequence[str]) -> Iterator[Figure]:
     series = []
-    for allocation, group in enumerate(groups):
+    for colour, group in enumerate(groups):
         rows = [row for row in results["runs"] if row.get("variant", "") == group and row["prediction_error"]]
         if rows:
-            series.append(
-                Series(group, [r["prediction_error"] for r in rows], [r["loss"] for r in rows], colour=allocation)
-            )
+            errors, losses = [row["prediction_error"] for row in rows], [row["loss"] for row in rows]
+            series.append(Series(group, errors, losses, colour=colour))
     if series:
         yield scatter(series, title="Final metrics of each run", x_label="prediction error", y_label="validation loss")
 
@@ -368,9 +345,8 @@ def _error_against_loss(results: Results, groups: Sequence[str]) -> Iterator[Fig
 def _changes(arms: Sequence[Arm], config: Config) -> Table:
     common = _as_typed(flatten(config)).items()
     rows = [[arm.name, *item] for arm in arms for item in _as_typed(flatten(arm.config)).items() if item not in common]
-    rows += [
-        [arm.name, "layer", layer_name(arm.setup.layer)] for arm in arms if arm.setup.layer is not find_layer(None)
-    ]
+    custom = [arm for arm in arms if arm.setup.layer is not find_layer(None)]
+    rows += [[arm.name, "layer", layer_name(arm.setup.layer)] for arm in custom]
     return Table(["variant", "setting", "value"], rows, "What each variant changes")
 
 

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import pcformer
+from pcformer.config import Config
 from pcformer.config.length import planned
 from pcformer.config.reading import choices, inheriting
 from pcformer.errors import UserError, require
@@ -16,6 +17,8 @@ from pcformer.fingerprint import digest_of_files, sha256_of
 from pcformer.loading.origin import Origin, source_fingerprint
 from pcformer.runs.folder import RunFolder
 from pcformer.runs.resuming import as_started, check_same_data, resumed_config
+
+_CURE = "Restore it, or choose another --out."
 
 
 def with_started_settings(setups: Mapping[str, Setup], folder: Path) -> dict[str, Setup]:
@@ -30,13 +33,11 @@ def with_started_settings(setups: Mapping[str, Setup], folder: Path) -> dict[str
         if steps not in inherited and (run := next((run for run in started if name.fullmatch(run.path.name)), None)):
             inherited[steps] = choices(as_started(run, setup.config)).inherited
 
-    def settled(setup: Setup) -> Setup:
+    def settled(setup: Setup) -> Config:
         values = inherited.get(setup.config.train.steps)
-        return replace(
-            setup, config=inheriting(setup.config, values) if values else planned(setup.config, setup.steps_per_epoch)
-        )
+        return inheriting(setup.config, values) if values else planned(setup.config, setup.steps_per_epoch)
 
-    return {label: settled(setup) for label, setup in setups.items()}
+    return {label: replace(setup, config=settled(setup)) for label, setup in setups.items()}
 
 
 class InputCheck:
@@ -58,14 +59,13 @@ class InputCheck:
 
     def require_same(self, job: TrainingJob) -> None:
         """Does nothing for a job that has not started."""
-        folder, recorded = job.folder, job.folder.read_fingerprints()
+        folder = job.folder
         if not folder.has_work() and job.status == "unfinished":
             return
         self._require_same_code(job)
         resumed_config(folder, job.config)
-        check_same_data(
-            folder, recorded.get("data") or folder.read_summary().get("data_hashes", {}), self.data_hashes(job)
-        )
+        stored = folder.read_fingerprints().get("data") or folder.read_summary().get("data_hashes", {})
+        check_same_data(folder, stored, self.data_hashes(job))
         if name := job.config.model.pretrained:
             _require_unchanged(_started_from(job) in (None, self._weights(name)), f"model.pretrained ({name})", job)
         elif (name := job.config.data.tokenizer) and folder.has_work():
@@ -89,9 +89,6 @@ class InputCheck:
             unchanged = not file or sha256_of(Path(file)) == old.read_text()
             cure = f"{_CURE} If the edit changes no result, delete {old.name} from each run."
             require(unchanged, f"The file of {job.layer.__name__} has changed since {folder.path} was started.\n{cure}")
-
-
-_CURE = "Restore it, or choose another --out."
 
 
 def _require_unchanged(unchanged: bool, what: str, job: TrainingJob) -> None:

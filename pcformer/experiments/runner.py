@@ -119,9 +119,7 @@ class Runner:
 
 def stop_if_any(failures: dict[str, str]) -> None:
     if failures:
-        raise RunStopped(
-            f"{len(failures)} of the jobs failed. The same command tries them again, and keeps the others."
-        )
+        raise RunStopped(f"{len(failures)} of the jobs failed. The same command retries them, and keeps the others.")
 
 
 @dataclass(frozen=True)
@@ -133,10 +131,9 @@ class Allocation:
 
 
 def allocate(workers: int, gpus: Sequence[str], threads: int) -> list[Allocation]:
-    """GPUs in turn, and an equal part of the threads."""
-    return [
-        Allocation(gpus[index % len(gpus)] if gpus else None, max(1, threads // workers)) for index in range(workers)
-    ]
+    """Assigns the GPUs round-robin, and divides the threads equally."""
+    share = max(1, threads // workers)
+    return [Allocation(gpus[index % len(gpus)] if gpus else None, share) for index in range(workers)]
 
 
 def allocate_here(workers: int, accelerator: str) -> list[Allocation]:
@@ -152,7 +149,7 @@ def allocate_here(workers: int, accelerator: str) -> list[Allocation]:
 @dataclass(frozen=True)
 class _Failure:
     kind: Literal["interrupted", "out of memory", "stopped", "crashed"]
-    """After a crash, the process may hold a broken device."""
+    """A worker that crashed is replaced, since its CUDA context may be broken."""
     message: str
 
 

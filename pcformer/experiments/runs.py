@@ -42,9 +42,8 @@ class Setup:
         from pcformer.loading.pretrained import data_for, open_source
 
         config, name = self.config, self.config.model.pretrained
-        return (
-            data_for(open_source(name), config, self.task) if name else self.task.data_class(config)
-        ).steps_per_epoch()
+        data = data_for(open_source(name), config, self.task) if name else self.task.data_class(config)
+        return data.steps_per_epoch()
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ class TrainingJob(Setup, Job):
 
     @property
     def shared_its_device(self) -> bool:
-        """Whether other jobs distorted its times. In the first release, the mark was not hidden."""
+        """Whether other jobs distorted its times. Format 1 named the marker file without a dot."""
         return any((self.folder.path / name).exists() for name in (_SHARED, "shared-device"))
 
     @property
@@ -216,11 +215,9 @@ def metric_interval(runs: Sequence[Run], name: str) -> Interval:
 def ranking_key(runs: Sequence[Run], metric: str) -> tuple[float, float]:
     """A sort key from validation data alone. Lower is better, and the loss breaks ties."""
     value, loss = mean_metric(runs, metric), mean_metric(runs, "loss")
-    return (
-        (math.inf, math.inf)
-        if value is None or loss is None
-        else (-runs[0].job.task.judged_by[metric].sign * value, loss)
-    )
+    if value is None or loss is None:
+        return math.inf, math.inf
+    return -runs[0].job.task.judged_by[metric].sign * value, loss
 
 
 def error_and_loss(runs: Sequence[Run]) -> list[dict[str, Any]]:

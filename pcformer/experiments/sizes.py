@@ -8,15 +8,13 @@ from pcformer.config import Config, override
 from pcformer.console import say
 from pcformer.errors import UserError, require
 from pcformer.experiments.compare import VARIANTS, Comparison, is_comparison
-from pcformer.experiments.differences import SHRINKING
+from pcformer.experiments.differences import SHRINKING, against_baseline
 from pcformer.experiments.experiment import claim_folder, folder_of, output_names
 from pcformer.experiments.inputs import input_files
 from pcformer.experiments.variants import Changes, Variants, checked_changes
 from pcformer.report.results import Results, write_results
 from pcformer.runs.files import claim_outputs
 from pcformer.runs.folder import locked
-
-_DIFFERENCES = "differences", "test_differences", "equal_time_differences"
 
 
 class ComparisonBySize:
@@ -43,9 +41,8 @@ class ComparisonBySize:
         # Sizes may have been compared one by one, as on a cluster, before this command joins them.
         claim_folder(self.folder, "compare --sizes", [path for path in self.folder.glob("*") if is_comparison(path)])
         with locked(self.folder):
-            claim_outputs(
-                self.folder, output_names("variants", "differences"), input_files(self.config.data), adopt=True
-            )
+            inputs = input_files(self.config.data)
+            claim_outputs(self.folder, output_names("variants", "differences"), inputs, adopt=True)
             by_size = {}
             for number, (name, comparison) in enumerate(self.comparisons.items(), 1):
                 say(f"Size {number} of {len(self.comparisons)}: {name}")
@@ -57,22 +54,16 @@ class ComparisonBySize:
     def _summarise(self, by_size: dict[str, Results]) -> Results:
         first = next(iter(by_size.values()))
         results = {key: first[key] for key in ("task", "metric", "baseline", "seeds", "equal_time")}
-        for key in "variants", *_DIFFERENCES:
+        for key in "variants", "differences", "test_differences", "equal_time_differences":
             results[key] = [{"size": size} | row for size, own in by_size.items() for row in own[key]]
-        results["sizes"] = {size: _parameters(own) for size, own in by_size.items()}
+        baselines = [row for row in results["variants"] if row["variant"] == results["baseline"]]
+        results["sizes"] = {row["size"]: row["parameters_outside_embedding"] for row in baselines}
         warnings = [f"{size}: {warning}" for size, own in by_size.items() for warning in own["warnings"]]
         return results | {
             "devices": sorted({device for own in by_size.values() for device in own["devices"]}),
             "failures": self.failures,
             "warnings": [*warnings, *_equally_large(results["sizes"]), *_shrinking(results)],
         }
-
-
-def _parameters(results: Results) -> int | None:
-    """The baseline's, outside the embedding."""
-    return next(row for row in results["variants"] if row["variant"] == results["baseline"])[
-        "parameters_outside_embedding"
-    ]
 
 
 def _equally_large(sizes: dict[str, int | None]) -> Iterator[str]:
@@ -82,9 +73,9 @@ def _equally_large(sizes: dict[str, int | None]) -> Iterator[str]:
 
 
 def _shrinking(results: Results) -> Iterator[str]:
-    """For each variant that won at the last size but one, if its lead over the baseline is smaller at the last."""
+    """A warning for each variant that won at the second largest size, and leads by less at the largest."""
     sizes = sorted((size for size in results["sizes"] if results["sizes"][size]), key=results["sizes"].get)[-2:]
-    rows = [row for row in results["differences"] if all(row[key] == results[key] for key in ("baseline", "metric"))]
+    rows = against_baseline(results, "differences")
     if len(sizes) == 2:
         smaller, larger = ({row["variant"]: row for row in rows if row["size"] == size} for size in sizes)
         for name, row in smaller.items():

@@ -33,7 +33,7 @@ from pcformer.experiments.runs import (
     metric_interval,
     ranking_key,
 )
-from pcformer.experiments.statistics import Interval, paired_t
+from pcformer.experiments.statistics import paired_t
 from pcformer.report.results import Results, write_results
 from pcformer.runs.files import write_text
 
@@ -51,7 +51,7 @@ class GridPoint:
 
     @property
     def label(self) -> str:
-        """For a folder's name. The hash keeps cells apart whose values read alike once they are made safe."""
+        """Part of a run folder's name. The hash tells apart cells whose values differ only in punctuation."""
         items = sorted(self.settings.items())
         text = "_".join(f"{key.rpartition('.')[2]}{setting_text(value)}" for key, value in items)
         digest = hashlib.sha256(json.dumps(items).encode()).hexdigest()
@@ -67,16 +67,6 @@ def read_grid(axes: Sequence[str]) -> Grid:
         require(key not in grid, f"--grid names {key} twice; give all its values at once.")
         grid[key] = parse_yaml(f"[{values}]", f"--grid {key}")
     return grid
-
-
-def cells_of(config: Config, grid: Grid, layer: Layer, version: int) -> list[GridPoint]:
-    """Every combination, with the last axis changing fastest."""
-    require(grid and all(grid.values()), "A sweep needs a grid with values, such as --grid objective.beta=0,0.1.")
-    for key in COMMON_SETTINGS:
-        require(key not in grid, f"A sweep cannot vary {key}." + (" Use --seeds." if key == "seed" else ""))
-    cells = [_cell(config, dict(zip(grid, values, strict=True)), layer, version) for values in product(*grid.values())]
-    require(len({cell.label for cell in cells}) == len(cells), "An axis of the grid has the same value twice.")
-    return cells
 
 
 def _cell(config: Config, settings: dict[str, Any], layer: Layer, version: int) -> GridPoint:
@@ -102,17 +92,20 @@ class Sweep(Experiment):
     ) -> None:
         super().__init__(config, seeds, metric)
         check_size(seeds * math.prod(map(len, grid.values())))
-        cells = cells_of(config, grid, layer, self.version)
+        require(grid and all(grid.values()), "A sweep needs a grid with values, such as --grid objective.beta=0,0.1.")
+        for key in COMMON_SETTINGS:
+            require(key not in grid, f"A sweep cannot vary {key}." + (" Use --seeds." if key == "seed" else ""))
+        points = (dict(zip(grid, values, strict=True)) for values in product(*grid.values()))
+        cells = [_cell(config, settings, layer, self.version) for settings in points]
+        require(len({cell.label for cell in cells}) == len(cells), "An axis of the grid has the same value twice.")
         setups = with_started_settings({cell.label: cell.setup for cell in cells}, self.folder)
         self.cells = [replace(cell, setup=setups[cell.label]) for cell in cells]
         self.grid = {key: _distinct([cell.settings[key] for cell in self.cells]) for key in grid}
 
     def stages(self) -> list[JobStage]:
-        seeds, data = len(self.seeds), self.config.data
-        grid = JobStage(
-            "grid", len(self.cells) * seeds, lambda: [job for cell in self.cells for job in self._jobs(cell)]
-        )
-        test = JobStage("test of the best", seeds, lambda: self._jobs(self._ranked()[0][0], chosen=True))
+        data = self.config.data
+        grid = JobStage("grid", lambda: [job for cell in self.cells for job in self._jobs(cell)])
+        test = JobStage("test of the best", lambda: self._jobs(self._ranked()[0][0], chosen=True))
         # Without data.train, the splits are those of a hub set or of the built-in corpus.
         return [grid, test] if data.test or data.hub or not data.train else [grid]
 
@@ -150,7 +143,7 @@ class Sweep(Experiment):
         complete = mean_metric(runs, self.metric) is not None
         return {
             "settings": cell.settings,
-            **(asdict(metric_interval(runs, self.metric)) if complete else dict.fromkeys(asdict(Interval(0)))),
+            **(asdict(metric_interval(runs, self.metric)) if complete else dict.fromkeys(["mean", "low", "high"])),
             "valid": mean_metrics(runs, self.metric),
             "parameters": runs[0].summary.get("parameters", {}).get("total"),
             "status": next((status for run in runs if (status := run.job.status) != "finished"), "finished"),

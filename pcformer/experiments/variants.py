@@ -18,7 +18,7 @@ RULES = "pc", "backprop"
 BUILT_IN = {kind: {"model.kind": kind} for kind in KINDS} | {rule: {"learning.rule": rule} for rule in RULES}
 """The names that stand for a setting: a kind of model, or a learning rule."""
 ORDINARY = "strong", "plain"
-"""The kinds that are an ordinary Transformer, the harder to beat first."""
+"""The kinds that are an ordinary Transformer. The stronger baseline comes first."""
 
 Changes = Mapping[str, Mapping[str, Any] | None]
 """Changes to the settings, by name."""
@@ -56,8 +56,8 @@ def variant_setups(
 ) -> dict[str, Setup]:
     """A variant that is named after a kind of model or a learning rule has that setting, unless it says otherwise.
 
-    `layer` goes to each variant that names none, except to the ordinary Transformers. Beside a user's layer there is
-    always one of those, if `add_twin`, unless learning rules are compared.
+    `layer` goes to each variant that names none, except to the ordinary Transformers. With `add_twin`, a plain
+    baseline is added to a user's layer, unless there already is one or learning rules are compared.
     """
     changes = checked_changes(variants if isinstance(variants, Mapping) else _by_name(variants, layer), "variant")
     kinds = {name: own.get("model.kind", name if name in KINDS else None) for name, own in changes.items()}
@@ -69,12 +69,8 @@ def variant_setups(
         require(isinstance(own, str | type | None), f"The variant {name} should name its layer as module:Class.")
     custom = [name for name in changes if layers[name]]
     require(custom or not layer, "--layer would go unused: these variants are all ordinary Transformers.")
-    if (
-        custom
-        and add_twin
-        and changes.keys().isdisjoint(["plain", *RULES])
-        and not any(kind in ORDINARY for kind in kinds.values())
-    ):
+    has_baseline = any(name in ("plain", *RULES) or kind in ORDINARY for name, kind in kinds.items())
+    if custom and add_twin and not has_baseline:
         changes["plain"], layers["plain"] = {}, None
     require(len(changes) >= 2, "A comparison needs at least two variants, such as --variants predictive,plain.")
 
@@ -88,10 +84,10 @@ def variant_setups(
             raise UserError(f"In the variant {name}: {error}") from None
 
     setups = {name: set_up(name) for name in changes}
-    twins = [
-        name for name, setup in setups.items() if custom and not layers[name] and setup.config.model.kind in ORDINARY
-    ]
-    return setups | {name: _as_large_as(setups[custom[0]], setups[name]) for name in twins}
+    for name, setup in setups.items():
+        if custom and not layers[name] and setup.config.model.kind in ORDINARY:
+            setups[name] = _as_large_as(setups[custom[0]], setup)
+    return setups
 
 
 def _by_name(variants: Sequence[Layer], layer: Layer) -> Changes:
@@ -117,7 +113,7 @@ def _by_name(variants: Sequence[Layer], layer: Layer) -> Changes:
 
 
 def _as_large_as(rival: Setup, twin: Setup) -> Setup:
-    """The twin, with its FFN widened to the parameter count of a user's layer in place of the built-in one's."""
+    """The twin, with its FFN sized to match the parameter count of the user's layer in `rival`."""
     from pcformer.model.decoder import decoder_ffn_width
 
     def either(model: ModelConfig, *arguments: Any) -> Any:

@@ -32,9 +32,8 @@ def worst_case(trials: Sequence[Trial]) -> list[Trial]:
     def worst(budget: float) -> Trial:
         within = [trial.attempts for trial in trials if (trial.budget or 0) <= budget]
         attempts = (min(same_case, key=worst_first) for same_case in zip(*within, strict=True))
-        return Trial(
-            WORST_CASE, budget, [one._replace(attacked=one.attacked._replace(queries=None)) for one in attempts]
-        )
+        unqueried = [one._replace(attacked=one.attacked._replace(queries=None)) for one in attempts]
+        return Trial(WORST_CASE, budget, unqueried)
 
     return [worst(budget) for budget in sorted({trial.budget or 0 for trial in trials})]
 
@@ -102,7 +101,7 @@ class Noise(TextAttack):
 
     @abstractmethod
     def edits(self, words: WordSpans, positions: list[int], rng: Random) -> Iterator[list[Edit]]:
-        """Groups of edits, each made whole or not at all, at these positions in this order."""
+        """Edits at these positions, in this order. Each group is applied in full or not at all."""
 
     def texts(self, victim: VictimModel, cases: Sequence[Case], budgets: Sequence[float]) -> list[list[str]]:
         return [[self.perturbed(self.words(victim, case.text), budget) for case in cases] for budget in budgets]
@@ -152,10 +151,11 @@ class WordOrder(Noise):
         for position in filter(free.__contains__, positions):
             word = words.words[position]
             repeated = word * 2 if is_unspaced(word) else f"{word} {word}"
-            choices = [[Edit(position, repeated)], [Edit(position, "")]][: len(words)]  # A lone word is not dropped.
-            following = (
-                words.words[position + 1] if position + 1 in free and "\t" not in words.gaps[position + 1] else word
-            )
+            choices = [[Edit(position, repeated)]]
+            if len(words) > 1:
+                choices.append([Edit(position, "")])
+            can_swap = position + 1 in free and "\t" not in words.gaps[position + 1]
+            following = words.words[position + 1] if can_swap else word
             if following != word and is_unspaced(following) == is_unspaced(word):
                 choices.append([Edit(position, following), Edit(position + 1, word)])
             chosen = rng.choice(choices)

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -86,7 +85,6 @@ class Examples:
             victim.encode([case for case, _ in fixed])  # Refuses now what the model cannot read.
         return fixed
 
-    @cached_property
     def clean_texts(self) -> list[str]:
         if self.options.lexicon:
             return [text for path in find_files(str(self.options.lexicon), "--lexicon") for text in self._texts(path)]

@@ -36,7 +36,7 @@ class Check(NamedTuple):
 
 
 def check_model(victim: VictimModel, cases: Sequence[Case], attacks: Sequence[Attack], options: Options) -> list[Check]:
-    """The checks that need attacks of their own, on cases that the model gets right."""
+    """The checks that run extra attacks. `cases` are ones that the model gets right."""
     if not cases:
         unrun = [Check(name, None, "no example to attack") for name in (ZERO_BUDGET, *GRADIENT_CHECKS)]
         return [Check("the model gets some examples right", False, "none is left to attack"), *unrun]
@@ -84,10 +84,8 @@ def check_trials(trials: Sequence[Trial], measure: TaskMetrics) -> Iterator[Chec
     every = {name: list(curve) for name, curve in groupby(trials, lambda trial: trial.name)}
     curves = {name: curve for name, curve in every.items() if any(map(_changed_something, curve))}
     idle = [name for name, curve in every.items() if name not in curves and not any(map(_tried_something, curve))]
-    verdict = not idle if every else None
-    yield Check(
-        "every attack had edits to try", verdict, f"none for {', '.join(idle)}" if idle else f"{len(every)} ran"
-    )
+    detail = f"none for {', '.join(idle)}" if idle else f"{len(every)} ran"
+    yield Check("every attack had edits to try", not idle if every else None, detail)
 
     name = "success grows with the budget"
     if long := {name: curve for name, curve in curves.items() if len(curve) > 1}:
@@ -129,9 +127,8 @@ def _gradient_mismatch(victim: WhiteBoxVictim, cases: Sequence[Case]) -> float:
 
     def slopes(_: list[Case], batch: Batch) -> list[list[float]]:
         vectors = victim.embed(batch)
-        delta = on_sphere(
-            vectors, radii(vectors, victim.exposed(batch)[1], FINITE_DIFFERENCE_STEP), torch.Generator().manual_seed(0)
-        )
+        radius = radii(vectors, victim.exposed(batch)[1], FINITE_DIFFERENCE_STEP)
+        delta = on_sphere(vectors, radius, torch.Generator().manual_seed(0))
         claimed = (victim.gradient(batch, vectors)[1] * delta).sum((1, 2))
         measured = (victim.score(batch, vectors + delta) - victim.score(batch, vectors - delta)) / 2
         return torch.stack([claimed, measured], 1).tolist()

@@ -1,10 +1,10 @@
 """Defences that wrap any victim: spelling correction, and voting over masked copies of the text."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache, cached_property
+from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import chain, islice
 from random import Random
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -23,14 +23,6 @@ CERTIFIED_WORDS = 1, 2
 TEXTS_PER_BATCH = 256
 
 
-class SpellingDefence(Protocol):
-    digest: str
-
-    def __call__(self, texts: Sequence[str]) -> list[str]: ...
-
-    def corrections(self, before: str, words: Sequence[str]) -> list[str]: ...
-
-
 class NearestWord:
     """What `model.defence.spelling` does: an unknown word becomes the commonest known word one edit away."""
 
@@ -45,6 +37,9 @@ class NearestWord:
         return self._correct(words)
 
 
+SpellingDefence = NearestWord | PredictiveReader
+
+
 class Defended(VictimModel):
     defended = True
 
@@ -57,13 +52,16 @@ class Defended(VictimModel):
     def white_box(self) -> WhiteBoxVictim | None:
         return self.model.white_box
 
+    def corrections(self, before: str, words: Sequence[str]) -> list[str]:
+        return self.model.corrections(before, words)
+
 
 class SpellChecked(Defended):
     """The model gets each text after a spelling defence has corrected it."""
 
     def __init__(self, model: VictimModel, speller: SpellingDefence) -> None:
         super().__init__(model, [type(speller).__name__, speller.digest])
-        self.speller, self._correct = speller, BatchCache[str, str](self._correct_in_batches)
+        self.speller, self._correct = speller, BatchCache[str, str](speller, batch=TEXTS_PER_BATCH)
 
     def scores(self, cases: Sequence[Case]) -> list[float]:
         return self.model.scores(self._corrected(cases))
@@ -78,9 +76,6 @@ class SpellChecked(Defended):
     def _corrected(self, cases: Sequence[Case]) -> list[Case]:
         return list(map(Case, self._correct([case.text for case in cases]), (case.answer for case in cases)))
 
-    def _correct_in_batches(self, texts: list[str]) -> Iterable[str]:
-        return chain(*(self.speller(texts[at : at + TEXTS_PER_BATCH]) for at in range(0, len(texts), TEXTS_PER_BATCH)))
-
 
 class Voting(Defended, ClassifierVictim):
     """The majority over copies of the text that each keep a few of its words, after RanMASK (Zeng et al. 2023).
@@ -90,15 +85,13 @@ class Voting(Defended, ClassifierVictim):
     """
 
     model: ClassifierVictim
+    texts_per_call = TEXTS_PER_BATCH
 
     def __init__(self, model: VictimModel, copies: int, keep: float, seed: int = 0) -> None:
         require(isinstance(model, ClassifierVictim), "Only a classifier can vote; take voting out of --defences.")
         super().__init__(model, ["voting", copies, keep, seed])
         self.labels, self.copies, self.keep, self.seed = self.model.labels, copies, keep, seed
         self.kept = cache(self._masks)
-
-    def corrections(self, before: str, words: Sequence[str]) -> list[str]:
-        return self.model.corrections(before, words)
 
     def _masks(self, count: int) -> np.ndarray:
         """(copies, count): the positions that each copy keeps. Each position is in as few copies as possible."""
@@ -111,8 +104,8 @@ class Voting(Defended, ClassifierVictim):
 
     def compute_logits(self, texts: list[str]) -> np.ndarray:
         """The mean probability counts as half a vote. It breaks ties, and gives a search a slope to follow."""
-        parts = (self._probabilities(texts[at : at + TEXTS_PER_BATCH]) for at in range(0, len(texts), TEXTS_PER_BATCH))
-        totals = np.concatenate([self._votes(part).sum(1) + part.mean(1) / 2 for part in parts])
+        probabilities = self._probabilities(texts)
+        totals = self._votes(probabilities).sum(1) + probabilities.mean(1) / 2
         return np.log(totals.clip(1e-300) / (self.copies + 0.5))
 
     def certify(self, cases: Sequence[Case]) -> list[int]:
@@ -148,25 +141,17 @@ def _worst_losses(kept: np.ndarray, loss_per_copy: np.ndarray) -> np.ndarray:
     return np.array([one.max(initial=0), (one[:, None] + one - both).max(initial=0)])
 
 
-class Defences:
-    """Builds each spelling defence once, for all victims."""
+def build_spellers(
+    names: Sequence[str], texts: list[str], options: Options, device: str | None, layers: Any
+) -> dict[str, SpellingDefence]:
+    """The spelling defences of these names, which learn their words from the clean `texts`."""
+    if {"unigram", "reading"} & set(names):
+        lexicon = Lexicon(texts, neighbours_of(options) if options.vectors or options.neighbours else None)
 
-    def __init__(self, options: Options, clean_texts: Callable[[], list[str]], device: str | None, layers: Any) -> None:
-        self.options, self.device, self.layers = options, device, layers
-        names = [name for name in options.defences if name != "voting"]
-        self.texts = clean_texts() if names else []
-        self.spellers = {name: NearestWord(self.texts) if name == "spelling" else self._speller(name) for name in names}
+    def build(name: str) -> SpellingDefence:
+        if name == "spelling":
+            return NearestWord(texts)
+        prior = ContextPrior(options.prior, lexicon, device, layers) if name == "reading" else None
+        return PredictiveReader(lexicon, prior, options.precision)
 
-    def around(self, model: VictimModel, name: str | None) -> VictimModel:
-        if name == "voting":
-            return Voting(model, self.options.copies, self.options.keep, self.options.seed)
-        return SpellChecked(model, self.spellers[name]) if name else model
-
-    def _speller(self, name: str) -> PredictiveReader:
-        prior = ContextPrior(self.options.prior, self._lexicon, self.device, self.layers) if name == "reading" else None
-        return PredictiveReader(self._lexicon, prior, self.options.precision)
-
-    @cached_property
-    def _lexicon(self) -> Lexicon:
-        options = self.options
-        return Lexicon(self.texts, neighbours_of(options) if options.vectors or options.neighbours else None)
+    return {name: build(name) for name in names}

@@ -76,7 +76,7 @@ def _text_signals(victim: VictimModel, outcomes: Sequence[Outcome], spellers: Ma
 def _token_signals(
     victim: RunVictim, answers: Sequence[str], originals: Sequence[Outcome], changed: Sequence[Outcome]
 ) -> Iterator[tuple[str, Any]]:
-    """The model's own signals: their mean over each original and each changed text, and their area for positions."""
+    """The model's own signals: their mean over each original and each changed text, and the AUROC over tokens."""
     clean, attacked = _read(victim, answers, originals), _read(victim, answers, changed)
     if "surprisal" not in clean[0].signals:
         _add_rarity(clean, attacked, victim.tokenizer.vocab_size)

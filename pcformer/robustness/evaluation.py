@@ -22,8 +22,7 @@ from pcformer.robustness.victims.base import Attempt, Case, Outcome, VictimModel
 from pcformer.runs.files import read_json, write_json
 
 STORED_RESULTS = "finished"
-CASES_PER_BATCH = {"cpu": 128}
-ACCELERATOR_CASES_PER_BATCH = 1024
+CPU_CASES_PER_BATCH, GPU_CASES_PER_BATCH = 128, 1024
 CHECKED_CASES = 20, 100
 """The checks take an eighth of the cases, within these limits."""
 
@@ -115,7 +114,7 @@ class VictimEvaluation:
     def _attack(self, attack: Attack, victim: VictimModel) -> list[list[Outcome]]:
         """For each budget, every case's outcome. A case that the model already gets wrong keeps its clean outcome."""
         attackable, results = self._attackable(victim), [self.clean.copy() for _ in attack.budgets]
-        size = CASES_PER_BATCH.get(victim.device.type, ACCELERATOR_CASES_PER_BATCH)
+        size = CPU_CASES_PER_BATCH if victim.device.type == "cpu" else GPU_CASES_PER_BATCH
         with progress(attack.name, len(attackable)) as advance:
             for start in range(0, len(attackable), size):
                 numbers = attackable[start : start + size]
@@ -147,11 +146,9 @@ class VictimEvaluation:
 
     def _detection(self, trials: list[Trial]) -> list[dict[str, Any]]:
         """The spelling defences serve as detectors for the undefended model."""
-        spellers = {} if self.spec.defence else self.victims.defences.spellers
+        spellers = {} if self.spec.defence else self.victims.spellers
         key = [trials, {name: speller.digest for name, speller in spellers.items()}]
-        job = self._job(
-            "detection", key, lambda victim: [row for one in trials for row in detect(victim, one, spellers)]
-        )
+        job = self._job("detection", key, lambda model: [row for one in trials for row in detect(model, one, spellers)])
         return job.result()
 
     def _replay(self, fixed: Sequence[tuple[Case, str | None]]) -> Trial:

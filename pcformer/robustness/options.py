@@ -89,7 +89,7 @@ class Options:
     misspellings: str | Path | None = None
     """for typos: a file with, on each line, a word and its misspellings"""
     synonyms: str | Path | None = None
-    """such a list of substitutes, or a masked language model (default: --masked_model)"""
+    """a file of words and their substitutes, or a masked language model (default: --masked_model)"""
     masked_model: str = MASKED_MODEL
     """proposes the words of bertattack"""
     vectors: str | Path | None = None
@@ -116,7 +116,7 @@ class Options:
     lexicon: str | Path | None = None
     """clean text, from which a defence learns its words (default: the first run's training data)"""
     prior: str = PRIOR
-    """for reading: the language model that predicts each word, a run or a published one"""
+    """for reading: the run or published language model that predicts each word"""
     precision: float = PRECISION
     """for reading and unigram: the log-odds that a correction needs for each edit"""
     copies: int = 64

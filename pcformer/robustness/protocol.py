@@ -21,7 +21,7 @@ from pcformer.robustness.recipes import PWWS, Adaptive, BertAttack, Bugs, DeepWo
 from pcformer.robustness.report import FILES, SUMMARY, write_files
 from pcformer.robustness.resources import MissingResource, Validity, WordNet
 from pcformer.robustness.results import Results
-from pcformer.robustness.victim_set import VictimSet, VictimSpec, find_victims
+from pcformer.robustness.victim_set import VictimSet, VictimSpec, counterparts, find_victims
 from pcformer.robustness.victims.base import VictimModel, WhiteBoxVictim
 from pcformer.robustness.victims.classification import ClassifierVictim
 from pcformer.robustness.victims.external import FunctionVictim, Probabilities
@@ -61,9 +61,8 @@ def attack(
     protocol = _AttackRun(VictimSet(specs, options, device, layers, overrides), folder)
     inputs = input_files(protocol.victims.examples.config.data, *(getattr(options, name) for name in PATH_OPTIONS))
     with locked(folder):
-        claim_outputs(
-            folder, [*FILES, FIGURES], inputs, adopt=(folder / STORED_RESULTS).is_dir() and (folder / SUMMARY).exists()
-        )
+        is_ours = (folder / STORED_RESULTS).is_dir() and (folder / SUMMARY).exists()
+        claim_outputs(folder, [*FILES, FIGURES], inputs, adopt=is_ours)
         results = protocol.run(overrides)
         write_files(results)
     return results
@@ -74,7 +73,7 @@ class _AttackRun:
         """Reads all input, so that a fault in any of it is found before the first attack."""
         self.victims, self.options, self.folder, self.caveats = victims, victims.options, folder, list[str]()
         first, info = victims.victim(victims.specs[0]), victims.info.values()
-        self.measure, self.defended = first.measure, any(one.defended for one in info)
+        self.defended = any(one.defended for one in info)
         self.cases, self.available = victims.examples.cases(first, [one.context for one in info])
         self.fixed = victims.examples.fixed_set(self.options.file, first) if self.options.file else []
         self.names = self.options.chosen(len({spec.model for spec in victims.specs}) > 1, self.defended)
@@ -83,9 +82,7 @@ class _AttackRun:
             for helper in user.models if user else ():
                 helper.model.to(first.device)
         self.possible = {spec: self._possible(spec) for spec in victims.info}
-        self.evaluations = {
-            spec: VictimEvaluation(spec, victims, self.cases, validity, folder) for spec in victims.info
-        }
+        self.evaluations = {one: VictimEvaluation(one, victims, self.cases, validity, folder) for one in victims.info}
 
     def run(self, overrides: Mapping[str, Any]) -> Results:
         specs, evaluations, transfers = self.victims.specs, self.evaluations, "transfer" in self.names
@@ -107,7 +104,7 @@ class _AttackRun:
             run("checks", (evaluations[spec].checks_job(own) for spec, own in attacks.items()))
         results = [evaluations[spec].results(own, self.fixed) for spec, own in attacks.items()]
         task, caveats = self.victims.examples.config.task, [*self.caveats, *self._gaps()]
-        return Results(results, task, self.measure, self.options, overrides, self.folder, caveats)
+        return Results(results, task, self.victims.measure, self.options, overrides, self.folder, caveats)
 
     def _attacks(self) -> Iterator[Attack]:
         for name in filter(ATTACKS.__contains__, tuple(self.names)):
@@ -140,11 +137,13 @@ class _AttackRun:
             cut = sum(len(text) >= victim.context for text, _ in victim.encode(self.cases))
             if cut:
                 self.caveats.append(f"{spec.name} reads {victim.context:,} tokens; {cut:,} texts are cut there.")
-        unsupported = {attack: why for attack in self.attacks if (why := attack.why_unsupported(victim))}
-        self.caveats += (
-            f"{attack.name} was not run on {spec.name}, since {why}." for attack, why in unsupported.items()
-        )
-        return [attack for attack in self.attacks if attack not in unsupported]
+        possible = []
+        for attack in self.attacks:
+            if why := attack.why_unsupported(victim):
+                self.caveats.append(f"{attack.name} was not run on {spec.name}, since {why}.")
+            else:
+                possible.append(attack)
+        return possible
 
     def _transfer_sources(self, spec: VictimSpec) -> list[Attack]:
         """The attacks on this victim whose texts are replayed on others."""
@@ -153,10 +152,9 @@ class _AttackRun:
 
     def _transfer(self, spec: VictimSpec) -> Transfer:
         worst: list[Trial] = []
-        for other in self.victims.counterparts(spec):
-            worst += worst_case(
-                [trial for one in self._transfer_sources(other) for trial in self.evaluations[other].trials(one)]
-            )
+        for other in self.victims.sources or counterparts(spec, self.victims.specs):
+            trials = [trial for one in self._transfer_sources(other) for trial in self.evaluations[other].trials(one)]
+            worst += worst_case(trials)
         return Transfer(self.options, self.cases, worst)
 
     def _gaps(self) -> Iterator[str]:

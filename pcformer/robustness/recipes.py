@@ -1,7 +1,7 @@
 """The black-box attacks. Each gives the greedy search a word ranking, a transformation and constraints."""
 
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice, zip_longest
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, zip_longest
 from random import Random
 from string import ascii_letters, ascii_lowercase
 from typing import Any, ClassVar
@@ -11,7 +11,7 @@ from pcformer.data.typos import LONGEST_WORD, character_typos, is_unspaced, one_
 from pcformer.robustness.attacks import any_typo
 from pcformer.robustness.options import ENCODER, Options
 from pcformer.robustness.resources import MaskedModel, SentenceEncoder, WordList, WordNet, neighbours_of
-from pcformer.robustness.search import Candidates, RankedSearch, SearchState, by_masking, by_saliency
+from pcformer.robustness.search import Candidates, RankedSearch, Replacements, SearchState, by_masking, by_saliency
 from pcformer.robustness.victims.base import VictimModel
 from pcformer.robustness.words import Edit, WordSpans, core_of, is_content, match_case
 
@@ -20,18 +20,11 @@ SHORTEST_WORD = 3
 TEXTBUGGER_NEIGHBOURS = 5
 DEEPWORDBUG_EDITS = 30
 MULTI_EDIT_SAMPLES = 100
-# Homoglyphs: for each Latin letter, the code point of a letter or digit that looks like it.
-LOOK_ALIKES = {
-    latin: chr(code)
-    for latin, code in zip(
-        "abcdefghijklmnopqrstuvwxyz",
-        (
-            *(0x430, 0x42C, 0x441, 0x501, 0x435, 0x17F, 0x261, 0x4BB, 0x456, 0x458, 0x43A, 0x31, 0x43C),
-            *(0x578, 0x43E, 0x440, 0x51B, 0x433, 0x455, 0x3C4, 0x57D, 0x3BD, 0x51D, 0x445, 0x443, 0x1D22),
-        ),
-        strict=True,
-    )
-}
+_HOMOGLYPHS = (
+    "\u0430\u042c\u0441\u0501\u0435\u017f\u0261\u04bb\u0456\u0458\u043a1\u043c"
+    "\u0578\u043e\u0440\u051b\u0433\u0455\u03c4\u057d\u03bd\u051d\u0445\u0443\u1d22"
+)
+LOOK_ALIKES = dict(zip(ascii_lowercase, _HOMOGLYPHS, strict=True))
 
 
 class Bugs(RankedSearch):
@@ -39,7 +32,7 @@ class Bugs(RankedSearch):
 
     name = "bugs"
 
-    def candidates(self, texts: Sequence[WordSpans]) -> list[list[list[str]]]:
+    def candidates(self, texts: Sequence[WordSpans]) -> Replacements:
         return [self._typos(words, words.rng(self.name, self.options.seed)) for words in texts]
 
     def _typos(self, words: WordSpans, rng: Random) -> list[list[str]]:
@@ -65,16 +58,11 @@ class Synonyms(RankedSearch):
         similarity = self.encoder and f"{self.options.min_similarity:g} by {self.encoder.signature}"
         return super().identity | {"words": self.source.signature, "similarity": similarity}
 
-    def candidates(self, texts: Sequence[WordSpans]) -> list[list[list[str]]]:
+    def candidates(self, texts: Sequence[WordSpans]) -> Replacements:
         if isinstance(self.source, WordList):
             return [list(map(self.source.replacements, words.words)) for words in texts]
-        return [
-            [
-                others if len(core_of(word)) >= SHORTEST_WORD else []
-                for word, others in zip(words.words, offered, strict=True)
-            ]
-            for words, offered in zip(texts, self.source.substitutes(texts, SUBSTITUTES_PER_WORD, 1), strict=True)
-        ]
+        offers = self.source.substitutes(texts, SUBSTITUTES_PER_WORD, 1)
+        return _only_for(lambda word: len(core_of(word)) >= SHORTEST_WORD, texts, offers)
 
     def admits(self, originals: Sequence[str], texts: Sequence[str]) -> list[bool]:
         if self.encoder is None:
@@ -108,7 +96,7 @@ class Recipe(RankedSearch):
         similarity = self.encoder and f"{self.options.min_similarity:g} by {self.encoder.signature}"
         return super().identity | {"candidates": self.options.candidates, "similarity": similarity} | self.resources
 
-    def candidates(self, texts: Sequence[WordSpans]) -> list[list[list[str]]]:
+    def candidates(self, texts: Sequence[WordSpans]) -> Replacements:
         return [self._candidates(words, words.rng(self.name, self.options.seed)) for words in texts]
 
     def _candidates(self, words: WordSpans, rng: Random) -> list[list[str]]:
@@ -118,12 +106,11 @@ class Recipe(RankedSearch):
 
     def constrain(self, victim: VictimModel, states: Sequence[SearchState], edits: Candidates) -> Candidates:
         edits = [some[: self.options.candidates] for some in edits]
-        pairs = [
-            (one.words.text, one.case(edit).text) for one, some in zip(states, edits, strict=True) for edit in some
-        ]
-        if self.encoder is None or not pairs:
+        texts = [state.case(edit).text for state, some in zip(states, edits, strict=True) for edit in some]
+        if self.encoder is None or not texts:
             return edits
-        similar = iter((self.encoder.similarity(*zip(*pairs, strict=True)) >= self.options.min_similarity).tolist())
+        originals = [state.words.text for state, some in zip(states, edits, strict=True) for _ in some]
+        similar = iter((self.encoder.similarity(originals, texts) >= self.options.min_similarity).tolist())
         return [[edit for edit in some if next(similar)] for some in edits]
 
 
@@ -164,15 +151,12 @@ class BertAttack(Recipe):
         self.models = [self.masked]
         return {"words": self.masked.signature}
 
-    def candidates(self, texts: Sequence[WordSpans]) -> list[list[list[str]]]:
-        return [
-            [others if is_content(word) else [] for word, others in zip(words.words, offered, strict=True)]
-            for words, offered in zip(texts, self.masked.substitutes(texts, self.options.candidates), strict=True)
-        ]
+    def candidates(self, texts: Sequence[WordSpans]) -> Replacements:
+        return _only_for(is_content, texts, self.masked.substitutes(texts, self.options.candidates))
 
 
 class TextBugger(Recipe):
-    """Li et al. 2019: inside the word a space, a deletion or a swap; a look-alike letter; or a near neighbour."""
+    """Li et al. 2019: a space, deletion or swap inside the word; a homoglyph; or a nearest neighbour."""
 
     name = "textbugger"
 
@@ -247,10 +231,17 @@ class Adaptive(Recipe):
             for _ in range(self.options.slips):
                 rng.shuffle(pool)
                 yield [word.replace(core, other, 1) for other in dict.fromkeys(pool)]
-                kinds = (
-                    one_edit_away(one, rng.choice(letters)) for one in islice(pool, MULTI_EDIT_SAMPLES) if len(one) > 1
-                )
+                sampled = [one for one in pool[:MULTI_EDIT_SAMPLES] if len(one) > 1]
+                kinds = (one_edit_away(one, rng.choice(letters)) for one in sampled)
                 pool = [rng.choice(rng.choice(some)) for some in kinds]
+
+
+def _only_for(wanted: Callable[[str], bool], texts: Sequence[WordSpans], offers: Replacements) -> Replacements:
+    """The offered replacements, with none for the words that are not `wanted`."""
+    return [
+        [others if wanted(word) else [] for word, others in zip(words.words, offered, strict=True)]
+        for words, offered in zip(texts, offers, strict=True)
+    ]
 
 
 def _interleaved(*lists: list[Any]) -> list[Any]:

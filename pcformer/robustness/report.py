@@ -75,7 +75,7 @@ def _attack_rows(results: Results) -> list[Row]:
 
 
 def _by_model(rows: Iterable[Row], keys: Sequence[str]) -> list[Row]:
-    """The mean over the runs of each model, of the numbers in rows that agree in these keys."""
+    """Group the rows by model and by these keys, and average each group over its seeds."""
     groups = defaultdict(list)
     for row in rows:
         groups[tuple(row[key] for key in keys), row["model"]].append(row)
@@ -121,14 +121,10 @@ def _headline_table(results: Results) -> Table:
 def _attack_table(results: Results) -> Table:
     """Only the metric that models are compared on has its interval here. The files have all."""
     ends = {f"{results.measure.metric}_{end}": end for end in ("low", "high")}
-    rows = [
-        {
-            ends.get(name, name): value
-            for name, value in row.items()
-            if name in ends or not name.endswith(("_low", "_high"))
-        }
-        for row in _by_model(_attack_rows(results), ["attack", "budget"])
-    ]
+    rows = []
+    for row in _by_model(_attack_rows(results), ["attack", "budget"]):
+        shown = [name for name in row if name in ends or not name.endswith(("_low", "_high"))]
+        rows.append({ends.get(name, name): row[name] for name in shown})
     return _shown(rows, results, f"Attacks on {results.summary['examples']:,} examples")
 
 
@@ -183,9 +179,8 @@ def _page(results: Results) -> Page:
     summary, models = results.summary, results.models
     attacks, detection, compared, certified, headline = tables(results)
     names = ", ".join(name if len(runs) == 1 else f"{name} ({len(runs)} seeds)" for name, runs in models.items())
-    page = Page(
-        "Adversarial robustness", f"{names}: {summary['task']}, {summary['examples']:,} examples", _colours(results)
-    )
+    subtitle = f"{names}: {summary['task']}, {summary['examples']:,} examples"
+    page = Page("Adversarial robustness", subtitle, _colours(results))
 
     def add(table: Table, folded: bool, by_model: bool = False) -> None:
         if table.rows:
@@ -214,9 +209,8 @@ def _page(results: Results) -> Page:
         _add_examples(page, runs[0], results)
     page.heading("Signatures and options")
     add(Table(["signature"], [[signature] for signature in _signatures(results)]), folded=False)
-    add(
-        Table.of_figures(without_folders(summary["options"], [*PATH_OPTIONS, *MODEL_OPTIONS, "nltk_data"])), folded=True
-    )
+    options = without_folders(summary["options"], [*PATH_OPTIONS, *MODEL_OPTIONS, "nltk_data"])
+    add(Table.of_figures(options), folded=True)
     return page
 
 
@@ -251,10 +245,8 @@ def _series(results: Results, model: str, name: str, budgets: list[float]) -> Se
     sums = [results.harms(model, name, budget).sum(1) for budget in budgets]
     by_seed = [[0.0], *([harm / weight for harm, weight in seeds if weight] or [float("nan")] for seeds in sums)]
     band = ([min(one) for one in by_seed], [max(one) for one in by_seed]) if len(results.models[model]) > 1 else None
-    label = model if len(results.models) > 1 else ""
-    return Series(
-        label, [0, *budgets], list(map(fmean, by_seed)), band=band, markers=True, colour=_colours(results)[model]
-    )
+    label, colour = model if len(results.models) > 1 else "", _colours(results)[model]
+    return Series(label, [0, *budgets], list(map(fmean, by_seed)), band=band, markers=True, colour=colour)
 
 
 def _add_examples(page: Page, run: VictimResults, results: Results) -> None:

@@ -157,7 +157,7 @@ class WordNet:
         return any(one.synset() in self._senses(other) for one in opposed)
 
     def share_part_of_speech(self, word: str, other: str) -> bool:
-        """Nouns and verbs count as one, as in TextFooler. So does a word that WordNet lacks, with any."""
+        """Nouns and verbs count as one class, as in TextFooler. A word that WordNet lacks matches any other."""
         merged = {"v": "n", "s": "a"}
         ours, theirs = ({merged.get(one.pos(), one.pos()) for one in self._senses(side)} for side in (word, other))
         return bool(ours & theirs) or not (ours and theirs)
@@ -181,7 +181,7 @@ class HubModel:
         self.context: int = min((limit for limit in limits if limit and limit < 10**9), default=LONGEST_INPUT)
         self.parameters: int = self.model.num_parameters(exclude_embeddings=True)
         if self.model.config.pad_token_id is None:
-            self.model.config.pad_token_id = -1  # A decoder refuses batches without one, though ours have no padding.
+            self.model.config.pad_token_id = -1  # Decoder-only models demand one, even for unpadded batches.
 
     def check_config(self, name: str, option: str) -> None:
         """Refuse a model before its weights are downloaded."""
@@ -284,9 +284,7 @@ class SentenceEncoder(HubModel):
 
     @cached_property
     def _meanings(self) -> BatchCache[str, Tensor]:
-        return BatchCache(
-            lambda texts: self.map(lambda states: F.normalize(states.mean(0), dim=0).cpu(), texts), 100_000
-        )
+        return BatchCache(partial(self.map, lambda states: F.normalize(states.mean(0), dim=0).cpu()), 100_000)
 
 
 class SequenceClassifier(HubModel):
@@ -332,10 +330,8 @@ class Validity:
     def __init__(self, name: str, wordnet: WordNet | None) -> None:
         self.judge, self.wordnet = SequenceClassifier.named(name, "--entailment"), wordnet
         self.models, names = [self.judge], [label.lower() for label in self.judge.labels]
-        require(
-            "entailment" in names,
-            f"{name} has no class `entailment`, only {', '.join(names):.100}; check --entailment.",
-        )
+        listed = f"{', '.join(names):.100}"
+        require("entailment" in names, f"{name} has no class `entailment`, only {listed}; check --entailment.")
         self.signature = self.judge.signature + (f" and the antonyms of {wordnet.signature}" if wordnet else "")
         self._entailment, self._entails = names.index("entailment"), BatchCache(self.entails)
 

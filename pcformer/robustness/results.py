@@ -58,7 +58,7 @@ def _passes_mcnemar(ours: np.ndarray, theirs: np.ndarray) -> bool:
 
 
 def _per_example(harms: np.ndarray) -> np.ndarray:
-    """Damage is a ratio, D = mean(h) / mean(w). D + (h - D w) / mean(w) has its mean and, to first order, spread."""
+    """The delta method for the ratio D = mean(h) / mean(w): each example contributes D + (h - D w) / mean(w)."""
     harm, weight = harms[..., 0], harms[..., 1]
     scale = weight.mean(-1, keepdims=True)
     damage = harm.mean(-1, keepdims=True) / scale
@@ -105,9 +105,8 @@ def metrics_of(attempts: Sequence[Attempt], measure: TaskMetrics, judged: bool) 
     else:
         metrics |= _named(measure.metric, _mean_interval(_per_example(harms) if counted else []))
     queries = [after.queries for *_, after in counted if after.queries]
-    changed = [
-        share_changed(clean.text, after.text) for _, clean, after in harmed if clean and clean.text != after.text
-    ]
+    texts = [(clean.text, after.text) for _, clean, after in harmed if clean]
+    changed = [share_changed(original, text) for original, text in texts if original != text]
     return metrics | _named("mean_queries", _mean_interval(queries)) | _named("words_changed", _mean_interval(changed))
 
 
@@ -141,7 +140,7 @@ def _suspicious(run: VictimResults, row: Mapping[str, Any]) -> Iterator[str]:
     if not run.victim.config and not run.victim.defence and accuracy < min(0.5, 1.2 / len(labels)):
         yield f"{name} gets {accuracy:.0%} of the clean texts right. Its classes may be in another order; see --labels."
     if run.certified and row["certified"][0]["accuracy"] <= majority:
-        yield f"To give every text the commonest label would certify {majority:.0%}, which {name} does not beat."
+        yield f"Always answering the commonest label would certify {majority:.0%}, which {name} does not beat."
 
 
 @dataclass(frozen=True)
@@ -151,7 +150,7 @@ class Results:
     measure: TaskMetrics
     options: Options
     overrides: Mapping[str, Any]
-    """The settings in which the runs were attacked otherwise than they were saved."""
+    """The settings that were changed when the runs were loaded."""
     folder: Path
     caveats: list[str]
     """Warnings about attacks and options that could not be applied."""
@@ -230,9 +229,7 @@ class Results:
         """Each model with the baseline, each defence with its absence, and `reading` with its controls."""
         baseline, *variants = self.models
         own = [(run.victim.model, run.victim.undefended.model) for run in self.runs if run.victim.undefended]
-        controls = [
-            (f"{model} + reading", f"{model} + {control}") for _, model in own for control in ("spelling", "unigram")
-        ]
+        controls = [(f"{one} + reading", f"{one} + {other}") for _, one in own for other in ("spelling", "unigram")]
         pairs = dict.fromkeys([*((variant, baseline) for variant in variants), *own, *controls])
         return [pair for pair in pairs if self.models.keys() >= set(pair)]
 

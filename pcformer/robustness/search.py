@@ -16,6 +16,8 @@ from pcformer.robustness.words import Edit, WordSpans
 Scored = list[tuple[float, Edit]]
 Candidates = list[list[Edit]]
 """A list of candidate edits for each word."""
+Replacements = list[list[list[str]]]
+"""For each text and each of its words, what may replace the word."""
 
 
 @dataclass(eq=False)
@@ -97,7 +99,7 @@ class Search(TextAttack):
 
     def search(self, victim: VictimModel, cases: Sequence[Case], share: float) -> list[SearchState]:
         states = active = [self._start(victim, *pair, share) for pair in zip(cases, victim.scores(cases), strict=True)]
-        while active := [t for t in active if t.score > victim.floor and len(t.edits) < t.max_edits and t.queries]:
+        while active := [s for s in active if s.score > victim.floor and len(s.edits) < s.max_edits and s.queries]:
             scored = query(victim, active, self.propose(victim, active))
             self._keep_worst(active, scored)
             active = [state for state, tried in zip(active, scored, strict=True) if tried]
@@ -158,8 +160,8 @@ class RankedSearch(Search):
     ranking: Callable[[VictimModel, Sequence[SearchState]], list[list[float]]] = staticmethod(by_deletion)
 
     @abstractmethod
-    def candidates(self, texts: Sequence[WordSpans]) -> list[list[list[str]]]:
-        """For each word of each text, what may replace it. This must not depend on the attacked model."""
+    def candidates(self, texts: Sequence[WordSpans]) -> Replacements:
+        """The replacements to try. They must not depend on the attacked model."""
 
     def constrain(self, victim: VictimModel, states: Sequence[SearchState], edits: Candidates) -> Candidates:
         """A constraint that is checked before scoring: filters each search's edits of one word."""

@@ -57,10 +57,8 @@ class Lexicon:
         self.log_p_singleton = -math.log(sum(known.values()))
         """The log-probability of a word that was seen once."""
         self.unigram = np.log(list(known.values())) + self.log_p_singleton
-        self.digest, self._sources = (
-            digest_of([known, neighbours and neighbours.signature]),
-            BatchCache(self._find_sources),
-        )
+        self.digest = digest_of([known, neighbours and neighbours.signature])
+        self._sources = BatchCache(self._find_sources, batch=WORDS_PER_BATCH)
 
     def sources(self, words: Sequence[str]) -> list[WordCandidates]:
         return self._sources([core_of(word).lower() for word in words])
@@ -72,17 +70,15 @@ class Lexicon:
 
     def _find_sources(self, keys: list[str]) -> Iterator[WordCandidates]:
         """A known word's candidates are one edit away, and an unknown word's up to MAX_EDITS."""
-        for start in range(0, len(keys), WORDS_PER_BATCH):
-            some = keys[start : start + WORDS_PER_BATCH]
-            table = cdist(some, self.words, scorer=OSA.distance, score_cutoff=MAX_EDITS, dtype=np.uint8)
-            for key, distances in zip(some, table, strict=True):
-                most = -1 if not _is_readable(key) else 1 if key in self.rows else MAX_EDITS
-                edits = {int(row): float(distances[row]) for row in np.flatnonzero(distances <= most)}
-                near = self.neighbours.near(key) if self.neighbours and is_content(key) else ()
-                swaps = {self.rows[other] for other in near if other in self.rows}
-                rows = sorted({*edits, *swaps}, key=lambda row: (edits.get(row, math.inf), row))
-                columns = rows, [edits.get(row, math.inf) for row in rows], [row in swaps for row in rows]
-                yield WordCandidates(*map(np.array, columns, (np.int32, np.float32, bool)))
+        table = cdist(keys, self.words, scorer=OSA.distance, score_cutoff=MAX_EDITS, dtype=np.uint8)
+        for key, distances in zip(keys, table, strict=True):
+            most = -1 if not _is_readable(key) else 1 if key in self.rows else MAX_EDITS
+            edits = {int(row): float(distances[row]) for row in np.flatnonzero(distances <= most)}
+            near = self.neighbours.near(key) if self.neighbours and is_content(key) else ()
+            swaps = {self.rows[other] for other in near if other in self.rows}
+            rows = sorted({*edits, *swaps}, key=lambda row: (edits.get(row, math.inf), row))
+            columns = rows, [edits.get(row, math.inf) for row in rows], [row in swaps for row in rows]
+            yield WordCandidates(*map(np.array, columns, (np.int32, np.float32, bool)))
 
 
 class Prediction(NamedTuple):
@@ -117,7 +113,7 @@ class ContextPrior:
         self._class_unigram = np.log(np.bincount(self._classes, np.exp(lexicon.unigram)))
         self._output = self.model.vocabulary.output_weight.detach()[tokens].float().cpu().numpy()
         self.predictions = BatchCache(self._predict, 4096)
-        """For each tuple of words: at each position, and after the last."""
+        """Maps a tuple of words to the prediction before each of them, and after the last."""
 
     def lift(self, rows: np.ndarray, prediction: Prediction) -> np.ndarray:
         """log p(word | context) - log p(word), for these rows of the lexicon."""
@@ -183,12 +179,10 @@ class PredictiveReader:
         self.prior = ContextPrior(prior, self.lexicon) if isinstance(prior, str | Path) else prior
         self.precision, self.swap_cost = precision, swap_cost
         self.novelty = self.lexicon.log_p_singleton - precision * novelty_cost
-        self.digest = digest_of(
-            [self.lexicon.digest, self.prior and self.prior.digest, precision, swap_cost, novelty_cost]
-        )
-        self._without_context = BatchCache[str, CorrectedText](
-            lambda words: map(self._best, words, self.lexicon.sources(words))
-        )
+        sources = [self.lexicon.digest, self.prior and self.prior.digest]
+        self.digest = digest_of([*sources, precision, swap_cost, novelty_cost])
+        self._without_context: BatchCache[str, CorrectedText]
+        self._without_context = BatchCache(lambda words: map(self._best, words, self.lexicon.sources(words)))
 
     def __call__(self, texts: Sequence[str]) -> list[str]:
         return [read.text for read in self.read(texts)]
@@ -201,13 +195,11 @@ class PredictiveReader:
             predictions = self.prior.predictions([tuple(word.text for word in read) for read in reads])
             pairs = zip(observed, predictions, strict=True)
             reads = [list(map(self._best, one.words, self.lexicon.sources(one.words), own)) for one, own in pairs]
-        return [
-            CorrectedText(
-                words.edited(Edit(at, one.text) for at, one in enumerate(read)),
-                max([0.0, *(one.error for one in read)]),
-            )
-            for words, read in zip(observed, reads, strict=True)
-        ]
+        corrected = []
+        for words, read in zip(observed, reads, strict=True):
+            text = words.edited(Edit(at, word.text) for at, word in enumerate(read))
+            corrected.append(CorrectedText(text, max((word.error for word in read), default=0.0)))
+        return corrected
 
     def corrections(self, before: str, words: Sequence[str]) -> list[str]:
         """The correction of each of these words after the text `before`."""
@@ -227,11 +219,9 @@ class PredictiveReader:
             scores += self.prior.lift(rows, prediction)
         best = scores.argmax()
         error = float(scores[best] - (scores[0] if is_known else self.novelty))
-        return (
-            CorrectedText(match_case(word, self.lexicon.words[rows[best]]), error)
-            if error > 0
-            else CorrectedText(word, 0.0)
-        )
+        if error > 0:
+            return CorrectedText(match_case(word, self.lexicon.words[rows[best]]), error)
+        return CorrectedText(word, 0.0)
 
     def _joined(self, texts: Sequence[str]) -> list[WordSpans]:
         """A stray space is a typo too: two words become one if that explains them better."""
@@ -253,13 +243,8 @@ class PredictiveReader:
     def _evidence(self, word: str) -> float:
         """The score of the word's best correction without context. A single letter counts as a word seen once."""
         key, rows = core_of(word).lower(), self.lexicon.rows
-        own = (
-            self.lexicon.unigram[rows[key]]
-            if key in rows
-            else self.novelty
-            if len(key) > 1
-            else self.lexicon.log_p_singleton
-        )
+        unknown = self.novelty if len(key) > 1 else self.lexicon.log_p_singleton
+        own = self.lexicon.unigram[rows[key]] if key in rows else unknown
         return own + self._without_context([word])[0].error
 
 

@@ -15,7 +15,7 @@ from pcformer.loading.run import SavedRun, is_published, load
 from pcformer.model.decoder import LayerClass
 from pcformer.report.history import short_names
 from pcformer.robustness.cases import MAX_TEXT_WORDS, Examples
-from pcformer.robustness.defences import Defences
+from pcformer.robustness.defences import SpellChecked, Voting, build_spellers
 from pcformer.robustness.options import Options
 from pcformer.robustness.victims import victim_class
 from pcformer.robustness.victims.base import RunVictim, VictimModel
@@ -77,7 +77,8 @@ class VictimSet:
         run: Any = self._first_run and self._load(self._first_run)
         self.examples = Examples(run, options, overrides)
         self.measure = self._load(self._first_run or named[0]).measure
-        self.defences = Defences(options, lambda: self.examples.clean_texts, device, layers)
+        names = [name for name in options.defences if name != "voting"]
+        self.spellers = build_spellers(names, self.examples.clean_texts(), options, device, layers) if names else {}
         loaded = ((spec, self.victim(spec)) for spec in [*self.specs, *self.sources])
         self.info = {spec: VictimInfo(one.digest, one.context or MAX_TEXT_WORDS, one.defended) for spec, one in loaded}
         require(self.labels or not options.labels, "--labels is for a published model or a function, not for runs.")
@@ -89,11 +90,9 @@ class VictimSet:
             self._require_comparable(base, victim)
         else:
             self._match(base, victim)
-        return self.defences.around(victim, spec.defence)
-
-    def counterparts(self, spec: VictimSpec) -> list[VictimSpec]:
-        """The victims whose adversarial texts `transfer` replays on this one."""
-        return self.sources or counterparts(spec, self.specs)
+        if spec.defence == "voting":
+            return Voting(victim, self.options.copies, self.options.keep, self.options.seed)
+        return SpellChecked(victim, self.spellers[spec.defence]) if spec.defence else victim
 
     def _require_comparable(self, spec: VictimSpec, victim: RunVictim) -> None:
         run, first = self.examples.run, self._first_run
@@ -108,6 +107,7 @@ class VictimSet:
         )
 
     def _match(self, spec: VictimSpec, victim: Any) -> None:
+        """Give a published model or a function the data's names for its classes."""
         classes, given = self.examples.classes, self.options.labels
         if self.examples.run and not classes:
             raise UserError(f"{spec.name} is a classifier, but the runs beside it are not; attack them apart.")

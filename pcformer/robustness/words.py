@@ -14,7 +14,7 @@ from pcformer.data.typos import UNSPACED, is_unspaced
 
 WORD = regex.compile(rf"(?={UNSPACED.pattern})\X|(?:(?!{UNSPACED.pattern})\S)+")
 
-# English closed-class words, which the recipes leave alone: to change one is to change the grammar or the logic.
+# English closed-class words, which the recipes leave alone, since they carry the grammar and the logic.
 FUNCTION_WORDS = frozenset(
     """
     a an the this that these those some any each every all both either neither few more most other such own same
@@ -66,12 +66,12 @@ class WordSpans:
         for position, word in enumerate(words):
             if not word:
                 before, after = gaps[position : position + 2]
-                at_start = not any(words[:position])
-                keeps_before = "\t" in before or (
-                    "\t" not in after and (at_start or not after) and position + 1 < len(words)
-                )
-                both_tabs = "\t" in before and "\t" in after
-                gaps[position : position + 2] = "", before + after if both_tabs else before if keeps_before else after
+                at_start, is_last = not any(words[:position]), position + 1 == len(words)
+                if "\t" in before or "\t" in after:
+                    gap = "".join(side for side in (before, after) if "\t" in side)
+                else:
+                    gap = before if (at_start or not after) and not is_last else after
+                gaps[position : position + 2] = "", gap
         return "".join(gap + word for gap, word in zip(gaps, [*words, ""], strict=True))
 
     def rng(self, *keys: object) -> Random:

@@ -32,7 +32,7 @@ class Case(NamedTuple):
     text: str
     """What an attack may change. A pair of texts has a tab between them."""
     answer: str
-    """What it may not: the label, the continuation, or the reference translation."""
+    """What it may not change: the label, the continuation, or the reference translation."""
 
 
 class Outcome(NamedTuple):
@@ -73,7 +73,7 @@ class TaskMetrics(ABC):
 
     @abstractmethod
     def harm(self, answer: str, clean: Outcome, attacked: Outcome) -> tuple[float, float]:
-        """One case's part in the numerator and in the denominator of `damage`."""
+        """One case's contributions to the numerator and the denominator of `damage`."""
 
     def harms(self, attempts: Sequence[Attempt]) -> np.ndarray:
         """(cases, 2). A case without an original counts for nothing."""
@@ -101,7 +101,7 @@ class VictimModel(ABC):
     floor = -math.inf
     """The score at which an attack has won, and stops."""
     unknown = "[UNK]"
-    """Takes a word's place when an attack measures how much the word matters."""
+    """The token that masks a word when an attack measures the word's importance."""
     paired = False
     """Whether it reads pairs of texts."""
     defended = False

@@ -36,6 +36,8 @@ class ClassifierVictim(VictimModel):
 
     measure, floor = Accuracy(), 0.0
     labels: list[str]
+    texts_per_call = 0
+    """The most texts that `compute_logits` is given at once, or 0 for no limit."""
 
     @abstractmethod
     def compute_logits(self, texts: list[str]) -> np.ndarray:
@@ -60,7 +62,7 @@ class ClassifierVictim(VictimModel):
 
     @cached_property
     def _logits(self) -> BatchCache[str, np.ndarray]:
-        return BatchCache(self.compute_logits)
+        return BatchCache(self.compute_logits, batch=self.texts_per_call)
 
 
 def margins(logits: Tensor, targets: Tensor) -> Tensor:

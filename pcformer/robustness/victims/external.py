@@ -22,7 +22,6 @@ from pcformer.robustness.victims.base import Case, Row, WhiteBoxVictim
 from pcformer.robustness.victims.classification import ClassifierVictim, WhiteBoxClassifier
 
 Probabilities = Callable[[list[Any]], Any]
-TEXTS_PER_CALL = 256
 LEAST_PROBABILITY = 1e-300
 
 
@@ -33,16 +32,14 @@ class FunctionVictim(ClassifierVictim):
     reused only under the same `version`, since nothing else tells whether a function has changed.
     """
 
+    texts_per_call = 256
+
     def __init__(self, function: Probabilities, labels: Sequence[str] = (), name: str = "", version: str = "") -> None:
         self.function, self.labels = function, list(map(str, labels))
         self.name = name or getattr(function, "__name__", type(function).__name__)
         self.digest = digest_of([self.name, self.labels, version or uuid4().hex])
 
     def compute_logits(self, texts: list[str]) -> np.ndarray:
-        parts = (texts[start : start + TEXTS_PER_CALL] for start in range(0, len(texts), TEXTS_PER_CALL))
-        return np.log(np.concatenate(list(map(self._probabilities, parts))).clip(LEAST_PROBABILITY))
-
-    def _probabilities(self, texts: list[str]) -> np.ndarray:
         answer = self.function(_inputs(texts, self.paired))
         rows = np.asarray(answer.tolist() if isinstance(answer, Tensor) else answer)
         require(
@@ -54,7 +51,7 @@ class FunctionVictim(ClassifierVictim):
             (rows >= 0).all() and np.allclose(rows.sum(1), 1, atol=0.01),
             f"The rows of {self.name} are no probabilities; apply a softmax to logits.",
         )
-        return rows.astype(float)
+        return np.log(rows.astype(float).clip(LEAST_PROBABILITY))
 
 
 class PublishedClassifier(WhiteBoxClassifier):
@@ -79,7 +76,7 @@ class PublishedClassifier(WhiteBoxClassifier):
         return self.hub.logits(_inputs(texts, self.paired))
 
     def encode(self, cases: Sequence[Case]) -> list[Row]:
-        """After the label come the tokens' segments, for a model that tells the two texts of a pair apart by them."""
+        """The answer holds the label, and then the `token_type_ids` if the model takes them."""
         encoding = self.hub.tokenize(_inputs([case.text for case in cases], self.paired))
         segments = encoding.get("token_type_ids", [[]] * len(cases))
         rows = zip(encoding.input_ids, self.targets(cases).tolist(), segments, strict=True)

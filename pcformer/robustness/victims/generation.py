@@ -22,14 +22,7 @@ from pcformer.decoding.beam import BeamSettings, beam_search
 from pcformer.errors import require
 from pcformer.model import DecoderOutput
 from pcformer.model.vocabulary import IGNORE
-from pcformer.robustness.victims.base import (
-    Attempt,
-    Case,
-    Outcome,
-    Row,
-    RunVictim,
-    TaskMetrics,
-)
+from pcformer.robustness.victims.base import Attempt, Case, Outcome, Row, RunVictim, TaskMetrics
 from pcformer.tasks.bleu import translation_metrics
 
 PASSAGE_TOKENS = 80
@@ -109,7 +102,7 @@ class Passages(Sequence):
     def __getitem__(self, number: Any) -> Any:
         start = range(len(self))[number] * self.size
         text = self.tokenizer.decode(self.ids[start : start + self.size].tolist())
-        ends = [word.end() for word in WORD.finditer(text)][:-1] or [0]  # The words at both ends may be cut, and go.
+        ends = [word.end() for word in WORD.finditer(text)][:-1] or [0]  # Drop the end words, which may be cut.
         middle = ends[2 * (len(ends) - 1) // 3]
         return Case(text[ends[0] : middle], text[middle : ends[-1]])
 
@@ -131,7 +124,7 @@ class TranslationScores(TaskMetrics):
         return clean.quality - attacked.quality, clean.quality
 
     def metrics(self, attempts: Sequence[Attempt]) -> dict[str, float | None]:
-        """Beside the drops, the chrF between the clean and the perturbed source says how much of it was changed."""
+        """Adds the relative drops in chrF and BLEU, and `source_chrf`, which says how much of the source is intact."""
         drops: dict[str, float | None] = dict.fromkeys(["chrf_fall", "bleu_fall", "source_chrf"])
         if paired := [attempt for attempt in attempts if attempt.clean]:
             answers, clean, attacked = zip(*paired, strict=True)
@@ -156,10 +149,9 @@ class TranslatorVictim(TokenVictim):
         return "languages", (self.task.config.data.source, self.task.config.data.target)
 
     def cases(self, data: Any, split: Any, context: int) -> Sequence[Case]:
-        cases = [Case(*pair) for pair in data.pairs(split) if all(map(str.strip, pair))]
-        mention_left_out_rows(
-            split_name(data.config.data, split), len(data.pairs(split)) - len(cases), "a side is empty"
-        )
+        pairs = data.pairs(split)
+        cases = [Case(*pair) for pair in pairs if all(map(str.strip, pair))]
+        mention_left_out_rows(split_name(data.config.data, split), len(pairs) - len(cases), "a side is empty")
         return cases
 
     @staticmethod
