@@ -157,10 +157,8 @@ class Experiment(ABC):
         """`fit` checks each run too, but by then others may have trained for hours."""
         import torch
 
-        from pcformer.model.custom import check_before_training
-
         if job.layer not in self._checked_layers and not job.folder.weights.exists():
-            check_before_training(job.layer, job.config.model, job.task.has_encoder(), torch.device("cpu"))
+            job.parts.check_layer(job.config, torch.device("cpu"))
             self._checked_layers.add(job.layer)
 
 
@@ -193,18 +191,18 @@ def output_names(*tables: str) -> tuple[str, ...]:
 def make_setup(config: Config, layer: Layer, version: int) -> Setup:
     """Check the settings, and resolve them as `fit` will."""
     from pcformer.loading.pretrained import resolved
-    from pcformer.model.custom import find_layer, with_layer_settings
-    from pcformer.tasks import task_class
+    from pcformer.model.custom import with_layer_settings
+    from pcformer.training.parts import Parts
 
     require(config.train.steps >= 1, "An experiment needs train.steps of at least 1.")
     require(
         config.train.devices * config.train.nodes == 1,
         "Each job of an experiment uses one device. Leave train.devices and train.nodes at 1, and raise --workers.",
     )
-    found, task = find_layer(layer), task_class(config.task)
+    parts = Parts.of(config, layer, None).for_training(config)
     config = read_as_version(resolved(config) if config.model.pretrained else config, version)
-    task.check(config)
-    setup = Setup(with_layer_settings(config, found), found, task)
+    parts.task.check(config)
+    setup = Setup(with_layer_settings(config, parts.layer), parts.layer, parts.task, parts.solver)
     config = in_steps(setup.config, setup.steps_per_epoch)
     # These vary between jobs. Marking them as the user's keeps a job from inheriting them from a stored run.
     own = {key: value for key, value in flatten(config).items() if key in _OF_EACH_JOB}

@@ -77,13 +77,12 @@ class InputCheck:
 
     def _require_same_code(self, job: TrainingJob) -> None:
         from pcformer.loading.run import SavedRun
-        from pcformer.training.parts import Parts
 
         folder = job.folder
         if folder.weights.exists():
             SavedRun(folder.path).check_layer(job.layer)
         if recorded := folder.read_fingerprints():
-            Parts.of(job.config, job.layer, job.task).check_same_code(recorded, folder.path, _CURE)
+            job.parts.check_same_code(recorded, folder.path, _CURE)
         elif (old := folder.path / ".layer.sha256").exists():  # Format 2 recorded a hash of the layer's whole file.
             file = getattr(sys.modules.get(job.layer.__module__), "__file__", None)
             unchanged = not file or sha256_of(Path(file)) == old.read_text()

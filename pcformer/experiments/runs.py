@@ -23,6 +23,7 @@ from pcformer.runs.resuming import CURES_FOR_DIVERGENCE
 if TYPE_CHECKING:
     from pcformer.model.decoder import LayerClass
     from pcformer.tasks import Task
+    from pcformer.training.parts import Parts
 
 Split = Literal["valid", "test"]
 
@@ -37,6 +38,13 @@ class Setup:
     config: Config
     layer: "LayerClass"
     task: "type[Task]"
+    solver: type | None
+
+    @property
+    def parts(self) -> "Parts":
+        from pcformer.training.parts import Parts
+
+        return Parts(self.layer, self.task, solver=self.solver)
 
     def steps_per_epoch(self) -> float:
         from pcformer.loading.pretrained import data_for, open_source
@@ -62,7 +70,7 @@ class TrainingJob(Setup, Job):
         config = setup.config
         out = experiment / "runs" / f"{label}_steps{config.train.steps}_seed{seed}"
         log = replace(config.log, report=False, wandb_group=config.log.wandb_group or experiment.resolve().name)
-        return cls(replace(config, out=str(out), seed=seed, log=log), setup.layer, setup.task, chosen)
+        return cls(replace(config, out=str(out), seed=seed, log=log), setup.layer, setup.task, setup.solver, chosen)
 
     @property
     def folder(self) -> RunFolder:

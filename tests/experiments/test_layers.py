@@ -114,6 +114,17 @@ def test_an_edited_layer_is_refused_in_a_folder_of_format_2(planted):
         compare()
 
 
+def test_a_solver_of_the_users_reaches_a_worker_and_is_refused_once_edited(tmp_path, capsys):
+    code = "from pcformer.learning import Solver\nclass Idle(Solver):\n    def step(self, inference): {}\n"
+    command = ["sweep", *flags(tiny_settings(tmp_path, {"train.steps": 1})), "--grid=objective.beta=0"]
+    command += ["--learning.rule=pc", "--learning.solver=ideas:Idle"]
+    Path("ideas.py").write_text(code.format("..."))
+    assert printed(capsys, *command, "--workers=2")["best"]
+    del sys.modules["ideas"]
+    Path("ideas.py").write_text(code.format("inference.send(0)"))
+    assert "code of the solver Idle has changed" in refusal(capsys, *command)
+
+
 def test_a_layers_own_setting_can_be_swept(tmp_path, capsys):
     grid = "--grid", "model.layer.units=2,4"
     results = printed(capsys, "sweep", *flags(tiny_settings(tmp_path)), "--layer=ideas:Wide", *grid)
