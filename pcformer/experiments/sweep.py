@@ -101,13 +101,13 @@ class Sweep(Experiment):
         setups = with_started_settings({cell.label: cell.setup for cell in cells}, self.folder)
         self.cells = [replace(cell, setup=setups[cell.label]) for cell in cells]
         self.grid = {key: _distinct([cell.settings[key] for cell in self.cells]) for key in grid}
+        # Without data.train, the splits are those of a hub set or of the built-in corpus.
+        self.has_test = bool(config.data.test or config.data.hub or not config.data.train)
 
     def stages(self) -> list[JobStage]:
-        data = self.config.data
         grid = JobStage("grid", lambda: [job for cell in self.cells for job in self._jobs(cell)])
         test = JobStage("test of the best", lambda: self._jobs(self._ranked()[0][0], chosen=True))
-        # Without data.train, the splits are those of a hub set or of the built-in corpus.
-        return [grid, test] if data.test or data.hub or not data.train else [grid]
+        return [grid, test] if self.has_test else [grid]
 
     def summarise(self) -> Results:
         from pcformer.experiments.report import sweep_files
@@ -156,7 +156,7 @@ class Sweep(Experiment):
             self.failures.setdefault(record["runs"][0], "No cell of the grid has a result.")
             return None
         write_text(self.folder / BEST, dump_config(with_absolute_paths(replace(cell.setup.config, out=Config.out))))
-        tested = [Run(job) for job in self._jobs(cell, chosen=True)]
+        tested = [Run(job) for job in self._jobs(cell, chosen=self.has_test)]
         return record | {"test": mean_metrics(tested, self.metric, "test"), "config": str(self.folder / BEST)}
 
     def _warnings(self, ranked: list[tuple[GridPoint, list[Run]]]) -> list[str]:

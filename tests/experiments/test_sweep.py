@@ -71,6 +71,13 @@ def test_the_best_cell_is_measured_on_the_test_split_of_the_built_in_corpus(plan
     assert Sweep(planted.config(), {BETA: [0, 1]}).run()["best"]["test"] == {"loss": 3.0}
 
 
+def test_a_result_on_an_earlier_test_split_is_not_reported(planted):
+    planted.hashes["test"] = "c"
+    assert Sweep(planted.config({"data.train": "a.txt", "data.test": "c.txt"}), {BETA: [0]}).run()["best"]["test"]
+    del planted.hashes["test"]
+    assert Sweep(planted.config({"data.train": "a.txt"}), {BETA: [0]}).run()["best"]["test"] == {}
+
+
 def test_a_schedulers_logs_may_lie_in_the_folder(planted):
     planted.out.mkdir()
     for name in "slurm-7_0.out", ".DS_Store":
