@@ -11,6 +11,7 @@ import pcformer
 from pcformer.config import Config
 from pcformer.config.length import planned
 from pcformer.config.reading import choices, inheriting
+from pcformer.console import mentioning_once
 from pcformer.errors import UserError, require
 from pcformer.experiments.runs import Setup, TrainingJob
 from pcformer.fingerprint import digest_of_files, sha256_of
@@ -37,7 +38,8 @@ def with_started_settings(setups: Mapping[str, Setup], folder: Path) -> dict[str
         values = inherited.get(setup.config.train.steps)
         return inheriting(setup.config, values) if values else planned(setup.config, setup.steps_per_epoch)
 
-    return {label: replace(setup, config=settled(setup)) for label, setup in setups.items()}
+    with mentioning_once():
+        return {label: replace(setup, config=settled(setup)) for label, setup in setups.items()}
 
 
 class InputCheck:

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any, Literal, Self
 
-from pcformer.console import say
+from pcformer.console import mentioning_once, say
 from pcformer.errors import OutOfMemory, RunInterrupted, RunStopped, UserError, in_one_line, require
 from pcformer.threads import keep_to_usable_cores
 
@@ -215,7 +215,7 @@ def _serve(connection: Connection, allocation: Allocation) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = allocation.gpu
     if torch := sys.modules.get("torch"):  # The user's script has imported it, before the variable was set.
         torch.set_num_threads(allocation.threads)
-    with suppress(EOFError, ConnectionError):
+    with suppress(EOFError, ConnectionError), mentioning_once():
         while True:
             connection.send(_attempt(connection.recv()))
             if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():  # Others may need the memory.

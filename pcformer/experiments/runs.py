@@ -12,6 +12,7 @@ import numpy as np
 
 import pcformer
 from pcformer.config import Config, flatten
+from pcformer.config.length import scaled
 from pcformer.errors import RunStopped
 from pcformer.experiments.runner import Job
 from pcformer.experiments.statistics import Interval, correlation, t_interval, within_range
@@ -131,7 +132,8 @@ class TrainingJob(Setup, Job):
             (self.folder.path / _SHARED).unlink(missing_ok=True)
         try:
             with excusing(self.excused):
-                pcformer.fit(self.config, layer=self.layer)
+                # A timing run is shorter than the plan. Scaling it here keeps `fit` from announcing that for each job.
+                pcformer.fit(scaled(self.config), layer=self.layer)
         except RunStopped:
             if self.status != "diverged":
                 raise

@@ -75,6 +75,20 @@ def test_runs_from_other_pretrained_weights_are_not_pooled(tmp_path):
     assert len(list(tmp_path.glob("twins/runs/*"))) == 2
 
 
+def test_learning_rules_are_compared_with_one_line_on_schedules_and_no_false_warning(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("pcformer.report.page.Page.figures", lambda self, figures: None)
+    monkeypatch.setattr("pcformer.experiments.arm.TIMING_STEPS", 1)
+    monkeypatch.setattr("pcformer.experiments.arm.TIMING_RUNS", 1)
+    tiny = tiny_settings(tmp_path, {"train.steps": 2})
+    settings = {key: value for key, value in tiny.items() if key not in ("data.vocab_size", "train.warmup")}
+    comparison = Comparison(pcformer.load_config("pc-shakespeare", settings), ["pc", "backprop"], seeds=1, rates=[1])
+    assert not comparison.run()["failures"]
+    comparison._arms()[1].timing_jobs()[0].work()
+    said = capsys.readouterr().err
+    assert said.count("Schedules scaled") == 1
+    assert "no effect" not in said
+
+
 def test_a_sweep_over_epochs(tmp_path):
     settings = {key: value for key, value in tiny_settings(tmp_path).items() if key != "train.steps"}
     one, two = Sweep(pcformer.load_config(overrides=settings), {"train.epochs": [1, 2]}).cells
