@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from pcformer.config import Config, expand_home, flatten, override
-from pcformer.config.length import in_steps
-from pcformer.config.reading import FORMAT_VERSION, read_as_version
+from pcformer.config.length import SCHEDULES, in_steps
+from pcformer.config.reading import FORMAT_VERSION, choices, read_as_version
 from pcformer.errors import UserError, require
 from pcformer.experiments.inputs import input_files
 from pcformer.experiments.reuse import InputCheck, require_known_weights
@@ -137,7 +137,8 @@ class Experiment(ABC):
         test_hash = hashes.get("test") if job.chosen else None
         if job.chosen and job.test_file.exists() and read_json(job.test_file)["data_hash"] != test_hash:
             job.test_file.unlink()
-        return replace(job, test_hash=test_hash, excused=self._meant_for_others(job.config))
+        scaled = set(SCHEDULES) - choices(job.config).by_user  # Planning changed these, and the user did not.
+        return replace(job, test_hash=test_hash, excused=(*self._meant_for_others(job.config), *scaled))
 
     def _meant_for_others(self, config: Config) -> tuple[str, ...]:
         """The settings that a twin shares with a predictive model, or a backprop run with predictive coding."""

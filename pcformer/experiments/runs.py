@@ -63,7 +63,7 @@ class TrainingJob(Setup, Job):
     """Identifies the test split, if the run is to be measured on it."""
     shares_device: bool = False
     excused: tuple[str, ...] = ()
-    """Settings that are meant for another variant, so that `fit` does not warn that they are unused."""
+    """Settings that `fit` should not warn of as unused, such as those meant for another variant."""
 
     @classmethod
     def within(cls, experiment: Path, label: str, setup: Setup, seed: int, chosen: bool = False) -> Self:

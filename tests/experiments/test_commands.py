@@ -75,15 +75,16 @@ def test_runs_from_other_pretrained_weights_are_not_pooled(tmp_path):
     assert len(list(tmp_path.glob("twins/runs/*"))) == 2
 
 
-def test_learning_rules_are_compared_with_one_line_on_schedules_and_no_false_warning(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("variants", [["pc", "backprop"], {"a": None, "b": None}])
+def test_a_short_recipe_gets_one_line_on_schedules_and_no_false_warning(variants, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("pcformer.report.page.Page.figures", lambda self, figures: None)
     monkeypatch.setattr("pcformer.experiments.arm.TIMING_STEPS", 1)
     monkeypatch.setattr("pcformer.experiments.arm.TIMING_RUNS", 1)
     tiny = tiny_settings(tmp_path, {"train.steps": 2})
     settings = {key: value for key, value in tiny.items() if key not in ("data.vocab_size", "train.warmup")}
-    comparison = Comparison(pcformer.load_config("pc-shakespeare", settings), ["pc", "backprop"], seeds=1, rates=[1])
+    comparison = Comparison(pcformer.load_config("pc-shakespeare", settings), variants, seeds=1, rates=[1])
     assert not comparison.run()["failures"]
-    comparison._arms()[1].timing_jobs()[0].work()
+    comparison._checked(comparison._arms()[1].timing_jobs()[0]).work()
     said = capsys.readouterr().err
     assert said.count("Schedules scaled") == 1
     assert "no effect" not in said
