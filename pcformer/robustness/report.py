@@ -182,15 +182,14 @@ def _page(results: Results) -> Page:
     subtitle = f"{names}: {summary['task']}, {summary['examples']:,} examples"
     page = Page("Adversarial robustness", subtitle, _colours(results))
 
-    def add(table: Table, folded: bool, by_model: bool = False) -> None:
-        if table.rows:
-            for part in _for_each_model(table) if by_model and len(models) > 1 else [table]:
-                page.table(part, folded=folded)
+    def add_by_model(table: Table, folded: bool) -> None:
+        for part in _for_each_model(table) if len(models) > 1 else [table]:
+            page.table(part, folded=folded)
 
     for warning in summary["warnings"]:
         page.warning(warning)
-    add(headline, folded=False)
-    add(certified, folded=False)
+    page.table(headline)
+    page.table(certified)
     for verdict in _verdicts(results):
         page.paragraph(verdict)
     page.heading("Damage by budget")
@@ -199,18 +198,18 @@ def _page(results: Results) -> Page:
         "pgd stands apart, since no text produces its embeddings. In a figure, a band spans the seeds."
     )
     page.figures(_curves(results))
-    add(attacks, folded=len(results.options.shares) > 1, by_model=True)
-    add(compared, folded=True)
+    add_by_model(attacks, folded=len(results.options.shares) > 1)
+    page.table(compared, folded=True)
     page.heading("Checks and detection")
     page.paragraph("A model that fails a check may be masking its gradients: do not trust its figures.")
-    add(_check_table(results), folded=len(results.runs) > 1)
-    add(detection, folded=len(models) > 1, by_model=True)
+    page.table(_check_table(results), folded=len(results.runs) > 1)
+    add_by_model(detection, folded=len(models) > 1)
     for runs in models.values():
         _add_examples(page, runs[0], results)
     page.heading("Signatures and options")
-    add(Table(["signature"], [[signature] for signature in _signatures(results)]), folded=False)
+    page.table(Table(["signature"], [[signature] for signature in _signatures(results)]))
     options = without_folders(summary["options"], [*PATH_OPTIONS, *MODEL_OPTIONS, "nltk_data"])
-    add(Table.of_figures(options), folded=True)
+    page.table(Table.of_figures(options), folded=True)
     return page
 
 
