@@ -27,7 +27,6 @@ from numpy.typing import NDArray
 from pcformer.errors import UserError
 from pcformer.report.smoothing import Values, numbers, outline, smoothed
 from pcformer.report.style import (
-    HATCHES,
     HEIGHT,
     INK,
     LINE_HEIGHT,
@@ -192,49 +191,6 @@ def scatter(
         legend.append((points.label, axes.plot(numbers(points.x), numbers(points.y), **look)[0]))
     _set_axes(axes, series, log_x=False, log_y=False, x_range=None, y_range=y_range)
     add_legend(figure, legend, grow=size is None)
-    return figure
-
-
-@styled()
-def bars(
-    categories: Sequence[Cell],
-    series: Mapping[str, Values],
-    *,
-    title: str = "",
-    value_label: str = "",
-    intervals: Mapping[str, tuple[Values, Values]] | None = None,
-    colours: Mapping[str, int] | None = None,
-) -> Chart:
-    """Horizontal bars, one for each series in each category. `intervals` gives a series' low and high ends.
-
-    `colours` gives a place in the palette for the name of a series or, failing that, of a category.
-    """
-    height = 0.5 + len(categories) * (len(series) + 0.4) * LINE_HEIGHT
-    figure, axes = _canvas(title, value_label or title, "", (WIDTH, max(height, HEIGHT / 2)))
-    colours = colours or {}
-    thickness = 0.8 / max(len(series), 1)
-    legend: list[tuple[str, Any]] = []
-    rows: list[list[Cell]] = []
-    for index, (label, values) in enumerate(series.items()):
-        places = np.arange(len(categories)) - 0.4 + (index + 0.5) * thickness
-        own = [look_of(colours.get(label, colours.get(str(name), index)))["color"] for name in categories]
-        fill: dict[str, Any] = {"color": own, "hatch": HATCHES[index % len(HATCHES)], "edgecolor": "white"}
-        legend.append((label, axes.barh(places, numbers(values), 0.9 * thickness, linewidth=0, **fill)))
-        low, high = numbers((intervals or {}).get(label, [[None] * len(categories)] * 2))
-        if intervals and label in intervals:
-            axes.hlines(
-                places, low, high, color=INK, linewidth=1, path_effects=[withStroke(linewidth=2, foreground="w")]
-            )
-        rows += [[label, *row] for row in zip(categories, *map(_cells, (values, low, high)), strict=True)]
-    figure.columns = ["series", "category", value_label or title or "value"]
-    if intervals:
-        figure.columns += ["low", "high"]
-    figure.rows = lambda: [row[: len(figure.columns)] for row in rows]
-    axes.set_yticks(range(len(categories)), [wrapped(shortened(category, 56), 28) for category in categories])
-    axes.invert_yaxis()
-    axes.yaxis.grid(False)
-    set_ticks(axes.xaxis, log=False)
-    add_legend(figure, legend if len(series) > 1 else [])
     return figure
 
 
