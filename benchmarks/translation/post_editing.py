@@ -120,8 +120,8 @@ class Experiment:
         baseline = self.translations("ntrex", None, list(pairs))
         places = [line - start for line, start in enumerate(document_starts(ids))]
         orders = {
-            "by-document": (range(len(ids)), ids),
             "unrelated": (sorted(range(len(ids)), key=places.__getitem__), places),
+            "by-document": (range(len(ids)), ids),
         }
         for name, (order, groups) in orders.items():
             ordered, starts = [pairs[line] for line in order], document_starts([groups[line] for line in order])

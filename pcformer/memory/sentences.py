@@ -33,7 +33,7 @@ SEARCHED, NEIGHBOURS = 96, 32
 STORED_PREDICTIONS = 8
 SHARPNESSES = (12, 30, 80)
 KERNELS = len(SHARPNESSES) + 1
-MAX_RISE, MAX_FALL = 2.0, 1.0
+MAX_RISE, MAX_FALL = 2.0, 2.0
 """In nats, from an entry's context to the present one: of the model's likeliest token, and of the entry's token."""
 SAME_PREDICTION = 0.1
 """An entry without source words counts only where all its log-probabilities recur to within this many nats."""

@@ -99,7 +99,7 @@ def test_an_entry_counts_only_for_its_source_words_and_a_like_prediction(change)
     if change == "another word":
         word = 9
     elif change == "its token is less likely":
-        alone[0, seen.tokens] -= 1.1
+        alone[0, seen.tokens] -= sentences.MAX_FALL + 0.1
     else:
         alone[0, alone.argmin()] = 0
     contexts = seen.contexts._replace(log_probabilities=alone.clone())

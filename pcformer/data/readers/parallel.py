@@ -202,7 +202,7 @@ class ParallelText:
     def of(cls, parts: list[Part], config: DataConfig) -> Self:
         files_digest = digest_of_files(chain(*parts))
         key = [files_digest, [format_of(path) for path in chain(*parts)], config.encoding, config.source, config.target]
-        key += [_READER_VERSION, config.reading_version]
+        key.append(f"reader {_READER_VERSION}.{config.reading_version}")
         entry = cached(config, "parallel", key, lambda entry: _survey(parts, config, entry))
         mention_tables(parts, config)
         source_hashes = np.load(entry / "sources.npy", mmap_mode="r")
