@@ -99,7 +99,7 @@ def _require_unchanged(unchanged: bool, what: str, job: TrainingJob) -> None:
 def _started_from(job: TrainingJob) -> str | None:
     """The fingerprint of the pretrained weights. Runs of formats 1 and 2 recorded only a hub model's."""
     origin = Origin.load(job.folder)
-    return origin and (origin.fingerprint or origin.revision)
+    return (origin.fingerprint or origin.revision) if origin else None
 
 
 def require_known_weights(jobs: Sequence[TrainingJob]) -> None:

@@ -216,10 +216,14 @@ def mean_metrics(runs: Sequence[Run], metric: str, split: Split = "valid") -> di
 
 def metric_interval(runs: Sequence[Run], name: str) -> Interval:
     """Over seeds, of a validation metric that every run has."""
-    interval, config = within_range(t_interval([run.metric(name) for run in runs]), name), runs[0].config
+    from pcformer.tasks.classification import ClassificationTask
+    from pcformer.tasks.language import LanguageTask
+    from pcformer.tasks.translation import TranslationTask
+
+    interval = within_range(t_interval([run.metric(name) for run in runs]), name)
     # The frames task's loss may be a Gaussian log-likelihood, and a user's task may have any loss.
-    is_cross_entropy = name == "loss" and config.task in ("language", "translation", "classification")
-    return interval.clipped(0) if is_cross_entropy else interval
+    has_cross_entropy = issubclass(runs[0].job.task, LanguageTask | TranslationTask | ClassificationTask)
+    return interval.clipped(0) if name == "loss" and has_cross_entropy else interval
 
 
 def ranking_key(runs: Sequence[Run], metric: str) -> tuple[float, float]:

@@ -89,7 +89,7 @@ def paired_bootstrap(
     interval = Interval(mean, *map(float, found.confidence_interval))
     if over != "examples":
         interval = interval.over_seeds(differences.mean(1))
-    return interval.clipped(-1, 1) if np.isin([variant, baseline], [0, 1]).all() else interval
+    return interval.clipped(-1, 1) if np.isin(np.array([variant, baseline]), [0, 1]).all() else interval
 
 
 def correlation(x: ArrayLike, y: ArrayLike) -> Interval | None:

@@ -106,7 +106,9 @@ class ContextPrior:
         )
         self.model, self.device, self.context = task.model, task.device, task.config.model.context
         self._parameters = count_parameters(self.model.decoder)
-        self.tokenizer: Any = tokenizer_of(task.codec)
+        tokenizer = tokenizer_of(task.codec)
+        assert tokenizer is not None
+        self.tokenizer: Any = tokenizer
         self.digest = digest_of([model_fingerprint(task), self.tokenizer.digest])
         self._spell = cache(lambda word: self.tokenizer.encode_continuation(word if is_unspaced(word) else f" {word}"))
         tokens, self._classes = np.unique([self._spell(word)[0] for word in lexicon.words], return_inverse=True)

@@ -210,7 +210,9 @@ class RunVictim(WhiteBoxVictim):
 
     def __init__(self, task: Any) -> None:
         self.task, self.model, self.device = task, task.model.eval(), task.device
-        self.tokenizer: Any = tokenizer_of(task.codec)
+        tokenizer = tokenizer_of(task.codec)
+        assert tokenizer is not None
+        self.tokenizer: Any = tokenizer
         self.embedding, self.parameters = self.model.vocabulary.embedding, count_parameters(self.model)
         self.context: int = task.config.model.context
         self.digest = digest_of([model_fingerprint(task), self.tokenizer.digest, task.config.data.prefix])
