@@ -53,7 +53,7 @@ def logits_processors(
         "begin_suppress_tokens": lambda ids: generation.SuppressTokensAtBeginLogitsProcessor(ids, begin),
     }
     try:
-        processors = generation.LogitsProcessorList(builders[key](value) for key, value in active.items())
+        processors: Any = generation.LogitsProcessorList(builders[key](value) for key, value in active.items())
     except (TypeError, ValueError) as error:
         raise UserError(f"A generation setting is invalid: {in_one_line(error):.200}") from None
     # Some processors hold token ids on the CPU.

@@ -128,7 +128,8 @@ class TextSession(Session):
             text = tokenizer.decode(ids[row][len(prompts[row]) :]) if tokenizer and until else ""
             return ids[row][-1] in stop_ids or any(end in text for end in until)
 
-        self.prefill(*(tensor.to(self.device) for tensor in pad_rows(prompt[-self.context :] for prompt in prompts)))
+        inputs, lengths = pad_rows(prompt[-self.context :] for prompt in prompts)
+        self.prefill(inputs.to(self.device), lengths.to(self.device))
         for step in range(1, max_tokens + 1):
             logits = self.logits()
             for at, row in enumerate(rows):

@@ -11,7 +11,10 @@ from pcformer.data.languages import language_code
 from pcformer.loading.origin import Origin
 from pcformer.report.table import Table, with_output_named
 from pcformer.runs.folder import RunFolder
-from pcformer.tasks import task_class
+from pcformer.tasks import Task, task_class
+from pcformer.tasks.classification import ClassificationTask
+from pcformer.tasks.language import LanguageTask
+from pcformer.tasks.translation import TranslationTask
 
 _KINDS = {
     "predictive": "A predictive-coding Transformer",
@@ -20,7 +23,11 @@ _KINDS = {
     "shift": "A Transformer whose layers also see the change since the previous position",
     "observe": "A Transformer whose layers see their input a second time",
 }
-_PIPELINE_TAGS = {"language": "text-generation", "classification": "text-classification", "translation": "translation"}
+_PIPELINE_TAGS: dict[type[Task], str] = {
+    LanguageTask: "text-generation",
+    ClassificationTask: "text-classification",
+    TranslationTask: "translation",
+}
 _USE = """Install pcformer, then give it the folder that holds this card:
 
 ```python
@@ -54,13 +61,14 @@ def model_card(run: RunFolder, use: str = _USE, library: str = "pcformer") -> st
 
 def _front_matter(config: Config, library: str) -> str:
     """The metadata by which the hub lists a model."""
+    task = task_class(config.task)
     languages = [language_code(side) for side in (config.data.source, config.data.target)]
     metadata = {
         "library_name": library,
-        "pipeline_tag": _PIPELINE_TAGS.get(config.task),
+        "pipeline_tag": _PIPELINE_TAGS.get(task),
         "base_model": config.model.pretrained,
         "datasets": config.data.hub,
-        "language": languages if config.task == "translation" else None,
+        "language": languages if task is TranslationTask else None,
         "tags": ["pcformer"],
     }
     known = {key: value for key, value in metadata.items() if value not in (None, WITHHELD)}

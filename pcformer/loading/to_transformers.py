@@ -109,7 +109,7 @@ class TransformersExport:
         )
         public, codec, tokenizer, name = target.read_config(), self.run.codec, self.tokenizer, self.wrapper.__name__
         tokenizer.model_max_length = public.model.context
-        config = PcformerConfig(
+        config = PcformerConfig(  # type: ignore[call-arg]
             settings={key: value for key, value in flatten(public).items() if key.startswith(("task", "model."))},
             vocab_size=self.ours.vocab_size,
             hidden_size=public.model.width,

@@ -70,7 +70,7 @@ class Wrapper(PreTrainedModel):
         self._run_files: tuple[str, Any] | None = None
         """The text of config.yaml, and the codec. `save_pretrained` writes them again, so that pcformer opens it."""
         for tensor in chain(self.parameters(), self.buffers()):
-            tensor._is_hf_initialized = True
+            tensor._is_hf_initialized = True  # type: ignore[attr-defined]
         self.register_load_state_dict_pre_hook(_accept_our_names)
         self.post_init()
 
@@ -121,7 +121,7 @@ class Wrapper(PreTrainedModel):
         codec = cls.task_class.load_codec(own if own.is_dir() else folder.path)
         return folder.config.read_text(encoding="utf-8"), codec
 
-    def save_pretrained(self, save_directory: Any, is_main_process: bool = True, **options: Any) -> None:
+    def save_pretrained(self, save_directory: Any, is_main_process: bool = True, **options: Any) -> None:  # type: ignore[override]
         """Also writes what pcformer needs to open the folder."""
         super().save_pretrained(save_directory, is_main_process, **options)
         folder = RunFolder(save_directory)

@@ -22,7 +22,7 @@ from pcformer.config import Config
 from pcformer.data.batches import Batch, pad_rows
 from pcformer.data.typos import Speller
 from pcformer.decoding.session import Session
-from pcformer.errors import require
+from pcformer.errors import UserError, require
 from pcformer.loading.wrapper_base import PcformerConfig, Wrapper
 from pcformer.model import Decoder, Source
 from pcformer.model.state import real_positions
@@ -240,7 +240,7 @@ class SpellingTokenizer(TokenizersBackend):
     def _speller(self) -> Speller:
         return Speller(self.init_kwargs["known_words"])
 
-    def _encode_plus(self, text: Any, text_pair: Any = None, **options: Any) -> Any:
+    def _encode_plus(self, text: Any, text_pair: Any = None, **options: Any) -> Any:  # type: ignore[override]
         return super()._encode_plus(self._corrected(text), self._corrected(text_pair), **options)
 
     def _corrected(self, texts: Any) -> Any:
@@ -301,7 +301,8 @@ class PcformerForSeq2SeqLM(Wrapper, GenerationMixin):
             "The decoder's inputs must be padded on the right.",
         )
         if decoder_input_ids is None:
-            require(labels is not None, "Give decoder_input_ids or labels.")
+            if labels is None:
+                raise UserError("Give decoder_input_ids or labels.")
             decoder_input_ids = self.prepare_decoder_input_ids_from_labels(labels)
         states = (encoder_outputs or self.get_encoder()(input_ids, attention_mask, inputs_embeds))[0]
         lengths = torch.full((len(states),), states.shape[1], device=states.device)
