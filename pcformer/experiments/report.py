@@ -15,7 +15,7 @@ from pcformer.experiments.differences import Difference, against_baseline
 from pcformer.experiments.inputs import without_folders
 from pcformer.experiments.statistics import Interval, difference_within_range, t_interval
 from pcformer.model.custom import find_layer, layer_name
-from pcformer.report.figures import Series, Values, bar_chart, heat_map, lines, numbers, scatter
+from pcformer.report.figures import Series, Values, bars, heat_map, lines, numbers, scatter
 from pcformer.report.page import Page
 from pcformer.report.results import REPORT, RESULTS, Results
 from pcformer.report.table import Table, format_cell
@@ -253,8 +253,13 @@ def _comparison_figures(results: Results, arms: Sequence[Arm]) -> Iterator[Figur
     if rows := against_baseline(results, "differences"):
         variants, means, low, high = ([row[key] for row in rows] for key in ("variant", "mean", "low", "high"))
         title, value = f"Final difference from {baseline}", f"validation {metric} minus {baseline}'s (95% interval)"
-        yield bar_chart(
-            variants, means, title=title, value_label=value, intervals=(low, high), colours=_colours(results)
+        yield bars(
+            variants,
+            {"": means},
+            title=title,
+            value_label=value,
+            intervals={"": (low, high)},
+            colours=_colours(results),
         )
     if len(results["rates"]) > 1:
         yield _tuning(arms, metric)

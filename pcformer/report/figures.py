@@ -27,6 +27,7 @@ from numpy.typing import NDArray
 from pcformer.errors import UserError
 from pcformer.report.smoothing import Values, numbers, outline, smoothed
 from pcformer.report.style import (
+    HATCHES,
     HEIGHT,
     INK,
     LINE_HEIGHT,
@@ -177,6 +178,8 @@ def scatter(
     title: str = "",
     x_label: str = "",
     y_label: str = "",
+    log_x: bool = False,
+    log_y: bool = False,
     y_range: Range | None = None,
     size: tuple[float, float] | None = None,
 ) -> Chart:
@@ -189,36 +192,51 @@ def scatter(
         many = len(points.x) > MOST_VECTOR_POINTS
         look.update(linestyle="none", alpha=0.8, markersize=1.5 if many else 4, rasterized=many)
         legend.append((points.label, axes.plot(numbers(points.x), numbers(points.y), **look)[0]))
-    _set_axes(axes, series, log_x=False, log_y=False, x_range=None, y_range=y_range)
+    _set_axes(axes, series, log_x, log_y, None, y_range)
     add_legend(figure, legend, grow=size is None)
     return figure
 
 
 @styled()
-def bar_chart(
+def bars(
     categories: Sequence[Cell],
-    values: Values,
+    series: Mapping[str, Values],
     *,
-    title: str,
-    value_label: str,
-    intervals: tuple[Values, Values] | None = None,
+    title: str = "",
+    value_label: str = "",
+    intervals: Mapping[str, tuple[Values, Values]] | None = None,
     colours: Mapping[str, int] | None = None,
 ) -> Chart:
-    """A horizontal bar for each category. `intervals` are the low and high ends, and `colours` palette indices."""
-    height = max(0.5 + 1.4 * LINE_HEIGHT * len(categories), HEIGHT / 2)
-    figure, axes = _canvas(title, value_label, "", (WIDTH, height))
-    figure.columns = ["category", value_label, "low", "high"] if intervals else ["category", value_label]
-    figure.rows = lambda: zip(categories, *map(_cells, [values, *(intervals or ())]), strict=True)
-    places = range(len(categories))
-    fills = [look_of((colours or {}).get(str(category), 0))["color"] for category in categories]
-    axes.barh(places, numbers(values), 0.72, color=fills, linewidth=0)
+    """Horizontal bars, one for each series in each category. `intervals` gives a series' low and high ends.
+
+    `colours` gives a place in the palette for the name of a series or, failing that, of a category.
+    """
+    height = 0.5 + len(categories) * (len(series) + 0.4) * LINE_HEIGHT
+    figure, axes = _canvas(title, value_label or title, "", (WIDTH, max(height, HEIGHT / 2)))
+    colours = colours or {}
+    thickness = 0.8 / max(len(series), 1)
+    legend: list[tuple[str, Any]] = []
+    rows: list[list[Cell]] = []
+    for index, (label, values) in enumerate(series.items()):
+        places = np.arange(len(categories)) - 0.4 + (index + 0.5) * thickness
+        own = [look_of(colours.get(label, colours.get(str(name), index)))["color"] for name in categories]
+        fill: dict[str, Any] = {"color": own, "hatch": HATCHES[index % len(HATCHES)], "edgecolor": "white"}
+        legend.append((label, axes.barh(places, numbers(values), 0.9 * thickness, linewidth=0, **fill)))
+        low, high = numbers((intervals or {}).get(label, [[None] * len(categories)] * 2))
+        if intervals and label in intervals:
+            axes.hlines(
+                places, low, high, color=INK, linewidth=1, path_effects=[withStroke(linewidth=2, foreground="w")]
+            )
+        rows += [[label, *row] for row in zip(categories, *map(_cells, (values, low, high)), strict=True)]
+    figure.columns = ["series", "category", value_label or title or "value"]
     if intervals:
-        halo = withStroke(linewidth=2, foreground="w")
-        axes.hlines(places, *numbers(intervals), color=INK, linewidth=1, path_effects=[halo])
-    axes.set_yticks(places, [wrapped(shortened(category, 56), 28) for category in categories])
+        figure.columns += ["low", "high"]
+    figure.rows = lambda: [row[: len(figure.columns)] for row in rows]
+    axes.set_yticks(range(len(categories)), [wrapped(shortened(category, 56), 28) for category in categories])
     axes.invert_yaxis()
     axes.yaxis.grid(False)
     set_ticks(axes.xaxis, log=False)
+    add_legend(figure, legend if len(series) > 1 else [])
     return figure
 
 

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from pcformer.console import printable
 from pcformer.errors import UserError, require
-from pcformer.report.figures import IMAGE_SUFFIXES, to_svg
+from pcformer.report.figures import IMAGE_SUFFIXES, save_figures, to_svg
 from pcformer.report.style import look_of
 from pcformer.report.table import Cell, Table, format_cell
 from pcformer.runs.files import require_not_input, write_text
@@ -136,12 +136,15 @@ class Page:
         template = _TEMPLATES.get_template("page.html")
         return printable(template.render(page=self, blocks=self._blocks, ramp=RAMP))
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, figures: Path | None = None) -> None:
+        """If a folder `figures` is named, each figure also goes there as a PDF, with its numbers as CSV."""
         check_page_path(path)
         try:
             write_text(path, self.html())
         except OSError as error:
             raise UserError(f"Cannot write {path} ({error.strerror}); choose another --out.") from None
+        if figures is not None:
+            save_figures(self.charts, figures)
 
     def _add(self, kind: str, **content: Any) -> None:
         self._blocks.append({"kind": kind} | content)

@@ -20,9 +20,10 @@ PAGE_WIDTH = 6.75
 LEGEND_CHARACTERS = 58
 
 # The colours of Okabe and Ito, which stay apart under every common colour blindness; their yellow is too pale.
-# Dark and light alternate, and each also has its own marker, so that a print in grey loses nothing.
+# Dark and light alternate, and each also has its own marker or hatching, so that a print in grey loses nothing.
 PALETTE = "#0072b2", "#e69f00", "#222222", "#cc79a7", "#009e73", "#56b4e9", "#d55e00"
 _SHAPES = "os^DvPX"
+HATCHES = "", "/////", "-----", "xxxxx", "\\\\\\\\\\", ".....", "|||||"
 _DASHES = "-", "-.", ":"
 INK, MUTED, RULE = "#1c2430", "#4a5462", "#e4e8ee"
 
@@ -42,6 +43,7 @@ _STYLE: dict[str, Any] = {
     "font.size": 7.5,
     "grid.color": RULE,
     "grid.linewidth": 0.6,
+    "hatch.linewidth": 0.5,
     "legend.columnspacing": 1.0,
     "legend.borderpad": 0.1,
     "legend.fontsize": 7,

@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from pcformer.report.figures import Series, bar_chart, lines
+from pcformer.report.figures import Series, bars, lines
 from pcformer.report.page import Page
 from pcformer.report.results import Results
 from pcformer.report.table import Table, format_cell
@@ -130,7 +130,7 @@ def _certificate_tables(result: Results, claims: list[Results]) -> Iterator[Tabl
 def _kl_figures(kl: Results) -> Iterator[Figure]:
     for name in "module", "layer", "head", "head type":
         part = kl[f"by_{name.replace(' ', '_')}"]
-        yield bar_chart(list(part), list(part.values()), title=f"KL by {name} (diagnostic)", value_label="KL (nats)")
+        yield bars(list(part), {"": list(part.values())}, title=f"KL by {name} (diagnostic)", value_label="KL (nats)")
 
 
 def meta_report(result: Results) -> BoundReport:

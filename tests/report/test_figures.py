@@ -9,7 +9,7 @@ import pytest
 from pcformer.errors import UserError
 from pcformer.report.figures import (
     Series,
-    bar_chart,
+    bars,
     heat_map,
     lines,
     save_figure,
@@ -31,7 +31,7 @@ def test_labels_stay_text_in_every_chart(awkward):
     series, labels = [Series(text, [1, 2], [1, 2])], {"title": text, "x_label": text, "y_label": text}
     assert texts(lines(series, references={text: 1.5}, **labels)).count(shown) == 4
     assert texts(scatter(series, **labels)).count(shown) == 3
-    assert texts(bar_chart([text], [1], title=text, value_label=text)).count(shown) == 2
+    assert texts(bars([text], {"": [1]}, title=text, value_label=text)).count(shown) == 2
     assert texts(heat_map([[1]], ["$x^$"], ["$x^$"], **labels)).count("$x^$") == 2
 
 
@@ -81,7 +81,7 @@ def test_log_axes_have_plain_ticks_and_never_drop_a_zero():
 
 
 def test_bars_have_their_values_and_intervals():
-    (axes,) = bar_chart(["a", "b"], [1, -2], title="", value_label="x", intervals=([0, -3], [2, -1])).axes
+    (axes,) = bars(["a", "b"], {"": [1, -2]}, intervals={"": ([0, -3], [2, -1])}).axes
     assert [bar.get_width() for bar in axes.patches] == [1, -2]
     assert [segment.tolist() for segment in axes.collections[0].get_segments()] == [
         [[0, 0], [2, 0]],
@@ -101,7 +101,7 @@ def test_every_kind_of_chart_is_saved_for_a_column_with_its_numbers(tmp_path):
     charts = [
         lines([Series("=a", [1, 2], [0.5, None], band=([0.25, 1], [0.75, 2]))], references={"chance": 0.1}, **labels),
         scatter([Series("a", [1], [1 / 3])], **labels),
-        bar_chart(["c"], [2], title="The title", value_label="y"),
+        bars(["c"], {"": [2]}, title="The title", value_label="y"),
         heat_map([[1.5, None]], ["r"], ["c", "d"], value_label="z", **labels),
     ]
     save_figures(charts, tmp_path)
