@@ -3,7 +3,8 @@
     taskset -c 0 python benchmarks/learning/fabric.py tiny-shakespeare.txt states --seconds 1200
     taskset -c 0 python benchmarks/learning/fabric.py tiny-shakespeare.txt epc --steps 1000
 
-It gets Adam with our warm-up, clipping and linear decay. Times are CPU seconds of training, without compiling.
+It gets Adam at a constant learning rate that decays in the last fifth of the run.
+Times are CPU seconds of training, without compiling.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from fabricpc.graph_initialization.params_initializer import initialize_params
 from fabricpc.models.transformer import create_deep_transformer
 from fabricpc.training.trainer import evaluate, make_train_step
 
-CONTEXT, ROWS, WARMUP, REPORTS = 128, 16, 50, 4
+CONTEXT, ROWS, REPORTS = 128, 16, 4
 SOLVERS = {"states": lambda: InferenceSGD(0.0175, 12), "epc": lambda: EPCInference(1e-5, 2)}
 """Its defaults diverge on this model."""
 
@@ -43,7 +44,7 @@ def main():
     train, valid, test = np.split(ids.astype(np.int32), [int(0.9 * len(ids)), int(0.95 * len(ids))])
     graph = create_deep_transformer(2, 64, 8, 256, CONTEXT, len(letters), SOLVERS[args.solver]())
     key, rng = jax.random.PRNGKey(0), np.random.default_rng(0)
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.inject_hyperparams(optax.adam)(args.lr))
+    optimizer = optax.inject_hyperparams(optax.adam)(args.lr)
     params = initialize_params(graph, key)
     state, step = optimizer.init(params), make_train_step(graph, optimizer)
 
@@ -54,8 +55,8 @@ def main():
 
     steps, seconds, done, reports = 0, 0.0, 0.0, 0
     while done < 1:
-        lr = args.lr * min(1, (steps + 1) / WARMUP) * (1 - 0.95 * done)
-        state[1].hyperparams["learning_rate"] = jax.numpy.float32(lr)
+        lr = args.lr * min(1, 5 * (1 - done))
+        state.hyperparams["learning_rate"] = jax.numpy.float32(lr)
         batch, began = windows(train, rng.integers(len(train) - CONTEXT, size=ROWS)), time.process_time()
         params, state, *_ = jax.block_until_ready(step(params, state, batch, key))
         steps, seconds = steps + 1, seconds + (time.process_time() - began if steps > 1 else 0)

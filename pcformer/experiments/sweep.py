@@ -12,6 +12,7 @@ from typing import Any
 from pcformer.config import Config, dump_config, flatten, override, setting_text
 from pcformer.config.paths import with_absolute_paths
 from pcformer.config.yaml_file import parse_yaml
+from pcformer.console import say
 from pcformer.errors import UserError, require
 from pcformer.experiments.experiment import (
     COMMON_SETTINGS,
@@ -42,6 +43,7 @@ SEEDS = 1
 BEST = "best.yaml"
 
 Grid = Mapping[str, Sequence[Any]]
+_CHANGE_THE_TOKENIZER = {"data.tokenizer", "data.vocab_size", "model.pretrained"}
 
 
 @dataclass(frozen=True)
@@ -90,11 +92,20 @@ class Sweep(Experiment):
     def __init__(
         self, config: Config, grid: Grid = GRID, *, seeds: int = SEEDS, metric: str | None = None, layer: Layer = None
     ) -> None:
+        from pcformer.tasks import task_class
+
         super().__init__(config, seeds, metric)
         check_size(seeds * math.prod(map(len, grid.values())))
         require(grid and all(grid.values()), "A sweep needs a grid with values, such as --grid objective.beta=0,0.1.")
         for key in COMMON_SETTINGS:
             require(key not in grid, f"A sweep cannot vary {key}." + (" Use --seeds." if key == "seed" else ""))
+        if (
+            metric is None
+            and grid.keys() & _CHANGE_THE_TOKENIZER
+            and "bits_per_byte" in task_class(config.task).judged_by
+        ):
+            self.metric = "bits_per_byte"
+            say("The grid changes the tokenizer, so the cells are ranked by bits_per_byte.")
         points = (dict(zip(grid, values, strict=True)) for values in product(*grid.values()))
         cells = [_cell(config, settings, layer, self.version) for settings in points]
         require(len({cell.label for cell in cells}) == len(cells), "An axis of the grid has the same value twice.")
@@ -137,6 +148,12 @@ class Sweep(Experiment):
     def _ranked(self) -> list[tuple[GridPoint, list[Run]]]:
         """The best on validation data comes first."""
         cells = [(cell, [Run(job) for job in self._jobs(cell)]) for cell in self.cells]
+        tokens = {runs[0].metric("tokens") for _, runs in cells if mean_metric(runs, self.metric) is not None}
+        require(
+            self.metric != "loss" or len(tokens) < 2,
+            "The cells' tokenizers differ, so their losses cannot be ranked. "
+            "Repeat the command with another --metric, such as bits_per_byte; the finished runs are kept.",
+        )
         return sorted(cells, key=lambda pair: ranking_key(pair[1], self.metric))
 
     def _record(self, cell: GridPoint, runs: list[Run]) -> dict[str, Any]:
@@ -166,8 +183,6 @@ class Sweep(Experiment):
             for key, value in ranked[0][0].settings.items()
             if _at_edge(value, self.grid[key])
         ]
-        if self.metric == "loss" and len({runs[0].metric("tokens") for runs in scored}) > 1:
-            warnings.append("The cells' tokenizers differ, so losses cannot be compared. Use --metric bits_per_byte.")
         if len(self.seeds) == 1:
             warnings.append("With one seed, the best cell may only be the luckiest. Raise --seeds to see the spread.")
         elif len(scored) > 1 and not paired_t(*([r.metric(self.metric) for r in runs] for runs in scored[:2])).sign:

@@ -128,16 +128,16 @@ class SavedRun:
             warn(f"The code of {layer.__name__} has changed since {self.name} was trained.")
 
     def check_task(self, task: type[Task]) -> None:
-        """As with a layer, only the class's name has to agree. A subclass of the task in the settings will do too."""
+        """As with a layer, only the class's name has to agree. For a built-in task, a subclass will do too."""
         given_to_fit = (self.summary.get("own_classes") or {}).get("task")
         if task.__name__ == (given_to_fit or self.config.task.rpartition(":")[2]):
             return
         _require_subclass(task, self.config.task, self.name)
-        if given_to_fit:
-            warn(
-                f"{self.name} was trained as a {given_to_fit}, and is opened as a {task.__name__}. "
-                f"Pass --task MODULE:{given_to_fit}, or `task=` from Python."
-            )
+        require(
+            not given_to_fit,
+            f"{self.name} was trained as a {given_to_fit}, whose results a {task.__name__} may not give. "
+            f"Pass --task MODULE:{given_to_fit}, or `task=` from Python.",
+        )
 
     def layer_among(self, layers: Sequence[LayerClass]) -> LayerClass:
         """For a command that opens the runs of several models: its own if that is given, and else the built-in."""

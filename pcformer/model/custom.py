@@ -82,12 +82,18 @@ def check_layer(
 
 
 def check_before_training(layer: LayerClass, config: ModelConfig, cross_attention: bool, device: torch.device) -> None:
-    """Refuse a layer that fails or reads the future. One with another fault can be trained, and gets a warning."""
+    """Refuse a layer whose results would be wrong. One that only fails cached decoding is slow to generate."""
     if layer is not PredictiveDecoderLayer:
-        fatal, *others = _Trial(layer, config, cross_attention, device).faults()
+        fatal, cached = _Trial(layer, config, cross_attention, device).faults()
         require(not fatal, str(fatal))
-        for fault in filter(None, others):
-            warn(fault)
+        if cached:
+            require(config.carry == 1, f"model.carry needs a layer that can continue from a state. {cached}")
+            warn(f"{cached} Until then, generation recomputes the whole context for each token.")
+
+
+def decodes_from_cache(layer: PredictiveDecoderLayer, device: torch.device) -> bool:
+    with torch.autocast(device.type, enabled=False):
+        return not _Trial(type(layer), layer.config, layer.cross_attention is not None, device).faults()[1]
 
 
 _HOOKS = "observe", "predict", "compare", "signal", "build_memories"
@@ -106,18 +112,19 @@ class _Trial:
         self.layer, self.config, self.cross_attention, self.device = layer, config, cross_attention, device
 
     @torch.no_grad()
-    def faults(self) -> list[str | None]:
-        """First what rules out training, then what is wrong with padding, cached decoding and its methods' place."""
+    def faults(self) -> tuple[str | None, str | None]:
+        """What rules out training, and what is wrong with cached decoding."""
         with torch.random.fork_rng([] if self.device.type == "cpu" else [self.device], device_type=self.device.type):
             torch.manual_seed(0)
             if fatal := self._fails() or self._reads_the_future(training=True) or self._reads_the_future(False):
-                return [fatal]
-            return [None, self._reads_padding(), self._decodes_differently(), self._misplaces_hooks()]
+                return fatal, None
+            return self._reads_padding() or self._misplaces_hooks(), self._decodes_differently()
 
     @cached_property
     def decoder(self) -> Decoder:
         vocabulary = Vocabulary(self.config, _TOKENS).to(self.device)
         decoder = Decoder(self.config, self.layer, self.cross_attention, vocabulary)
+        decoder.can_use_cache = True
         for weight in decoder.parameters():
             if weight.ndim < 2 or not weight.any():
                 weight.add_(torch.randn_like(weight), alpha=0.3 if weight.ndim < 2 else weight.shape[-1] ** -0.5)
@@ -208,10 +215,10 @@ class _Trial:
                 stepwise = self.decoder(self.x[rows, positions, None], state=state).hidden[:, 0]
                 moved += positions[~stepwise.isclose(parallel[rows, positions], 0, _TOLERANCE).all(-1)].tolist()
         except Exception as error:  # It is the user's code, which may be fit for training all the same.
-            return f"{name} fails in cached decoding, so it cannot generate: {in_one_line(error)}"
+            return f"{name} fails in cached decoding ({in_one_line(error)}). {_CURE}"
         if moved:
             where = f"first at position {min(moved)}"
-            return f"Cached decoding with {name} differs from the parallel pass, {where}, so its text is wrong. {_CURE}"
+            return f"Cached decoding with {name} differs from the parallel pass, {where}. {_CURE}"
         return None
 
 

@@ -197,6 +197,8 @@ class Decoder(Stack):
         super().__init__(sized, layer, cross_attention)
         self.output_errors = _output_errors(cast(PredictiveDecoderLayer, self.layers[0]), vocabulary)
         self.drift: DriftConfig | None = None
+        self.can_use_cache: bool | None = True if layer is PredictiveDecoderLayer else None
+        """Whether cached decoding equals the parallel pass. For a user's layer, `start` tests it."""
 
     def forward(
         self, x: Tensor, lengths: Tensor | None = None, state: DecoderState | None = None, source: Source | None = None
@@ -205,6 +207,13 @@ class Decoder(Stack):
 
         With a state, x continues the sequences that the state has seen, and the state advances in place.
         """
+        if state is not None and self.can_use_cache is False:
+            return self._without_cache(x, lengths, state)
+        return self._run(x, lengths, state, source)
+
+    def _run(
+        self, x: Tensor, lengths: Tensor | None, state: DecoderState | None, source: Source | None = None
+    ) -> DecoderOutput:
         ctx = self.context(x, lengths, state, None if source is None else source.mask)
         states = {EMBEDDING: x} if source is None else {EMBEDDING: x, SOURCE: source.states}
         outputs, traces = run_blocks(self.blocks(ctx, state), states)
@@ -212,6 +221,20 @@ class Decoder(Stack):
             state.advance(x.shape[1], lengths)
             self.check_length(state.longest)
         return DecoderOutput(outputs[HIDDEN], traces)
+
+    def _without_cache(self, x: Tensor, lengths: Tensor | None, state: DecoderState) -> DecoderOutput:
+        """Keep the inputs, run on all of them again, and return the new positions."""
+        ctx = self.context(x, lengths, state)
+        inputs, _ = state.output.caches["inputs"].extend(x[:, None], x[:, None], ctx)
+        state.advance(x.shape[1], lengths)
+        layers = [LayerState(source=layer.source, source_mask=layer.source_mask) for layer in state.layers]
+        fresh = DecoderState(layers, torch.zeros_like(state.lengths), state.source_mask, beams=state.beams)
+        output = self._run(inputs[:, 0], state.lengths if state.ragged else None, fresh)
+        new = torch.arange(len(x), device=x.device)[:, None], ctx.positions
+        traces = [
+            ErrorTrace._make(part[new] if getattr(part, "ndim", 0) else part for part in one) for one in output.traces
+        ]
+        return DecoderOutput(output.hidden[new], traces)
 
     def _output(self, x: Tensor, ctx: ForwardContext, state: DecoderState | None) -> tuple[Tensor, list[ErrorTrace]]:
         scale = self.config.width**-0.5 if self.config.scale_output else 1
@@ -245,6 +268,10 @@ class Decoder(Stack):
         """
         lengths = torch.zeros(rows, dtype=torch.long, device=self.positions.frequencies.device)
         layers = [layer for layer in self.layers if isinstance(layer, PredictiveDecoderLayer)]
+        if self.can_use_cache is None and self.config.carry == 1:  # With `carry`, training has required it.
+            from pcformer.model.custom import decodes_from_cache
+
+            self.can_use_cache = decodes_from_cache(layers[0], lengths.device)
         states = [layer.start(source) for layer in layers]
         if after is not None:
             for layer, state, earlier in zip(layers, states, after.layers, strict=True):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from pcformer.config import load_config
+from pcformer.errors import UserError
 from pcformer.experiments.report import _heat_maps
 from pcformer.experiments.sweep import Sweep, read_grid
 
@@ -83,3 +84,14 @@ def test_a_schedulers_logs_may_lie_in_the_folder(planted):
     for name in "slurm-7_0.out", ".DS_Store":
         (planted.out / name).touch()
     assert Sweep(planted.config(), {BETA: [0]}).run()["best"]
+
+
+def test_cells_with_different_tokenizers_are_never_ranked_by_their_loss(planted):
+    def valid(config):
+        size = config.data.vocab_size
+        return {"loss": size / 100, "tokens": 10**6 // size, "bits_per_byte": 1000 / size}
+
+    planted.valid, planted.test, grid = valid, valid, {"data.vocab_size": [300, 600]}
+    assert Sweep(planted.config(), grid).run()["best"]["settings"] == {"data.vocab_size": 600}
+    with pytest.raises(UserError, match="losses cannot be ranked"):
+        Sweep(planted.config(), grid, metric="loss").run()

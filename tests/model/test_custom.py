@@ -9,9 +9,10 @@ from torch.nn import functional as F
 
 from pcformer import ModelConfig, PredictiveDecoderLayer, UserError, free_energy, load_config
 from pcformer.config import PredictiveConfig
-from pcformer.model import ErrorPath, Memory
+from pcformer.model import Decoder, ErrorPath, Memory, Source
 from pcformer.model.custom import check_before_training, check_layer, find_layer, with_layer_settings
 from pcformer.model.recurrence import delayed
+from tests.support import randomise
 
 SMALL = ModelConfig(width=16, heads=2, layers=2, context=24, dropout=0.1)
 
@@ -108,19 +109,39 @@ def test_a_layer_that_reads_the_future_is_refused(term, positions):
         check_before_training(adding(term), SMALL, False, torch.device("cpu"))
 
 
+def test_a_layer_that_reads_its_padding_is_refused():
+    with pytest.raises(UserError, match="Padding after a row changes"):
+        check_before_training(adding(lambda _, x: x[:, [0]] * x.shape[1]), SMALL, False, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("cross", [False, True])
 @pytest.mark.parametrize(
     ("term", "fault"),
     [
         (lambda _, x: F.pad(x, (0, 0, 1, 0))[:, :-1], "Cached decoding with Added differs"),
-        (lambda _, x: x[:, [0]] * x.shape[1], "Padding after a row changes"),
         (lambda _, x: x - x[:, [0]] + 0 * x[:, [1]], "fails in cached decoding"),
     ],
 )
-def test_other_faults_are_named_and_do_not_stop_training(term, fault, capsys):
+@torch.no_grad()
+def test_a_layer_that_cannot_use_the_cache_is_named_and_still_decodes_correctly(term, fault, cross, capsys):
+    layer = adding(term)
     with pytest.raises(UserError, match=fault):
-        check_layer(adding(term), SMALL)
-    check_before_training(adding(term), SMALL, False, torch.device("cpu"))
+        check_layer(layer, SMALL)
+    check_before_training(layer, SMALL, False, torch.device("cpu"))
     assert fault in " ".join(capsys.readouterr().err.split())
+    with pytest.raises(UserError, match=r"model\.carry needs"):
+        check_before_training(layer, replace(SMALL, carry=2), False, torch.device("cpu"))
+
+    decoder, x = randomise(Decoder(SMALL, layer, cross)), torch.randn(2, 9, 16)
+    source = Source(torch.randn(2, 3, 16), torch.ones(2, 1, 1, 3, dtype=torch.bool)) if cross else None
+    parallel, state = decoder(x, source=source), decoder.start(2, source)
+    lengths, rows = torch.tensor([5, 2]), torch.tensor([1, 0, 1])
+    decoder(x[:, :5], lengths, state)
+    state.select(rows)
+    for positions in lengths[rows] + torch.arange(3)[:, None]:
+        step = decoder(x[rows, positions, None], state=state)
+        torch.testing.assert_close(step.hidden[:, 0], parallel.hidden[rows, positions], atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(step.squared_errors()[..., 0], parallel.squared_errors()[:, rows, positions])
 
 
 def test_a_layer_is_found_in_the_working_folder(tmp_path, monkeypatch):

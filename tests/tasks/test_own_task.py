@@ -110,9 +110,8 @@ def test_a_class_that_was_given_to_fit_opens_its_run(printed, capsys):
     assert capsys.readouterr().err.count("A row has 6 positions") == 1
     assert pcformer.load("run", "cpu", task=Total).evaluate() == pytest.approx(valid)
     assert printed("evaluate", "run", f"--task={__name__}:Total") == pytest.approx(valid)
-    with pytest.raises(UserError):
+    with pytest.raises(UserError, match="Pass --task MODULE:Total"):
         pcformer.load("run", "cpu")
-    assert "Pass --task MODULE:Total" in capsys.readouterr().err
 
 
 def test_micro_batches_without_rows_count_for_nothing(printed):
