@@ -47,7 +47,8 @@ class MemorySession(TextSession):
             if isinstance(norm := getattr(layer, "ffn_norm", None), nn.Module):
                 hooks.enter_context(norm.register_forward_hook(lambda _, __, normed: middle.append(normed)))
             output = super().forward(inputs, lengths, state)
-        self.vectors = torch.cat([middle[-1], output.hidden], -1).float()
+        # A layer that cannot use a KV cache reruns the whole prefix, so only its last positions are new.
+        self.vectors = torch.cat([middle[-1][:, -inputs.shape[1] :], output.hidden], -1).float()
         return output
 
     def prefill(self, inputs: Tensor, lengths: Tensor | None = None, outputs: int = 1) -> None:
