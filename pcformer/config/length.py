@@ -1,6 +1,7 @@
 """A run's length in steps, and the schedules that shrink with it."""
 
 from collections.abc import Callable
+from math import ceil
 
 from pcformer.config.reading import choices, flatten, inheriting, override, setting_text
 from pcformer.config.schema import Config
@@ -49,7 +50,9 @@ def scaled(config: Config) -> Config:
     ratio = train.steps / _full_length(config)
 
     def interval(steps: int) -> int:
-        return min(steps, max(round(ratio * steps), -(-train.steps // MAX_INTERVALS), MIN_INTERVAL))
+        # Rounded up, or the last validation but one would come just before the last.
+        same_share = ceil(steps * train.steps / _full_length(config))
+        return min(steps, max(same_share, ceil(train.steps / MAX_INTERVALS), MIN_INTERVAL))
 
     values: dict[str, float] = {
         "train.steps": train.steps,  # The new full length, so that scaling twice changes nothing.
