@@ -23,7 +23,7 @@ def expand_home(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 LAYER_PREFIX = "model.layer."
 HUB_SETTINGS = "data.hub", "data.subset", "data.revision"
 
@@ -58,10 +58,10 @@ def _migration(config: Config, version: int) -> dict[str, Any]:
 
 def _migrated(settings: dict[str, Any], version: int) -> dict[str, Any]:
     """Settings of an older format, with the same meaning today. They may be partial, or migrated already."""
-    if version < 2:
-        settings.setdefault("data.reading_version", 1)
-        if settings.get("model.layers") == 1:
-            settings["model.predictive.horizon"] = 1  # A single layer ignored it.
+    if version < 3:
+        settings.setdefault("data.reading_version", version)
+    if version < 2 and settings.get("model.layers") == 1:
+        settings["model.predictive.horizon"] = 1  # A single layer ignored it.
     return settings
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -230,11 +230,12 @@ class Decoder(Stack):
         layers = [LayerState(source=layer.source, source_mask=layer.source_mask) for layer in state.layers]
         fresh = DecoderState(layers, torch.zeros_like(state.lengths), state.source_mask, beams=state.beams)
         output = self._run(inputs[:, 0], state.lengths if state.ragged else None, fresh)
-        new = torch.arange(len(x), device=x.device)[:, None], ctx.positions
-        traces = [
-            ErrorTrace._make(part[new] if getattr(part, "ndim", 0) else part for part in one) for one in output.traces
-        ]
-        return DecoderOutput(output.hidden[new], traces)
+
+        def new(part: Any) -> Any:
+            """Fields without positions, such as the penalty, stay whole."""
+            return part[torch.arange(len(x))[:, None], ctx.positions] if getattr(part, "ndim", 0) else part
+
+        return DecoderOutput(new(output.hidden), [ErrorTrace._make(map(new, trace)) for trace in output.traces])
 
     def _output(self, x: Tensor, ctx: ForwardContext, state: DecoderState | None) -> tuple[Tensor, list[ErrorTrace]]:
         scale = self.config.width**-0.5 if self.config.scale_output else 1
