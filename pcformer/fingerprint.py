@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import cache
 from importlib.util import resolve_name
 from pathlib import Path
+from symtable import SymbolTable, symtable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -85,9 +86,11 @@ def _code_of(kind: type) -> list[str]:
 def _statements(module: ModuleType) -> list[ast.stmt]:
     """Cached, since an edit to the file does not change the code that this process has imported."""
     try:
-        return ast.parse(Path(module.__file__ or "").read_bytes()).body
+        body = ast.parse(Path(module.__file__ or "").read_bytes()).body
     except (AttributeError, OSError, SyntaxError, ValueError):  # A notebook, or a compiled module.
         return []
+    # A class may be defined under `if __name__ == "__main__":`, beside the settings of the run.
+    return [inner for one in body for inner in (one.body if ast.unparse(one).startswith("if __name__") else [one])]
 
 
 def _reachable(module: ModuleType, names: set[str] | None, seen: set[str]) -> Iterator[str]:
@@ -95,7 +98,7 @@ def _reachable(module: ModuleType, names: set[str] | None, seen: set[str]) -> It
     chosen = statements = _statements(module)
     while names is not None:
         chosen = [statement for statement in statements if names & set(_bound_by(statement))]
-        used = {node.id for statement in chosen for node in ast.walk(statement) if isinstance(node, ast.Name)}
+        used = {name for one in chosen for name in _globals_in(symtable(ast.unparse(one), "<statement>", "exec"))}
         names = None if used <= names else names | used
     for statement in chosen:
         if not isinstance(statement, ast.Import | ast.ImportFrom):
@@ -104,6 +107,12 @@ def _reachable(module: ModuleType, names: set[str] | None, seen: set[str]) -> It
             if imported.__name__ not in seen:
                 seen.add(imported.__name__)
                 yield from _reachable(imported, None, seen)
+
+
+def _globals_in(scope: SymbolTable) -> Iterator[str]:
+    yield from (symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global() and symbol.is_referenced())
+    for inner in scope.get_children():
+        yield from _globals_in(inner)
 
 
 def _bound_by(node: ast.AST) -> Iterator[str]:

@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
-from torch import Tensor
-from torch.utils.checkpoint import get_device_states, set_device_states
+from torch import Tensor, nn
 
 from pcformer.kernels.matmul import full_precision
+from pcformer.learning.replay import Replay
 from pcformer.model.blocks import Block, States
 
 EnergyBlock = Block[Tensor | None]
@@ -71,8 +71,9 @@ class Inference:
     not repeated, which is why states and errors must be replaced, never changed in place.
     """
 
-    def __init__(self, blocks: Sequence[EnergyBlock], weights: Sequence[Tensor], precision: Precision) -> None:
-        self.blocks, self.weights = blocks, [weight for weight in weights if weight.requires_grad]
+    def __init__(self, blocks: Sequence[EnergyBlock], model: nn.Module, precision: Precision) -> None:
+        """`model` holds the blocks' parameters and buffers."""
+        self.blocks, self.weights = blocks, [weight for weight in model.parameters() if weight.requires_grad]
         self.states: States = {}
         self.errors: States = {}
         """precision * e / nudge. A state that no error has reached has no entry."""
@@ -81,7 +82,7 @@ class Inference:
         """The names of the states that each block predicts."""
         self.nudge, self.iteration, self._with_weights = 0.0, 0, False
         self._passes: dict[int, _Pass] = {}
-        self._generators: dict[int, _GeneratorStates] = {}
+        self._replay = Replay(model)
         with _frozen(self.weights):
             for index in range(len(blocks)):
                 self.outputs.append(list(self.predict(index)))
@@ -106,7 +107,7 @@ class Inference:
         if last is None or last.with_weights != self._with_weights or not _identical(last.inputs, inputs):
             last = self._passes[index] = None  # type: ignore[assignment]  # Free the old graph first.
             leaves = {name: self.states[name].detach().requires_grad_() for name in names}
-            with torch.enable_grad(), self._same_dropout(index):
+            with torch.enable_grad(), self._replay.as_in_the_forward_pass(index):
                 outputs, loss = block(leaves)
             last = self._passes[index] = _Pass(inputs, leaves, outputs, loss, self._with_weights)
             self.predictions |= {name: output.detach() for name, output in outputs.items()}
@@ -156,14 +157,14 @@ class Inference:
             self.states[name] = prediction
         else:
             self.states[name] = prediction.addcmul(self.variances[name], error, value=self.nudge).type_as(prediction)
-            self._applied_errors[name] = error
+            self._moves[name] = prediction, error
 
     def run(
         self, solver: Solver, nudge: float, iterations: int, after_iteration: Callable[[], None] = lambda: None
     ) -> None:
         """Settle from the forward pass, and compute each block's weight gradients at its settled input."""
         self.nudge, self.states, self.errors = nudge, dict(self._start), {}
-        self._applied_errors: States = {}
+        self._moves: dict[str, tuple[Tensor, Tensor]] = {}
         self._backprop_errors: States = {}
         self._backprop_iterations = {name: solver.backprop_iteration(far) for name, far in self._distances.items()}
         for self.iteration in range(1, iterations + 1):
@@ -192,7 +193,17 @@ class Inference:
 
     def energy(self) -> Tensor:
         """E / nudge, at the current states: it starts at the forward pass's loss."""
-        return self.loss() + self.nudge / 2 * self._squared_norms(self._applied_errors).sum()
+        loss, errors = self.loss(), {}
+        # Under autocast, rounding swamps the change of a prediction, which is small once the states have settled.
+        exact = self.nudge != 0 and not torch.is_autocast_enabled(loss.device.type)
+        for name, state in self.states.items():
+            then, error = self._moves.get(name, (state, torch.zeros_like(state)))
+            if exact and then is not self.predictions[name]:
+                error = error + ((then - self.predictions[name]) / (self.nudge * self.variances[name])).nan_to_num(
+                    0, 0, 0
+                )
+            errors[name] = error
+        return loss + self.nudge / 2 * self._squared_norms(errors).sum()
 
     def error_energies(self) -> Tensor:
         """For each block but the head, precision * |e|^2 / 2, over the nudge's size."""
@@ -218,27 +229,6 @@ class Inference:
             later = (distances[output] for index in self._readers[name] for output in self.outputs[index])
             distances[name] = 1 + max(later, default=0)
         return distances
-
-    @contextmanager
-    def _same_dropout(self, index: int) -> Iterator[None]:
-        """A block draws the same random numbers as in the forward pass, and leaves the generators where they were."""
-        now = _GeneratorStates(self.weights[:1])
-        first = self._generators.setdefault(index, now)
-        first.restore()
-        yield
-        if first is not now:
-            now.restore()
-
-
-class _GeneratorStates:
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self.cpu, self.device_type = torch.get_rng_state(), next((tensor.device.type for tensor in tensors), "cpu")
-        self.devices = None if self.device_type == "cpu" else get_device_states(*tensors)
-
-    def restore(self) -> None:
-        torch.set_rng_state(self.cpu)
-        if self.devices is not None:
-            set_device_states(*self.devices, device_type=self.device_type)
 
 
 def _variance(state: Tensor, precision: Precision) -> Tensor:

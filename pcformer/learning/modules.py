@@ -25,6 +25,8 @@ class Settled(NamedTuple):
     """The settled output of each module but the last."""
     nudge: float
     strength: float
+    diverged: bool
+    """Whether inference diverged at the nudge that was asked for, and was repeated with a smaller one."""
 
 
 def settle(
@@ -38,8 +40,9 @@ def settle(
 ) -> Settled:
     """Settle a chain of modules on the input x, and add each module's local gradients to `.grad`, as `backward` does.
 
-    `loss` maps the last module's output to one number. Pass the same `Nudge` at every step, and it steers itself.
-    Without one, each call first searches for the nudge of the default strength. A number is used as it is.
+    `loss` maps the last module's output to one number. If it has parameters to train, it must be a module.
+    Pass the same `Nudge` at every step, and it steers itself. Without one, each call first searches for the nudge of
+    the default strength. A number is used as it is, unless inference diverges at it.
     """
     chain = nn.ModuleList(modules)
     require(len(chain) > 1, "settle needs at least two modules: the last is the head, whose output is not a state.")
@@ -61,15 +64,13 @@ def settle(
     blocks: list[EnergyBlock] = [Block({}, lambda: forward(0, x.detach().clone()))]
     blocks += [Block({"x": str(index - 1)}, partial(forward, index)) for index in range(1, len(chain))]
     with solver.autocast(x.device):
-        inference = Inference(blocks, list(chain.parameters()), precision)
-        buffers = [buffer.clone() for buffer in chain.buffers()]  # Running statistics count the forward pass alone.
+        inference = Inference(blocks, nn.ModuleList([chain, loss]) if isinstance(loss, nn.Module) else chain, precision)
         steered = _as_nudge(nudge, inference, solver, iterations)
-        strength = steered.steer(steered.settle(inference, solver, iterations))
-        energy = inference.energy()
+        before = steered.diverged
+        _, strength = steered.steer(steered.settle(inference, solver, iterations))
+        energy, states = inference.energy(), list(inference.states.values())
     torch.autograd.backward(inference.weights, inference.gradients())
-    for buffer, saved in zip(chain.buffers(), buffers, strict=True):
-        buffer.copy_(saved)
-    return Settled(inference.forward_loss, energy, list(inference.states.values()), inference.nudge, strength)
+    return Settled(inference.forward_loss, energy, states, inference.nudge, strength, steered.diverged > before)
 
 
 def _as_nudge(given: Nudge | float | None, inference: Inference, solver: Solver, iterations: int | None) -> Nudge:
@@ -79,7 +80,7 @@ def _as_nudge(given: Nudge | float | None, inference: Inference, solver: Solver,
         return Nudge(size=abs(given), sign="negative" if given < 0 else "positive")
     nudge = Nudge()
     for _ in range(_MOST_CALIBRATIONS):
-        strength = nudge.steer(nudge.settle(inference, solver, iterations))
+        _, strength = nudge.steer(nudge.settle(inference, solver, iterations))
         nudge.size = inference.nudge * min(100, nudge.strength / max(strength, 1e-30))
         if 0.1 < strength / nudge.strength < 10:
             break

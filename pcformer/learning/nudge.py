@@ -18,6 +18,8 @@ LEAST_FACTOR, MOST_FACTOR = 0.3, 1.5
 """By which one step may change the nudge."""
 AFTER_DIVERGENCE, MOST_RETRIES = 0.1, 8
 SMALLEST, LARGEST = 1e-20, 1e6
+OUTCOME_SIZE = 4
+"""How many numbers `settle` returns for `steer`."""
 
 
 @dataclass
@@ -53,16 +55,17 @@ class Nudge:
             # At a strength above 1, each iteration moves the errors further than the one before. NaN fails too.
             if (moved <= size and inference.energy().isfinite()) or not inference.forward_loss.isfinite():
                 break
-        return torch.cat([departure, departure.new_tensor([retries > 0])])
+        return torch.cat([departure, departure.new_tensor([retries > 0, retries])])
 
-    def steer(self, outcome: Tensor) -> float:
-        """After a step. Returns the strength that was measured."""
-        moved, size, diverged = outcome.tolist()
+    def steer(self, outcome: Tensor) -> tuple[float, float]:
+        """After a step. Returns the nudge that it used, and the strength that was measured."""
+        moved, size, diverged, retries = outcome.tolist()
         measured = math.sqrt(moved / size) if size > 0 else math.nan
         if diverged:
-            self.size *= AFTER_DIVERGENCE
-        elif math.isfinite(measured):
+            self.size *= AFTER_DIVERGENCE ** (retries / diverged)
+        used = self.value
+        if not diverged and math.isfinite(measured):
             self.size *= min(MOST_FACTOR, max(LEAST_FACTOR, math.sqrt(self.strength / max(measured, SMALLEST))))
         self.size = min(LARGEST, max(SMALLEST, self.size))
         self.steps, self.diverged = self.steps + 1, self.diverged + round(diverged)
-        return measured if math.isfinite(measured) else 0.0
+        return used, measured if math.isfinite(measured) else 0.0

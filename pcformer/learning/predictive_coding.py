@@ -1,5 +1,6 @@
 """Learning by predictive coding: the states settle, and then each block learns from its own error."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,9 +12,9 @@ from torch.nn import functional as F
 
 from pcformer.config import Config
 from pcformer.data.batches import Batch
-from pcformer.errors import require
+from pcformer.errors import UserError, require
 from pcformer.learning.inference import EnergyBlock, Inference
-from pcformer.learning.nudge import Nudge
+from pcformer.learning.nudge import OUTCOME_SIZE, Nudge
 from pcformer.learning.rule import Criterion, LearningRule
 from pcformer.learning.solvers import solver_class
 from pcformer.model import DecoderOutput, ErrorTrace
@@ -45,9 +46,13 @@ class PredictiveCoding(LearningRule):
 
     def end_step(self, all_reduce: Callable[[Tensor], Tensor]) -> None:
         sums, self._sums = all_reduce(torch.stack(self._sums).sum(0)), []
-        before, after, *layers = (sums[4:] / sums[3].clamp(min=1)).tolist()
-        self._metrics = {"energy_before": before, "energy_after": after, "nudge": self.nudge.value}
-        self._metrics |= {"strength": self.nudge.steer(sums[:3]), "diverged": self.nudge.diverged}
+        outcome, targets, energies = sums.tensor_split([OUTCOME_SIZE, OUTCOME_SIZE + 1])
+        (before, after, *layers), (nudge, strength) = (
+            (energies / targets.clamp(min=1)).tolist(),
+            self.nudge.steer(outcome),
+        )
+        self._metrics = {"energy_before": before, "energy_after": after, "nudge": nudge, "strength": strength}
+        self._metrics["diverged"] = self.nudge.diverged
         self._metrics |= {f"energy/layer_{index}": energy for index, energy in enumerate(layers)}
 
     def metrics(self) -> dict[str, float]:
@@ -56,6 +61,8 @@ class PredictiveCoding(LearningRule):
     def validation_metrics(self, model: TaskModel, batch: Batch, criterion: Criterion) -> dict[str, float]:
         """The energies at each iteration, and the cosine between this rule's gradient and backprop's."""
         metrics: dict[str, float] = {}
+        if not any(weight.requires_grad for weight in model.parameters()):
+            return metrics
         with torch.inference_mode(False), torch.enable_grad(), self.solver.autocast(batch.inputs.device):
             batch = batch.map(torch.clone)  # Autograd refuses a tensor that was made in inference mode.
             inference, targets = _Network(model, batch, criterion).start(), max(1, int(model.target_count(batch)))
@@ -108,7 +115,7 @@ class _Network:
             *(Block(layer.inputs, partial(self._layer, index, layer)) for index, layer in enumerate(layers)),
             Block({"hidden": HIDDEN}, self._head),
         ]
-        return Inference(blocks, list(self.model.parameters()), "normalised")
+        return Inference(blocks, self.model, "normalised")
 
     def forward_objective(self) -> Objective:
         energies = self.first_energies.values()
@@ -134,9 +141,29 @@ class _Network:
         return FreeEnergy(sums, self.no_energy.counts, own.penalty * len(traces) / self.predictors)
 
     def _head(self, hidden: Tensor) -> tuple[States, Tensor]:
-        losses = self.model.head_loss(DecoderOutput(hidden, []), self.batch)._replace(energy=self.no_energy)
+        losses = self.model.head_loss(_HeadInput(hidden, self.no_energy), self.batch)
+        require(losses.energy is self.no_energy, _HEAD_IS_LOCAL)
         self.first_losses = self.first_losses or [losses]
         return {}, self.criterion(losses).loss / self.scale
+
+
+_HEAD_IS_LOCAL = "With learning.rule pc, the loss may read only `output.hidden`: a layer's errors belong to its block."
+
+
+class _HeadInput(DecoderOutput):
+    """The last state alone. Each layer's free energy is a term of its own block."""
+
+    no_energy: FreeEnergy
+
+    def __init__(self, hidden: Tensor, no_energy: FreeEnergy) -> None:
+        vars(self).update(hidden=hidden, no_energy=no_energy)
+
+    @property
+    def traces(self) -> list[ErrorTrace]:  # type: ignore[override]
+        raise UserError(_HEAD_IS_LOCAL)
+
+    def free_energy(self) -> FreeEnergy:
+        return self.no_energy
 
 
 class _WithGradients(torch.autograd.Function):
@@ -156,7 +183,8 @@ def _cosine(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
     def dot(left: Sequence[Tensor], right: Sequence[Tensor]) -> float:
         return sum((a * b).sum().item() for a, b in zip(left, right, strict=True))
 
-    return min(1.0, dot(first, second) / max(1e-300, (dot(first, first) * dot(second, second)) ** 0.5))
+    norms = (dot(first, first) * dot(second, second)) ** 0.5
+    return min(dot(first, second) / norms, 1.0) if 0 < norms < math.inf else math.nan
 
 
 def _check(config: Config, model: TaskModel) -> None:

@@ -90,7 +90,9 @@ class TransformerDecoderLayer(KeepsLastTrace):
             source_mask = self._source_mask(x, source, memory_mask, memory_key_padding_mask)
         if tgt_key_padding_mask is not None:
             # Padding moves to the end of each row, where neither attention nor the error memory can read it.
-            padding = _hidden(tgt_key_padding_mask, "tgt_key_padding_mask").view(rows, length)
+            padding = _hidden(
+                _by_row(tgt_key_padding_mask, "tgt_key_padding_mask", rows, length), "tgt_key_padding_mask"
+            )
             lengths, order = (~padding).sum(1), padding.byte().argsort(dim=1, stable=True)[..., None]
             x = x.take_along_dim(order, 1)
             if source_mask is not None and source_mask.shape[2] > 1:
@@ -113,12 +115,19 @@ class TransformerDecoderLayer(KeepsLastTrace):
         (rows, length, _), keys, heads = x.shape, source.shape[1], self.layer.config.heads
         total = x.new_zeros(rows, 1, 1, keys)
         if padding is not None:
-            total = total + _additive(padding, x).view(rows, 1, 1, keys)
+            total = total + _additive(_by_row(padding, "memory_key_padding_mask", rows, keys), x)[:, None, None]
         if mask is None:
             return total
         shapes = (length, keys), (rows * heads, length, keys)
         require(mask.shape in shapes, f"memory_mask has shape {tuple(mask.shape)}, not {shapes[0]} or {shapes[1]}.")
         return total + _additive(mask if mask.ndim == 2 else mask.unflatten(0, (rows, heads)), x)
+
+
+def _by_row(mask: Tensor, name: str, rows: int, length: int) -> Tensor:
+    """A padding mask is (batch, positions) whatever `batch_first` says, or (positions,) for an unbatched input."""
+    mask = torch.atleast_2d(mask)
+    require(mask.shape == (rows, length), f"{name} has shape {tuple(mask.shape)}, not {(rows, length)}.")
+    return mask
 
 
 def _additive(mask: Tensor, like: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """The rule on every task's model."""
 
+import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -146,3 +148,18 @@ def test_a_model_whose_own_decode_would_be_bypassed_is_refused():
 
     with pytest.raises(UserError, match=r"cannot use Mine\.decode"):
         learning_rule(config := Config(learning={"rule": "pc"}), Mine(config, 11, PredictiveDecoderLayer))
+
+
+def test_a_loss_that_reads_the_layers_errors_is_refused():
+    rule, model, batch = build()
+    model.summed_loss = lambda output, batch: output.squared_errors().sum()
+    with pytest.raises(UserError, match="may read only"):
+        step(rule, model, batch)
+
+
+def test_gradients_that_are_not_finite_have_no_cosine_and_a_frozen_model_has_no_metrics():
+    rule, model, batch = build()
+    criterion = partial(objective, counts=model.counts(batch), beta=0, penalty_weight=0)
+    model.decoder.norm.weight.data[0] = math.nan
+    assert math.isnan(rule.validation_metrics(model, batch, criterion)["gradient_cosine"])
+    assert rule.validation_metrics(model.requires_grad_(False), batch, criterion) == {}

@@ -66,6 +66,17 @@ def test_after_k_iterations_a_change_of_target_has_reached_exactly_the_last_k_st
     assert changed == [False] * (5 - iterations) + [True] * iterations
 
 
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("iterations", [1, 2, 3])
+@torch.no_grad()
+def test_the_energy_is_that_of_the_states_before_they_have_settled_too(solver, iterations):
+    network, x, y = problem()
+    settled = pcformer.settle(network, x, squared_error(y), solver, iterations, 0.2, "unit")
+    predictions = [block(z) for block, z in zip(network, [x, *settled.states], strict=True)]
+    errors = sum((z - f).square().sum() / 2 for z, f in zip(settled.states, predictions, strict=False))
+    torch.testing.assert_close(settled.energy, errors / 0.2 + squared_error(y)(predictions[-1]))
+
+
 def test_a_block_that_no_message_has_reached_does_not_run_again():
     network, x, y = problem(depth=6)
     calls = []
@@ -111,7 +122,7 @@ def test_a_diverging_inference_is_counted_and_repeated_with_a_smaller_nudge(solv
     nudge = Nudge(size=1e5)
     settled = pcformer.settle(network, x, squared_error(y), solver, nudge=nudge)
     found = gradients(network)
-    assert (nudge.diverged, nudge.size) == (1, 1e4)
+    assert (settled.diverged, nudge.diverged, nudge.size) == (True, 1, pytest.approx(settled.nudge))
     assert settled.strength < 1
     assert settled.nudge < 1e3
     pcformer.settle(network, x, squared_error(y), solver, nudge=settled.nudge)

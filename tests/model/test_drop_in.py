@@ -109,6 +109,8 @@ def test_it_runs_in_other_dtypes(dtype):
         ({"tgt_mask": CAUSAL + 0.5}, "no bias"),
         ({"tgt_key_padding_mask": torch.ones(ROWS, LENGTH, dtype=torch.long)}, "bool or float"),
         ({"memory_mask": torch.zeros(2, 2)}, "memory_mask has shape"),
+        ({"tgt_key_padding_mask": torch.zeros(LENGTH, ROWS)}, r"has shape \(7, 3\)"),
+        ({"memory_key_padding_mask": torch.zeros(KEYS, ROWS)}, r"has shape \(5, 3\)"),
         ({"memory_is_causal": True}, "needs memory_mask"),
     ],
 )
