@@ -78,7 +78,7 @@ def _is_local(module: ModuleType | None) -> bool:
 def _code_of(kind: type) -> list[str]:
     module = sys.modules.get(kind.__module__)
     if module is None or not _statements(module):
-        return list(_members(kind, set()))
+        return list(_members(vars(kind), {kind}))
     return list(_reachable(module, {kind.__qualname__.partition(".")[0]}, set()))
 
 
@@ -97,11 +97,16 @@ def _reachable(module: ModuleType, names: set[str] | None, seen: set[str]) -> It
     """The top-level statements on which these names depend, or all of them, and the user's modules that they import."""
     chosen = statements = _statements(module)
     while names is not None:
-        chosen = [statement for statement in statements if names & set(_bound_by(statement))]
+        chosen = [statement for statement in statements if (names | {"*"}) & set(_bound_by(statement, module))]
         used = {name for one in chosen for name in _globals_in(symtable(ast.unparse(one), "<statement>", "exec"))}
-        names = None if used <= names else names | used
+        if used <= names:
+            break
+        names |= used
     for statement in chosen:
-        if not isinstance(statement, ast.Import | ast.ImportFrom):
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            aliases = [alias for alias in statement.names if names is None or names & set(_bound_by(alias, module))]
+            yield from (f"{getattr(statement, 'module', '')} {ast.unparse(alias)}" for alias in aliases)
+        else:
             yield ast.unparse(statement)
         for imported in _imported_by(statement, module):
             if imported.__name__ not in seen:
@@ -115,17 +120,21 @@ def _globals_in(scope: SymbolTable) -> Iterator[str]:
         yield from _globals_in(inner)
 
 
-def _bound_by(node: ast.AST) -> Iterator[str]:
-    """The global names that a statement defines or assigns into."""
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-        yield node.name
-    elif isinstance(node, ast.alias):
-        yield node.asname or node.name.partition(".")[0]
-    elif isinstance(getattr(node, "ctx", None), ast.Store):
-        yield from (inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name))
-    else:
-        for child in ast.iter_child_nodes(node):
-            yield from _bound_by(child)
+def _bound_by(node: ast.AST, module: ModuleType) -> Iterator[str]:
+    """The global names that a statement defines, assigns into, or changes by a method such as `update`."""
+    match node:
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+            yield node.name
+        case ast.alias():
+            yield node.asname or node.name.partition(".")[0]
+        case ast.Name(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
+            yield from (inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name))
+        case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name(id=name)))):
+            if not inspect.ismodule(vars(module).get(name)):
+                yield name
+        case _:
+            for child in ast.iter_child_nodes(node):
+                yield from _bound_by(child, module)
 
 
 def _imported_by(statement: ast.stmt, module: ModuleType) -> Iterator[ModuleType]:
@@ -142,14 +151,18 @@ def _imported_by(statement: ast.stmt, module: ModuleType) -> Iterator[ModuleType
             yield sys.modules[name]
 
 
-def _members(kind: type, seen: set[type]) -> Iterator[str]:
-    """For a class of a notebook, which has no file: its methods' source, its constants and its nested classes."""
-    seen.add(kind)
-    for name, member in sorted(vars(kind).items()):
-        if isinstance(member, type) and member not in seen and _is_users(member, named=False):
-            yield from _members(member, seen)
-        elif isinstance(member, bool | int | float | str) and not name.startswith("__"):
+def _members(members: Mapping[str, Any], seen: set[Any]) -> Iterator[str]:
+    """For a notebook, which has no file: the constants, classes and functions among these, and those that they use."""
+    for name, member in sorted(members.items()):
+        if isinstance(member, bool | int | float | str) and not name.startswith("__"):
             yield f"{name} = {member!r}"
-        elif inspect.isfunction(member):
+        elif isinstance(member, type) and member not in seen and _is_users(member, named=False):
+            seen.add(member)
+            yield from _members(vars(member), seen)
+        elif inspect.isfunction(member) and member not in seen and member.__module__ == "__main__":
+            seen.add(member)
             with suppress(OSError):  # A dataclass's methods have no source.
-                yield ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(member))))
+                source = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(member))))
+                used = set(_globals_in(symtable(source, "<function>", "exec"))) & member.__globals__.keys()
+                yield source
+                yield from _members({name: member.__globals__[name] for name in used}, seen)

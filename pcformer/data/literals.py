@@ -23,7 +23,7 @@ _CODES = (
 )
 _ORDERED = re.compile(f"{_PRINTF}|{_TAG}")
 """Arguments are filled in by position, and tags nest."""
-_GROUPED = r"\d{1,3}(?:[.,' \u00a0\u2009\u2019\u202f]\d{3})+(?!\d)"
+_GROUPED = r"[1-9]\d{0,2}(?:[.,' \u00a0\u2009\u2019\u202f]\d{3})+(?!\d)"
 _SIGN, _DATE, _HALF_OF_DAY = r"(?<![^\s(])[-\u2212]", r"\d+(?:[-/.]\d+){2,}(?!,?\d)", r"(?i: ?[ap]\.m\.| ?[ap]m\b)"
 _NUMBER = rf"(?:{_SIGN})?(?:{_DATE}|{_GROUPED}(?:[.,]\d+)?|\d+(?:[.,:]\d+)*){_HALF_OF_DAY}?"
 _AFTERNOON = re.compile(r"\b(1[01]|0?[1-9])(?=(?:[:.]\d\d)? ?p\.?m\b)", re.IGNORECASE)

@@ -6,10 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from pcformer.data.tokenizer import Tokenizer
+from pcformer.decoding.beam import Correction
 from pcformer.errors import UserError, in_one_line, require_extra
 
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
-"""Maps the ids so far, (1, T), and the next token's logits, (1, vocabulary), to new logits."""
+"""Maps the ids so far, (B, T), and the next token's logits, (B, vocabulary), to new logits."""
 
 PROCESSED = (
     *("sequence_bias", "repetition_penalty", "no_repeat_ngram_size", "bad_words_ids", "min_length", "min_new_tokens"),
@@ -27,7 +28,7 @@ def active_penalties(settings: Mapping[str, Any]) -> dict[str, Any]:
 def logits_processors(
     tokenizer: Tokenizer, prompt_length: int, overrides: Mapping[str, Any] | None = None
 ) -> LogitsProcessor | None:
-    """One row's processors as a single function, or None if there are none. `overrides` replace the model's own."""
+    """The processors as a single function, or None if there are none. `overrides` replace the model's own."""
     active = active_penalties({**tokenizer.special.generation, **(overrides or {})})
     if not active:
         return None
@@ -58,3 +59,14 @@ def logits_processors(
         raise UserError(f"A generation setting is invalid: {in_one_line(error):.200}") from None
     # Some processors hold token ids on the CPU.
     return lambda ids, logits: processors(ids.cpu(), logits.cpu()).to(logits.device)
+
+
+def with_penalties(tokenizer: Tokenizer, correct: Correction | None = None) -> Correction | None:
+    """For beam search: `correct`, and then the model's own penalties."""
+    if (process := logits_processors(tokenizer, prompt_length=1)) is None:
+        return correct
+
+    def penalised(logits: Tensor, hidden: Tensor, ids: Tensor, sentences: Tensor) -> Tensor:
+        return process(ids, logits if correct is None else correct(logits, hidden, ids, sentences))
+
+    return penalised

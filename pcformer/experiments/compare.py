@@ -62,7 +62,7 @@ class Comparison(Experiment):
         stages = []
         if len(self.rates) > 1:
             stages.append(JobStage("tuning", of_every_arm(lambda arm: arm.tuning_jobs(arm.grid))))
-            stages += [JobStage("further rates", self._further_rates, numbered=False)] * self.extend
+            stages += [JobStage("further learning rates", self._further_rates, numbered=False)] * self.extend
         stages.append(JobStage("seeds", of_every_arm(Arm.seed_jobs)))
         if self.equal_time:
             stages.append(JobStage("timing", self._timing_jobs, numbered=False, alone=True))

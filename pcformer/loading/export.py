@@ -65,6 +65,8 @@ def _write_for_transformers(run: SavedRun, layer: LayerClass, target: RunFolder)
 
     writer = TransformersExport(run)
     run.check_layer(layer)
+    changed = run.changed_code(layer)
+    require(not changed, f"{changed} The export would show the scores of the old code; restore it.")
     if layer is not PredictiveDecoderLayer or not writer.write_as_family(target.path):
         _write_run(run, target)
         writer.write_wrapper(layer, target)

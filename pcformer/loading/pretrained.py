@@ -100,7 +100,7 @@ def notices(source: Source, asked: Config, task: Task, new_parts: list[str]) -> 
         size = sum(task.model.get_parameter(name).numel() for name in new_parts)
         old = "are frozen" if train.new_parts_only else f"train at learning rate {train.lr:g}"
         share, rate = size / max(1, count_parameters(task.model) - size), train.new_parts_lr or train.lr
-        new = f", and {size:,} new ones ({share:.1%} more) train at {rate:g}" if new_parts else ""
+        new = f", and {size:,} new ones ({share:.1%} more) train at learning rate {rate:g}" if new_parts else ""
         yield f"Starting from {model.pretrained} with context {model.context}. Its parameters {old}{new}."
     if overruled := origin.overruled(asked):
         yield f"The shape and tokenizer of {model.pretrained} replace {', '.join(overruled)}."

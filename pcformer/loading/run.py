@@ -124,8 +124,14 @@ class SavedRun:
 
     def check_layer(self, layer: LayerClass) -> None:
         check_same_layer(self.layer or layer.__name__, layer, self.name)
-        if self.folder.read_fingerprints().get("layer") not in (None, digest_of_code(layer)):
-            warn(f"The code of {layer.__name__} has changed since {self.name} was trained.")
+
+    def changed_code(self, layer: LayerClass, task: type[Task] | None = None) -> str | None:
+        """Says which of the user's classes is no longer the one that the run was trained with, if any."""
+        stored = self.folder.read_fingerprints()
+        for part, kind in ("layer", layer), ("task", task):
+            if kind is not None and stored.get(part) not in (None, digest_of_code(kind)):
+                return f"The code of {kind.__name__} has changed since {self.name} was trained."
+        return None
 
     def check_task(self, task: type[Task]) -> None:
         """As with a layer, only the class's name has to agree. For a built-in task, a subclass will do too."""
@@ -198,6 +204,8 @@ def load(
     if isinstance(source, SavedRun):
         source.check_task(kind)
         source.check_layer(layer)
+        if changed := source.changed_code(layer, kind):
+            warn(f"{changed} The results are those of the new code.")
     else:
         _require_subclass(kind, config.task, source.name)
         source.family.check_use(config)

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from pcformer.config import expand_home
 from pcformer.errors import UserError, in_one_line, require
-from pcformer.fingerprint import digest_of, digest_of_weights
+from pcformer.fingerprint import digest_of, digest_of_code, digest_of_weights
 from pcformer.kernels.int8 import Int8Linear
 from pcformer.memory.correction import ErrorMemory
 from pcformer.memory.store import Store
+from pcformer.model import PredictiveDecoderLayer
 from pcformer.runs.files import acquire_lock, remove_partials, replacing
 
 FORMAT, VERSION = "pcformer-memory", "2"
@@ -91,8 +92,8 @@ class StoredMemory:
         with _opened(path) as (file, metadata):
             require(
                 metadata["model"] == self._fingerprints[metadata["version"]],
-                f"{path} is the memory of another model or language pair, or from before further training or another "
-                "model.context; name a new file.",
+                f"{path} is the memory of another model or language pair, or from before further training, an edit "
+                "of the layer or another model.context; name a new file.",
             )
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             damaged = f"{path} is damaged; restore it from a copy, or name a new file."
@@ -143,13 +144,14 @@ def _checksum(tensors: dict[str, Tensor], metadata: dict[str, str]) -> str:
 
 
 def fingerprint(parts: Sequence[nn.Module]) -> str:
-    """A hash of every weight. Packing a model for decoding, in int8 too, does not change it."""
+    """A hash of every weight, and of a user's layer. Packing a model for decoding, in int8 too, does not change it."""
     model = nn.ModuleList(parts)
     digests = {name: digest_of_weights({"weight": tensor}) for name, tensor in model.state_dict().items()}
     for name, layer in _linear_layers(model):
         if isinstance(layer, Int8Linear):
             digests[f"{name}.weight"] = layer.weight_digest
-    return digest_of(digests)
+    layers = [type(part) for part in model.modules() if isinstance(part, PredictiveDecoderLayer)]
+    return digest_of([digests, code] if (code := digest_of_code(*layers[:1])) else digests)
 
 
 def _sampled_fingerprint(parts: Sequence[nn.Module]) -> str:

@@ -136,11 +136,11 @@ class Page:
         template = _TEMPLATES.get_template("page.html")
         return printable(template.render(page=self, blocks=self._blocks, ramp=RAMP))
 
-    def write(self, path: Path, figures: Path | None = None) -> None:
+    def write(self, path: Path, figures: Path | None = None, private: bool = False) -> None:
         """If a folder `figures` is named, each figure also goes there as a PDF, with its numbers as CSV."""
         check_page_path(path)
         try:
-            write_text(path, self.html())
+            write_text(path, self.html(), private)
         except OSError as error:
             raise UserError(f"Cannot write {path} ({error.strerror}); choose another --out.") from None
         if figures is not None:

@@ -49,8 +49,8 @@ class Metric:
 class Task(ABC, Generic[CodecT, DataT, ModelT]):
     """What `pcformer.load` returns. A new one has initial weights that depend on `config.seed` alone.
 
-    A subclass gives `data_class` and `build_model`; the rest has defaults. It takes part in a command
-    such as `generate` or `surprise` by having a method of that name.
+    A subclass gives `data_class` and `build_model`; the rest has defaults. Commands such as `generate` and
+    `translate` need a subclass of the built-in task that they are for.
     """
 
     data_class: ClassVar[type[TaskData]]

@@ -24,6 +24,7 @@ from pcformer.data.sentences import (
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.data.translation import pair_batch
 from pcformer.decoding.beam import BeamSettings, Correction, beam_search
+from pcformer.decoding.generation_config import with_penalties
 from pcformer.decoding.unknown import UnknownCharacters
 from pcformer.tasks.translation_model import TranslationModel
 
@@ -219,6 +220,7 @@ class Translator:
             encoded = model.encode(*(tensor.to(self.device) for tensor in pad_rows(ids)))
             reach = [reaches[row] for row in rows] if reaches else []
             correct = self.memory.correction(ids, reach) if self.memory and any(reach) else None
+            correct = with_penalties(self.codec, correct)
             found = beam_search(model.decoder, model.vocabulary, encoded, most, end, search, start, correct)
             outputs.update(zip(rows, found, strict=True))
             if advance:

@@ -1,6 +1,7 @@
 """T5 against `transformers`: tiny random checkpoints, and t5-small where real data is at hand."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -67,6 +68,16 @@ def test_beam_search_gives_the_outputs_of_transformers(checkpoint, beam):
     ours = our_translations(pcformer.load(checkpoint), SOURCES, beam, 14)
     assert any(ours)
     assert ours == their_translations(*opened(checkpoint), SOURCES, beam, 14)
+
+
+def test_the_makers_penalties_apply_as_in_transformers(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "copy")
+    settings = transformers.GenerationConfig.from_pretrained(folder)
+    settings.update(repetition_penalty=1.5, no_repeat_ngram_size=1)
+    settings.save_pretrained(folder)
+    ours = our_translations(pcformer.load(folder), SOURCES, 1, 14)
+    assert ours == their_translations(*opened(folder), SOURCES, 1, 14)
+    assert ours != our_translations(pcformer.load(checkpoint), SOURCES, 1, 14)
 
 
 def test_an_activation_that_overrules_the_usual_one_is_refused(tmp_path):

@@ -41,6 +41,8 @@ class Scripted(Translator):
         ("50% off", "50 % Rabatt", True),
         ("%(a)s of %(b)s", "%(b)s: %(a)s", True),
         ("2.5 mg", "25 mg", False),
+        ("0.125 mg", "125 mg", False),
+        ("0.125 mg", "0,125 mg", True),
         ("-5 degrees", "5 Grad", False),
         ("10² or ½", "102 oder 1/2", False),
         ("1,200.50", "1,200,50", False),

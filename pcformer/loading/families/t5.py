@@ -5,10 +5,9 @@ from typing import Any, ClassVar
 from torch import nn
 
 from pcformer.config import Config, ModelConfig
-from pcformer.console import mention, warn
+from pcformer.console import warn
 from pcformer.data.tokenizer import JsonTokenizer
 from pcformer.data.translation import source_prefix
-from pcformer.decoding.generation_config import active_penalties
 from pcformer.errors import require
 from pcformer.loading.families.family import Link, ModelFamily, Settings, Weights
 
@@ -116,8 +115,6 @@ class T5(ModelFamily):
         # The special tokens are pieces of the vocabulary too, so a text that spells out </s> would end there.
         backend, cut = theirs.backend_tokenizer, pre_tokenizers.Split(Regex(_START_OF_A_SPECIAL_TOKEN), "isolated")
         backend.pre_tokenizer = pre_tokenizers.Sequence([backend.pre_tokenizer, cut])
-        if ignored := active_penalties(generation):
-            mention(f"Translation does not apply these settings of the model's makers: {', '.join(ignored)}.")
         start = generation.get("decoder_start_token_id", getattr(config, "decoder_start_token_id", config.pad_token_id))
         return super().read_tokenizer(theirs, config, generation).with_special(start_id=start)
 

@@ -19,6 +19,7 @@ from pcformer.data.tokenizer import Tokenizer
 from pcformer.data.translation import pair_batch
 from pcformer.data.typos import WORD
 from pcformer.decoding.beam import BeamSettings, beam_search
+from pcformer.decoding.generation_config import with_penalties
 from pcformer.errors import require
 from pcformer.model import DecoderOutput
 from pcformer.model.vocabulary import IGNORE
@@ -179,7 +180,9 @@ class TranslatorVictim(TokenVictim):
         source, search = model.encode_vectors(vectors, lengths), BeamSettings()
         limits = lengths.new_tensor([search.limit(length, self.context) for length in lengths.tolist()])
         end, start = self.tokenizer.boundary_id, self.tokenizer.start_id
-        found = beam_search(model.decoder, model.vocabulary, source, limits, end, search, start)
+        found = beam_search(
+            model.decoder, model.vocabulary, source, limits, end, search, start, with_penalties(self.tokenizer)
+        )
         outputs = [decode_sentence(self.tokenizer, ids) for ids in found]
         return [
             Outcome(case.text, output, score, chrf.sentence_score(output, [case.answer]).score)
