@@ -4,7 +4,6 @@ import ast
 import hashlib
 import inspect
 import json
-import site
 import sys
 import sysconfig
 import textwrap
@@ -68,11 +67,15 @@ def _is_users(kind: type, named: bool) -> bool:
     return named or kind.__module__ in ("__main__", "__mp_main__") or _is_local(sys.modules.get(kind.__module__))
 
 
+@cache
 def _is_local(module: ModuleType | None) -> bool:
-    file = getattr(module, "__file__", None)
-    libraries = [str(Path(__file__).parent), sysconfig.get_path("stdlib"), site.getusersitepackages()]
-    libraries += site.getsitepackages()
-    return bool(file) and not any(Path(str(file)).is_relative_to(folder) for folder in libraries)
+    """Not pcformer's, not Python's own, and not in a folder of installed packages, wherever that is on the path."""
+    if module is None or not (file := getattr(module, "__file__", None)) or module.__name__.startswith("pcformer."):
+        return False
+    path = Path(file)
+    root = path.parents[min(module.__name__.count(".") + (path.stem == "__init__"), len(path.parents) - 1)]
+    is_installed = path.is_relative_to(sysconfig.get_path("stdlib")) or any(root.glob("*.dist-info"))
+    return module.__name__ != "pcformer" and not is_installed
 
 
 def _code_of(kind: type) -> list[str]:
@@ -144,7 +147,7 @@ def _imported_by(statement: ast.stmt, module: ModuleType) -> Iterator[ModuleType
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            origin = resolve_name("." * node.level + (node.module or ""), module.__package__)
+            origin = resolve_name("." * node.level + (node.module or ""), module.__package__ or module.__name__)
             names += [origin, *(f"{origin}.{alias.name}" for alias in node.names)]
     for name in names:
         if name in sys.modules and (_is_local(sys.modules[name]) or name.partition(".")[0] == package):

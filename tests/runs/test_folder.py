@@ -43,8 +43,9 @@ def test_half_a_line_of_metrics_is_left_out_and_a_damaged_one_is_named(tmp_path)
 
 def test_a_rewind_clears_only_what_came_after_its_step(tmp_path):
     folder, kept = RunFolder(tmp_path), ["checkpoints/step-9.ckpt", "checkpoints/step-10.ckpt", "notes.txt", "wandb-id"]
+    kept.append("report.html")  # It stays readable until the run redraws it.
     (tmp_path / "checkpoints").mkdir()
-    later = ["checkpoints/step-100.ckpt", "checkpoints/step-11.ckpt.7.partial", "summary.json", "report.html"]
+    later = ["checkpoints/step-100.ckpt", "checkpoints/step-11.ckpt.7.partial", "summary.json"]
     for name in kept + later:
         (tmp_path / name).touch()
     assert folder.checkpoint_steps() == [100, 10, 9]
