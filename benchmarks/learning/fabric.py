@@ -1,6 +1,6 @@
 """FabricPC's Transformer on Tiny Shakespeare. Run it in an environment of its own, after `pip install fabricpc`:
 
-    taskset -c 0 python benchmarks/learning/fabric.py tiny-shakespeare.txt states --seconds 1200
+    taskset -c 0 python benchmarks/learning/fabric.py tiny-shakespeare.txt states --seconds 600 --lr 0.006
     taskset -c 0 python benchmarks/learning/fabric.py tiny-shakespeare.txt epc --steps 1000
 
 It gets Adam at a constant learning rate that decays in the last fifth of the run.
@@ -15,14 +15,14 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
-from fabricpc.core.inference import InferenceSGD
+from fabricpc.core.inference import InferenceSGDNormClip
 from fabricpc.core.inference_epc import EPCInference
 from fabricpc.graph_initialization.params_initializer import initialize_params
 from fabricpc.models.transformer import create_deep_transformer
 from fabricpc.training.trainer import evaluate, make_train_step
 
-CONTEXT, ROWS, REPORTS = 128, 16, 4
-SOLVERS = {"states": lambda: InferenceSGD(0.0175, 12), "epc": lambda: EPCInference(1e-5, 2)}
+CONTEXT, ROWS, REPORTS = 128, 16, 8
+SOLVERS = {"states": lambda: InferenceSGDNormClip(0.0175, 12, max_norm=5.0), "epc": lambda: EPCInference(1e-5, 2)}
 """Its defaults diverge on this model."""
 
 
