@@ -3,7 +3,7 @@
     python -m benchmarks.lambada $PCFORMER_DATA/lambada/lambada_test.jsonl --limit 300
 
 It fails if the scores differ, or if pcformer is slower. Both run in float32 on one thread, with about as many tokens
-in a batch. The time is the processor's, inside `loglikelihood`.
+in a batch. The time is CPU time, inside `loglikelihood`.
 """
 
 import argparse

@@ -5,7 +5,7 @@ TextAttack is no dependency. In an environment of its own, with `pip install tex
     python -m benchmarks.textattack_oracle VICTIM RESULTS [RECIPE ...] --limit 200 --similarity 0
 
 Both sides may change 30% of the words, take 8 candidates from the same lists and models, and spare the same function
-words. Times are of the processor, without loading. A recipe that RESULTS already has is not run again.
+words. Times are CPU times, without loading. A recipe that RESULTS already has is not run again.
 The wheel of TextAttack 0.3.11 lacks shared/intentional_homoglyphs.txt. No recipe uses it, so an empty file will do.
 """
 

@@ -66,7 +66,7 @@ def filled(task):
 
 
 def cost():
-    """Processor time, as the median of interleaved rounds."""
+    """CPU time, as the median of interleaved rounds."""
     task = open_model(MODELS[0])
     memories = {"none": False, "new": True, "full": filled(task)}
     text = task.codec.decode(task.codec.encode(articles("valid")[12])[:1536])

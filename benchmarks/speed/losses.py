@@ -71,12 +71,12 @@ def losses_by_precision(shape: Shape, steps: int, scratch: Path) -> Iterator[tup
 class _EmulatedBf16(TorchDispatchMode):
     """Multiplies bf16 as hardware does, summing in float32 and rounding once, but at the speed of float32."""
 
-    PRODUCTS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default
+    MATMULS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if operator in (*self.PRODUCTS, torch.ops.aten.mm.out) and args[0].dtype == torch.bfloat16:
+        if operator in (*self.MATMULS, torch.ops.aten.mm.out) and args[0].dtype == torch.bfloat16:
             widened = tree_map_only(torch.Tensor, torch.Tensor.float, args)
-            if operator in self.PRODUCTS:
+            if operator in self.MATMULS:
                 return operator(*widened, **kwargs or {}).bfloat16()
             return kwargs["out"].copy_(torch.mm(*widened))
         return operator(*args, **kwargs or {})

@@ -1,11 +1,10 @@
 """Three ways to settle. Each has the same fixed point, where every state's error equals its feedback."""
 
-import sys
 from contextlib import AbstractContextManager
 
 import torch
 
-from pcformer.errors import UserError, did_you_mean, require
+from pcformer.config.classes import named_class
 from pcformer.learning.inference import Inference, Solver
 
 
@@ -82,21 +81,12 @@ class StateSolver(Solver):
         return torch.autocast(device.type, enabled=False)
 
 
-SOLVERS: dict[str, type[Solver]] = {"errors": ErrorSolver, "local": LocalSolver, "states": StateSolver}
+SOLVERS = {
+    "errors": f"{__name__}:ErrorSolver",
+    "local": f"{__name__}:LocalSolver",
+    "states": f"{__name__}:StateSolver",
+}
 
 
 def solver_class(name: str) -> type[Solver]:
-    """One of ours by name, or a user's as `module:Class`. A run folder may give the name, so nothing is imported."""
-    if name in SOLVERS:
-        return SOLVERS[name]
-    module, colon, attribute = name.partition(":")
-    require(colon, f"There is no solver {name}.{did_you_mean(name, SOLVERS)} Name one of your own as module:Class.")
-    require(
-        module in sys.modules,
-        f"The solver {name} is not part of pcformer, and a file of settings never imports code. "
-        f"If you trust it, pass --learning.solver {name}; in Python, import {module} first.",
-    )
-    found = vars(sys.modules[module]).get(attribute)
-    if not (isinstance(found, type) and issubclass(found, Solver)):
-        raise UserError(f"The module {module} has no subclass of pcformer.learning.Solver that is called {attribute}.")
-    return found
+    return named_class(name, SOLVERS, Solver, "learning.solver")

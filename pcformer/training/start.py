@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from pcformer.config import Config
 from pcformer.config.length import planned
-from pcformer.config.paths import with_absolute_paths
 from pcformer.console import say, warn
 from pcformer.data.module import TaskData
 from pcformer.errors import UserError, in_one_line, require
@@ -12,10 +11,8 @@ from pcformer.loading.origin import Origin
 from pcformer.loading.pretrained import has_changed
 from pcformer.loading.run import check_same_layer
 from pcformer.model.custom import with_layer_settings
-from pcformer.model.decoder import LayerClass
 from pcformer.runs.folder import RunFolder
 from pcformer.runs.resuming import check_same_data, resumed_config
-from pcformer.tasks import Task
 from pcformer.training.checkpoints import Checkpoint, newest_checkpoint
 from pcformer.training.module import TrainingModule
 from pcformer.training.parts import Parts, Trainable, build, open_data
@@ -34,12 +31,6 @@ def start_run(config: Config, folder: RunFolder, parts: Parts) -> TrainingModule
     require(not summary, f"{folder.path} is finished and has no checkpoint to continue from; choose another --out.")
     say(f"{folder.path} has no whole checkpoint, so the run starts again from step 0.")
     return new_module(config, parts, run_by_fit=True)
-
-
-def check_resumable(config: Config, layer: LayerClass | str | None = None, task: type[Task] | None = None) -> None:
-    """Refuse a run in `config.out` that has other settings, data, code or pretrained weights. Writes nothing."""
-    if (folder := RunFolder(config.out)).has_work():
-        _checked(with_absolute_paths(config), folder, Parts.of(config, layer, task).for_training(config))
 
 
 def new_module(asked: Config, parts: Parts, run_by_fit: bool = False) -> TrainingModule:

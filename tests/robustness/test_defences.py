@@ -44,7 +44,7 @@ def test_a_rare_word_is_read_as_its_neighbour_when_the_odds_pay_the_cost(tmp_pat
 
 
 def test_reading_in_context_is_bayes_rule_by_a_plain_loop(runs):
-    """Every two-letter word is within two slips of every other, so the whole lexicon competes."""
+    """Every two-letter word is within two typos of every other, so the whole lexicon competes."""
     task, counts = pcformer.load(runs["language"], "cpu"), Counter(my=5, me=1, to=3, so=2, fo=1, au=4)
     reader = PredictiveReader(list(counts.elements()), runs["language"], precision=0.5, novelty_cost=99)
     first, changed = {word: task.codec.encode(f" {word}")[0] for word in counts}, 0

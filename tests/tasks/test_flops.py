@@ -41,9 +41,9 @@ def counted(model, batch):
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         losses = model(batch)
         (losses.task + losses.auxiliary + losses.energy.mean(1e-4)).backward()
-    products = {name: ops.get(torch.ops.aten.bmm, 0) for name, ops in counter.flop_counts.items()}
-    causal = [name for name in products if ".decoder." in name and name.endswith((".attention", ".recall"))]
-    return counter.get_total_flops() - sum(products[name] for name in causal) / 2
+    matmuls = {name: ops.get(torch.ops.aten.bmm, 0) for name, ops in counter.flop_counts.items()}
+    causal = [name for name in matmuls if ".decoder." in name and name.endswith((".attention", ".recall"))]
+    return counter.get_total_flops() - sum(matmuls[name] for name in causal) / 2
 
 
 @pytest.mark.parametrize(("task", "settings"), CASES)

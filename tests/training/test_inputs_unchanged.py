@@ -8,7 +8,6 @@ import pytest
 
 import pcformer
 from pcformer import RunStopped, UserError
-from pcformer.training.start import check_resumable
 from tests.support import made_up_text, tiny_config
 from tests.training.runs import After, Run, ask_to_stop
 
@@ -39,9 +38,9 @@ def test_an_edited_layer_or_task_is_refused_but_an_edited_comment_is_not(tmp_pat
         pcformer.fit(config, **classes(), callbacks=[After(1, ask_to_stop)])
     for _ in "unfinished", "finished":
         before = run.contents()
-        for start, part in (pcformer.fit, "layer"), (pcformer.fit, "task"), (check_resumable, "layer"):
+        for part in "layer", "task":
             with pytest.raises(UserError, match=f"The code of the {part} .* has changed"):
-                start(config, **classes(**{part: 2}))
+                pcformer.fit(config, **classes(**{part: 2}))
         assert run.contents() == before
         assert pcformer.fit(config, **classes(comment="reworded"))["step"] == 2
 
