@@ -1,4 +1,4 @@
-"""Predictive coding against backprop: the figures of docs/learning.md.
+"""Predictive coding against backprop: the figures of docs/learning-results.md.
 
     python -m benchmarks.learning shakespeare strength --out runs/learning
 
@@ -67,7 +67,7 @@ class Studies:
 
     def race(self):
         """Short runs, to set beside fabric.py's. Times are CPU seconds of the steps."""
-        for solver, steps in ("errors", 300), ("local", 60):
+        for solver, steps in ("errors", 300), ("local", 100):
             own = {"train.steps": steps, "train.warmup": steps // 20, "train.eval_every": steps}
             own |= {"out": self.out / f"race/{solver}-{time.time_ns()}"}
             config, clock = pcformer.load_config("pc-shakespeare", QUIET | self.characters | pc(solver) | own), Clock()
