@@ -22,6 +22,8 @@ BACKPROP = {"backprop": {"learning.rule": "backprop"}}
 QUIET = {"log.report": False, "log.progress": False, "log.every": 20, "train.eval_tokens": 4096, "train.select": "last"}
 SMALL = {"model.width": 48, "model.heads": 2, "model.ffn_width": 144, "model.context": 64, "train.batch_tokens": 1024}
 SMALL |= {"train.steps": 300, "train.warmup": 5, "train.lr": 0.024, "train.eval_every": 100}
+DEEP = SMALL | {"model.layers": 24, "model.width": 32, "model.ffn_width": 64, "train.batch_tokens": 512}
+DEEP |= {"train.steps": 200, "train.lr": 0.012}
 STRENGTHS = 0.01, 0.03, 0.1, 0.3
 
 
@@ -129,9 +131,11 @@ class Studies:
         self._compare("prose", "recommended", settings, {"errors": pc()}, self.prose_seeds, [1])
 
     def deep(self):
-        settings = {"model.layers": 24, "model.width": 32, "model.ffn_width": 64, "train.batch_tokens": 512}
-        settings |= {"train.steps": 200, "train.lr": 0.012}
-        self._compare("deep", "pc-shakespeare", self.characters | SMALL | settings, {"errors": pc()})
+        self._compare("deep", "pc-shakespeare", self.characters | DEEP, {"errors": pc()})
+
+    def deep_for_longer(self):
+        settings = self.characters | DEEP | {"train.steps": 800, "train.warmup": 50, "train.eval_every": 400}
+        self._compare("deep-for-longer", "pc-shakespeare", settings, {"errors": pc()}, 1, (1, 2), 0)
 
     def multi30k(self):
         files = {"train": "train", "valid": "val", "test": "test_2016_flickr"}
