@@ -86,8 +86,7 @@ class Studies:
         losses.append(Series("backprop", STRENGTHS, [backprop["valid_loss"]] * len(STRENGTHS)))
         cosines = [Series("predictive coding", STRENGTHS, [row["cosine"] for row in found], markers=True)]
         for name, series, label in ("loss", losses, "validation loss"), ("cosine", cosines, "cosine to backprop"):
-            figure = lines(series, "strength", label)
-            figure.axes[0].set_xscale("log")
+            figure = lines(series, x_label="strength", y_label=label, log_x=True)
             figure.axes[0].set_xticks(STRENGTHS, map(str, STRENGTHS))
             save_figure(figure, self.out / f"strength-{name}.png")
 
