@@ -93,7 +93,8 @@ def _statements(module: ModuleType) -> list[ast.stmt]:
     except (AttributeError, OSError, SyntaxError, ValueError):  # A notebook, or a compiled module.
         return []
     # A class may be defined under `if __name__ == "__main__":`, beside the settings of the run.
-    return [inner for one in body for inner in (one.body if ast.unparse(one).startswith("if __name__") else [one])]
+    guards = [one for one in body if isinstance(one, ast.If) and "__name__" in ast.unparse(one.test)]
+    return [one for one in body if one not in guards] + [inner for guard in guards for inner in guard.body]
 
 
 def _reachable(module: ModuleType, names: set[str] | None, seen: set[str]) -> Iterator[str]:

@@ -159,7 +159,7 @@ class _HeadInput(DecoderOutput):
         vars(self).update(hidden=hidden, no_energy=no_energy)
 
     @property
-    def traces(self) -> list[ErrorTrace]:  # type: ignore[override]
+    def traces(self) -> list[ErrorTrace]:
         raise UserError(_HEAD_IS_LOCAL)
 
     def free_energy(self) -> FreeEnergy:
