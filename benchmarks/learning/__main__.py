@@ -69,7 +69,7 @@ class Studies:
 
     def race(self):
         """Short runs, to set beside fabric.py's. Times are CPU seconds of the steps."""
-        for solver, steps in ("errors", 300), ("local", 100):
+        for solver, steps in ("errors", 300), ("local", 140):
             own = {"train.steps": steps, "train.warmup": steps // 20, "train.eval_every": steps}
             own |= {"out": self.out / f"race/{solver}-{time.time_ns()}"}
             config, clock = pcformer.load_config("pc-shakespeare", QUIET | self.characters | pc(solver) | own), Clock()
@@ -107,6 +107,11 @@ class Studies:
         for variant, folders in runs.items():
             after = [pcformer.load(folder).evaluate(prose["data.valid"])["loss"] for folder in folders]
             report(study="forgetting", variant=variant, prose_before=before, prose_after=after)
+        # A lower learning rate forgets less by itself, so also compare at equal ones.
+        for folder in sorted((self.out / "forgetting/runs").glob("*_seed0")):
+            report(
+                study="forgetting", run=folder.name, prose=pcformer.load(folder).evaluate(prose["data.valid"])["loss"]
+            )
 
     def _sample(self, corpus):
         with (self.corpora / corpus / "train.txt").open(encoding="utf-8") as file:

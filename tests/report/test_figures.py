@@ -101,7 +101,7 @@ def test_every_kind_of_chart_is_saved_for_a_column_with_its_numbers(tmp_path):
     charts = [
         lines([Series("=a", [1, 2], [0.5, None], band=([0.25, 1], [0.75, 2]))], references={"chance": 0.1}, **labels),
         scatter([Series("a", [1], [1 / 3])], **labels),
-        bars(["c"], {"": [2]}, title="The title", value_label="y"),
+        bars(["c"], {"a": [2]}, title="The title", value_label="y"),
         heat_map([[1.5, None]], ["r"], ["c", "d"], value_label="z", **labels),
     ]
     save_figures(charts, tmp_path)
@@ -109,7 +109,7 @@ def test_every_kind_of_chart_is_saved_for_a_column_with_its_numbers(tmp_path):
     assert [(tmp_path / f"{name}.csv").read_text() for name in names] == [
         "series,x,y,low,high\n'=a,1,0.5,0.25,0.75\n'=a,2,,1,2\nchance,,0.1,,\n",
         f"series,x,y\na,1,{1 / 3}\n",
-        "category,y\nc,2\n",
+        "series,category,y\na,c,2\n",
         "y,x,z\nr,c,1.5\nr,d,\n",
     ]
     for name, chart in zip(names, charts, strict=True):
