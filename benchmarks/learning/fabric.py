@@ -23,7 +23,7 @@ from fabricpc.training.trainer import evaluate, make_train_step
 
 CONTEXT, ROWS, REPORTS = 128, 16, 8
 SOLVERS = {"states": lambda: InferenceSGDNormClip(0.0175, 12, max_norm=5.0), "epc": lambda: EPCInference(1e-5, 2)}
-"""Its defaults diverge on this model."""
+"""Without its clipping, the state-based solver diverged at a learning rate of 0.012."""
 
 
 def windows(ids, starts):
