@@ -17,6 +17,8 @@ LANGUAGES = {code: names.split()[0] for code, names in _NAMES.items()}
 _CODES = {name.casefold(): code for code, names in _NAMES.items() for name in names.split()} | {"englisch": "en"}
 _VARIETY = r"(?:[-_](?:[a-z]{2}|\d{3}|latn|cyrl|arab|deva|hans|hant|jpan))+| ?\([^()]+\)"
 _TAG = re.compile(rf"([^\W\d_]+)({_VARIETY})?")
+_SPACED = re.compile(rf"^({'|'.join(_NAMES)}) (?=[a-z]{{2}}$)")
+"""As in "en US". Only for known codes, or any two short words would pass for a language."""
 
 
 def language_code(language: str) -> str:
@@ -38,6 +40,6 @@ def is_language_header(cells: list[str]) -> bool:
 
 def _parsed(name: str) -> tuple[str, str]:
     """The code, and the region or script if there is one. One that is written out, as "(Austria)", counts as none."""
-    name = name.strip().casefold()
+    name = _SPACED.sub(r"\1-", name.strip().casefold())
     code, variety = tag.groups("") if (tag := _TAG.fullmatch(name)) else (name, "")
     return _CODES.get(code, code), "" if "(" in variety else variety.replace("_", "-")

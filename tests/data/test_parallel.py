@@ -126,7 +126,9 @@ def test_a_table_without_a_header_is_read_in_order_and_says_so_even_from_the_cac
         assert "'Cat' to 'Katze'" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("header", ["de-DE\ten-US", "DE_de\ten_GB", "German\tEnglish (UK)", "deu_Latn\teng_Latn"])
+@pytest.mark.parametrize(
+    "header", ["de-DE\ten-US", "DE_de\ten_GB", "De De\tEn Us", "German\tEnglish (UK)", "deu_Latn\teng_Latn"]
+)
 def test_a_header_may_name_the_languages_in_other_ways(tmp_path, header):
     (tmp_path / "t.tsv").write_text(f"{header}\nJa\tYes\n")
     assert read(tmp_path / "t.tsv") == [("Yes", "Ja")]
