@@ -37,8 +37,7 @@ def splits(folder):
 
 
 class Studies:
-    def __init__(self, out, corpora, prose_seeds):
-        self.prose_seeds = prose_seeds
+    def __init__(self, out, corpora):
         self.out, self.corpora, self.data = out.absolute(), corpora.absolute(), Path(os.environ["PCFORMER_DATA"])
         text = (self.data / "books/tiny-shakespeare.txt").read_text()
         self.characters = self._write("characters", text, text)
@@ -132,7 +131,7 @@ class Studies:
 
     def prose(self):
         settings = splits(self.corpora / "prose") | {"train.eval_every": 820}
-        self._compare("prose", "recommended", settings, {"errors": pc()}, self.prose_seeds, [1])
+        self._compare("prose", "recommended", settings, {"errors": pc()}, rates=[1])
 
     def deep(self):
         self._compare("deep", "pc-shakespeare", self.characters | DEEP, {"errors": pc()})
@@ -216,8 +215,7 @@ if __name__ == "__main__":
     parser.add_argument("studies", nargs="+", choices=names)
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
     parser.add_argument("--corpora", type=Path, default=Path())
-    parser.add_argument("--prose_seeds", type=int, default=3)
     arguments = parser.parse_args()
-    studies = Studies(arguments.out, arguments.corpora, arguments.prose_seeds)
+    studies = Studies(arguments.out, arguments.corpora)
     for name in arguments.studies:
         getattr(studies, name)()
