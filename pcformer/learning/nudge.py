@@ -1,6 +1,6 @@
 """The nudge, which steers itself.
 
-What matters is the nudge times the loss's curvature, and curvature changes a thousandfold between models and during
+What matters is the nudge times the loss's curvature, and curvature changes greatly between models and during
 training. That product is the strength: how far inference moves the errors from backprop's, as a share of their size.
 """
 

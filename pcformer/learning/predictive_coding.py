@@ -47,10 +47,8 @@ class PredictiveCoding(LearningRule):
     def end_step(self, all_reduce: Callable[[Tensor], Tensor]) -> None:
         sums, self._sums = all_reduce(torch.stack(self._sums).sum(0)), []
         outcome, targets, energies = sums.tensor_split([OUTCOME_SIZE, OUTCOME_SIZE + 1])
-        (before, after, *layers), (nudge, strength) = (
-            (energies / targets.clamp(min=1)).tolist(),
-            self.nudge.steer(outcome),
-        )
+        before, after, *layers = (energies / targets.clamp(min=1)).tolist()
+        nudge, strength = self.nudge.steer(outcome)
         self._metrics = {"energy_before": before, "energy_after": after, "nudge": nudge, "strength": strength}
         self._metrics["diverged"] = self.nudge.diverged
         self._metrics |= {f"energy/layer_{index}": energy for index, energy in enumerate(layers)}
