@@ -1,4 +1,4 @@
-"""Build the two corpora of docs/results.md, each as train.txt, valid.txt and test.txt.
+"""Build the two corpora of docs/reference/results/language.md, each as train.txt, valid.txt and test.txt.
 
 micromamba create -p ./nltk -c conda-forge nltk_data
 python -m benchmarks.corpora prose prose --nltk ./nltk/lib/nltk_data

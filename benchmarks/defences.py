@@ -1,4 +1,4 @@
-"""Measure the standard attacks and the defences on SST-2. See docs/robustness.md.
+"""Measure the standard attacks and the defences on SST-2. See docs/how-to/robustness.md.
 
     python -m benchmarks.defences train   WORK [RUN ...]
     python -m benchmarks.defences tune    WORK           (or tune_voting)

@@ -1,4 +1,4 @@
-"""The third size of docs/results.md at equal wall time. It resumes, in the folder of that comparison.
+"""The third size of docs/reference/results/language.md at equal wall time. It resumes in that comparison's folder.
 
     python -m benchmarks.equal_time prose runs/sizes/large
 

@@ -1,4 +1,4 @@
-"""Train SST-2 classifiers with and without defences, attack them, and compare them. See docs/robustness.md.
+"""Train SST-2 classifiers with and without defences, attack them, and compare them. See docs/how-to/robustness.md.
 
     python benchmarks/robustness.py tune  RESULTS "plain train.lr=0.006" "predictive freelb=0.2" ...
     python benchmarks/robustness.py final RESULTS ARM ... --seeds 5

@@ -1,4 +1,4 @@
-"""Our five recipes against TextAttack's, on the same victim, sentences and resources. See docs/robustness.md.
+"""Our five recipes against TextAttack's, on the same victim, sentences and resources. See docs/how-to/robustness.md.
 
 TextAttack is no dependency. In an environment of its own, with `pip install textattack -e ".[attacks]"`:
 

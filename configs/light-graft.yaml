@@ -1,5 +1,5 @@
 # Narrow error paths on a frozen published model, which --model.pretrained chooses. It needs the extra [pretrained].
-# docs/pretrained.md gives their share of the parameters, and the verdict against LoRA.
+# docs/how-to/pretrained.md gives their share of the parameters, and the verdict against LoRA.
 out: runs/light-graft
 model:
   pretrained: HuggingFaceTB/SmolLM2-135M

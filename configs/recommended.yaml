@@ -1,4 +1,4 @@
-# The best layer found so far, at the third size that docs/results.md measures: five minutes on one core.
+# The best layer found so far, at the third size that docs/reference/results/language.md measures: five minutes on one core.
 # The model remembers the errors of its own next-token predictions, and recalls them in similar places.
 # It has no free-energy loss, no EMA and no curriculum.
 # It beats --model.kind strong at equal tokens, but not at equal time. Its control without prediction is `observe`.

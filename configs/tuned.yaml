@@ -1,4 +1,4 @@
-# The best way found to predict inside the layers, at 3 million parameters. docs/results.md compares it.
+# The best way found to predict inside the layers, at 3 million parameters. docs/reference/results/language.md compares it.
 # Every layer predicts two thirds of the next token's embedding, and recalls how it erred in similar places.
 out: runs/tuned
 model:

@@ -10,10 +10,10 @@ OPENING = """\
 
 Settings come from these defaults, then a recipe or YAML file, then flags. The flag `--model.width 128` is `width: 128`
 under `model:` in a file, and `overrides={"model.width": 128}` in Python. `null` means that a setting is not set.
-`--print_config` shows the result, and [Runs](runs.md#resuming) says what may change when a run resumes.
+`--print_config` shows the result, and [Runs](../how-to/runs.md#resuming) says what may change when a run resumes.
 
-This page is generated from the docstrings in [pcformer/config/](../pcformer/config), by
-`python docs/settings.py > docs/settings.md`.
+This page is generated from the docstrings in [pcformer/config/](../../pcformer/config), by
+`python docs/settings.py > docs/reference/settings.md`.
 """
 
 

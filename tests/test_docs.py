@@ -23,10 +23,10 @@ from pcformer.experiments.variants import read_variants, variant_setups
 from tests.fixtures import manual
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 RUN_IN_FULL = {"export.md", "python.md", "training.md"}
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 class Command(NamedTuple):
@@ -175,6 +175,6 @@ def test_relative_links_resolve(page):
 
 
 def test_the_list_of_settings_is_current():
-    written = (ROOT / "docs/settings.md").read_text(encoding="utf-8")
+    written = (ROOT / "docs/reference/settings.md").read_text(encoding="utf-8")
     current = runpy.run_path(ROOT / "docs/settings.py")["page"]()
-    assert written == current, "Run: python docs/settings.py > docs/settings.md"
+    assert written == current, "Run: python docs/settings.py > docs/reference/settings.md"

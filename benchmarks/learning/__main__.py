@@ -1,4 +1,4 @@
-"""Predictive coding against backprop: the figures of docs/learning-results.md.
+"""Predictive coding against backprop: the figures of docs/reference/results/learning.md.
 
     python -m benchmarks.learning shakespeare strength --out runs/learning
 

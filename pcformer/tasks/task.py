@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import torch
 
 from pcformer.config import Config
-from pcformer.config.model import DefenceConfig
+from pcformer.config.defence import DefenceConfig
 from pcformer.console import progress
 from pcformer.data.batches import Batch
 from pcformer.data.examples import NoCodec
@@ -85,7 +85,7 @@ class Task(ABC, Generic[CodecT, DataT, ModelT]):
     def check(cls, config: Config) -> None:
         """Refuse settings that this task cannot train with."""
         missing = ", ".join(sorted(cls.__abstractmethods__))
-        require(not missing, f"{cls.__name__} lacks {missing}; see docs/tasks.md.")
+        require(not missing, f"{cls.__name__} lacks {missing}; see docs/how-to/tasks.md.")
         require("loss" in cls.judged_by, f'{cls.__name__}.judged_by needs the entry "loss": Metric("loss") too.')
         choices = [*(name for name, metric in cls.judged_by.items() if metric.during_training), "last", "average"]
         require(

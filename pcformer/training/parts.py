@@ -133,7 +133,7 @@ def open_data(config: Config, parts: Parts) -> tuple[Source | None, Config, Task
     """The pretrained model if there is one, and the settings and data module that follow from it."""
     task = parts.task
     task.check(config)
-    require(parts.data or hasattr(task, "data_class"), f"{task.__name__} lacks data_class; see docs/tasks.md.")
+    require(parts.data or hasattr(task, "data_class"), f"{task.__name__} lacks data_class; see docs/how-to/tasks.md.")
     if not config.model.pretrained:
         return None, config, parts.data or task.data_class(config)
     source = open_source(config.model.pretrained)

@@ -71,7 +71,9 @@ def test_mistakes_in_surprise_exit_with_2(run, capsys, options, message):
 
 
 def test_the_manuals_example_runs(run, monkeypatch):
-    [code] = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/streams.md").read_text(), re.DOTALL)
+    [code] = re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/how-to/streams.md").read_text(), re.DOTALL
+    )
     monkeypatch.chdir(run.parent)
     exec(code.replace("runs/world", "run").replace("episodes", "train").replace('"state"', '"position"'), names := {})
     assert names["forecast"].error < 0.2

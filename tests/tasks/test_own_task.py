@@ -28,7 +28,7 @@ SETTINGS = {key: value for key, value in TINY.items() if key != "data.vocab_size
 
 @pytest.fixture
 def printed(tmp_path, monkeypatch, capsys):
-    page = (ROOT.parent / "docs/tasks.md").read_text(encoding="utf-8")
+    page = (ROOT.parent / "docs/how-to/tasks.md").read_text(encoding="utf-8")
     (tmp_path / "lookback.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
     rng = random.Random(0)
     (tmp_path / "digits.txt").write_text("".join(f"{rng.randrange(10**7, 10**12)}\n" for _ in range(400)))

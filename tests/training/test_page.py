@@ -1,4 +1,4 @@
-"""docs/lightning.md runs, at a tiny size, on a made-up copy of WikiText in the hub's layout."""
+"""docs/how-to/lightning.md runs, at a tiny size, on a made-up copy of WikiText in the hub's layout."""
 
 import os
 import re
@@ -13,7 +13,7 @@ import pytest
 from pcformer.runs.folder import RunFolder
 from tests.support import made_up_text
 
-PAGE = (Path(__file__).parents[2] / "docs/lightning.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/how-to/lightning.md").read_text(encoding="utf-8")
 TINY = {
     "vocab_size=2048, context=128, batch_tokens=2048": "vocab_size=300, context=32, batch_tokens=256",
     '"model.width": 96, "model.heads": 3, "model.layers": 2': '"model.width": 16, "model.heads": 2, "model.layers": 1',
