@@ -40,6 +40,8 @@ def worst_case(trials: Sequence[Trial]) -> list[Trial]:
 
 class Attack(ABC):
     name: ClassVar[str]
+    unit: ClassVar[str] = "words"
+    """What a budget measures: a share of the `words`, a number of character `edits`, or a `radius`."""
     models: Sequence[HubModel] = ()
     """Helper models, such as a sentence encoder. They are moved to the victim's device."""
 

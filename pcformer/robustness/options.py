@@ -72,6 +72,8 @@ class Options:
     """the shares of words that text attacks may change (default: 0.05,0.1,0.2,0.4)"""
     headline: float = _BY_PROTOCOL
     """the budget that the verdict is about; fix it beforehand (default: 0.1)"""
+    edits: Sequence[int] = (1,)
+    """how many characters charmer may insert, delete or replace; the verdict is about the largest"""
     sides: Literal["both", "first", "second"] = _BY_PROTOCOL
     """which texts of a pair may be changed (default: both; with --protocol, the second)"""
     radii: Sequence[float] = (0.01, 0.03, 0.1)

@@ -13,11 +13,12 @@ from pcformer.loading.run import is_published
 from pcformer.model.custom import find_layer
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
 from pcformer.report.results import FIGURES
-from pcformer.robustness.attacks import Attack, TextAttack, Transfer, Trial, Typos, WordOrder, worst_case
+from pcformer.robustness.attacks import Attack, TextAttack, Transfer, Trial, worst_case
 from pcformer.robustness.evaluation import STORED_RESULTS, VictimEvaluation
-from pcformer.robustness.gradients import PGD, HotFlip
+from pcformer.robustness.gradients import HotFlip
 from pcformer.robustness.options import PATH_OPTIONS, Options
-from pcformer.robustness.recipes import PWWS, Adaptive, BertAttack, Bugs, DeepWordBug, Synonyms, TextBugger, TextFooler
+from pcformer.robustness.recipes import Bugs
+from pcformer.robustness.registry import ATTACKS
 from pcformer.robustness.report import FILES, SUMMARY, write_files
 from pcformer.robustness.resources import MissingResource, Validity, WordNet
 from pcformer.robustness.results import Results
@@ -28,11 +29,6 @@ from pcformer.robustness.victims.external import FunctionVictim, Probabilities
 from pcformer.robustness.words import WordSpans
 from pcformer.runs.files import claim_outputs
 from pcformer.runs.folder import locked
-
-_RECIPES = TextFooler, PWWS, BertAttack, TextBugger, DeepWordBug
-ATTACKS: dict[str, type[Attack]] = {
-    kind.name: kind for kind in (Typos, WordOrder, Bugs, Synonyms, *_RECIPES, Adaptive, HotFlip, PGD)
-}
 
 OUT_WITHOUT_RUN = Path("runs/attack")
 
