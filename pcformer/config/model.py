@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pcformer.config import checks
 from pcformer.config.defence import DefenceConfig
+from pcformer.config.lora import LoraConfig
 from pcformer.config.sections import sections_from_dicts
 from pcformer.errors import require
 
@@ -146,6 +147,7 @@ class ModelConfig:
     layer: dict[str, Any] = field(default_factory=dict)
     """The settings that a layer of your own declares."""
     predictive: PredictiveConfig = field(default_factory=PredictiveConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     drift: DriftConfig = field(default_factory=DriftConfig)
     defence: DefenceConfig = field(default_factory=DefenceConfig)
 
@@ -167,6 +169,7 @@ class ModelConfig:
         ends = self.rotary_scaling_range
         require(len(ends) == 2 and ends[0] < ends[1], "model.rotary_scaling_range takes two rising wavelengths.")
         checks.share_below_one(self, "model.", "dropout")
+        require(self.pretrained or not self.lora.rank, "model.lora.rank needs a model.pretrained to adapt.")
         if not self.pretrained:
             self.check_shape()
 

@@ -20,7 +20,7 @@ class TokenEmbedding(nn.Embedding):
         nn.init.normal_(self.weight, std=0.02)
 
     def forward(self, input: Tensor) -> Tensor:
-        vectors = super().forward(input)
+        vectors = full_precision(super().forward(input))  # A frozen table may be stored in bf16.
         return vectors if self.scale == 1 else vectors * self.scale
 
 

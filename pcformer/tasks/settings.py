@@ -77,6 +77,8 @@ def unused_by_model(config: Config, keeps_standardiser: bool) -> Unused:
         yield ("model.qkv_bias",), "model.bias gives every projection a bias"
     if model.ffn_width:
         yield ("model.ffn_ratio",), "model.ffn_width is set"
+    if not model.lora.rank:
+        yield ("model.lora.",), "model.lora.rank is not set"
     if not model.defence.freelb:
         yield ("model.defence.freelb_steps",), "model.defence.freelb is 0"
 
@@ -111,7 +113,7 @@ def unused_in_training(config: Config) -> Unused:
         yield ("train.final_lr_ratio",), f"train.decay is {train.decay}"
     if train.select != "average":
         yield ("train.average_last",), "train.select is not average"
-    if train.new_parts_only and train.new_parts_lr:
+    if train.new_parts_only and train.new_parts_lr and not config.model.lora.rank:
         yield ("train.lr",), "only the new parts train, at train.new_parts_lr"
     if train.devices * train.nodes == 1:
         yield ("train.strategy",), "there is one device"
@@ -122,7 +124,8 @@ def unused_in_training(config: Config) -> Unused:
 def unused_once_trained() -> Unused:
     data = "data.tokenizer", "data.vocab_size", "data.max_length_ratio", "data.frames.observed"
     objective = *_FREE_ENERGY[:3], "objective.label_smoothing", "curriculum."
-    yield (*data, *objective, "model.dropout", "model.defence.", "train.lr", "train.steps"), "the model is trained"
+    model = "model.dropout", "model.lora.dropout", "model.defence."
+    yield (*data, *objective, *model, "train.lr", "train.steps"), "the model is trained"
 
 
 def changed_settings(config: Config, before: Config | None = None) -> list[str]:

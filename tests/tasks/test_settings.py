@@ -60,6 +60,7 @@ VALUES = SAMPLING | {
     "data.vocab_size": 280,
     "data.tokenizer": str(FOLDERS / "language/run"),
     "model.pretrained": str(FOLDERS / "language/run"),
+    "model.lora.targets": "q_proj",
     "model.kv_heads": 1,
     "model.rotary_scaling_range": [1.0, 2.0],
     "model.drift.reset_above": 0.01,
