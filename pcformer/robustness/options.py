@@ -82,6 +82,8 @@ class Options:
     """the most texts that a search may score for one example (default: 500)"""
     candidates: int = 50
     """the most replacements that a recipe or the adaptive attack tries for one word"""
+    places: int = 20
+    """at how many places of a text charmer tries every character, for each edit"""
     slips: int = 2
     """the most typos that the adaptive attack makes in one word"""
     steps: int = 10
@@ -138,7 +140,7 @@ class Options:
         _require_among("attack", self.attacks, ATTACK_NAMES)
         _require_among("defence", self.defences, DEFENCES)
         _require_among("side", [self.sides], ["both", "first", "second"])
-        for name in "limit", "queries", "candidates", "slips", "steps", "restarts", "copies":
+        for name in "limit", "queries", "candidates", "places", "slips", "steps", "restarts", "copies":
             value = getattr(self, name)
             require(value is None or value >= 1, f"--{name} must be at least 1, not {value}.")
         for name in "budgets", "headline", "similarity", "keep":
