@@ -18,7 +18,7 @@ from pcformer.config.reading import FORMAT_VERSION
 from pcformer.config.yaml_file import read_yaml_mapping
 from pcformer.console import say
 from pcformer.errors import UserError, require
-from pcformer.runs.files import PARTIAL_SUFFIX, acquire_lock, read_json, to_json, write_text
+from pcformer.runs.files import PARTIAL_SUFFIX, acquire_lock, read_json, to_json, write_json, write_text
 
 Row = dict[str, float]
 
@@ -77,6 +77,7 @@ class RunFolder:
         self.metrics = MetricsLog(self.path / "metrics.jsonl")
         self.weights = self.path / "model.safetensors"
         self.summary = self.path / "summary.json"
+        self.samples = self.path / "samples.json"
         self.report = self.path / "report.html"
         self.wandb_id = self.path / "wandb-id"
         self.lightning = self.path / "lightning"
@@ -118,8 +119,19 @@ class RunFolder:
         return ""
 
     def read_summary(self) -> dict[str, Any]:
-        """The final metrics; empty until the run has finished."""
-        return read_json(self.summary) if self.summary.exists() else {}
+        """The final metrics; empty until the run has finished. Only the run's owner gets its `samples`."""
+        if not self.summary.exists():
+            return {}
+        summary = {"samples": []} | read_json(self.summary)  # Earlier releases kept the samples in that file.
+        with suppress(FileNotFoundError, PermissionError):
+            summary["samples"] = read_json(self.samples)
+        return summary
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        """The samples quote the user's data, so they go into a private file. The summary marks the run as finished."""
+        if summary["samples"]:
+            write_json(self.samples, summary["samples"], private=True)
+        write_json(self.summary, {key: value for key, value in summary.items() if key != "samples"})
 
     def read_fingerprints(self) -> dict[str, Any]:
         """Of the code of the `layer` and the `task`, and of the `data`. Empty for a run of format 1 or 2."""
@@ -145,7 +157,7 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Clear what was written after the state at `step`. Only the lock's holder may call this."""
-        stale = [self.summary, *self.path.glob(f"*{PARTIAL_SUFFIX}")]
+        stale = [self.summary, self.samples, *self.path.glob(f"*{PARTIAL_SUFFIX}")]
         stale += self.path.glob(f"checkpoints/*{PARTIAL_SUFFIX}")
         if not self.has_work():  # An earlier start may have had other settings.
             stale += [self.report, self.wandb_id, self.diverged, self.origin, *self.path.glob("tokenizer.*")]

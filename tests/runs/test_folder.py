@@ -4,6 +4,7 @@ import json
 import math
 import os
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -45,13 +46,29 @@ def test_a_rewind_clears_only_what_came_after_its_step(tmp_path):
     folder, kept = RunFolder(tmp_path), ["checkpoints/step-9.ckpt", "checkpoints/step-10.ckpt", "notes.txt", "wandb-id"]
     kept.append("report.html")  # It stays readable until the run redraws it.
     (tmp_path / "checkpoints").mkdir()
-    later = ["checkpoints/step-100.ckpt", "checkpoints/step-11.ckpt.7.partial", "summary.json"]
+    later = ["checkpoints/step-100.ckpt", "checkpoints/step-11.ckpt.7.partial", "summary.json", "samples.json"]
     for name in kept + later:
         (tmp_path / name).touch()
     assert folder.checkpoint_steps() == [100, 10, 9]
     folder.rewind(10)
     left = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*") if path.is_file()}
     assert left == {*kept, "checkpoints/step-100.damaged"}
+
+
+def test_only_the_owner_can_read_the_samples_and_others_still_read_the_summary(tmp_path, monkeypatch):
+    folder, summary = RunFolder(tmp_path), {"step": 3, "samples": [{"text": "a diagnosis"}]}
+    folder.write_summary(summary)
+    assert folder.read_summary() == summary
+    [quoting] = (path for path in tmp_path.iterdir() if "diagnosis" in path.read_text())
+    assert quoting.stat().st_mode & 0o077 == 0
+
+    def read_as_another_user(path, read=Path.read_bytes):
+        if path == quoting:
+            raise PermissionError
+        return read(path)
+
+    monkeypatch.setattr(Path, "read_bytes", read_as_another_user)
+    assert folder.read_summary() == {"step": 3, "samples": []}
 
 
 def test_a_lock_has_one_holder_at_a_time(tmp_path):
