@@ -7,16 +7,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+_HALF_PRECISIONS = torch.bfloat16, torch.float16
+
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None = None) -> Tensor:
     """(B, H, T, E) queries -> (B, T, H, E). The scale is by default 1 / sqrt(E)."""
     if _suits_matmuls(queries, keys):
         return _attend_by_matmuls(queries, keys, values, mask, scale).transpose(1, 2)
+    if queries.is_cuda and (queries.dtype not in _HALF_PRECISIONS or mask is not None):
+        # Only flash attention has GQA on every GPU. Otherwise torch takes its math kernel, which holds all the scores.
+        keys, values = _for_each_head(keys, queries), _for_each_head(values, queries)
     grouped = keys.shape[1] != queries.shape[1]
     mix = partial(F.scaled_dot_product_attention, queries, keys, values, scale=scale, enable_gqa=grouped)
     # With no mask, either queries and keys are the same positions, or one query follows all the keys.
     mixed = mix(is_causal=True) if mask is None and queries.shape[2] > 1 else mix(mask)
     return mixed.transpose(1, 2)
+
+
+def _for_each_head(shared: Tensor, queries: Tensor) -> Tensor:
+    """With GQA, the keys or values repeated for each query head of their group."""
+    group = queries.shape[1] // shared.shape[1]
+    return shared.repeat_interleave(group, 1) if group > 1 else shared
 
 
 MOST_KEYS_PER_CHANNEL = 16
@@ -33,8 +44,7 @@ def _attend_by_matmuls(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None
 ) -> Tensor:
     (rows, heads, length, width), seen = queries.shape, keys.shape[2]
-    if (group := heads // keys.shape[1]) > 1:
-        keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
+    keys, values = _for_each_head(keys, queries), _for_each_head(values, queries)
     if mask is None:
         mask = queries.new_ones(length, seen, dtype=torch.bool).tril(seen - length)
     bias = mask if mask.is_floating_point() else torch.where(mask, 0, -math.inf)
