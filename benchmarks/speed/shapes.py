@@ -51,7 +51,7 @@ class Shape:
         settings = {
             "model": model | {"ffn_width": 4 * self.width},
             "data.vocab_size": self.vocab_size,
-            "train": {"batch_tokens": self.batch_tokens, "accumulation": self.accumulation},
+            "train": {"batch_tokens": self.batch_tokens, "accumulation": self.accumulation, "compile": False},
             "log": {"progress": False, "report": False},
         }
         return settings | overrides

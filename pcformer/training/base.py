@@ -233,8 +233,6 @@ class ConfiguredModule(LightningModule):
                 stack.recompute_layers = self.config.train.activation_checkpointing
         if self.device_mesh is not None:
             self.model = sharded_copy(self.model, self.device_mesh["data_parallel"])
-        if self.config.train.compile:
-            self.model.compile()
 
     def on_fit_start(self) -> None:
         trainer = self.trainer

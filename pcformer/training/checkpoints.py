@@ -79,6 +79,8 @@ class TrainState:
     """The parameters that a pretrained checkpoint did not supply."""
     precision: str | None = None
     """Of the matmuls: what `train.precision` came to at the first start. None in a run of format 1."""
+    compiled: bool = False
+    """What `train.compile` came to."""
     step: int = 0
     tokens: int = 0
     train_seconds: float = 0.0

@@ -37,7 +37,6 @@ from pcformer.training.displays import displays_for
 from pcformer.training.hardware import (
     build_trainer,
     describe_devices,
-    explaining_failed_compilation,
     explaining_out_of_memory,
     quiet,
     reuse_freed_memory,
@@ -164,7 +163,7 @@ class _Job:
         displays = displays_for(module, self.folder) if trainer.is_global_zero else []
         loop = RunLoop(module, self.folder, stop, self.callbacks, displays)
         trainer.callbacks += [*self.callbacks, loop]  # type: ignore[attr-defined]
-        with stop.deferring(), explaining_failed_compilation():
+        with stop.deferring():
             try:
                 trainer.fit(module, datamodule=module.data)
             except TrainingFailed as error:
@@ -291,6 +290,7 @@ def finish_run(module: TrainingModule, folder: RunFolder, device: torch.device) 
         "versions": _versions(),
         "device": describe_devices(device, config.train),
         "precision": state.precision,
+        "compiled": state.compiled,
         "train_seconds": state.train_seconds,
         "wall_seconds": state.wall_seconds + time.perf_counter() - began,
     }

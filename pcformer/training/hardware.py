@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import platform
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,16 +14,24 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from torch._dynamo.exc import BackendCompilerFailed
 
 from pcformer.config import TrainConfig
 from pcformer.console import console
-from pcformer.errors import OutOfMemory, RunStopped, UserError, in_one_line
+from pcformer.errors import OutOfMemory, UserError, in_one_line
 from pcformer.loading.run import default_device
 from pcformer.runs.weights import is_out_of_memory
 
-# Dense bf16 TFLOP/s, from the makers' data sheets. The first name that matches counts.
-_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
+# Dense bf16 TFLOP/s, from the makers' data sheets. The first whose words are in the device's name counts.
+_PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "GH200": 989,
+    "A100": 312,
+    "L40S": 362,
+}
 
 
 def build_trainer(config: TrainConfig, cluster: ClusterEnvironment, folder: Path) -> Trainer:
@@ -81,8 +90,10 @@ def describe_devices(device: torch.device, config: TrainConfig) -> str:
 
 
 def peak_flops(device: torch.device) -> float | None:
-    name = describe_device(device)
-    return next((tflops * 1e12 for card, tflops in _PEAK_TFLOPS.items() if card in name), None)
+    """None for an unknown device, and for a MIG instance, which has only a part of its card."""
+    words = set(re.findall(r"\w+", describe_device(device)))
+    known = (tflops * 1e12 for card, tflops in _PEAK_TFLOPS.items() if words.issuperset(card.split()))
+    return None if "MIG" in words else next(known, None)
 
 
 def reuse_freed_memory() -> None:
@@ -108,15 +119,6 @@ def explaining_out_of_memory() -> Iterator[None]:
             "Out of memory. Raise train.accumulation or set train.activation_checkpointing or, on one GPU, turn off "
             "train.cuda_graph: these continue the same run.\nOr lower train.batch_tokens, model.context or model.width."
         ) from None
-
-
-@contextmanager
-def explaining_failed_compilation() -> Iterator[None]:
-    try:
-        yield
-    except BackendCompilerFailed as error:
-        cause = in_one_line(error.inner_exception)
-        raise RunStopped(f"torch could not compile the model: {cause:.300}\nLeave out train.compile.") from None
 
 
 @contextmanager

@@ -5,7 +5,7 @@ Lightning optimises automatically. `training_step` computes the loss of a batch,
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -14,11 +14,13 @@ import torch
 from lightning.pytorch.utilities import GradClipAlgorithmType
 from torch import Tensor, nn
 
+from pcformer.console import say
 from pcformer.data.batches import Batch, StepBatch
 from pcformer.errors import require
 from pcformer.tasks.model import Counts, objective
 from pcformer.training import distributed
 from pcformer.training.base import ConfiguredModule
+from pcformer.training.compilation import compile_or_fall_back, deterministic_on_cpu, reason_not_to_compile
 from pcformer.training.cuda_graphs import GraphedUpdate
 from pcformer.training.curriculum import scheduled_sampling
 from pcformer.training.evaluation import Evaluation
@@ -33,6 +35,7 @@ class TrainingModule(ConfiguredModule):
     """Minimises task loss + beta * free energy, with the schedules of learning rate, beta and teacher forcing."""
 
     optimizer: MuonAdamW | None = None
+    graph: GraphedUpdate | None = None
     saved_optimizer_state: Mapping[str, Tensor] | None = None
     has_listeners = True
     """Whether a user's callback or logger may be watching. If not, a step logs nothing and may be a CUDA graph."""
@@ -76,7 +79,12 @@ class TrainingModule(ConfiguredModule):
         self.beta, self.teacher_forcing = torch.zeros(2, device=self.device)
         self.metrics = StepMetrics(len(self.model.decoder.predicted_horizons), int(self.tokens), self.device)
         self.tokens = self.metrics.tokens
-        self.graph = GraphedUpdate(self._whole_step) if self._can_use_cuda_graphs() else None
+        self._settle_compilation()
+        self.graph = GraphedUpdate(self._whole_step, self.model.zero_grad) if self._can_use_cuda_graphs() else None
+
+    def on_train_end(self) -> None:
+        if self.graph is not None:  # The final evaluation needs its memory.
+            self.graph.release()
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor | None:
         point = self.schedule.at(self.global_step)
@@ -125,7 +133,8 @@ class TrainingModule(ConfiguredModule):
         """
         if (batches := self.trainer.accumulate_grad_batches) > 1:
             loss = loss * batches * self.target_fraction
-        loss.backward(*args, **kwargs)
+        with deterministic_on_cpu(self.device) if self.state.compiled else nullcontext():
+            loss.backward(*args, **kwargs)
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
@@ -240,6 +249,23 @@ class TrainingModule(ConfiguredModule):
 
     def _without_autocast(self) -> AbstractContextManager:
         return torch.autocast(self.device.type, enabled=False)
+
+    def _settle_compilation(self) -> None:
+        """`auto` is settled at a run's first start. The state then remembers it, since compiling changes rounding."""
+        config, state = self.config, self.state
+        if config.train.compile != "auto":
+            state.compiled, why = config.train.compile and config.learning.rule == "backprop", None
+        elif state.step:
+            why = "it was when the run stopped" if state.compiled else None
+        else:
+            reason = reason_not_to_compile(config, self.device, lambda: self.data)
+            state.compiled, why = reason is None, reason or "the run is long enough to gain"
+        if why and config.log.progress and self.trainer.is_global_zero and (self.run_by_fit or state.compiled):
+            say(f"The model is {'compiled in the first step' if state.compiled else 'not compiled'}, since {why}.")
+        if state.compiled:
+            if self.run_by_fit:  # After an earlier run of other sizes, torch would compile for dynamic shapes.
+                torch.compiler.reset()
+            compile_or_fall_back(self.model, self.device, on_failure=partial(setattr, state, "compiled", False))
 
     def _can_use_cuda_graphs(self) -> bool:
         train, on_one_gpu = self.config.train, self.device.type == "cuda" and self.trainer.world_size == 1

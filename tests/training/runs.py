@@ -12,6 +12,7 @@ from tests.support import tiny_settings
 from tests.training import kills
 
 RANDOM = {key: kills.SETTINGS[key] for key in ("model.dropout", "curriculum.stages", "train.accumulation")}
+ENDLESS = {"train.steps": 10**6, "train.checkpoint_every": 10**6, "train.compile": False}
 
 
 class Run(RunFolder):

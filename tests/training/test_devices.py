@@ -16,7 +16,7 @@ from pcformer.data.language import LanguageData
 from pcformer.errors import RunInterrupted
 from pcformer.training import cluster, workers
 from tests.training import forked
-from tests.training.runs import RANDOM, After, Run, ask_to_stop, die, never_satisfied, terminate
+from tests.training.runs import ENDLESS, RANDOM, After, Run, ask_to_stop, die, never_satisfied, terminate
 
 # Seven rows, which neither two processes nor three micro-batches share equally.
 EXACT = {"train.optimizer": "adamw", "train.batch_tokens": 7 * 16, "train.lr": 0.02}
@@ -206,7 +206,7 @@ def srun(stack, *commands):
 
 
 def test_a_warning_to_any_slurm_task_saves_and_requeues_the_job_once(tmp_path, scontrol):
-    run = Run(tmp_path, {"train.nodes": 2, "train.steps": 10**6, "train.checkpoint_every": 10**6})
+    run = Run(tmp_path, ENDLESS | {"train.nodes": 2})
     with ExitStack() as stack:
         tasks = srun(stack, run.command(), run.command())
         tasks[0].wait_until(lambda: run.column("step"))

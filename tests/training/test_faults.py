@@ -4,7 +4,6 @@ import random
 import resource
 import shutil
 import signal
-from functools import partial
 
 import pytest
 import torch
@@ -18,7 +17,7 @@ from pcformer.tasks.language import LanguageTask
 from pcformer.training import signals
 from pcformer.training.checkpoints import newest_checkpoint
 from tests.training import forked
-from tests.training.runs import RANDOM, After, Crash, Run, Trap, crash, terminate
+from tests.training.runs import ENDLESS, RANDOM, After, Crash, Run, Trap, crash, terminate
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +34,7 @@ def run(tmp_path):
 
 @pytest.mark.parametrize("number", signals.SIGNALS, ids=lambda number: number.name)
 def test_a_signal_saves_the_step_and_exits_with_1(tmp_path, number, scontrol):
-    run = Run(tmp_path, {"train.steps": 10**6, "train.checkpoint_every": 10**6, "log.progress": False})
+    run = Run(tmp_path, ENDLESS | {"log.progress": False})
     with forked.Forked(main, run.command()) as process:
         process.wait_until(lambda: run.column("step"))
         process.send(number)
@@ -210,13 +209,3 @@ def test_out_of_memory_names_settings_that_continue_the_run(run):
         run.fit({"train.accumulation": 4, "train.activation_checkpointing": True, "train.cuda_graph": False})["step"]
         == 6
     )
-
-
-def test_a_failed_compilation_is_explained_and_the_run_goes_on_without_it(run, monkeypatch):
-    def backend(*_):
-        raise OSError("No working C++ compiler")
-
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
-    with pytest.raises(RunStopped, match=r"could not compile the model: No working C\+\+ compiler\nLeave out train"):
-        run.fit({"train.compile": True})
-    assert run.fit()["step"] == 6

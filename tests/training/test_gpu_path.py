@@ -174,7 +174,7 @@ def test_the_step_that_a_graph_captures_is_the_one_that_lightning_runs(tmp_path,
     usual, captured = (Run(tmp_path / name, RANDOM) for name in ("usual", "captured"))
     usual.fit()
     monkeypatch.setattr(TrainingModule, "_can_use_cuda_graphs", lambda module: True)
-    monkeypatch.setattr("pcformer.training.module.GraphedUpdate", lambda update: update)
+    monkeypatch.setattr("pcformer.training.module.GraphedUpdate", lambda update, _: MagicMock(side_effect=update))
     captured.fit()
     assert captured.outcome() == usual.outcome()
 
