@@ -25,7 +25,6 @@ from pcformer.loading.published import PublishedModel
 from pcformer.model.decoder import LayerClass, count_parameters
 from pcformer.model.vocabulary import TokenEmbedding
 from pcformer.report.live import LiveReport
-from pcformer.runs.files import write_json
 from pcformer.runs.folder import RunFolder, locked
 from pcformer.runs.resuming import record_choices
 from pcformer.runs.weights import save_weights
@@ -295,7 +294,7 @@ def finish_run(module: TrainingModule, folder: RunFolder, device: torch.device) 
         "wall_seconds": state.wall_seconds + time.perf_counter() - began,
     }
     folder.report.unlink(missing_ok=True)  # It shows an unfinished run. After a kill, the next start draws it again.
-    write_json(folder.summary, summary)
+    folder.write_summary(summary)
     return summary
 
 
