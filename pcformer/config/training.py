@@ -124,8 +124,9 @@ class TrainConfig:
     precision: Literal["auto", "float32", "bf16"] = "auto"
     """Of the matmuls in training. auto is bf16 on a GPU that has it, and from width 128 on a CPU that has it,
     unless it would spoil a pretrained model; otherwise float32. A resumed run keeps its first choice."""
-    compile: bool = False
-    """Compile the model with torch.compile. It takes minutes, and pays off in long runs on a GPU."""
+    compile: bool | Literal["auto"] = "auto"
+    """Compile the model with torch.compile, which takes a minute or more: true, false or auto. auto compiles if the
+    run is long enough to gain, its batches have one shape, and a compiler is there. A resumed run keeps that choice."""
     cuda_graph: bool = True
     """On one GPU, replay the whole step as a CUDA graph, one for each shape of batch."""
     activation_checkpointing: bool = False

@@ -105,7 +105,7 @@ def unused_in_training(config: Config) -> Unused:
         yield ("train.activation_checkpointing",), "model.carry keeps every window's activations"
     if config.learning.rule == "backprop":
         yield tuple(f"learning.{name}" for name in vars(config.learning)), "learning.rule is backprop"
-    else:
+    elif train.compile:
         yield ("train.compile",), "learning.rule pc runs the model block by block"
     if train.optimizer == "adamw":
         yield ("train.adamw_lr_ratio",), "train.optimizer is adamw, which takes train.lr"
