@@ -73,6 +73,16 @@ class DataConfig:
     rows: Literal["auto", "documents", "lines"] = "auto"
     """What a table's rows are to a language model: documents, which end in the boundary token, or the lines of one
     text. By default they are documents, unless they look like WikiText's lines."""
+    prompt_column: str | None = None
+    """For a language model, the column of the user's messages, such as `question`. The usual forms of conversations
+    and instructions are found without it."""
+    completion_column: str | None = None
+    """The column of the replies to `data.prompt_column`, such as `answer`."""
+    messages_column: str | None = None
+    """The column of whole conversations as lists of messages, if it is not `messages` or `conversations`."""
+    loss_on: Literal["replies", "turns", "all"] = "replies"
+    """Which tokens of a conversation the loss counts: the replies with their end tokens; as in TRL, also the line
+    break with which a template closes such a turn; or all."""
     label_column: str = "label"
     """The column or JSON key that holds the class."""
     exact_labels: bool = False
@@ -103,8 +113,8 @@ class DataConfig:
     """The folder for downloads and tokens. By default $PCFORMER_CACHE, or ~/.cache/pcformer."""
     reading_version: Literal[1, 2, 3] = 3
     """Lets an older run read its files as it did then. Up to 2, the test files and backups in a training folder are
-    trained on. With 1, rows are lines, labels that are the same number are one class, and neither pairs of texts nor
-    newer kinds of file in a folder are looked for."""
+    trained on, and nothing is read as a conversation. With 1, rows are lines, labels that are the same number are one
+    class, and neither pairs of texts nor newer kinds of file in a folder are looked for."""
     frames: FramesConfig = field(default_factory=FramesConfig)
 
     def __post_init__(self) -> None:
@@ -115,6 +125,14 @@ class DataConfig:
         require(self.source != self.target, f"data.source and data.target are both {self.source}; they must differ.")
         columns = [name.casefold() for name in (self.text_column, self.pair_column) if name]
         require(len(set(columns)) == len(columns), "data.text_column and data.pair_column name the same column.")
+        require(
+            not self.prompt_column or self.prompt_column.casefold() != (self.completion_column or "").casefold(),
+            "data.prompt_column and data.completion_column name the same column.",
+        )
+        require(
+            not (self.messages_column and (self.prompt_column or self.completion_column)),
+            "Set either data.messages_column, or data.prompt_column and data.completion_column.",
+        )
         try:
             "text".encode(self.encoding)
         except LookupError:

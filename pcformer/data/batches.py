@@ -2,6 +2,7 @@
 
 Sentence pairs are bucketed by length into few shapes, since each shape costs a CUDA graph. The plane of source and
 target lengths is split greedily into boxes, at the cut that saves the most padding. Each box is one bucket.
+A conversation is a pair whose source is empty.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -120,10 +121,15 @@ class Bucket:
 class Buckets:
     """Training batches of sentence pairs, bucketed by length. Each epoch has every pair once."""
 
-    def __init__(self, pairs: np.ndarray, lengths: np.ndarray, batch_tokens: int, seed: int) -> None:
-        """`lengths` is (pairs, 2). Neither side of a batch exceeds `batch_tokens`, unless one sentence does."""
-        self.seed = seed
-        self.buckets = [_bucket(pairs[box], lengths[box], batch_tokens) for box in _boxes(lengths, batch_tokens)]
+    def __init__(
+        self, pairs: np.ndarray, lengths: np.ndarray, batch_tokens: int, seed: int, padding: float = ENOUGH_PADDING
+    ) -> None:
+        """`lengths` is (pairs, 2). Neither side of a batch exceeds `batch_tokens`, unless one sentence does.
+
+        Buckets are split until no more than the share `padding` is padding, as far as they can be.
+        """
+        self.seed, boxes = seed, _boxes(lengths, batch_tokens, padding)
+        self.buckets = [_bucket(pairs[box], lengths[box], batch_tokens) for box in boxes]
         self.batches = [(number, place) for number, one in enumerate(self.buckets) for place in range(one.batches)]
         cells = sum(one.batches * one.rows * (one.source_size + one.target_size) for one in self.buckets)
         self.padding = 1 - int(lengths.sum()) / cells
@@ -190,14 +196,14 @@ class _Box:
         return self.counts[order].cumsum()[:, None] * np.maximum.accumulate(self.lengths[order])
 
 
-def _boxes(lengths: np.ndarray, batch_tokens: int) -> list[np.ndarray]:
+def _boxes(lengths: np.ndarray, batch_tokens: int, padding: float) -> list[np.ndarray]:
     """The rows of `lengths` in each box."""
     base = np.int64(lengths.max() + 1)
     codes, distinct_of_row, counts = np.unique(
         lengths[:, 0] * base + lengths[:, 1], return_inverse=True, return_counts=True
     )
     boxes = [_Box(np.arange(len(codes)), np.column_stack(np.divmod(codes, base)), counts, MIN_FILL * batch_tokens)]
-    enough = lengths.sum() / (1 - ENOUGH_PADDING)
+    enough = lengths.sum() / (1 - padding)
     while len(boxes) < MAX_SHAPES and sum(box.cells for box in boxes) > enough:
         boxes.sort(key=lambda box: box.best_cut[0])
         if not boxes[-1].best_cut[0]:

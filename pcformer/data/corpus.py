@@ -4,9 +4,11 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, Self, TypeVar
 
 from pcformer.config.data import DataConfig
+from pcformer.data.readers.conversations import ConversationFile, open_conversations
+from pcformer.data.readers.files import name_of
 from pcformer.data.readers.parallel import ParallelText, Part, split_parts
 from pcformer.data.readers.sources import Split, own_path, reading_config
 from pcformer.data.readers.text import Text, articles, stdlib_files
@@ -14,24 +16,39 @@ from pcformer.data.splits import Splits
 from pcformer.data.subwords import given_tokenizer, train_tokenizer
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.data.tokens import PairTokens, TokenStream, token_stream
+from pcformer.errors import UserError, require
 
-TextT = TypeVar("TextT", Text, ParallelText)
+
+class SplitText(Protocol):
+    """What a corpus needs of a split."""
+
+    @property
+    def digest(self) -> str: ...
+
+    def lines(self) -> Iterable[str]: ...
+
+    def hold_out(self) -> tuple[Self, Self]: ...
+
+
+TextT = TypeVar("TextT", bound=SplitText)
 
 
 class Corpus(Splits[TextT]):
-    text_class: type[TextT]
-
     def __init__(self, config: DataConfig, tokenizer: Tokenizer | None = None) -> None:
         super().__init__(config)
         self._given_tokenizer = tokenizer
 
     @cached_property
+    def chosen_tokenizer(self) -> Tokenizer | None:
+        """The one that was passed, else `data.tokenizer`."""
+        return self._given_tokenizer or (given_tokenizer(self.config.tokenizer) if self.config.tokenizer else None)
+
+    @cached_property
     def tokenizer(self) -> Tokenizer:
-        """The one that was passed, else `data.tokenizer`, else one trained on the training split."""
-        if self._given_tokenizer:
-            return self._given_tokenizer
-        if self.config.tokenizer:
-            return given_tokenizer(self.config.tokenizer)
+        """The chosen one, else one trained on the training split."""
+        return self.chosen_tokenizer or self._trained_tokenizer()
+
+    def _trained_tokenizer(self) -> Tokenizer:
         text = self.text("train")
         return train_tokenizer(self.config, text.lines(), [text.digest, self.config.reading_version])
 
@@ -45,9 +62,6 @@ class Corpus(Splits[TextT]):
             self.text("valid")
         return self[split]
 
-    def read(self, split: Split) -> TextT:
-        return self.text_class.of(self.required_files(split), reading_config(self.config, split))
-
     def hold_out(self, whole: TextT) -> tuple[TextT, TextT]:
         return whole.hold_out()
 
@@ -55,7 +69,31 @@ class Corpus(Splits[TextT]):
 class TextCorpus(Corpus[Text]):
     """Running text."""
 
-    text_class = Text
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer | None = None) -> None:
+        super().__init__(config, tokenizer)
+        self._conversation_files: dict[Split, list[ConversationFile]] = {}
+
+    def read(self, split: Split) -> Text:
+        files = self.required_files(split)
+        require(
+            not self.conversation_files(split),
+            f"{name_of(files)} holds conversations, but running text is needed here; name some.",
+        )
+        return Text.of(files, reading_config(self.config, split))
+
+    def conversation_files(self, split: Split) -> list[ConversationFile]:
+        """The split's own files if they hold conversations, and none if they are running text."""
+        if split not in self._conversation_files:
+            config, paths = reading_config(self.config, split), [] if self._is_built_in(split) else self.files(split)
+            opened = {path: open_conversations(path, config, self.chosen_tokenizer, split == "train") for path in paths}
+            files, texts = list(filter(None, opened.values())), [path for path in paths if not opened[path]]
+            if files and (texts := [path for path in texts if path.stat().st_size]):
+                raise UserError(
+                    f"{files[0].path} holds conversations, and {name_of(texts)} does not. "
+                    "One split cannot mix the two; name the files of one kind."
+                )
+            self._conversation_files[split] = files
+        return self._conversation_files[split]
 
     def find(self, split: Split) -> list[Path]:
         return stdlib_files(self.config.seed)[split] if self._is_built_in(split) else super().find(split)
@@ -78,11 +116,12 @@ class TextCorpus(Corpus[Text]):
 class ParallelCorpus(Corpus[ParallelText]):
     """Sentence pairs, with one vocabulary for both languages."""
 
-    text_class = ParallelText
-
     def __init__(self, config: DataConfig, tokenizer: Tokenizer | None = None) -> None:
         super().__init__(config, tokenizer)
         self._tokens: dict[Split, PairTokens] = {}
+
+    def read(self, split: Split) -> ParallelText:
+        return ParallelText.of(self.required_files(split), reading_config(self.config, split))
 
     def find(self, split: Split) -> list[Part]:
         return split_parts(self.config, split)

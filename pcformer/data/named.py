@@ -16,7 +16,7 @@ from pcformer.config import Config, load_config
 from pcformer.config.paths import with_absolute_paths
 from pcformer.config.reading import RECIPES
 from pcformer.data.batches import Batch
-from pcformer.data.language import LanguageData
+from pcformer.data.language import RunningTextData
 from pcformer.data.loaders import BatchLoader
 from pcformer.data.module import CorpusData, Split
 from pcformer.data.tokenizer import Tokenizer
@@ -96,7 +96,7 @@ class NamedDataModule(LightningDataModule, ABC, Generic[DataT]):
     def as_dict(self, batch: Batch) -> Tensors: ...
 
 
-class WikiText103DataModule(NamedDataModule[LanguageData]):
+class WikiText103DataModule(NamedDataModule[RunningTextData]):
     """Raw WikiText-103, in rows of `context` tokens.
 
     A batch has `input_ids`, `attention_mask` and `labels`, each (rows, tokens). The labels are aligned with the inputs,
@@ -198,7 +198,7 @@ class WMT14DataModule(NamedDataModule[TranslationData]):
         return {"input_ids": source, "attention_mask": mask, "decoder_input_ids": inputs, "labels": targets}
 
 
-class _RowsWithTheirTargets(LanguageData):
+class _RowsWithTheirTargets(RunningTextData):
     """Reads one token fewer than the context, so that a row fits it together with its last target."""
 
     @property

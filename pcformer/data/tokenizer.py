@@ -6,13 +6,14 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
-from itertools import accumulate, pairwise
+from functools import cache, cached_property
+from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
 import sentencepiece
-from jinja2 import TemplateError
+from jinja2 import Template, TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pcformer.config import expand_home
 from pcformer.data.readers.files import reading
@@ -42,7 +43,7 @@ Message = Mapping[str, str]
 
 @dataclass(frozen=True)
 class SpecialTokens:
-    """What a published model says about its tokenizer, beyond the vocabulary."""
+    """What a model says about its tokenizer, beyond the vocabulary."""
 
     roles: dict[str, str] = field(default_factory=dict)
     """Tokens under the names that `transformers` gives them, such as `eos_token` and `pad_token`."""
@@ -115,9 +116,63 @@ class Tokenizer(ABC):
         """The input ids from which a model continues the text."""
         return [self.boundary_id, *self.encode(text)]
 
+    @cached_property
+    def starts_with_boundary(self) -> bool:
+        return self.prompt_ids("a") != self.encode("a")
+
+    def with_special(self, **changes: Any) -> "Tokenizer":
+        """A copy with other `special` values."""
+        raise UserError(f"A {type(self).__name__} cannot be given a chat template; choose another tokenizer.")
+
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        """The special tokens, as a template spells them."""
+        return {self.token_name(self.boundary_id): self.boundary_id}
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, sorted(self.special_ids, key=len, reverse=True))))
+
     def chat_ids(self, messages: Sequence[Message], reply: bool = True) -> list[int]:
         """A conversation in the model's chat template; with `reply`, followed by the start of the model's turn."""
-        raise UserError("This model has no chat template; choose an instruction-tuned one.")
+        return self.encode_template([self.render_chat(self.guarded(messages), reply)])[0]
+
+    def guarded(self, messages: Iterable[Message]) -> list[Message]:
+        """With a cut in each special token that a message spells out, so that `encode_template` leaves it text."""
+        first_character = re.compile(f"(?={self.special_pattern.pattern}).", re.DOTALL)
+        guarded: list[Message] = []
+        for message in messages:
+            _require_unicode(message["content"])
+            guarded.append({**message, "content": first_character.sub(rf"\g<0>{_CUT}", message["content"])})
+        return guarded
+
+    def render_chat(self, messages: Sequence[Message], reply: bool = True) -> str:
+        require(
+            self.special.chat_template,
+            "This model has no chat template; choose an instruction-tuned one, or fine-tune it on conversations.",
+        )
+        try:
+            return self._render(messages, reply)
+        except TemplateError as error:
+            raise UserError(f"The model's chat template refuses this conversation: {in_one_line(error)}") from None
+
+    def encode_template(self, texts: Sequence[str]) -> list[list[int]]:
+        """Unlike `encode_batch`, this reads the special tokens that the texts spell out."""
+        parts = [text.split(_CUT) for text in texts]
+        encoded = iter(self._encode_with_special_tokens(list(chain.from_iterable(parts))))
+        return [list(chain.from_iterable(islice(encoded, len(pieces)))) for pieces in parts]
+
+    def _encode_with_special_tokens(self, texts: list[str]) -> list[list[int]]:
+        between = [self.special_pattern.split(text) for text in texts]
+        encoded, rows = iter(self.encode_batch(list(chain.from_iterable(between)))), []
+        for text in texts:
+            rows.append(next(encoded))
+            for token in self.special_pattern.findall(text):
+                rows[-1] += [self.special_ids[token], *next(encoded)]
+        return rows
+
+    def _render(self, messages: Sequence[Message], reply: bool) -> str:
+        return _compiled(str(self.special.chat_template)).render(messages=messages, add_generation_prompt=reply)
 
     def token_bytes(self, id_: int) -> bytes:
         """The UTF-8 bytes that the token adds in the middle of a text. They may be part of a character."""
@@ -169,13 +224,19 @@ class Tokenizer(ABC):
         return counts
 
 
+@cache
+def _compiled(template: str) -> Template:
+    """With the options of `transformers`, which a model that is trained from scratch does not need."""
+    return ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True).from_string(template)
+
+
 def _require_unicode(text: str) -> None:
     require(not _SURROGATE.search(text), "The text holds bytes that are not UTF-8; check the terminal's encoding.")
 
 
 class SentencePieceTokenizer(Tokenizer):
-    def __init__(self, model: bytes) -> None:
-        self.model = model
+    def __init__(self, model: bytes, special: SpecialTokens | None = None) -> None:
+        self.model, self.special = model, special or SpecialTokens()
         self._processor = processor = sentencepiece.SentencePieceProcessor()
         processor.load_from_serialized_proto(model)
         self.vocab_size = processor.vocab_size()
@@ -202,7 +263,12 @@ class SentencePieceTokenizer(Tokenizer):
     def token_name(self, id_: int) -> str:
         return self._processor.id_to_piece(int(id_))
 
+    def with_special(self, **changes: Any) -> "SentencePieceTokenizer":
+        return SentencePieceTokenizer(self.model, replace(self.special, **changes))
+
     def save(self, folder: Path) -> None:
+        if self.special != SpecialTokens():
+            write_json(folder / SPECIAL_FILE, asdict(self.special))
         with replacing(folder / MODEL_FILE) as file:
             file.write(self.model)
 
@@ -241,15 +307,11 @@ class JsonTokenizer(Tokenizer):
     def with_special(self, **changes: Any) -> "JsonTokenizer":
         return JsonTokenizer(self._definition, self.boundary_id, replace(self.special, **changes))
 
-    def chat_ids(self, messages: Sequence[Message], reply: bool = True) -> list[int]:
-        if not self.special.chat_template:
-            return super().chat_ids(messages, reply)
-        guarded = [{**message, "content": self._with_special_tokens_cut(message["content"])} for message in messages]
-        try:
-            text = self._templater.apply_chat_template(guarded, add_generation_prompt=reply, tokenize=False)
-        except TemplateError as error:
-            raise UserError(f"The model's chat template refuses this conversation: {in_one_line(error)}") from None
-        return [id_ for part in text.split(_CUT) for id_ in self._templater.encode(part, add_special_tokens=False)]
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        added = [token.content for token in self._tokenizer.get_added_tokens_decoder().values() if token.special]
+        names = *added, *self.special.roles.values(), self.token_name(self.boundary_id)
+        return {name: id_ for name in names if (id_ := self._tokenizer.token_to_id(name)) is not None}
 
     def for_transformers(self) -> Any:
         """The same tokenizer as an object of `transformers`, which reads special tokens that a text spells out."""
@@ -275,18 +337,17 @@ class JsonTokenizer(Tokenizer):
     @cached_property
     def _templater(self) -> Any:
         require_extra("transformers", "A chat template")
-        return self.for_transformers()
+        templater = self.for_transformers()
+        templater.backend_tokenizer.no_truncation()
+        templater.backend_tokenizer.no_padding()
+        return templater
 
-    @cached_property
-    def _special_texts(self) -> list[str]:
-        return [token.content for token in self._tokenizer.get_added_tokens_decoder().values() if token.special]
+    def _render(self, messages: Sequence[Message], reply: bool) -> str:
+        return self._templater.apply_chat_template(list(messages), add_generation_prompt=reply, tokenize=False)
 
-    def _with_special_tokens_cut(self, text: str) -> str:
-        """Split each special token that a message spells out, so that it is encoded as ordinary text."""
-        _require_unicode(text)
-        for token in self._special_texts:
-            text = text.replace(token, token[0] + _CUT + token[1:])
-        return text
+    def _encode_with_special_tokens(self, texts: list[str]) -> list[list[int]]:
+        encodings = self._templater.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
     def _usual_boundary(self) -> int:
         ids = [id_ for id_ in map(self._tokenizer.token_to_id, USUAL_BOUNDARIES) if id_ is not None]
@@ -304,14 +365,12 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
     with reading(file):
         content = file.read_bytes()
     try:
+        boundary, stored = file.with_name(BOUNDARY_FILE), file.with_name(SPECIAL_FILE)
+        special = SpecialTokens(**read_json(stored)) if stored.exists() else None
         if file.suffix.lower() != ".json":
-            return SentencePieceTokenizer(content)
-        boundary, special = file.with_name(BOUNDARY_FILE), file.with_name(SPECIAL_FILE)
-        return JsonTokenizer(
-            content.decode("utf-8-sig"),
-            json.loads(boundary.read_bytes()) if boundary.exists() else None,
-            SpecialTokens(**read_json(special)) if special.exists() else None,
-        )
+            return SentencePieceTokenizer(content, special)
+        boundary_id = json.loads(boundary.read_bytes()) if boundary.exists() else None
+        return JsonTokenizer(content.decode("utf-8-sig"), boundary_id, special)
     except UserError:
         raise
     except Exception:  # The type that `tokenizers` raises.

@@ -1,10 +1,9 @@
 """A conversation in a model's chat template. The KV cache lasts from turn to turn, and a memory beyond the window."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import takewhile
-from operator import eq
+from collections.abc import Callable, Iterator
 
 from pcformer.console import say
+from pcformer.data.chat_template import shared_start
 from pcformer.data.tokenizer import Message, Tokenizer
 from pcformer.decoding.sampling import Sampling
 from pcformer.decoding.session import TextSession
@@ -82,10 +81,5 @@ class Conversation:
     def _remember_turn(self, ids: list[int]) -> None:
         # The user's own words are where the conversation differs from one with an empty turn.
         empty = self._ids("")
-        start, end = max(1, _shared(ids, empty)), len(ids) - _shared(ids[::-1], empty[::-1])
+        start, end = max(1, shared_start(ids, empty)), len(ids) - shared_start(ids[::-1], empty[::-1])
         self.session.remember(ids[:end], start)
-
-
-def _shared(first: Sequence[int], second: Sequence[int]) -> int:
-    """How many tokens they have in common at the start."""
-    return sum(takewhile(bool, map(eq, first, second)))

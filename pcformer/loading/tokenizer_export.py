@@ -87,6 +87,9 @@ def _from_sentencepiece(ours: SentencePieceTokenizer) -> Any:
         theirs.encode(text) == ours.prompt_ids(text),
         "This sentencepiece model has rules that a tokenizer.json would not follow; export without --format.",
     )
+    if ours.special.chat_template:  # `apply_chat_template` renders a text, whose boundaries have to be read as such.
+        theirs.chat_template = ours.special.chat_template
+        theirs.split_special_tokens = theirs.init_kwargs["split_special_tokens"] = False
     return theirs
 
 

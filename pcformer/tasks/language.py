@@ -12,7 +12,7 @@ import torch
 
 from pcformer.config import expand_home
 from pcformer.console import say, warn
-from pcformer.data.language import LanguageData
+from pcformer.data.language import LanguageData, RunningTextData
 from pcformer.data.module import Split
 from pcformer.data.readers.sources import reading_config
 from pcformer.data.readers.text import is_text_table, read_text
@@ -33,6 +33,8 @@ from pcformer.tasks.settings import TEXT_SETTINGS, Unused
 from pcformer.tasks.task import Metric, Metrics, Task
 
 ROLLOUT_ROWS = 32
+CONVERSATION_SETTINGS = "data.prompt_column", "data.completion_column", "data.messages_column", "data.loss_on"
+_SAMPLED_TOKENS = 96
 _MOST_BYTES_PER_WORD = 25
 _TOKENS_WORTH_PACKING = 20
 
@@ -51,6 +53,11 @@ class TextMemory(Protocol):
     def __len__(self) -> int: ...
 
 
+def _holds_conversations(data: RunningTextData, split: Split) -> bool:
+    """A task may be given the data of `WikiText103DataModule`, which is always running text."""
+    return isinstance(data, LanguageData) and data.holds_conversations(split)
+
+
 class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
     data_class = LanguageData
     purpose = "language modelling"
@@ -58,7 +65,10 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
         "loss": Metric("loss (nats per token)"),
         "bits_per_byte": Metric("bits per byte", during_training=False),
     }
-    reads = *TEXT_SETTINGS, "data.text_column", "data.rows", "model.carry", "model.tie_embeddings", "curriculum."
+    reads = (
+        *(*TEXT_SETTINGS, *CONVERSATION_SETTINGS, "data.text_column", "data.rows"),
+        *("model.carry", "model.tie_embeddings", "curriculum."),
+    )
     evaluate_options = ("stride",)
     memory_class: ClassVar[str] = "pcformer.memory.document:DocumentMemory"
     """The `TextMemory` that `open_memory` builds. It is named and not imported, since it is built on this task."""
@@ -72,7 +82,14 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
 
     def unused_settings(self, data: LanguageData | None = None) -> Unused:
         yield from super().unused_settings(data)
-        if isinstance(data, LanguageData) and (self.config.data.text_column or self.config.data.rows != "auto"):
+        if not isinstance(data, LanguageData):
+            return
+        if data.holds_conversations("train"):
+            is_rendered = any(file.markup for file in data.corpus.conversation_files("train"))
+            yield ("data.rows", *(() if is_rendered else ("data.text_column",))), "the data holds conversations"
+            return
+        yield CONVERSATION_SETTINGS, "the data is running text and holds no conversations"
+        if self.config.data.text_column or self.config.data.rows != "auto":
             files = ((path, split) for split in filter(data.has, get_args(Split)) for path in data.corpus.files(split))
             if not any(is_text_table(path, reading_config(self.config.data, split)) for path, split in files):
                 yield ("data.text_column", "data.rows"), "the data is plain text and no table"
@@ -95,10 +112,15 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
     ) -> Metrics:
         """Score each token once, in windows `stride` tokens apart. By default the windows do not overlap.
 
+        Of conversations, the tokens that `data.loss_on` names are scored.
         With a memory, each document has windows of its own. `memory=True` is one that starts afresh with each.
         """
         module, split = self.open_data(data, split)
         opened = self._opened(memory)
+        require(
+            opened is None or not module.holds_conversations(split),
+            "A memory is measured on running text, and this data holds conversations; leave it out.",
+        )
         if self.config.model.carry > 1 and (stride is not None or opened is not None):
             warn("model.carry has no effect, since with a stride or a memory each window starts afresh.")
         if opened is not None:
@@ -107,7 +129,11 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
         return metrics | ({"stride": stride} if stride else {})
 
     def final_metrics(self, data: LanguageData, split: Split, measurement: Measurement) -> Metrics:
-        return self._perplexities(data, split, measurement.task_sums["loss"], measurement.targets)
+        nats, targets = measurement.task_sums["loss"], measurement.targets
+        if not _holds_conversations(data, split):
+            return self._perplexities(data, split, nats, targets)
+        # There is no score per byte or word, since end tokens have neither and the tokenizer decides what is cut.
+        return {"perplexity": (nats / targets).exp().item(), "tokens": targets} | data.rows(split).counts
 
     def _evaluate_with(self, memory: TextMemory, data: LanguageData, split: Split, stride: int) -> Metrics:
         documents = (np.fromiter(document_ids(lines, self.codec), np.int64) for lines in data.corpus.documents(split))
@@ -131,11 +157,17 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
         }
 
     def samples(self, data: LanguageData) -> list[dict[str, str]]:
+        if _holds_conversations(data, "valid"):
+            asked, prompt_ids = data.rows("valid").first_prompt()
+            pieces = self._write(TextStream(self.codec, prompt_ids), _SAMPLED_TOKENS, Sampling(temperature=0))
+            return [{"prompt": asked, "reply": "".join(pieces)}]
         ids = data.corpus.tokens("valid").ids
         text = self.codec.whole_characters(ids[len(ids) // 2 :][:32].tolist())
         # Cut to whole words. A script without spaces keeps all.
         prompt = re.sub(r"\A\S*\s+(?=\S)|(?<=\S)\s+\S*\Z", "", text)
-        pieces = self._write(TextStream.healing(self.codec, prompt), 96, Sampling(temperature=0.8, top_k=40))
+        pieces = self._write(
+            TextStream.healing(self.codec, prompt), _SAMPLED_TOKENS, Sampling(temperature=0.8, top_k=40)
+        )
         return [{"prompt": prompt, "continuation": "".join(pieces)}]
 
     def generate(

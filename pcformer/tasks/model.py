@@ -167,4 +167,6 @@ class TokenModel(TaskModel):
 
     def propose(self, batch: Batch) -> Tensor:
         chunks = self.decode(batch).hidden.flatten(0, 1).split(chunk_rows(self.vocabulary.output_weight))
-        return torch.cat([draw(self.vocabulary.logits(chunk)) for chunk in chunks]).view_as(batch.inputs)
+        drawn = torch.cat([draw(self.vocabulary.logits(chunk)) for chunk in chunks]).view_as(batch.inputs)
+        # What is no target, such as a user's message, is never the model's to write.
+        return drawn.where(batch.targets != IGNORE, batch.inputs.roll(-1, dims=1))

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from itertools import count, islice
 from typing import Any
 
-from pcformer.data.readers.columns import Column, TableFile, names_all, positions, unused_columns
+from pcformer.data.readers.columns import Column, TableFile, names_all, position, positions, unused_columns
 from pcformer.data.readers.files import format_of, open_file
 from pcformer.data.readers.lines import BYTE_ORDER_MARK, MAX_LINE_LENGTH, decode_pieces, read_lines
 from pcformer.errors import UserError
@@ -21,6 +22,7 @@ PIECE_CHARACTERS = 2**16
 # A number stays as it was written, since 3.10 is another label than 3.1.
 _DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
 _SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell half a character, which no tokenizer accepts.
+_ABSENT = "\0"
 _BETWEEN_ITEMS = re.compile(r"\s*,?\s*")
 
 
@@ -38,7 +40,7 @@ class JsonFile(TableFile):
 
     def rows(self, columns: Sequence[Column]) -> Iterator[tuple[int, list[Any]]]:
         for number, record, keys in self._keyed(columns):
-            values = [record[key] for key in keys]
+            values = [record.get(key) for key in keys]
             if any(isinstance(value, str) and not value.isascii() and _SURROGATE.search(value) for value in values):
                 raise UserError(f"{self.path}, row {number}: holds half of a surrogate pair; remove that \\u escape.")
             yield number, values
@@ -110,6 +112,23 @@ class JsonFile(TableFile):
             f"{self.path}, {place}: not a JSON object. "
             'A table is one whole object on each line, or one array of objects, such as [{"text": "..."}].'
         )
+
+
+class SparseJsonFile(JsonFile):
+    """Any row may lack any key, whose value is then None."""
+
+    def headers(self) -> Iterator[list[str]]:
+        return filter(None, [self._first_keys])
+
+    @cached_property
+    def _first_keys(self) -> list[str]:
+        return list({key: None for _, record in islice(self._records(), SAMPLED_ROWS) for key in record})
+
+    def _keyed(self, columns: Sequence[Column]) -> Iterator[tuple[int, dict[str, Any], list[str]]]:
+        for number, record in self._records():
+            header = list(record)
+            places = (position(column, header, f"{self.path}, row {number},") for column in columns)
+            yield number, record, [_ABSENT if place is None else header[place] for place in places]
 
 
 def _at_least(characters: int, pieces: Iterator[str]) -> str:

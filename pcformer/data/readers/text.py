@@ -17,6 +17,7 @@ from pcformer.config.data import DataConfig
 from pcformer.console import mention, progress
 from pcformer.data.cache import cached
 from pcformer.data.holdout import held_out_blocks
+from pcformer.data.readers.columns import Column
 from pcformer.data.readers.files import format_of, mention_left_out_rows, name_of, open_file
 from pcformer.data.readers.lines import decode_lines, read_lines
 from pcformer.data.readers.tables import holds_table, is_table, mention_unused, open_table, table_rows, text_column
@@ -91,7 +92,7 @@ class Text:
         key = [files_digest, formats, config.encoding, config.text_column, config.rows, config.reading_version]
         entry = cached(config, "texts", key, lambda entry: write_json(entry / "text.json", _scan(files, config)))
         scan = read_json(entry / "text.json")
-        mention_unused((open_table(path, config.encoding) for path in tables), [text_column(config)])
+        mention_unused((open_table(path, config.encoding) for path in tables), [_text_column(config)])
         guessed = [path for path in tables if config.rows == "auto" and not _is_hub_wikitext(path, config)]
         if lines := [path for path in guessed if _rows_are_lines(path, config)]:
             mention(
@@ -195,8 +196,14 @@ def is_text_table(path: Path, config: DataConfig) -> bool:
     return is_table(path) if config.reading_version == 1 else holds_table(path, [text_column(config)], config.encoding)
 
 
+def _text_column(config: DataConfig) -> Column:
+    """Its messages also say how to read a table of questions and answers."""
+    setting = "data.text_column, or for conversations data.prompt_column and data.completion_column"
+    return text_column(config) if config.text_column else replace(text_column(config), setting=setting)
+
+
 def _rows(path: Path, config: DataConfig) -> Iterator[str]:
-    return (row.cells[0] for row in table_rows(open_table(path, config.encoding), [text_column(config)]))
+    return (row.cells[0] for row in table_rows(open_table(path, config.encoding), [_text_column(config)]))
 
 
 def _is_hub_wikitext(path: Path, config: DataConfig) -> bool:
