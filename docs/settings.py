@@ -8,12 +8,14 @@ from pcformer.config.help import Setting, describe_settings
 OPENING = """\
 # Settings
 
-Settings come from these defaults, then a recipe or YAML file, then flags. The flag `--model.width 128` is `width: 128`
-under `model:` in a file, and `overrides={"model.width": 128}` in Python. `null` means that a setting is not set.
-`--print_config` shows the result, and [Runs](../how-to/runs.md#resuming) says what may change when a run resumes.
+Every setting has a default. A [recipe](recipes.md) or a YAML file overrides the defaults, and a flag overrides both.
+`--print_config` shows the result.
 
-This page is generated from the docstrings in [pcformer/config/](../../pcformer/config), by
-`python docs/settings.py > docs/reference/settings.md`.
+The flag `--model.width 128` is `width: 128` under `model:` in a file, and `overrides={"model.width": 128}` in Python.
+`null` means that a setting is not set. [Only some settings may change](../how-to/runs.md#what-you-may-change) when a
+run resumes.
+
+<!-- Made from the docstrings in pcformer/config/ by: python docs/settings.py > docs/reference/settings.md -->
 """
 
 
