@@ -51,10 +51,10 @@ class Command(NamedTuple):
         return shlex.join(["pcformer", *self.arguments])
 
     @property
-    def inputs(self):
-        """The files and runs that it reads."""
+    def not_outputs(self):
+        """Its arguments, without the paths that it writes."""
         pairs = zip(self.arguments, self.arguments[1:], strict=False)
-        return [word for flag, word in pairs if flag not in OUTPUT_FLAGS and INPUT.fullmatch(word)]
+        return [word for flag, word in pairs if flag not in OUTPUT_FLAGS]
 
 
 def tokens(page):
@@ -148,12 +148,13 @@ class Reader:
     def __init__(self, page, monkeypatch):
         self.page, self.monkeypatch = page, monkeypatch
         self.names = {"__name__": "__main__"}
-        self.absent = readers_files(page) - manual.INPUTS.keys()
-        """What the reader would have, and this test has not. The results of skipped commands are added."""
+        self.own_files = readers_files(page)
+        self.left_out = set()
+        """What the commands that were not run would have made."""
         self.tutorial = {}
         if page != TUTORIAL and TUTORIAL in (target(link, page) for link in links(page)):
             self.tutorial = tutorial_runs()
-        manual.write(manual.INPUTS, only=readers_files(page))
+        manual.write(manual.INPUTS, only=self.own_files)
         if "$PCFORMER_DATA" in page.read_text(encoding="utf-8"):
             assert page.parent.name == "results", "Only a results page may use $PCFORMER_DATA."
             manual.write(manual.REAL_DATA)
@@ -177,25 +178,29 @@ class Reader:
                 self.run(command)
 
     def run_or_skip(self, command):
-        if command.arguments[0].startswith("-") or "--help" in command.arguments:
-            return self.run(command)
-        self.make_tutorial_runs(command.inputs)
+        self.make_tutorial_runs(command.not_outputs)
         command = command._replace(arguments=[path for word in command.arguments for path in expanded(word)])
-        missing = [path for path in command.inputs if not path.startswith((manual.DATA, "benchmarks/"))]
-        missing = [path for path in missing if not Path(path).exists()]
+        if "--help" in command.arguments or "--version" in command.arguments:
+            self.run(command)
+            return
+        missing, (args, config) = self.missing_inputs(command), parse(command.arguments)
+        if reason := f"needs {missing[0]}" if missing else obstacle(command, args, config):
+            print(f"Not run, as it {reason}: {command}")
+            assert self.page.name not in RUN_IN_FULL, reason
+            if made := vars(args).get("out") or ("config" in vars(args) and config.out):
+                self.left_out.add(str(made))
+        else:
+            self.run(command)
+
+    def missing_inputs(self, command):
+        """Those that the reader would have, but this test has not. Any other that is missing fails the test."""
+        inputs = [word for word in command.not_outputs if INPUT.fullmatch(word) or word in self.left_out]
+        inputs = [path for path in inputs if not path.startswith((manual.DATA, "benchmarks/"))]
+        missing = [path for path in inputs if not Path(path).exists()]
         for path in missing:
-            known = any(Path(path).is_relative_to(name) for name in self.absent)
+            known = any(Path(path).is_relative_to(name) for name in self.own_files | self.left_out)
             assert known, f"{command} reads {path}, which the page neither makes nor calls the reader's own."
-        args, config = parse(command.arguments)
-        lacking = missing or [word for word in command.arguments if word in self.absent and "/" in word and word != config.out]
-        if not (reason := f"needs {lacking[0]}" if lacking else obstacle(command, args, config)):
-            return self.run(command)
-        print(f"Not run, as it {reason}: {command}")
-        assert self.page.name not in RUN_IN_FULL, reason
-        made = vars(args).get("out") or ("config" in vars(args) and config.out)
-        if made and not Path(made).exists():
-            self.absent.add(str(made))
-        return None
+        return missing
 
     def run(self, command):
         piped = " ".join(command.before[1:-1])
