@@ -44,7 +44,7 @@ plugins:
       handlers:
         python:
           options:
-            docstring_style: null
+            docstring_section_style: list
             heading_level: 3
             members: false
             merge_init_into_class: true
@@ -55,7 +55,7 @@ plugins:
             show_root_heading: true
             show_signature_annotations: true
             show_source: false
-            line_length: 88
+            line_length: 78
 
 nav:
   - Home: index.md
