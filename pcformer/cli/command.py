@@ -12,14 +12,18 @@ from types import NoneType, UnionType
 from typing import Any, ClassVar, Literal, NoReturn, Self, Union, get_args, get_origin
 
 import pcformer
-from pcformer.config import Config, dump_config, expand_home, flatten, load_config
+from pcformer.config import Config, DataConfig, dump_config, expand_home, flatten, load_config
+from pcformer.config.classes import TASKS, TASKS_WITH_BUILT_IN_DATA, require_class_name
 from pcformer.config.help import field_docs, settings_help
 from pcformer.config.length import scaled
 from pcformer.config.reading import recipe_names
 from pcformer.console import printable, warn
-from pcformer.errors import UserError, did_you_mean
+from pcformer.data.readers.sources import data_files, find_files
+from pcformer.errors import UserError, did_you_mean, require
+from pcformer.loading.hub_cache import CONFIG_FILE, is_hub_name
 from pcformer.report.table import Table
 from pcformer.runs.files import to_json
+from pcformer.runs.folder import RunFolder, is_run
 
 _SIMILAR_FLAGS = ("--data", "--input", "--text", "--prompt"), ("--steps", "--train.steps"), ("--rate", "--train.lr")
 """Flags that users confuse although their spellings differ, so `did_you_mean` would not find them."""
@@ -53,6 +57,9 @@ class Command(ABC):
     """The fields of `takes` that were given."""
     overrides: dict[str, Any] = field(default_factory=dict, init=False)
     """The settings that were given."""
+
+    def check(self) -> None:  # noqa: B027
+        """Refuse what can be refused without torch. It is called before `execute`."""
 
     @abstractmethod
     def execute(self) -> None: ...
@@ -125,7 +132,20 @@ class ReadsConfig(Command):
                 config = resolved(config)
             print(dump_config(scaled(config)), end="")
             sys.exit(0)
+        require_class_name(config.task, TASKS, "task")
+        if config.task in TASKS:  # A user's task may take anything as its data.
+            _require_data(config)
         return config
+
+
+def _require_data(config: Config) -> None:
+    """Only no path, or one that matches nothing, is refused here. The task judges the rest."""
+    data, task = config.data, config.task
+    has_data = data.train or data.hub or task in TASKS_WITH_BUILT_IN_DATA
+    require(has_data, f"The {task} task has no built-in data; set data.train to files of your own.")
+    for key, pattern in {"data.train": data.train, "data.valid": data.valid}.items():
+        if pattern and not data_files(DataConfig(train=pattern)):
+            find_files(pattern, key)
 
 
 @dataclass(kw_only=True)
@@ -155,6 +175,12 @@ class TakesLayer(Command):
     """a layer of your own, such as mine:MyLayer from ./mine.py"""
 
 
+def require_model(name: str | Path) -> None:
+    """Refuse what is no run, checkpoint or published model, as `pcformer.load` would later."""
+    if not (is_run(name) or (expand_home(name) / CONFIG_FILE).is_file() or is_hub_name(str(name))):
+        RunFolder.existing(name)
+
+
 @dataclass
 class OpensRun(TakesLayer, OnDevice):
     settings: ClassVar[tuple[str, ...]] = "task", "model.drift.", "model.context", "data.encoding"
@@ -162,10 +188,14 @@ class OpensRun(TakesLayer, OnDevice):
     run: Path = flag(metavar="RUN")
     """a run folder, or a published model's hub name or folder"""
 
+    def check(self) -> None:
+        if self.run is not None:
+            require_model(self.run)
+
     def load_run(self, kind: type = object) -> Any:
         """Load the run's task, after checking that it is a `kind`, which is a class or a protocol."""
         from pcformer.loading.run import open_model
-        from pcformer.tasks import TASKS, task_class
+        from pcformer.tasks import task_class
 
         task = self.overrides.get("task") or open_model(self.run).config.task
         if not issubclass(task_class(task), kind):

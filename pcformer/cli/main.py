@@ -10,6 +10,7 @@ from pcformer.cli.analysis import AttackCommand, BoundCommand, MetaCommand
 from pcformer.cli.benchmark import BenchmarkCommand
 from pcformer.cli.command import Command
 from pcformer.cli.experiments import CompareCommand, ProbeCommand, SweepCommand
+from pcformer.cli.imports import announcing_slow_imports
 from pcformer.cli.inference import EvaluateCommand, GenerateCommand, SurpriseCommand
 from pcformer.cli.memory import ChatCommand
 from pcformer.cli.report import ReportCommand
@@ -57,8 +58,10 @@ def _dispatch(argv: list[str]) -> None:
         print(pcformer.__version__ if name == "--version" else _overview())
         return
     require(name in COMMANDS, f"Unknown command {name}.{_nearest_command(name)}")
-    with mentioning_once():
-        COMMANDS[name].parse(arguments).execute()
+    with mentioning_once(), announcing_slow_imports():
+        command = COMMANDS[name].parse(arguments)
+        command.check()
+        command.execute()
 
 
 def _nearest_command(name: str) -> str:

@@ -8,7 +8,7 @@ import pcformer
 from pcformer.cli.command import Measures, ReadsConfig, TakesLayer, Trains, flag
 from pcformer.console import printable
 from pcformer.report.table import Table
-from pcformer.runs.folder import RunFolder
+from pcformer.runs.folder import RunFolder, is_run
 
 _SAMPLES_SHOWN = 2
 
@@ -27,6 +27,7 @@ class FitCommand(TakesLayer, Trains, ReadsConfig, Measures):
 
     def execute(self) -> None:
         config = self.read_config()
+        RunFolder(config.out).require_ours()
         summary = pcformer.fit(config, layer=self.layer)
         if not summary:
             return
@@ -71,6 +72,10 @@ class ExportCommand(TakesLayer):
     """a new folder"""
     format: Literal["pcformer", "transformers"] = "pcformer"
     """the library that is to open it"""
+
+    def check(self) -> None:
+        if not is_run(self.run):
+            RunFolder.existing(self.run)  # It says what stands there instead.
 
     def execute(self) -> None:
         pcformer.export(self.run, self.out, self.format, self.layer)

@@ -7,6 +7,20 @@ from typing import Any
 
 from pcformer.errors import did_you_mean, require
 
+TASKS = {
+    "language": "pcformer.tasks.language:LanguageTask",
+    "translation": "pcformer.tasks.translation:TranslationTask",
+    "classification": "pcformer.tasks.classification:ClassificationTask",
+    "frames": "pcformer.tasks.frames:FramesTask",
+}
+"""They are listed here so that a command can check a name before it imports torch."""
+TASKS_WITH_BUILT_IN_DATA = ("language",)
+
+
+def require_class_name(name: str, built_in: Mapping[str, str], what: str) -> None:
+    known = name in built_in or ":" in name
+    require(known, f"There is no {what} {name}.{did_you_mean(name, built_in)} Name one of your own as module:Class.")
+
 
 def named_class(name: str, built_in: Mapping[str, str], base: type, key: str) -> Any:
     """The subclass of `base` that the setting `key` names. `built_in` maps our own names to `module:Class`.
@@ -15,8 +29,8 @@ def named_class(name: str, built_in: Mapping[str, str], base: type, key: str) ->
     """
     if name in built_in:
         return resolve_name(built_in[name])
-    (module, colon, attribute), what = name.partition(":"), base.__name__.lower()
-    require(colon, f"There is no {what} {name}.{did_you_mean(name, built_in)} Name one of your own as module:Class.")
+    (module, _, attribute), what = name.partition(":"), base.__name__.lower()
+    require_class_name(name, built_in, what)
     require(
         module in sys.modules,
         f"The {what} {name} is not part of pcformer, and a file of settings never imports code. "
