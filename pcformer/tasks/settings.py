@@ -19,6 +19,7 @@ TEXT_SETTINGS = (
 PER_TASK = (
     *TEXT_SETTINGS,
     *("data.text_column", "data.rows", "data.pair_column", "data.label_column", "data.exact_labels"),
+    *("data.prompt_column", "data.completion_column", "data.messages_column", "data.loss_on"),
     *("data.minus_one_is_class", "data.source", "data.target", "data.prefix", "data.max_length_ratio", "data.frames."),
     *("model.encoder_layers", "model.encoder_ffn_ratio", "model.tie_embeddings", "model.predictive.query"),
     *("model.carry", "model.defence.", "curriculum.anchor_every", "curriculum.passes"),

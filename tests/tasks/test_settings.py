@@ -43,6 +43,7 @@ SAMPLING = {"curriculum.stages": [{"teacher_forcing": 0.0}]}
 # For settings whose type does not suggest another value.
 VALUES = SAMPLING | {
     **{f"data.{name}": "other" for name in ("text_column", "pair_column", "label_column", "subset", "revision")},
+    **{f"data.{name}_column": "other" for name in ("prompt", "completion", "messages")},
     "data.source": "fr",
     "data.prefix": "to {target}:",
     "model.relative_buckets": 4,
