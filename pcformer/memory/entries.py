@@ -38,7 +38,7 @@ class Entries:
     """S contexts, each with what was predicted there and what was observed."""
 
     keys: Tensor
-    """(S, KEY_WIDTH), at unit length."""
+    """(S, at most KEY_WIDTH), at unit length."""
     recent: Tensor
     """(S, RECENT_TOKENS)"""
     tokens: Tensor
@@ -49,9 +49,9 @@ class Entries:
     """(S,): how many tokens the memory had read before."""
 
     @classmethod
-    def none(cls, device: torch.device) -> Self:
+    def none(cls, key_width: int, device: torch.device) -> Self:
         ids, slots = torch.zeros(0, dtype=torch.long, device=device), 1 + STORED_PREDICTIONS
-        keys = torch.zeros(0, KEY_WIDTH, device=device)
+        keys = torch.zeros(0, key_width, device=device)
         return cls(keys, ids.view(0, RECENT_TOKENS), ids.view(0, slots), keys.view(0, slots), ids)
 
     def __len__(self) -> int:
@@ -74,8 +74,8 @@ class Moments(NamedTuple):
     sums: Tensor  # (D,)
     squared_deviations: Tensor  # (D,)
 
-    def keys(self, vectors: Tensor, count: int, in_order: bool) -> tuple[Tensor, "Moments"]:
-        """The keys of (T, D) vectors and, if each comes after the one before, the moments after them.
+    def keys(self, vectors: Tensor, count: int, width: int, in_order: bool) -> tuple[Tensor, "Moments"]:
+        """The (T, width) keys of (T, D) vectors and, if each comes after the one before, the moments after them.
 
         The centre is the text's own running mean: with a fixed centre, all contexts of a novel look alike.
         """
@@ -87,5 +87,5 @@ class Moments(NamedTuple):
         squares = self.squared_deviations + (squares.cumsum(0) if in_order else squares)
         standardised = deviations * (earlier > 0) / (squares + 1e-12).sqrt()
         # Summing distant channels keeps cosines almost as they were, at a sixth of the cost.
-        folded = F.pad(standardised, (0, -vectors.shape[1] % KEY_WIDTH)).unflatten(1, (-1, KEY_WIDTH)).sum(1)
+        folded = F.pad(standardised, (0, -vectors.shape[1] % width)).unflatten(1, (-1, width)).sum(1)
         return F.normalize(folded, dim=1), Moments(self.sums + vectors.sum(0), squares[-1])

@@ -14,6 +14,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -29,8 +30,7 @@ SHARPNESSES = (6, 14, 30)
 NEIGHBOUR_KERNELS = len(SHARPNESSES) + 4
 KERNELS = NEIGHBOUR_KERNELS + len(HORIZONS)
 TOKEN_FEATURES, POSITION_FEATURES = 1 + 3 * KERNELS, NEIGHBOUR_KERNELS + 4
-_RANKS_AT_ONCE = 2**17  # They stay in the CPU's cache.
-_GROUP = 4
+_RANKS_AT_ONCE = 2**18  # They stay in the CPU's cache.
 
 
 class Queries(NamedTuple):
@@ -38,7 +38,7 @@ class Queries(NamedTuple):
 
     contexts: Contexts
     keys: Tensor
-    """(T, KEY_WIDTH)"""
+    """(T, key width)"""
     top_tokens: Tensor
     """(T, STORED_PREDICTIONS): the model's own candidates, best first."""
     positions: Tensor
@@ -97,14 +97,24 @@ def _ranks(entries: Entries, queries: Queries) -> Tensor:
 
 def top_columns(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """`x.topk(k, sorted=False)` for a matrix, faster: the k largest lie in the k groups with the largest maxima."""
-    size, groups = _GROUP, x.shape[1] // _GROUP
-    if groups < 2 * k or not k:
+    if not x.is_cpu or not k:
         return x.topk(k, sorted=False)
-    _, best = top_columns(x[:, : size * groups].unflatten(1, (size, groups)).amax(1), k)
-    members = (best[:, None] + groups * torch.arange(size, device=x.device)[:, None]).flatten(1)
-    columns = torch.cat([members, torch.arange(size * groups, x.shape[1], device=x.device).expand(len(x), -1)], 1)
-    values, places = x.gather(1, columns).topk(k, sorted=False)
-    return values, columns.gather(1, places)
+    size = math.isqrt(x.shape[1] // (2 * k))  # Choosing groups and choosing among their members then take equally long.
+    if size < 2:
+        columns = _largest(x, k)
+        return x.gather(1, columns), columns
+    groups = x.shape[1] // size
+    best = _largest(x[:, : size * groups].unflatten(1, (size, groups)).amax(1), k)
+    members = (best[:, None] + groups * torch.arange(size)[:, None]).flatten(1)
+    columns = torch.cat([members, torch.arange(size * groups, x.shape[1]).expand(len(x), -1)], 1)
+    values = x.gather(1, columns)
+    places = _largest(values, k)
+    return values.gather(1, places), columns.gather(1, places)
+
+
+def _largest(x: Tensor, k: int) -> Tensor:
+    """The columns of each row's k largest. NumPy's selection is vectorised, and three times as fast as torch's."""
+    return torch.from_numpy(np.argpartition(x.detach().numpy(), -k, 1)[:, -k:])
 
 
 class Evidence(NamedTuple):
@@ -154,9 +164,9 @@ def recalled_tokens(entries: Entries, neighbours: Neighbours, queries: Queries) 
     support.scatter_add_(1, found, NEIGHBOUR_SUPPORT * neighbours.shares()[:, 0])
     listed = torch.zeros_like(log_probabilities, dtype=torch.bool).scatter_(1, top_tokens, True)[:, seen]
     scores = (log_probabilities[:, seen] / 2 + support.log()).masked_fill(listed, -math.inf)
-    best = scores.topk(min(RECALLED_CANDIDATES, len(seen)), sorted=False)
-    spare = 0, RECALLED_CANDIDATES - best.indices.shape[1]
-    return F.pad(seen[best.indices], spare), F.pad(best.values.isfinite(), spare)
+    best, places = top_columns(scores, min(RECALLED_CANDIDATES, len(seen)))
+    spare = 0, RECALLED_CANDIDATES - places.shape[1]
+    return F.pad(seen[places], spare), F.pad(best.isfinite(), spare)
 
 
 def gather_evidence(entries: Entries, totals: Tensor, count: int, queries: Queries) -> Evidence:

@@ -21,7 +21,7 @@ from pcformer.errors import require
 from pcformer.kernels.matmul import matmul
 from pcformer.memory.alignment import ALIGNED_WORDS, NO_WORD
 from pcformer.memory.correction import ErrorMemory
-from pcformer.memory.entries import Contexts, Entries, Moments
+from pcformer.memory.entries import KEY_WIDTH, Contexts, Entries, Moments
 from pcformer.memory.evidence import Evidence, Neighbours, scaled, sums
 from pcformer.memory.index import Index
 from pcformer.memory.store import Observations, Store
@@ -78,6 +78,7 @@ class SentenceStore(Store):
     """An entry takes 362 bytes."""
 
     entries: AlignedEntries
+    key_width = KEY_WIDTH
 
     def reset(self) -> None:
         calibrated = vars(self).get("moments")
@@ -94,7 +95,7 @@ class SentenceStore(Store):
         self.moments = Moments(vectors.mean(0), vectors.var(0))
 
     def keys(self, vectors: Tensor) -> Tensor:
-        return self.moments.keys(vectors, 1, in_order=False)[0]
+        return self.moments.keys(vectors, 1, self.key_width, in_order=False)[0]
 
     def entries_of(self, observations: Observations, words: Tensor) -> AlignedEntries:
         """Ready for `add`, which gives them their positions."""

@@ -5,9 +5,10 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from pcformer.errors import require
-from pcformer.memory.entries import HORIZONS, STORED_PREDICTIONS, Contexts, Entries, Moments
+from pcformer.memory.entries import HORIZONS, KEY_WIDTH, STORED_PREDICTIONS, Contexts, Entries, Moments
 from pcformer.memory.evidence import Evidence, Queries, gather_evidence, recency, sums
 from pcformer.memory.trust import Trust
 
@@ -35,7 +36,7 @@ class Store:
     def reset(self) -> None:
         self.count = 0
         """The tokens read, forgotten ones included."""
-        self.entries, self.trust = Entries.none(self.device), Trust()
+        self.entries, self.trust = Entries.none(self.key_width, self.device), Trust()
         self._spare = self.entries
         """Preallocated rows, of which the entries may be the first."""
         self.moments = Moments(*torch.zeros(2, self.width, device=self.device))
@@ -45,6 +46,11 @@ class Store:
     def mark_saved(self) -> None:
         """Note what the file holds now, so that `merge` knows what is new."""
         self.saved_count, self._saved_moments, self._saved_totals = self.count, self.moments, self.totals
+
+    @property
+    def key_width(self) -> int:
+        """A file pads a narrow model's keys with zeros, which would only slow the search."""
+        return min(self.width, KEY_WIDTH)
 
     @property
     def room(self) -> int:
@@ -57,7 +63,7 @@ class Store:
 
     def look_up(self, contexts: Contexts) -> Evidence:
         """What all the entries say about each of these contexts, which are independent of each other."""
-        keys, _ = self.moments.keys(contexts.vectors, self.count, in_order=False)
+        keys, _ = self.moments.keys(contexts.vectors, self.count, self.key_width, in_order=False)
         positions = torch.full((len(keys),), self.count, device=self.device)
         top_tokens = contexts.log_probabilities.topk(STORED_PREDICTIONS).indices
         return gather_evidence(self.entries, self.totals, self.count, Queries(contexts, keys, top_tokens, positions))
@@ -66,7 +72,7 @@ class Store:
     def write(self, observations: Observations) -> Evidence:
         """Store the observations, and return what each position could know before it saw its own token."""
         contexts, observed = observations.contexts, observations.tokens[:, None]
-        keys, moments = self.moments.keys(contexts.vectors, self.count, in_order=True)
+        keys, moments = self.moments.keys(contexts.vectors, self.count, self.key_width, in_order=True)
         positions = self.count + torch.arange(len(observed), device=self.device)
         top_tokens = contexts.log_probabilities.topk(STORED_PREDICTIONS).indices
         tokens = torch.cat([observed, top_tokens], 1)
@@ -103,10 +109,12 @@ class Store:
 
     def tensors(self) -> dict[str, Tensor]:
         """What its file holds."""
-        return vars(self.entries) | self.moments._asdict() | {"totals": self.totals}
+        keys = F.pad(self.entries.keys, (0, KEY_WIDTH - self.key_width))
+        return vars(self.entries) | {"keys": keys} | self.moments._asdict() | {"totals": self.totals}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         entries = Entries(*(tensors[one.name] for one in fields(Entries)))
+        entries = replace(entries, keys=entries.keys[:, : self.key_width].contiguous())
         moments = Moments(*(tensors[name] for name in Moments._fields))
         self.entries, self.totals, self.moments, self.trust = entries, tensors["totals"], moments, Trust()
 
