@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pcformer.kernels import cpu
-from pcformer.kernels.matmul import add_matmul_, full_precision, linear, matmul
+from pcformer.kernels.matmul import add_matmul_, autocast_input, full_precision, linear, matmul
 
 IGNORE = -100
 """A target that counts for nothing."""
@@ -30,6 +30,8 @@ def summed_cross_entropy(
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
     if not torch.is_grad_enabled():
         return token_losses(hidden, weight, targets, smoothing).sum()
+    if (counted := _counted_positions(targets)) is not None:
+        hidden, targets = hidden.index_select(0, counted), targets[counted]
     if training or not weight.requires_grad:
         return _GradientsInForward.apply(hidden, weight, targets, smoothing)
     loss = _GradientsInForward.apply(hidden, weight.detach(), targets, smoothing)
@@ -38,10 +40,23 @@ def summed_cross_entropy(
 
 def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
     """The loss at each position, shaped like `targets`, and 0 where the target is ignored."""
-    rows = chunk_rows(weight)
-    chunks = zip(_logits(hidden.flatten(0, -2).split(rows), weight), targets.flatten().split(rows), strict=True)
+    rows, hidden, flat = chunk_rows(weight), hidden.flatten(0, -2), targets.flatten()
+    if (counted := _counted_positions(flat)) is not None:
+        losses = token_losses(hidden.index_select(0, counted), weight, flat[counted], smoothing)
+        return losses.new_zeros(len(flat)).index_copy(0, counted, losses).view_as(targets)
+    if weight.dtype == torch.bfloat16:  # As `linear` would for every chunk.
+        weight = weight.to(autocast_input(hidden).dtype)
+    chunks = zip(_logits(hidden.split(rows), weight), flat.split(rows), strict=True)
     losses = [_softmax_loss(logits, wanted, smoothing)[0] for logits, wanted in chunks]
     return torch.cat(losses).view_as(targets)
+
+
+def _counted_positions(targets: Tensor) -> Tensor | None:
+    """The positions that have a target, if it pays to skip the others. A GPU or a compiler needs fixed shapes."""
+    if not targets.is_cpu or torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return None
+    counted = (targets != IGNORE).nonzero()[:, 0]
+    return counted if 0 < len(counted) < len(targets) else None
 
 
 def chunk_rows(weight: Tensor) -> int:
@@ -55,7 +70,8 @@ class _GradientsInForward(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: float) -> Tensor:
         compute = _opaque if torch.compiler.is_compiling() and _on_cpu(weight) else _loss_and_gradients
         device = weight.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        usual = torch.promote_types(hidden.dtype, weight.dtype)
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else usual
         loss, *gradients = compute(hidden, weight, targets, smoothing, dtype, not weight.requires_grad)
         ctx.save_for_backward(*gradients)
         return loss
@@ -88,8 +104,8 @@ def _loss_and_gradients(
     """The gradient of a frozen weight is empty."""
     rows, weight_gradient = chunk_rows(weight), _zero_gradient(weight, frozen)
     cast_weight, hidden_gradients, losses = weight.to(dtype), [], []
-    # oneDNN would copy its first operand into row order for every chunk.
-    columns = cast_weight.T.contiguous() if weight.is_cpu and cpu.PREFERS_ONEDNN else None
+    # In float32, oneDNN would copy its first operand into row order for every chunk.
+    columns = cast_weight.T.contiguous() if weight.is_cpu and cpu.PREFERS_ONEDNN and dtype == torch.float32 else None
     parts = hidden.to(dtype).split(rows)
     for part, logits, wanted in zip(parts, _logits(parts, cast_weight), targets.split(rows), strict=True):
         loss, exps, totals = _softmax_loss(logits, wanted, smoothing)

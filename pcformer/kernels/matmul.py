@@ -24,13 +24,29 @@ def full_precision(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
+def autocast_input(x: Tensor) -> Tensor:
+    """x as autocast would give it to a matmul. Several matmuls can then share one copy."""
+    device = x.device.type
+    casts = x.dtype == torch.float32 and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return x.to(torch.get_autocast_dtype(device)) if casts else x
+
+
+def halved_if_exact(weight: Tensor) -> Tensor:
+    """In bf16 if that rounds nothing, as for a model that was published in bf16."""
+    halved = weight.bfloat16()
+    return halved if weight.dtype == torch.float32 and halved.float().equal(weight) else weight
+
+
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias"""
+    """x @ weight.T + bias. A frozen weight may be stored in bf16, whatever the precision of the matmul."""
+    if weight.dtype == torch.bfloat16:
+        x = autocast_input(x)
+        weight = weight.to(x.dtype)
     one_row = x.numel() == x.shape[-1]
     if not one_row and suits_onednn(x, weight):
         return torch.ops.pcformer.linear(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)

@@ -42,13 +42,13 @@ def test_a_frozen_output_layer_passes_the_same_gradient_on(compiled):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_an_unwanted_weight_gradient_costs_no_matmul(frozen, monkeypatch):
+def test_an_unwanted_weight_gradient_and_an_ignored_position_cost_no_matmul(frozen, monkeypatch):
     monkeypatch.setattr(cpu, "PREFERS_ONEDNN", True)  # The counter misses MKL's in-place matmul.
     hidden, weight, targets = problem()
     with FlopCounterMode(display=False) as counter:
         loss = summed_cross_entropy(hidden, weight.requires_grad_(not frozen), targets, training=frozen)
         loss.backward(inputs=[hidden])
-    assert counter.get_total_flops() == 2 * (2 * targets.numel() * weight.numel())
+    assert counter.get_total_flops() == 2 * (2 * int((targets != IGNORE).sum()) * weight.numel())
 
 
 def test_the_weight_gradient_on_demand_is_that_of_training():
