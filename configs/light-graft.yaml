@@ -1,8 +1,9 @@
 # Narrow error paths on a frozen published model, which --model.pretrained chooses. It needs the extra [pretrained].
-# docs/how-to/pretrained.md gives their share of the parameters, and the verdict against LoRA.
+# Add --model.lora.rank 8 to train LoRA beside them. docs/reference/results/fine-tuning.md compares the two.
 out: runs/light-graft
 model:
   pretrained: HuggingFaceTB/SmolLM2-135M
+  kind: predictive
   predictive:
     error_width: 48
 train:

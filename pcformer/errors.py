@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from importlib import import_module
 from importlib.util import find_spec
 
-EXTRAS = {"transformers": "pretrained", "tokenizers": "pretrained", "nltk": "attacks", "lm_eval": "harness"}
+EXTRAS = dict.fromkeys(["transformers", "tokenizers", "peft"], "pretrained") | {"nltk": "attacks", "lm_eval": "harness"}
 """The optional libraries, each with the extra that brings it."""
 _MOST_CHOICES_LISTED = 20
 

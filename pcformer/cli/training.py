@@ -63,6 +63,7 @@ class ExportCommand(TakesLayer):
     uses = (
         "runs/mine --out my-model",
         "runs/mine --format transformers --out my-model",
+        "runs/lora --format peft --out my-adapter",
     )
 
     run: Path = flag(metavar="RUN")
@@ -70,7 +71,7 @@ class ExportCommand(TakesLayer):
     _: KW_ONLY
     out: Path = flag(metavar="FOLDER")
     """a new folder"""
-    format: Literal["pcformer", "transformers"] = "pcformer"
+    format: Literal["pcformer", "transformers", "peft"] = "pcformer"
     """the library that is to open it"""
 
     def check(self) -> None:

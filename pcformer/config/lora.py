@@ -49,6 +49,10 @@ class LoraConfig:
             )
 
     @property
+    def scale(self) -> float:
+        return self.alpha / (self.rank or 1)
+
+    @property
     def target_names(self) -> list[str]:
         return [name.strip() for name in self.targets.split(",")] if isinstance(self.targets, str) else self.targets
 

@@ -9,6 +9,7 @@ from pcformer.config import Config, ModelConfig, expand_home, flatten, override
 from pcformer.config.model import Kind
 from pcformer.config.reading import FORMAT_VERSION
 from pcformer.config.yaml_file import read_yaml_mapping
+from pcformer.console import mention
 from pcformer.errors import UserError, require
 from pcformer.experiments.experiment import COMMON_SETTINGS, Layer, make_setup
 from pcformer.experiments.runs import Setup
@@ -17,6 +18,8 @@ KINDS = get_args(Kind)
 RULES = "pc", "backprop"
 BUILT_IN = {kind: {"model.kind": kind} for kind in KINDS} | {rule: {"learning.rule": rule} for rule in RULES}
 """The names that stand for a setting: a kind of model, or a learning rule."""
+LORA, LORA_RANK = "lora", 8
+"""The variant that is LoRA alone, and its rank unless the settings or a rival's size give another."""
 ORDINARY = "strong", "plain"
 """The kinds that are an ordinary Transformer. The stronger baseline comes first."""
 
@@ -58,8 +61,14 @@ def variant_setups(
 
     `layer` goes to each variant that names none, except to the ordinary Transformers. With `add_twin`, a plain
     baseline is added to a user's layer, unless there already is one or learning rules are compared.
+
+    The variant `lora` is LoRA alone. Beside one that adds parts to a frozen base, it gets the rank that matches that
+    variant's trained parameters, and so does `plain` if it has LoRA.
     """
     changes = checked_changes(variants if isinstance(variants, Mapping) else _by_name(variants, layer), "variant")
+    matched = [name for name in (LORA, "plain") if name in changes and "model.lora.rank" not in changes[name]]
+    if LORA in changes:
+        changes[LORA] = {"model.kind": "plain", "model.lora.rank": config.model.lora.rank or LORA_RANK} | changes[LORA]
     kinds = {name: own.get("model.kind", name if name in KINDS else None) for name, own in changes.items()}
     layers = {
         name: own.pop("layer", None if (kinds[name] or config.model.kind) in ORDINARY else layer)
@@ -72,6 +81,7 @@ def variant_setups(
     has_baseline = any(name in ("plain", *RULES) or kind in ORDINARY for name, kind in kinds.items())
     if custom and add_twin and not has_baseline:
         changes["plain"], layers["plain"] = {}, None
+        matched.append("plain")
     require(len(changes) >= 2, "A comparison needs at least two variants, such as --variants predictive,plain.")
 
     def set_up(name: str) -> Setup:
@@ -87,6 +97,10 @@ def variant_setups(
     for name, setup in setups.items():
         if custom and not layers[name] and setup.config.model.kind in ORDINARY:
             setups[name] = _as_large_as(setups[custom[0]], setup)
+    rivals = [setup for name, setup in setups.items() if name not in matched and _adds_to_frozen_base(setup.config)]
+    for name in matched:
+        if rivals and setups[name].config.model.lora.rank:
+            setups[name] = _with_rank_to_match(rivals[0], setups[name], name)
     return setups
 
 
@@ -96,12 +110,12 @@ def _by_name(variants: Sequence[Layer], layer: Layer) -> Changes:
 
     changes: dict[str, dict[str, Any]] = {}
     for variant in variants:
-        if isinstance(variant, str) and variant in RULES:
+        if isinstance(variant, str) and variant in (*RULES, LORA):
             require(variant not in changes, "Two variants have the same name.")
             changes[variant] = {}
             continue
         if isinstance(variant, str) and ":" not in variant:
-            choices = f"{', '.join(BUILT_IN)}, a layer as module:Class, or a YAML file"
+            choices = f"{', '.join(BUILT_IN)}, {LORA}, a layer as module:Class, or a YAML file"
             require(variant in KINDS, f"{variant!r} is no kind of model or learning rule. --variants takes {choices}.")
             kind, own = variant, None if variant in ORDINARY else layer
         else:
@@ -110,6 +124,39 @@ def _by_name(variants: Sequence[Layer], layer: Layer) -> Changes:
         require(name not in changes, "Two variants have the same name.")
         changes[name] = {"model.kind": kind} | ({"layer": own} if own else {})
     return changes
+
+
+def _adds_to_frozen_base(config: Config) -> bool:
+    from pcformer.loading.pretrained import freezes_base
+
+    return freezes_base(config) and config.model.kind != "plain"
+
+
+def _with_rank_to_match(rival: Setup, lora: Setup, name: str) -> Setup:
+    """LoRA alone, at the rank that comes closest to training as many parameters as `rival` does."""
+
+    def at_rank(rank: int | None) -> Setup:
+        return replace(lora, config=override(lora.config, {"model.lora.rank": rank}))
+
+    base = _stack_parameters(at_rank(None))
+    wanted, per_rank = _stack_parameters(rival) - base, _stack_parameters(at_rank(1)) - base
+    rank = max(1, round(wanted / per_rank))
+    mention(
+        f"The variant {name} gets rank {rank}, so that it trains {rank * per_rank:,} parameters to match {wanted:,}."
+    )
+    return at_rank(rank)
+
+
+def _stack_parameters(setup: Setup) -> int:
+    import torch
+
+    from pcformer.model.decoder import Decoder, Encoder, count_parameters
+    from pcformer.model.vocabulary import Vocabulary
+
+    model, has_encoder = setup.config.model, setup.task.has_encoder()
+    with torch.device("meta"):
+        decoder = Decoder(model, setup.layer, has_encoder, Vocabulary(model, 1))
+        return count_parameters(decoder) + (count_parameters(Encoder(model)) if has_encoder else 0)
 
 
 def _as_large_as(rival: Setup, twin: Setup) -> Setup:

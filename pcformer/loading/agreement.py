@@ -14,14 +14,21 @@ TOLERANCE = 5e-3
 
 
 @torch.no_grad()
-def require_same_logits(ours: Task, theirs: Any, ids: Tensor, problem: str) -> None:
-    """Compare the two models on one row of ids, (1, T). A translator gets it as both source and target."""
-    lengths = torch.tensor([ids.shape[1]])
-    batch, inputs = Batch(ids, ids, lengths), {"input_ids": ids}
+def their_logits(ours: Task, theirs: Any, ids: Tensor) -> Tensor:
+    """For one row of ids, (1, T). A translator gets it as both source and target. Needs none of our weights."""
+    inputs = {"input_ids": ids}
     if ours.has_encoder():
-        batch, inputs["decoder_input_ids"] = Batch(ids, ids, lengths, ids, lengths), ids
+        inputs["decoder_input_ids"] = ids
         if theirs.config.model_type != "pcformer":  # Only our wrapper adds the prefix itself.
             inputs["input_ids"] = torch.cat([ours.model.prefix[None], ids], 1)
-    found, expected = ours.model.eval().logits(batch), theirs.eval()(**inputs, use_cache=False).logits
+    return theirs.eval()(**inputs, use_cache=False).logits
+
+
+@torch.no_grad()
+def require_same_logits(ours: Task, expected: Tensor, ids: Tensor, problem: str) -> None:
+    """`expected` are `their_logits` for the same ids."""
+    lengths = torch.tensor([ids.shape[1]])
+    batch = Batch(ids, ids, lengths, ids, lengths) if ours.has_encoder() else Batch(ids, ids, lengths)
+    found = ours.model.eval().logits(batch)
     difference = float((found - expected).abs().max()) if found.shape == expected.shape else float("inf")
     require(difference <= TOLERANCE * float(expected.abs().max()), f"{problem} (logits differ by {difference:.3g}).")

@@ -90,7 +90,8 @@ def _provenance(config: Config, summary: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _settings(config: Config, title: str, *prefixes: str) -> Table:
-    unused = () if config.model.has_error_path else ("model.predictive.", "model.drift.")
+    unused: tuple[str, ...] = () if config.model.has_error_path else ("model.predictive.", "model.drift.")
+    unused += () if config.model.lora.rank else ("model.lora.",)
     rows = [
         [key, setting_text(value)]
         for key, value in flatten(config).items()

@@ -4,6 +4,8 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -20,8 +22,10 @@ from pcformer.model.custom import find_layer
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
 from pcformer.runs.files import PARTIAL_SUFFIX, read_json, write_json, write_text
 from pcformer.runs.folder import LOCK_NAME, RunFolder, locked
+from pcformer.runs.weights import load_weights, save_weights
 from pcformer.tasks import TASKS
 
+FORMATS = "pcformer", "transformers", "peft"
 _SCRATCH = f"tmp????????{PARTIAL_SUFFIX}"
 """The names that `tempfile` gives to an export's scratch folder."""
 _MOVING = "moving.json"
@@ -31,23 +35,26 @@ _MOVING = "moving.json"
 def export(
     run: str | Path,
     out: str | Path,
-    format: Literal["pcformer", "transformers"] = "pcformer",
+    format: Literal["pcformer", "transformers", "peft"] = "pcformer",
     layer: LayerClass | str | None = None,
 ) -> None:
     """Write the weights, tokenizer, settings, final metrics and a model card into the new folder `out`.
 
     `run` is a run folder or a Lightning checkpoint. The export is loaded again and compared with the run before its
     files appear in `out`. In the format of `transformers`, a run with a layer of your own needs that `layer` again.
+    The format `peft` is for a run of LoRA alone, and holds only its adapter. The others hold the whole model.
     """
-    require(format in ("pcformer", "transformers"), f"There is no format {format}; choose pcformer or transformers.")
+    require(format in FORMATS, f"There is no format {format}; choose from {', '.join(FORMATS)}.")
     require(format == "transformers" or not layer, "Only --format transformers needs a --layer; leave it out.")
     source = SavedRun(run)
     try:
         with _new_folder(out) as folder:
-            broken = [name for name, tensor in source.weights().items() if tensor.isnan().any()]
+            broken = [name for name, tensor in load_weights(source.folder).items() if tensor.isnan().any()]
             require(not broken, f"{run} has NaN in its weights ({', '.join(broken):.100}), so it cannot be exported.")
             if format == "transformers":
                 _write_for_transformers(source, find_layer(layer), folder)
+            elif format == "peft":
+                _write_for_peft(source, folder)
             else:
                 _write_run(source, folder)
                 _check_run(source, folder)
@@ -60,7 +67,7 @@ def export(
 
 def _write_for_transformers(run: SavedRun, layer: LayerClass, target: RunFolder) -> None:
     require_extra("transformers", "This format")
-    from pcformer.loading.export_check import check_export
+    from pcformer.loading.export_check import check_export, reload_model
     from pcformer.loading.to_transformers import TransformersExport
 
     writer = TransformersExport(run)
@@ -70,7 +77,17 @@ def _write_for_transformers(run: SavedRun, layer: LayerClass, target: RunFolder)
     if layer is not PredictiveDecoderLayer or not writer.write_as_family(target.path):
         _write_run(run, target)
         writer.write_wrapper(layer, target)
-    check_export(load(run.name, "cpu", layer), target.path, writer.wrapper.auto_class)
+    check_export(load(run.name, "cpu", layer), partial(reload_model, target.path, writer.wrapper.auto_class))
+
+
+def _write_for_peft(run: SavedRun, target: RunFolder) -> None:
+    require_extra("peft", "This format")
+    from pcformer.loading.export_check import check_export
+    from pcformer.loading.to_peft import PeftExport
+
+    writer = PeftExport(run)
+    writer.write(target.path)
+    check_export(load(run.name, "cpu"), partial(writer.reload, target.path))
 
 
 def _write_run(run: SavedRun, target: RunFolder) -> None:
@@ -78,7 +95,11 @@ def _write_run(run: SavedRun, target: RunFolder) -> None:
     run.codec.save(target.path)
     if (pieces := target.path / MODEL_FILE).is_file():
         pieces.write_bytes(public_sentencepiece(pieces.read_bytes()))
-    shutil.copyfile(run.folder.weights, target.weights)
+    if origin is not None and origin.frozen:  # An export needs no other model.
+        save_weights(target, run.weights(), run.layer or "")
+        origin = replace(origin, frozen=[], path=None)
+    else:
+        shutil.copyfile(run.folder.weights, target.weights)
     if run.summary:
         write_json(target.summary, public_summary(run.summary))
     if fingerprints := run.folder.read_fingerprints():
@@ -116,7 +137,7 @@ def _new_folder(out: str | Path) -> Iterator[RunFolder]:
             (written := scratch / "files").mkdir()
             yield RunFolder(written)
             # The settings go last, so that neither library takes half an export for a model.
-            files = sorted(written.iterdir(), key=lambda path: path.stem == "config")
+            files = sorted(written.iterdir(), key=lambda path: path.stem in ("config", "adapter_config"))
             write_json(scratch / _MOVING, [path.name for path in files])
             for path in files:
                 path.rename(target / path.name)

@@ -1,6 +1,7 @@
 """Loading an export in `transformers`, and comparing it with the run on text."""
 
 import runpy
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import transformers
 from pcformer.data.classification import LabelledCodec
 from pcformer.data.sentences import encode_sentences
 from pcformer.errors import UserError, in_one_line, require
-from pcformer.loading.agreement import require_same_logits
+from pcformer.loading.agreement import require_same_logits, their_logits
 from pcformer.loading.published import quiet_transformers
 from pcformer.loading.run import tokenizer_of
 from pcformer.loading.to_transformers import CODE_FILE
@@ -21,10 +22,11 @@ _SENTENCE = "The 12 birds aren't here, Zo\u00eb said."
 _FAILED = "The export would not behave as the run does, so nothing was written"
 
 
-def check_export(ours: Task, folder: Path, auto_class: str) -> None:
+def check_export(ours: Task, reload: Callable[[], tuple[Any, Any]]) -> None:
+    """`reload` gives the export's model and tokenizer."""
     try:
         with quiet_transformers(), torch.random.fork_rng(devices=[]):
-            theirs, tokenizer = _reload(folder, auto_class)
+            theirs, tokenizer = reload()
     except Exception as error:  # `transformers` fails with many types of exception.
         raise UserError(f"{_FAILED}: transformers cannot load it ({in_one_line(error):.200}).") from None
     codec = tokenizer_of(ours.codec)
@@ -38,10 +40,10 @@ def check_export(ours: Task, folder: Path, auto_class: str) -> None:
     require(same_text, f"{_FAILED}: its tokenizer decodes to other text.")
 
     ids = torch.tensor([_our_ids(ours, _SENTENCE, *second)[: ours.config.model.context]])
-    require_same_logits(ours, theirs, ids, _FAILED)
+    require_same_logits(ours, their_logits(ours, theirs, ids), ids, _FAILED)
 
 
-def _reload(folder: Path, auto_class: str) -> tuple[Any, Any]:
+def reload_model(folder: Path, auto_class: str) -> tuple[Any, Any]:
     """A wrapper's code is run in place, since `trust_remote_code` would leave a copy in the user's cache."""
     model_class, tokenizer_class = getattr(transformers, auto_class), transformers.AutoTokenizer
     if (folder / CODE_FILE).is_file():

@@ -9,7 +9,7 @@ from pathlib import Path
 from pcformer.console import mention
 from pcformer.errors import UserError, in_one_line
 
-CONFIG_FILE = "config.json"
+CONFIG_FILE, ADAPTER_FILE = "config.json", "adapter_config.json"
 _TIMEOUT_SECONDS = 10
 
 
@@ -18,15 +18,15 @@ def is_hub_name(name: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) is not None and not Path(name.partition("/")[0]).exists()
 
 
-def cached_snapshot(name: str) -> Path | None:
-    """The cache's folder for the model. Its name is the commit."""
+def cached_snapshot(name: str, revision: str | None = None) -> Path | None:
+    """The cache's folder for the model or adapter. Its name is the commit."""
     from huggingface_hub import errors, try_to_load_from_cache
 
     try:
-        config = try_to_load_from_cache(name, CONFIG_FILE)
+        found = [try_to_load_from_cache(name, file, revision=revision) for file in (CONFIG_FILE, ADAPTER_FILE)]
     except errors.HFValidationError:
         return None
-    return Path(config).parent if isinstance(config, str) else None
+    return next((Path(file).parent for file in found if isinstance(file, str)), None)
 
 
 def complete(name: str, snapshot: Path, patterns: Sequence[str], usual: Sequence[str]) -> None:

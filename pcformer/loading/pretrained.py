@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcformer.config import Config
+from pcformer.config import Config, expand_home
 from pcformer.console import say
 from pcformer.data.batches import Batch
 from pcformer.data.classification import LabelledCodec
@@ -18,12 +18,12 @@ from pcformer.errors import require
 from pcformer.loading.families.family import Weights, require_placed, within_context
 from pcformer.loading.origin import Origin, source_fingerprint
 from pcformer.loading.published import PublishedModel
-from pcformer.loading.run import SavedRun, Source, tokenizer_of
+from pcformer.loading.run import Source, open_source, tokenizer_of
 from pcformer.model import start_at_zero
 from pcformer.model.decoder import count_parameters
+from pcformer.model.lora import is_adapter
 from pcformer.model.state import real_positions
 from pcformer.model.transformer import Standardiser
-from pcformer.runs.folder import is_run
 from pcformer.tasks import Task
 from pcformer.tasks.model import TaskModel
 
@@ -34,18 +34,20 @@ SMALLEST_DEVIATION = 0.1
 """As a share of the median standard deviation, so that a nearly constant channel is not amplified."""
 
 
-def open_source(name: str) -> Source:
-    return SavedRun(name) if is_run(name) else PublishedModel(name)
-
-
 def resolved(config: Config) -> Config:
     """The settings as `fit` will use them, with the shape and the defaults of `model.pretrained`."""
     return open_source(config.model.pretrained).origin.adopt(config) if config.model.pretrained else config
 
 
-def fingerprinted_origin(source: Source) -> Origin:
+def freezes_base(config: Config) -> bool:
+    return config.train.new_parts_only or bool(config.model.lora.rank)
+
+
+def fingerprinted_origin(source: Source, frozen: Iterable[str]) -> Origin:
     """The origin as a run records it. Hashing reads all the weights, so merely opening a model does not."""
-    return replace(source.origin, fingerprint=source_fingerprint(source.name))
+    origin = replace(source.origin, fingerprint=source_fingerprint(source.name), frozen=list(frozen))
+    is_local = origin.frozen and origin.revision is None
+    return replace(origin, path=str(expand_home(source.name).absolute())) if is_local else origin
 
 
 def has_changed(origin: Origin, name: str) -> bool:
@@ -69,16 +71,16 @@ def data_for(source: Source, config: Config, kind: type[Task], given: TaskData |
     return given
 
 
-def inherit(source: Source, task: Task, data: TaskData | Iterable[Batch]) -> list[str]:
-    """Copy each weight that the source has under the same name. Returns the names of the other parameters."""
+def inherit(source: Source, weights: Weights, task: Task, data: TaskData | Iterable[Batch]) -> list[str]:
+    """Copy each of the source's weights that has a place here. Returns the names of the other parameters but LoRA's."""
     if isinstance(source, PublishedModel):
         source.family.check_use(task.config)
         source.origin.warn_of_long_context(task.config.model)
-    model, weights = task.model, _fitting_weights(source, task)
+    model, weights = task.model, _fitting_weights(source, weights, task)
     model.load_state_dict(weights, strict=False)
-    new_parts = [name for name, _ in model.named_parameters() if name not in weights]
+    new_parts = [name for name, _ in model.named_parameters() if name not in weights and not is_adapter(name)]
     require(
-        new_parts or not task.config.train.new_parts_only,
+        new_parts or task.config.model.lora.rank or not task.config.train.new_parts_only,
         f"This model has no parts that {task.config.model.pretrained} lacks, so train.new_parts_only would train "
         "nothing; leave it out, or choose another model.kind.",
     )
@@ -98,16 +100,20 @@ def notices(source: Source, asked: Config, task: Task, new_parts: list[str]) -> 
     model, train, origin = task.config.model, task.config.train, source.origin
     if task.config.log.progress and train.steps:
         size = sum(task.model.get_parameter(name).numel() for name in new_parts)
-        old = "are frozen" if train.new_parts_only else f"train at learning rate {train.lr:g}"
-        share, rate = size / max(1, count_parameters(task.model) - size), train.new_parts_lr or train.lr
-        new = f", and {size:,} new ones ({share:.1%} more) train at learning rate {rate:g}" if new_parts else ""
+        adapters = sum(weight.numel() for name, weight in task.model.named_parameters() if is_adapter(name))
+        own, rate = max(1, count_parameters(task.model) - size - adapters), train.new_parts_lr or train.lr
+        old = "are frozen" if freezes_base(task.config) else f"train at learning rate {train.lr:g}"
+        new = f", and {size:,} new ones ({size / own:.1%} more) train at learning rate {rate:g}" if new_parts else ""
         yield f"Starting from {model.pretrained} with context {model.context}. Its parameters {old}{new}."
+        if adapters:
+            share = f"{adapters:,} parameters ({adapters / own:.1%} more)"
+            yield f"LoRA of rank {model.lora.rank} trains {share} at learning rate {train.lr:g}."
     if overruled := origin.overruled(asked):
         yield f"The shape and tokenizer of {model.pretrained} replace {', '.join(overruled)}."
-    if train.steps and not train.new_parts_only and train.lr > _RISKY_LR_MULTIPLE * origin.default_lr:
+    if train.steps and not freezes_base(task.config) and train.lr > _RISKY_LR_MULTIPLE * origin.default_lr():
         yield (
             f"Warning: train.lr {train.lr:g} may wreck trained weights of this width. "
-            f"The default is {origin.default_lr:g}."
+            f"The default is {origin.default_lr():g}."
         )
     before = source.config.model
     if before.has_error_path and (before.kind, before.predictive) != (model.kind, model.predictive):
@@ -117,9 +123,8 @@ def notices(source: Source, asked: Config, task: Task, new_parts: list[str]) -> 
         )
 
 
-def _fitting_weights(source: Source, task: Task) -> Weights:
+def _fitting_weights(source: Source, weights: Weights, task: Task) -> Weights:
     """The source's weights that fit the task's model. A published model must fit its own task entirely."""
-    weights = source.merged_weights() if isinstance(source, SavedRun) else source.weights()
     # Drift levels are measured on a run's own data, and a head means nothing for other classes.
     stale = () if _labels(source.codec) == _labels(task.codec) else ("head.",)
     weights = {

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, TypeVar, overload
 import torch
 from safetensors import SafetensorError, safe_open
 
-from pcformer.config import flatten, override
+from pcformer.config import ModelConfig, expand_home, flatten, override
 from pcformer.config.paths import without_lost_cache
 from pcformer.console import warn
 from pcformer.data.classification import LabelledCodec
@@ -18,12 +19,14 @@ from pcformer.data.module import Codec
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.errors import UserError, in_one_line, require
 from pcformer.fingerprint import digest_of_code
+from pcformer.kernels.matmul import halved_if_exact
 from pcformer.loading.families.family import ENCODER_SHAPE, SHAPE, Weights, within_context
-from pcformer.loading.hub_cache import CONFIG_FILE, is_hub_name
-from pcformer.loading.origin import Origin
-from pcformer.loading.published import PublishedModel, refuse_adapter
+from pcformer.loading.hub_cache import ADAPTER_FILE, CONFIG_FILE, is_hub_name
+from pcformer.loading.origin import Origin, source_fingerprint
+from pcformer.loading.published import PublishedModel
 from pcformer.model.custom import find_layer, layer_name
 from pcformer.model.decoder import LayerClass, PredictiveDecoderLayer
+from pcformer.model.lora import with_adapters_merged
 from pcformer.runs.folder import RunFolder, is_run
 from pcformer.runs.weights import load_weights, read_if_intact
 from pcformer.tasks import Task, settings, task_class
@@ -39,7 +42,11 @@ class SavedRun:
 
     def __init__(self, path: str | Path) -> None:
         self.name, self.folder = str(path), RunFolder.existing(path)
-        refuse_adapter(self.folder.path, self.name)
+        require(
+            not (self.folder.path / ADAPTER_FILE).exists(),
+            f"{path} holds both a pcformer model and a PEFT adapter, which applies only to a published model. "
+            "Move the adapter's files into a folder of their own.",
+        )
         probe = self.folder.symbols.exists()
         require(not probe, f"{path} is a probe's model, which reads no text; open it with `Learner.load`.")
         require(
@@ -99,11 +106,12 @@ class SavedRun:
         )
 
     def weights(self) -> Weights:
-        return load_weights(self.folder)
+        """All of them, also those of a frozen base."""
+        return with_frozen_weights(load_weights(self.folder), self.folder, self.config.model)
 
     def merged_weights(self) -> Weights:
-        """With the feed-forward units that the run added to its own source joined to the others."""
-        weights, gated = self.weights(), self.config.model.is_gated
+        """With LoRA merged, and the feed-forward units that the run added to its own source joined to the others."""
+        weights, gated = with_adapters_merged(self.weights(), self.config.model.lora), self.config.model.is_gated
         for added in [name for name in weights if ".ffn.added." in name]:
             name = added.replace(".added.", ".")
             parts = [weights[name], weights.pop(added)]
@@ -160,7 +168,54 @@ def open_model(name: str | Path) -> Source:
 
 
 def is_published(name: str | Path) -> bool:
-    return not is_run(name) and ((RunFolder(name).path / CONFIG_FILE).is_file() or is_hub_name(str(name)))
+    """Whether it names a model or an adapter in the format of `transformers`."""
+    has_config = any((RunFolder(name).path / file).is_file() for file in (CONFIG_FILE, ADAPTER_FILE))
+    return not is_run(name) and (has_config or is_hub_name(str(name)))
+
+
+def open_source(name: str, revision: str | None = None) -> Source:
+    """What `model.pretrained` names."""
+    return SavedRun(name) if is_run(name) else PublishedModel(name, revision)
+
+
+def source_weights(source: Source) -> Weights:
+    """The weights that a run inherits. Those that bf16 holds exactly are in bf16, to save memory."""
+    weights = source.merged_weights() if isinstance(source, SavedRun) else source.weights()
+    return {name: halved_if_exact(weights.pop(name)) for name in list(weights)}
+
+
+def frozen_base(folder: RunFolder, model: ModelConfig) -> Source:
+    """The model from which the run in the folder reads its frozen weights, exactly as it was when the run started."""
+    origin, name = Origin.load(folder), str(model.pretrained)
+    assert origin is not None
+    run = RunFolder(folder.source.parent.parent) if folder.source.parent.name == "checkpoints" else folder
+    if is_run(run.base):
+        return SavedRun(run.base)
+    places = list(dict.fromkeys(filter(None, [origin.path, name])))
+    if origin.revision and not expand_home(name).exists():
+        PublishedModel(name, origin.revision)  # The cache may have to fetch that commit again.
+    found = []
+    for place in places:
+        found.append(source_fingerprint(place, origin.revision))
+        if found[-1] and origin.fingerprint in (found[-1], None):
+            return open_source(place, origin.revision)
+    is_checkpoint = folder.source != folder.path
+    where = "give its new place as model.pretrained" if is_checkpoint else f"set `path` in {folder.origin}"
+    raise UserError(
+        f"{folder.source} holds only the weights that it trained, and needs the others from {places[0]}, "
+        f"which {'has changed since the run started' if any(found) else 'is not there'}.\n"
+        f"Restore that model or, if it has moved, {where}. The run itself is unharmed."
+    )
+
+
+def with_frozen_weights(stored: Weights, folder: RunFolder, model: ModelConfig, compact: bool = False) -> Weights:
+    """A run's stored weights, and those that it has left out. Only if `compact` may the latter be in bf16."""
+    origin = Origin.load(folder)
+    left_out = [name for name in origin.frozen if name not in stored] if origin else []
+    if not left_out:
+        return stored
+    base = within_context(source_weights(frozen_base(folder, model)), model.context)
+    return {name: base[name] if compact else base.pop(name).float() for name in left_out} | stored
 
 
 @overload
@@ -190,7 +245,7 @@ def load(
     """A run folder, a Lightning checkpoint, or a published model's folder or hub name, on a GPU if there is one.
 
     A run that was trained with a layer class of your own needs it again, or its `module:Class`: a folder never imports
-    code.
+    code. LoRA and PEFT adapters are merged into the weights.
     `overrides` change settings for this use, such as `{"model.drift.gain": 2}`. `task` is the class that you expect,
     such as `LanguageTask`, or a subclass of your own; a model of another task is then refused.
     """
@@ -200,6 +255,8 @@ def load(
     encoding = {"data.encoding": "utf-8"} if given.get("data.valid") or given.get("data.test") else {}
     config = override(source.config, encoding | given)
     config.model.check_shape()
+    lora, trained = config.model.lora, source.config.model.lora
+    require(replace(lora, alpha=trained.alpha) == trained, "Of model.lora, only alpha can change in a trained model.")
     kind = task or task_class(config.task)
     if isinstance(source, SavedRun):
         source.check_task(kind)
@@ -210,18 +267,21 @@ def load(
         _require_subclass(kind, config.task, source.name)
         source.family.check_use(config)
     codec = source.codec_for(kind) if isinstance(source, SavedRun) else source.codec
-    weights = within_context(source.weights(), config.model.context)
+    if isinstance(source, SavedRun):  # A frozen base may have moved.
+        source.config = override(source.config, {"model.pretrained": config.model.pretrained})
+    weights = within_context(with_adapters_merged(source.weights(), config.model.lora), config.model.context)
     if isinstance(source, PublishedModel):
         source.origin.warn_of_long_context(config.model)
-    loaded = kind(config, codec, layer)
+    loaded = kind(override(config, {"model.lora.rank": None}), codec, layer)
     loaded.trained_on = source.trained_on if isinstance(source, SavedRun) else None
     loaded.input_encoding = given.get("data.encoding", "utf-8")
     try:
         loaded.model.load_state_dict(weights)
     except RuntimeError as error:
         raise UserError(f"The model in {run} does not fit the settings: {in_one_line(error):.200}") from None
+    changed_keys = settings.changed_settings(config, source.config)
     unused = chain(loaded.unused_settings(), settings.unused_once_trained())
-    settings.warn_of_unused(settings.changed_settings(config, source.config), unused)
+    settings.warn_of_unused([key for key in changed_keys if not (lora.rank and key == "model.lora.alpha")], unused)
     decoder, drift = loaded.model.eval().decoder, config.model.drift
     decoder.control_drift(drift)
     if (drift.gain != 1 or drift.reset_above) and any(path.drift.reference.isinf() for path in decoder.error_paths):

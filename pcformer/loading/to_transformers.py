@@ -96,7 +96,7 @@ class TransformersExport:
                 family.write_weights(run.merged_weights(), theirs, zero_biases=model.bias and not run.config.model.bias)
                 theirs.save_pretrained(folder)
                 tokenizer.save_pretrained(folder)
-            write_json(folder / GENERATION_FILE, self._generation_settings())
+            write_json(folder / GENERATION_FILE, self.generation_settings())
             self._write_card(folder, f"It is an ordinary `{family.model_type}` model.")
             return True
         return False
@@ -141,7 +141,7 @@ class TransformersExport:
             config.save_pretrained(target.path)
             tokenizer.save_pretrained(target.path)
         if self.wrapper.can_generate():
-            settings = self._generation_settings() | {"use_cache": True}
+            settings = self.generation_settings() | {"use_cache": True}
             settings.pop("cache_implementation", None)  # The wrapper has a cache of its own.
             write_json(target.path / GENERATION_FILE, settings)
         write_text(target.path / CODE_FILE, _CODE.format(name=name, imports=imports) + code)
@@ -170,7 +170,7 @@ class TransformersExport:
         ends = [id_ for id_ in dict.fromkeys([*ours.special.end_ids, ours.boundary_id]) if id_ in ours.stop_ids]
         return ids | {"eos_token_id": ends if len(ends) > 1 else ends[0]}
 
-    def _generation_settings(self) -> dict[str, Any]:
+    def generation_settings(self) -> dict[str, Any]:
         """The published model's generation_config.json, with the run's own special tokens."""
         settings = self.ours.special.generation | self._special_ids()
         if self.task.has_encoder() and not settings.keys() & {"max_length", "max_new_tokens"}:

@@ -15,6 +15,7 @@ from pcformer.model.blocks import EMBEDDING, HIDDEN, SOURCE, Block, States, run_
 from pcformer.model.energy import FreeEnergy
 from pcformer.model.error_path import ErrorPath, ErrorTrace
 from pcformer.model.layer import LayerClass, PredictiveDecoderLayer
+from pcformer.model.lora import add_adapters
 from pcformer.model.output_errors import output_error_path
 from pcformer.model.state import (
     DecoderState,
@@ -114,6 +115,8 @@ class Stack(nn.Module):
         self.positions = Positions(config, self.causal)
         self.dropout = nn.Dropout(config.dropout)
         self.layers = nn.ModuleList(layer(config, index, cross_attention) for index in range(config.layers))
+        if config.lora.rank:
+            add_adapters(self.layers, config.lora)
         self.norm = build_norm(config)
         self.recompute_layers = False
 
@@ -186,6 +189,8 @@ class Encoder(Stack):
 
 
 class Decoder(Stack):
+    """A causal stack of layers with a final norm. It takes and returns vectors, not tokens."""
+
     def __init__(
         self,
         config: ModelConfig,

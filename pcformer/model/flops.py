@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
+from pcformer.model.lora import is_adapter
 from pcformer.model.memory import ErrorRecall
 from pcformer.model.predictors import OutputPredictor
 from pcformer.model.transformer import CrossAttention, SelfAttention
@@ -19,7 +20,8 @@ def weight_flops(weights: Iterable[Tensor]) -> int:
 
 def linear_flops(module: nn.Module) -> int:
     """For one vector that passes through every linear map in the module."""
-    return weight_flops(part.weight for part in module.modules() if isinstance(part, nn.Linear))
+    adapters = (weight for name, weight in module.named_parameters() if is_adapter(f".{name}"))
+    return weight_flops([*(part.weight for part in module.modules() if isinstance(part, nn.Linear)), *adapters])
 
 
 def attention_flops(stack: nn.Module, lengths: Tensor, causal: bool = True) -> float:

@@ -5,6 +5,7 @@ from torch import nn
 from pcformer.errors import require
 from pcformer.kernels.int8 import Int8Linear
 from pcformer.kernels.matmul import Linear
+from pcformer.model.lora import LoraLinear
 from pcformer.model.vocabulary import Vocabulary
 
 LEAST_INT8_WEIGHTS = 2**16
@@ -15,6 +16,10 @@ def pack_for_decoding(model: nn.Module, int8: bool = False) -> None:
     """Change a trained model in place. It can then decode and be scored, but is not meant to be trained or saved."""
     on_cpu = all(parameter.is_cpu for parameter in model.parameters())
     require(on_cpu or not int8, "int8 weights are for decoding on a CPU; add --device cpu.")
+    require(
+        not (int8 and any(isinstance(part, LoraLinear) for part in model.modules())),
+        "int8 needs LoRA merged into the weights; open the run or checkpoint with `pcformer.load`, which merges it.",
+    )
     if on_cpu:
         (_quantise if int8 else _store_by_columns)(model)
 

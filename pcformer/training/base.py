@@ -24,19 +24,20 @@ from pcformer.data.module import Codec, TaskData
 from pcformer.errors import UserError, require
 from pcformer.learning import LearningRule, learning_rule
 from pcformer.loading.origin import Origin
-from pcformer.loading.pretrained import open_source
-from pcformer.loading.run import check_same_layer, tokenizer_of
+from pcformer.loading.pretrained import freezes_base
+from pcformer.loading.run import check_same_layer, open_source, tokenizer_of, with_frozen_weights
 from pcformer.model.custom import with_layer_settings
 from pcformer.model.decoder import LayerClass, Stack
 from pcformer.runs import packed
 from pcformer.runs.files import to_json, write_text
-from pcformer.runs.folder import Row, RunFolder
+from pcformer.runs.folder import Row, RunFolder, is_run
 from pcformer.runs.weights import is_intact
 from pcformer.tasks import Task
 from pcformer.tasks.model import TaskModel
 from pcformer.training import parts as building
 from pcformer.training.checkpoints import TrainState
 from pcformer.training.distributed import sharded_copy, whole
+from pcformer.training.frozen import FrozenWeights, copy_base
 from pcformer.training.hardware import quiet
 from pcformer.training.inputs import as_batch
 from pcformer.training.parts import Parts, TokenIds, Trainable
@@ -165,9 +166,11 @@ class ConfiguredModule(LightningModule):
         self.config = self.asked = self.task.config
         self.model: TaskModel = self.task.model
         self.tokens: int | Tensor = self.state.tokens
-        if self.config.train.new_parts_only:
+        if freezes_base(self.config):
             for name, parameter in self.model.named_parameters():
-                parameter.requires_grad_(name in self.state.new_parts)
+                parameter.requires_grad_(self.state.trains(name))
+        frozen = trainable.origin.frozen if trainable.origin else ()
+        self.frozen = FrozenWeights({name: self.model.get_parameter(name) for name in frozen})
         self._publish_settings()
 
     def _use(self, config: Config) -> None:
@@ -233,6 +236,12 @@ class ConfiguredModule(LightningModule):
                 stack.recompute_layers = self.config.train.activation_checkpointing
         if self.device_mesh is not None:
             self.model = sharded_copy(self.model, self.device_mesh["data_parallel"])
+        elif self.run_by_fit and self.state.precision == "bf16":
+            self.frozen.halve(self.model)
+
+    def teardown(self, stage: str) -> None:
+        if self.run_by_fit:
+            self.frozen.restore(self.task.model)
 
     def on_fit_start(self) -> None:
         trainer = self.trainer
@@ -280,12 +289,22 @@ class ConfiguredModule(LightningModule):
 
     def whole_weights(self) -> dict[str, Tensor]:
         """A copy of the weights on the CPU. Collective: call on all ranks."""
-        return {name: whole(tensor).to("cpu", copy=True) for name, tensor in self.model.state_dict().items()}
+        return _copied(self.model.state_dict())
+
+    def trained_weights(self) -> dict[str, Tensor]:
+        """The same without those of a frozen base. Collective: call on all ranks."""
+        return _copied(self.frozen.leave_out(self.model.state_dict()))
 
     def describe(self, folder: RunFolder) -> None:
         """Write all that it takes to open the weights."""
         assert self.trainable is not None
         self.trainable.describe(folder, self.config)
+
+    def keep_base(self, folder: RunFolder) -> None:
+        """At a run's first start, copy a frozen base that is itself a run."""
+        origin = self.trainable.origin if self.trainable else None
+        if origin and origin.path and is_run(origin.path) and not folder.has_work():
+            copy_base(RunFolder.existing(origin.path), folder)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         def write(folder: RunFolder) -> None:
@@ -294,6 +313,8 @@ class ConfiguredModule(LightningModule):
 
         state = vars(self.state) | {"tokens": int(self.tokens), "rule": self.rule.state_dict()}
         del state["selection"], state["callbacks"]
+        if self.device_mesh is None:  # A sharded checkpoint is loaded in place, and has to be complete.
+            checkpoint["state_dict"] = self.frozen.leave_out(checkpoint["state_dict"], packed.WEIGHTS_PREFIX)
         checkpoint[packed.KEY] = {"files": packed.pack_files(write), "state": state}
 
     def checkpoint_entries(self, weights: dict[str, Tensor]) -> dict[str, Any]:
@@ -309,7 +330,7 @@ class ConfiguredModule(LightningModule):
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
-        """As Lightning's. It needs neither the data nor `model.pretrained`, and runs no pickled code.
+        """As Lightning's. It runs no pickled code, and needs neither the data nor, unless frozen, `model.pretrained`.
 
         A `layer` or `task` of your own has to be passed again. `overrides` change settings.
         """
@@ -342,6 +363,20 @@ class ConfiguredModule(LightningModule):
                 self.tokens = state.tokens
                 vars(self).pop("rule", None)
             self.history = folder.metrics.read()
+            self._add_frozen_weights(checkpoint, folder, name)
+
+    def _add_frozen_weights(self, checkpoint: dict[str, Any], folder: RunFolder, name: str) -> None:
+        """They come from the checkpoint's own base. Its record of that base replaces this module's."""
+        assert self.trainable is not None
+        origin, prefix, entries = Origin.load(folder), packed.WEIGHTS_PREFIX, checkpoint.get("state_dict", {})
+        if self.run_by_fit or self.device_mesh is not None or origin is None:
+            return
+        folder.source = Path(name)
+        stored = {key.removeprefix(prefix): tensor for key, tensor in entries.items()}
+        weights = with_frozen_weights(stored, folder, self.config.model)
+        base = {key: tensor for key, tensor in weights.items() if key not in stored}
+        entries.update({prefix + key: tensor for key, tensor in base.items()})
+        self.trainable, self.frozen = replace(self.trainable, origin=origin), FrozenWeights(base)
 
     def _stored_model(self, folder: RunFolder, state: TrainState, name: str) -> Trainable:
         # As inherited values, the stored schedules scale to a new run.
@@ -365,6 +400,10 @@ class ConfiguredModule(LightningModule):
             parts.check_same_code(folder.read_fingerprints(), name, cure)
             now = self.state.data_hashes
             require(not (now and state.data_hashes) or now == state.data_hashes, f"{name} has other data. {cure}")
+
+
+def _copied(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: whole(tensor).to("cpu", copy=True) for name, tensor in weights.items()}
 
 
 def _read(config: Any, overrides: dict[str, Any]) -> Config:

@@ -14,6 +14,7 @@ from pcformer.config import TrainConfig
 from pcformer.config.reading import FORMAT_VERSION
 from pcformer.console import say
 from pcformer.errors import require
+from pcformer.model.lora import is_adapter
 from pcformer.runs.files import replacing
 from pcformer.runs.folder import Row, RunFolder
 from pcformer.runs.weights import read_if_intact
@@ -76,7 +77,7 @@ class TrainState:
     own_classes: dict[str, str] | None = None
     """The names of the user's classes for `task` and `data`, if any. None in a run of format 1, which did not say."""
     new_parts: list[str] = field(default_factory=list)
-    """The parameters that a pretrained checkpoint did not supply."""
+    """The parameters that a pretrained checkpoint did not supply, apart from LoRA's."""
     precision: str | None = None
     """Of the matmuls: what `train.precision` came to at the first start. None in a run of format 1."""
     compiled: bool = False
@@ -93,6 +94,10 @@ class TrainState:
     rule: dict[str, Any] = field(default_factory=dict)
     """The state of the learning rule."""
 
+    def trains(self, name: str) -> bool:
+        """Whether the parameter of this name trains even if the base is frozen."""
+        return is_adapter(name) or name in self.new_parts
+
     def has_trained(self, steps: int) -> bool:
         return self.step >= steps or self.stopped_short_of == steps
 
@@ -101,6 +106,7 @@ class TrainState:
 class Checkpoint:
     state: TrainState
     weights: Weights
+    """Without those of a frozen base."""
     optimizer: dict[str, Tensor]
     for_lightning: dict[str, Any] = field(default_factory=dict)
     """The entries with which `TrainingModule.load_from_checkpoint` opens it too."""

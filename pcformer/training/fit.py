@@ -220,6 +220,7 @@ def open_folder(folder: RunFolder, module: TrainingModule) -> None:
     folder.rewind(state.step)
     module.describe(folder)
     record_choices(folder, module.config)
+    module.keep_base(folder)
     if state.selection.weights:
         save_weights(folder, state.selection.weights, state.layer)
     else:
@@ -260,14 +261,14 @@ def finish_run(module: TrainingModule, folder: RunFolder, device: torch.device) 
     if state.step < config.train.steps:
         say(f"A callback stopped the run early, at step {state.step} of {config.train.steps}.")
     if state.selection.weights:
-        model.load_state_dict(state.selection.weights)
+        model.load_state_dict(state.selection.weights, strict=False)  # They leave out a frozen base.
     else:  # A run of no steps has had no validation, and no checkpoint.
-        save_checkpoint(folder, Checkpoint(state, module.whole_weights(), {}), config.train.keep_checkpoints)
+        save_checkpoint(folder, Checkpoint(state, module.trained_weights(), {}), config.train.keep_checkpoints)
 
     measurement = task.to(device).measure(data.evaluation_batches("valid"))
     for path, level in zip(model.decoder.error_paths, measurement.squared_errors(), strict=True):
         path.drift.reference.fill_(level)
-    save_weights(folder, model.state_dict(), state.layer)
+    save_weights(folder, module.frozen.leave_out(model.state_dict()), state.layer)
     model.decoder.control_drift(config.model.drift)
     if model.decoder.drift is not None:
         measurement = task.measure(data.evaluation_batches("valid"))

@@ -115,7 +115,7 @@ class RunLoop(Callback):
             self._log(row | module.validation_metrics if validated else row)
         if not (validated or save):
             return
-        weights = module.whole_weights()
+        weights = module.trained_weights()
         if validated:
             self._on_rank_zero(lambda: self._select(weights))
         if save:

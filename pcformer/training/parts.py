@@ -22,8 +22,8 @@ from pcformer.errors import require
 from pcformer.fingerprint import digest_of_code
 from pcformer.learning.solvers import solver_class
 from pcformer.loading.origin import Origin
-from pcformer.loading.pretrained import Source, data_for, fingerprinted_origin, inherit, notices, open_source
-from pcformer.loading.run import is_published, open_model
+from pcformer.loading.pretrained import data_for, fingerprinted_origin, freezes_base, inherit, notices
+from pcformer.loading.run import Source, is_published, open_model, open_source, source_weights
 from pcformer.model.custom import check_before_training, find_layer, layer_name
 from pcformer.model.decoder import LayerClass
 from pcformer.runs.files import read_json, write_json
@@ -151,6 +151,7 @@ def build(
     batches: Callable[[Task], Iterable[Batch]] = lambda task: (),
 ) -> Trainable:
     """A new model. `asked` are the settings as the user gave them, and `batches` stand in for missing `data`."""
+    weights = {} if source is None else source_weights(source)  # First, since reading takes twice their memory.
     task = parts.task(config, codec, parts.layer)
     state = TrainState(config.train.steps, layer=layer_name(parts.layer), own_classes=parts.own_classes(config))
     if data is not None:
@@ -159,10 +160,11 @@ def build(
     rank_zero_only(task.warn_of_unused)(asked, data)
     if source is None:
         return Trainable(task, parts, state, data)
-    state.new_parts = inherit(source, task, data or batches(task))
+    state.new_parts = inherit(source, weights, task, data or batches(task))
     for notice in notices(source, asked, task, state.new_parts):
         rank_zero_only(say)(notice)
-    return Trainable(task, parts, state, data, fingerprinted_origin(source))
+    inherited = (name for name, _ in task.model.named_parameters() if not state.trains(name))
+    return Trainable(task, parts, state, data, fingerprinted_origin(source, inherited if freezes_base(config) else ()))
 
 
 def with_settings_of(data: TaskData, config: Config, is_built: bool = False) -> Config:

@@ -9,11 +9,12 @@ from pcformer.data.module import TaskData
 from pcformer.errors import UserError, in_one_line, require
 from pcformer.loading.origin import Origin
 from pcformer.loading.pretrained import has_changed
-from pcformer.loading.run import check_same_layer
+from pcformer.loading.run import check_same_layer, frozen_base, with_frozen_weights
 from pcformer.model.custom import with_layer_settings
 from pcformer.runs.folder import RunFolder
 from pcformer.runs.resuming import check_same_data, resumed_config
 from pcformer.training.checkpoints import Checkpoint, newest_checkpoint
+from pcformer.training.frozen import FrozenWeights
 from pcformer.training.module import TrainingModule
 from pcformer.training.parts import Parts, Trainable, build, open_data
 
@@ -50,13 +51,15 @@ def _checked(config: Config, folder: RunFolder, parts: Parts) -> tuple[Config, T
     origin = Origin.load(folder) if config.model.pretrained else None
     config = origin.adopt(config) if origin else config
     config = resumed_config(folder, config, lambda stored: _reopened_data(stored, folder, parts).steps_per_epoch())
-    if origin and config.model.pretrained:
+    if origin and config.model.pretrained and has_changed(origin, config.model.pretrained):
         require(
-            not has_changed(origin, config.model.pretrained),
+            origin.frozen,
             f"The weights of {config.model.pretrained} have changed since {folder.path} started from them.\n"
             "Choose another --out to start from the new ones. To go on with this run, which no longer reads them, "
             f"set `fingerprint` and `revision` in {folder.origin} to null.",
         )
+        frozen_base(folder, config.model)
+        say(f"{config.model.pretrained} has changed. The run keeps the earlier version, from which it started.")
     summary, fingerprints = folder.read_summary(), folder.read_fingerprints()
     if fingerprints or summary:
         _check_same_classes(folder, config, parts, (fingerprints or summary).get("own_classes"))
@@ -78,15 +81,17 @@ def _resumed(config: Config, folder: RunFolder, parts: Parts, data: TaskData, ch
     if not state.schedule_length:  # A run of no steps has had no schedule.
         state.schedule_length = config.train.steps
     state.own_classes, state.data_hashes = parts.own_classes(config), data.fingerprint
+    weights = with_frozen_weights(checkpoint.weights, folder, config.model, compact=True)
     task = parts.task(config, data.codec, parts.layer)
     try:
-        task.model.load_state_dict(checkpoint.weights)
+        task.model.load_state_dict(weights)
     except RuntimeError as error:
         raise UserError(
             f"The model's code has changed since {folder.path} was started: {in_one_line(error):.200}\n"
             "Restore it to continue the run, or choose another --out."
         ) from None
     module = TrainingModule.of(Trainable(task, parts, state, data, Origin.load(folder)), run_by_fit=True)
+    module.frozen = FrozenWeights({name: tensor for name, tensor in weights.items() if name not in checkpoint.weights})
     module.saved_optimizer_state = checkpoint.optimizer or None
     return module
 

@@ -107,7 +107,7 @@ def test_new_parts_only_moves_every_new_part_and_nothing_else(llama, tmp_path, k
     overrides = {"model.kind": kind, "train.steps": 3, "train.new_parts_only": True, "train.weight_decay": 0}
     before = started(llama, tmp_path, overrides)
     pcformer.fit(config_from(llama, tmp_path, overrides))
-    after = load_file(tmp_path / "run" / "model.safetensors")
+    after = open_source(str(tmp_path / "run")).weights()
     moved = {name for name, tensor in before.model.state_dict().items() if not tensor.equal(after[name])}
     assert {name for name in moved if "drift" not in name} == set(before.state.new_parts)
 

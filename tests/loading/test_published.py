@@ -250,12 +250,6 @@ def test_a_setting_that_no_family_knows_is_caught_by_the_logits(llama, tmp_path,
         pcformer.load(path.parent)
 
 
-def test_an_adapter_beside_the_weights_is_refused(llama, tmp_path):
-    (shutil.copytree(llama, tmp_path / "model") / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    with pytest.raises(UserError, match="PEFT adapter"):
-        pcformer.load(tmp_path / "model")
-
-
 @pytest.mark.parametrize(
     ("file", "settings"),
     [

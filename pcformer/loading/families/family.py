@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pcformer.config import Config, ModelConfig
+from pcformer.config.lora import TARGET_NAMES
 from pcformer.data.tokenizer import JsonTokenizer, SpecialTokens
 from pcformer.errors import require
 
@@ -51,6 +52,10 @@ class Link:
         """The inverse of `join`, given tensors with the shapes of the parts."""
         return whole.split([len(part) for part in like])
 
+    def in_their_order(self, rows: Tensor) -> Tensor:
+        """Reorder what has a row for each output of one of their modules, as LoRA's B does."""
+        return rows
+
     def names(self, present: Collection[str]) -> Iterator[tuple[str, list[str]]]:
         """Our name and theirs for each weight and bias that is `present` in their model."""
         for kind in "weight", "bias":
@@ -70,6 +75,8 @@ class ModelFamily(ABC):
     auto_class: ClassVar[str] = "AutoModelForCausalLM"
     lossless: ClassVar[bool] = True
     """Whether its tokenizers are meant to keep all spaces and characters."""
+    stores_transposed: ClassVar[bool] = False
+    """Whether its matrices are (inputs, outputs)."""
 
     renamed: ClassVar[Settings] = {
         "width": "hidden_size",
@@ -125,6 +132,11 @@ class ModelFamily(ABC):
             return False
         return _shape(again) == _shape(model)
 
+    def lora_targets(self, config: Any) -> list[str]:
+        """Its names for the matrices that peft's all-linear stands for."""
+        names = (name.rpartition(".")[2] for link in self.links(config) for name in link.theirs)
+        return list(dict.fromkeys(name for name in names if name in TARGET_NAMES))
+
     def longest_context(self, config: Any) -> int:
         return config.max_position_embeddings
 
@@ -140,8 +152,9 @@ class ModelFamily(ABC):
         """Refuse or warn of settings that do not suit the published model."""
 
     def read_weights(self, model: Any) -> Weights:
-        """From their model to our state dict."""
+        """From their model to our state dict. Their model is emptied, so that no weight is held twice."""
         theirs = {name: parameter.detach() for name, parameter in model.named_parameters()}
+        model.to("meta")
         ours = {
             name: link.join([theirs.pop(part) for part in parts])
             for link in self.links(model.config)

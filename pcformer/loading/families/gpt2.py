@@ -20,7 +20,7 @@ class Transposed(Link):
 
 
 class GPT2(ModelFamily):
-    model_type = "gpt2"
+    model_type, stores_transposed = "gpt2", True
     renamed = ModelFamily.renamed | {"norm_eps": "layer_norm_epsilon"}
     constants = ModelFamily.constants | {"norm": "layer", "bias": True, "positions": "learned"}
     supported: ClassVar = {

@@ -20,7 +20,10 @@ class ByHead(Link):
         return parts[0].unflatten(0, (self.heads, 3, -1)).transpose(0, 1).flatten(0, 2)
 
     def split(self, whole: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
-        return [whole.unflatten(0, (3, self.heads, -1)).transpose(0, 1).flatten(0, 2)]
+        return [self.in_their_order(whole)]
+
+    def in_their_order(self, rows: Tensor) -> Tensor:
+        return rows.unflatten(0, (3, self.heads, -1)).transpose(0, 1).flatten(0, 2)
 
 
 class GPTNeoX(ModelFamily):
