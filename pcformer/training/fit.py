@@ -291,6 +291,7 @@ def finish_run(module: TrainingModule, folder: RunFolder, device: torch.device) 
         "device": describe_devices(device, config.train),
         "precision": state.precision,
         "compiled": state.compiled,
+        "cuda_graph_steps": module.graph.replays if module.graph else 0,
         "train_seconds": state.train_seconds,
         "wall_seconds": state.wall_seconds + time.perf_counter() - began,
     }

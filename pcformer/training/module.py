@@ -268,9 +268,12 @@ class TrainingModule(ConfiguredModule):
             compile_or_fall_back(self.model, self.device, on_failure=partial(setattr, state, "compiled", False))
 
     def _can_use_cuda_graphs(self) -> bool:
-        train, on_one_gpu = self.config.train, self.device.type == "cuda" and self.trainer.world_size == 1
-        wanted = train.cuda_graph and not train.activation_checkpointing
-        return wanted and on_one_gpu and self.model.capturable and self.rule.capturable and not self.has_listeners
+        wanted = self.config.train.cuda_graph and not self.config.train.activation_checkpointing
+        capturable = self.model.capturable and self.rule.capturable and not self.has_listeners
+        return wanted and capturable and self._is_on_one_gpu()
+
+    def _is_on_one_gpu(self) -> bool:
+        return self.device.type == "cuda" and self.trainer.world_size == 1
 
     def _whole_step(self, batches: list[Batch], use_sampling: bool) -> None:
         """What Lightning would do, in one call that a CUDA graph can capture. It leaves no gradient."""

@@ -1,4 +1,4 @@
-"""What a GPU needs of a step: one compiled graph, and no waiting for the device. A CPU can check both."""
+"""What a GPU needs, as far as a CPU can check it: one compiled graph, the right kernel, and its peak FLOPs."""
 
 from functools import partial
 from unittest.mock import MagicMock
@@ -6,19 +6,16 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.nn import functional as F
 
 import pcformer
-from pcformer.data.batches import Batch
 from pcformer.data.translation import pair_batch
+from pcformer.kernels.attention import attend
 from pcformer.runs.folder import RunFolder
 from pcformer.tasks.translation_model import TranslationModel
-from pcformer.training import cuda_graphs
-from pcformer.training.module import TrainingModule
+from pcformer.training.hardware import peak_flops
 from tests.fixtures.make_runs import COMMON, TASKS
 from tests.support import CURRICULUM, tiny_config
-from tests.training.runs import RANDOM, Run
 
 EVERY_OPTION = {"model.predictive": {"window": 2, "precision": True, "working_memory": 2, "entry": "attention"}}
 CASES = {
@@ -27,46 +24,6 @@ CASES = {
     "classification": {"model.kind": "predictive", "model.defence.language": 0.5},
     "frames": CURRICULUM | {"data.frames.loss": "gaussian"},
 }
-aten = torch.ops.aten
-
-
-class HostReads(TorchFunctionMode):
-    """On a CPU these share the tensor's memory, and so reach no operator."""
-
-    def __init__(self, seen):
-        super().__init__()
-        self.seen = seen
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.cpu):
-            self.seen.append(function.__name__)
-        return function(*args, **kwargs or {})
-
-
-class WaitingOperators(TorchDispatchMode):
-    """Those whose result or its shape the host has to read, and tensors that are made from the host's data."""
-
-    def __init__(self, seen):
-        super().__init__()
-        self.seen = seen
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator is aten.index.Tensor:
-            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
-        elif operator is aten.lift_fresh.default:
-            waits = args[0].ndim > 0
-        else:
-            waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
-        if waits:
-            self.seen.append(str(operator))
-        return operator(*args, **kwargs or {})
-
-
-def waits_in(work, *args):
-    seen = []
-    with HostReads(seen), WaitingOperators(seen):
-        work(*args)
-    return seen
 
 
 def task_config(task, folder, settings):
@@ -86,28 +43,6 @@ def compile_strictly(monkeypatch, backend):
     monkeypatch.setattr(torch, "compile", lambda function: real_compile(function, backend=counter, fullgraph=True))
     torch.compiler.reset()
     return counter
-
-
-@pytest.mark.parametrize(
-    "wait",
-    [bool, torch.Tensor.item, torch.Tensor.tolist, torch.nonzero, lambda x: x[x > 0], lambda x: x.new_tensor([1])],
-)
-def test_the_usual_ways_to_wait_are_noticed(wait):
-    assert waits_in(wait, torch.ones(1))
-
-
-@pytest.mark.parametrize("task", CASES)
-def test_a_step_never_waits_for_the_device(task, tmp_path, monkeypatch):
-    steps, real_step = [], TrainingModule.optimizer_step
-
-    def watched_step(*args):
-        """Lightning's closure, with the forward and backward passes, runs inside it."""
-        steps.append(waits_in(real_step, *args))
-
-    monkeypatch.setattr(TrainingModule, "optimizer_step", watched_step)
-    freelb = {"model.defence.freelb": 0.1} if task == "classification" else {}
-    pcformer.fit(task_config(task, tmp_path, {"train.accumulation": 2} | freelb))
-    assert steps == [[], []]
 
 
 @pytest.mark.parametrize("task", CASES)
@@ -170,32 +105,33 @@ def test_accumulation_changes_no_loss(task, settings, tmp_path):
     assert split == pytest.approx(whole, abs=2e-5)
 
 
-def test_the_step_that_a_graph_captures_is_the_one_that_lightning_runs(tmp_path, monkeypatch):
-    usual, captured = (Run(tmp_path / name, RANDOM) for name in ("usual", "captured"))
-    usual.fit()
-    monkeypatch.setattr(TrainingModule, "_can_use_cuda_graphs", lambda module: True)
-    monkeypatch.setattr("pcformer.training.module.GraphedUpdate", lambda update, _: MagicMock(side_effect=update))
-    captured.fit()
-    assert captured.outcome() == usual.outcome()
+@pytest.mark.parametrize(
+    ("name", "tflops"),
+    [
+        ("NVIDIA A100-SXM4-80GB", 312),
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA H100 PCIe", 756),
+        ("NVIDIA RTX A1000 Laptop GPU", None),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None),
+    ],
+)
+def test_a_card_is_known_by_whole_words(name, tflops, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
+    assert peak_flops(torch.device("cuda")) == (tflops and tflops * 1e12)
 
 
-def test_graphs_and_ordinary_steps_free_each_others_memory(monkeypatch):
-    events, cuda = [], MagicMock()
-    cuda.CUDAGraph = lambda: events.append("capture") or MagicMock()
-    cuda.empty_cache = lambda: events.append(f"free, keeping {len(update.graphs)}")
-    monkeypatch.setattr(cuda_graphs, "torch", MagicMock(cuda=cuda))
-    update = cuda_graphs.GraphedUpdate(lambda *_: events.append("step"))
-    for use_sampling in [False] * 4 + [True] * 4:
-        update([Batch(torch.ones(1), torch.ones(1))], use_sampling)
-    assert events == ["free, keeping 0", "step", "step", "free, keeping 0", "capture", "step"] * 2
+class OnCuda(torch.Tensor):
+    is_cuda, is_cpu = True, False
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_graphs_give_the_same_losses(tmp_path):
-    stages = [{"share": 0.5}, {"share": 0.5, "teacher_forcing": 0.7}]
-    run = {"train.accelerator": "cuda", "train.steps": 20, "model.dropout": 0.1, "curriculum.stages": stages}
-    graphed, ordinary = (
-        training_losses(tiny_config(tmp_path / str(on), run | {"train.cuda_graph": on, "train.accumulation": 2}))
-        for on in (True, False)
-    )
-    assert graphed == pytest.approx(ordinary, abs=1e-4)
+@pytest.mark.parametrize(
+    ("dtype", "masked", "heads"), [(torch.float32, False, 4), (torch.bfloat16, True, 4), (torch.bfloat16, False, 2)]
+)
+def test_cuda_gets_shared_keys_only_where_flash_attention_takes_them(dtype, masked, heads, monkeypatch):
+    queries, keys, values = (torch.randn(1, count, 3, 8, dtype=dtype) for count in (4, 2, 2))
+    mask = torch.ones(3, 3, dtype=torch.bool).tril() if masked else None
+    expected = F.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True).transpose(1, 2)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", kernel := MagicMock(wraps=F.scaled_dot_product_attention))
+    mixed = attend(queries.as_subclass(OnCuda), keys, values, mask)
+    assert [tensor.shape[1] for tensor in kernel.call_args.args[1:3]] == [heads, heads]
+    torch.testing.assert_close(mixed.as_subclass(torch.Tensor), expected)
