@@ -22,6 +22,7 @@ from pcformer.decoding.sampling import Sampling
 from pcformer.decoding.scoring import Continuation
 from pcformer.decoding.session import TextSession
 from pcformer.errors import UserError, did_you_mean, in_one_line, missing_extra, require
+from pcformer.fingerprint import digest_of
 from pcformer.memory.document import DocumentMemory
 from pcformer.memory.overlap import overlap_warning
 from pcformer.memory.report import ALREADY_READ
@@ -88,10 +89,32 @@ class HarnessLM(LM):
             alike.setdefault(repr(request.args[1]), []).append(number)
         texts: dict[int, str] = {}
         for numbers in alike.values():
-            prompts = [self.codec.prompt_ids(requests[number].args[0]) for number in numbers]
+            prompts = [self._prompt_ids(requests[number].args[0]) for number in numbers]
             options = normalize_gen_kwargs(requests[numbers[0]].args[1])
             texts |= {numbers[row]: text for row, text in self._generate(prompts, options)}
         return [texts[number] for number in range(len(requests))]
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        """Without `add_generation_prompt`, the text ends within the last message, for the model to continue it."""
+        text = self.codec.render_chat(chat_history, add_generation_prompt)
+        if add_generation_prompt:
+            return text
+        last = chat_history[-1]["content"]
+        start = text.rfind(last.strip())
+        require(start >= 0, "The model's chat template does not keep the start of the answer that this task gives.")
+        kept = last.lstrip() if text.startswith(last.lstrip(), start) else last.strip()  # Some templates trim.
+        return text[:start] + kept
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        """The harness records this beside its results."""
+        require(not isinstance(chat_template, str), "Only the model's default chat template is used; pass True.")
+        template = self.codec.special.chat_template if chat_template else None
+        return template.get("default") if isinstance(template, dict) else template
+
+    @property
+    def tokenizer_name(self) -> str:
+        """The harness caches prompts in the chat template under this name."""
+        return digest_of([self.codec.digest, self.codec.special.chat_template])[:16]
 
     def get_model_info(self) -> dict[str, Any]:
         """The harness records this beside its results."""
@@ -100,11 +123,19 @@ class HarnessLM(LM):
             info |= {"already_read": read, "warning": overlap_warning(read, self._requests, "requests")}
         return info
 
+    def _prompt_ids(self, text: str) -> list[int]:
+        """A prompt may be in the chat template, so a model that has one reads the special tokens that it spells out."""
+        codec = self.codec
+        if not (codec.special.chat_template and codec.special_pattern.search(text)):
+            return codec.prompt_ids(text)
+        [ids] = codec.encode_template([text])
+        return [codec.boundary_id, *ids] if codec.starts_with_boundary and ids[0] != codec.boundary_id else ids
+
     def _encode(self, prompt: str, continuation: str) -> Continuation:
         """Encode both as one text, since a space at the end of the prompt belongs to the next word's token."""
         stem, text = prompt.rstrip(), prompt + continuation
-        start = self.codec.prompt_ids(stem)
-        ids = self.codec.prompt_ids(text)[len(start) :] if stem else self.codec.encode(text)
+        start = self._prompt_ids(stem)
+        ids = self._prompt_ids(text)[len(start) :] if stem else self.codec.encode(text)
         # The prompt's last token may have swallowed the whole continuation, which must not make that free.
         return Continuation(tuple(start), tuple(ids or self.codec.encode_continuation(text[len(stem) :])))
 
@@ -171,15 +202,21 @@ def benchmark(
     num_fewshot: int | None = None,
     limit: int | None = None,
     include_path: str | Path | None = None,
+    apply_chat_template: bool = False,
+    system_instruction: str | None = None,
 ) -> dict[str, Any]:
     """The harness's results, as JSON. `limit` takes each task's first examples.
 
     A task is a YAML file, or the name of one of the harness's own or of one in the folder `include_path`.
+    With `apply_chat_template`, each question is a user's message, and each shot an earlier exchange.
     """
     require(limit is None or limit >= 1, f"limit must be at least 1, not {limit}.")
     require(num_fewshot is None or num_fewshot >= 0, f"num_fewshot must be at least 0, not {num_fewshot}.")
     names = [str(expand_home(task)) for task in dict.fromkeys([tasks] if isinstance(tasks, str) else tasks) if task]
     require(names, "Name at least one task, such as lambada_openai, or a task's YAML file.")
+    if apply_chat_template:  # Refuses a model without a template before the tasks load.
+        model.apply_chat_template([{"role": "user", "content": ""}])
+    chat = {"apply_chat_template": apply_chat_template, "system_instruction": system_instruction}
     # The seeds of the harness's own command, so that the same shots and orders of choices are drawn.
     random.seed(DEFAULT_RANDOM_SEED)
     np.random.seed(DEFAULT_OTHER_SEED)
@@ -188,8 +225,9 @@ def benchmark(
         loaded = _load_tasks(names, None if include_path is None else expand_home(include_path))
         for name, task in loaded["tasks"].items():
             _prepare(name, task, num_fewshot)
-        results = lm_eval.evaluate(model, loaded, limit=limit, bootstrap_iters=RESAMPLES, log_samples=False)
-    results |= {"config": model.get_model_info() | {"limit": limit}, "lm_eval_version": lm_eval.__version__}
+        options = {"limit": limit, "bootstrap_iters": RESAMPLES, "fewshot_as_multiturn": apply_chat_template}
+        results = lm_eval.evaluate(model, loaded, log_samples=False, **options, **chat)
+    results |= {"config": model.get_model_info() | {"limit": limit} | chat, "lm_eval_version": lm_eval.__version__}
     return json.loads(json.dumps(results, default=handle_non_serializable))
 
 

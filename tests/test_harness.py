@@ -18,8 +18,9 @@ from transformers import AutoTokenizer
 import pcformer
 from pcformer.cli.main import main
 from pcformer.harness import HarnessLM, benchmark, results_table
+from tests.conversations.support import save_chat_model, turns
 from tests.loading.checkpoints import VOCABULARY, save_checkpoint
-from tests.support import made_up_text
+from tests.support import flags, made_up_text
 
 LINES = made_up_text(12, seed=3).splitlines()
 LONG = " ".join(LINES)
@@ -187,6 +188,25 @@ def test_the_command_scores_a_local_task_as_hf_does(folder, theirs, capsys):
 
 
 @pytest.mark.usefixtures("_task_file")
+def test_the_chat_template_is_applied_as_by_hf(tmp_path, capsys):
+    chat = save_chat_model(tmp_path / "chat")
+    ours, theirs = HarnessLM(pcformer.load(chat, "cpu")), HFLM(str(chat), device="cpu", batch_size=4)
+    for messages, starts_reply in (turns("a", system="b"), True), (turns("a", "the fox "), False):
+        prompt = ours.apply_chat_template(messages, starts_reply)
+        assert prompt == theirs.apply_chat_template(messages, starts_reply)
+        requests = asking((prompt, {"max_gen_toks": 6}))
+        assert ours.generate_until(requests) == theirs.generate_until(requests)
+
+    options = {"num_fewshot": 1, "limit": 4, "system_instruction": "sees"}
+    main(["benchmark", str(chat), "--tasks", "task.yaml", "--json", "--apply_chat_template", *flags(options)])
+    results = json.loads(capsys.readouterr().out)["results"]["last_word"]
+    options |= {"task_manager": TaskManager(include_defaults=False), "bootstrap_iters": 0, "apply_chat_template": True}
+    for model in theirs, ours:
+        expected = simple_evaluate(model, tasks=["task.yaml"], **options)["results"]["last_word"]
+        assert results["perplexity,none"] == pytest.approx(expected["perplexity,none"], rel=1e-4)
+
+
+@pytest.mark.usefixtures("_task_file")
 def test_the_command_starts_from_a_memory_file_and_leaves_it_alone(folder, task, capsys):
     task.evaluate("lines.txt", memory=(memory := task.open_memory("read.memory")))
     memory.save()
@@ -220,6 +240,7 @@ def test_a_group_finds_its_tasks_in_the_included_folder(task):
     [
         ({}, ["--tasks", "other.yaml"], "There is no task file other.yaml"),
         ({}, ["--tasks", "last_wrod", "--include_path", "."], "no task last_wrod. Did you mean last_word?"),
+        ({}, ["--apply_chat_template"], "This model has no chat template"),
         ({}, ["--limit", "0"], "limit must be at least 1"),
         ({}, ["--num_fewshot", "13"], "has only 12 examples to show"),
         ({}, ["--memory_file", "none"], "There is no memory file none"),
