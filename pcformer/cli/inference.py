@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
 from pcformer.cli.command import Decodes, Measures, OpensRun, flag
 from pcformer.cli.memory import Remembers, Samples
-from pcformer.config import load_config
+from pcformer.config import checks, load_config
 from pcformer.config.paths import WITHHELD
 from pcformer.console import printable, say
 from pcformer.errors import require
@@ -149,6 +149,9 @@ class GenerateCommand(Samples):
     """higher is more random, and 0 is greedy"""
 
     def execute(self) -> None:
+        checks.at_least(0, self, "", "max_tokens", "temperature", "seed")
+        checks.positive(self, "", "top_k", "top_p")
+        checks.share(self, "", "top_p")
         from pcformer.decoding.sampling import Sampling
         from pcformer.tasks.language import LanguageTask
 
@@ -183,12 +186,12 @@ class SurpriseCommand(Remembers, Measures):
     """also write an .html page, or the curve as a .pdf or .png"""
 
     def execute(self) -> None:
-        from pcformer.report.surprise import ShowsSurprise
-
         require(self.input or self.text is not None, "One of the arguments --input --text is required.")
         if self.out:
             self.check_out(self.out, self.input)
         require(self.depth is None or not self.remembers, "--memory shows no layer's error; leave out --depth.")
+        from pcformer.report.surprise import ShowsSurprise
+
         task = self.load_run(ShowsSurprise)
         with self.opened_memory(task) as memory:
             report = task.surprise_report(self.input, self.text, self.sequence, **memory)

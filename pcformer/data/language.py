@@ -138,6 +138,12 @@ class LanguageData(RunningTextData):
     def prepare(self) -> dict[str, Any]:
         if not self.holds_conversations("train"):
             return super().prepare()
+        model = self.config.model
+        require(
+            not (model.pretrained and model.encoder_layers),
+            f"{model.pretrained} is an encoder-decoder model, and conversations need a decoder-only one.\n"
+            "It can learn two columns as a translation: see T5 in docs/how-to/conversations.md.",
+        )
         self.given_codec, counts = self.conversations.tokenizer, dict[str, Any]()
         for split, rows in ("train", self.rows("train")), ("valid", self.rows("valid")):
             sizes = {"tokens": int(rows.lengths.sum()), "targets": int(rows.targets.sum())}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from pcformer.console import say
 from pcformer.data.chat_template import shared_start
 from pcformer.data.tokenizer import Message, Tokenizer
+from pcformer.decoding.packed_weights import PackedWeights
 from pcformer.decoding.sampling import Sampling
 from pcformer.decoding.session import TextSession
 from pcformer.decoding.text import TextStream
@@ -20,6 +21,7 @@ class Conversation:
     def __init__(
         self,
         session: TextSession,
+        weights: PackedWeights,
         tokenizer: Tokenizer,
         sampling: Sampling,
         max_tokens: int,
@@ -27,7 +29,7 @@ class Conversation:
         remembers: bool = False,
     ) -> None:
         require(max_tokens >= 1, f"max_tokens must be at least 1, not {max_tokens}.")
-        self.session, self.tokenizer, self.sampling = session, tokenizer, sampling
+        self.session, self.weights, self.tokenizer, self.sampling = session, weights, tokenizer, sampling
         self.max_tokens, self.remembers = max_tokens, remembers
         self.system: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self.messages: list[Message] = []
@@ -50,7 +52,7 @@ class Conversation:
                 self._remember_turn(ids)
             pieces, generated = TextStream(self.tokenizer, ids), 0
             steps = self.session.generate([ids], self.max_tokens, self.sampling, generator=self._generator)
-            for generated, tokens in enumerate(steps, 1):
+            for generated, tokens in enumerate(self.weights.during(steps, self.max_tokens), 1):
                 if len(ids) + generated == self.session.context + 2:
                     remark("The reply has filled the window, so the start of the conversation leaves it.")
                 reply += (piece := pieces.add(tokens[0]))

@@ -20,6 +20,7 @@ from pcformer.data.subwords import is_lossless
 from pcformer.data.tokenizer import Tokenizer, load_tokenizer
 from pcformer.data.tokens import document_ids
 from pcformer.decoding.chat import Conversation
+from pcformer.decoding.packed_weights import PackedWeights
 from pcformer.decoding.rollout import PROMPT_TOKENS, roll_out
 from pcformer.decoding.sampling import Sampling
 from pcformer.decoding.session import TextSession
@@ -36,7 +37,6 @@ ROLLOUT_ROWS = 32
 CONVERSATION_SETTINGS = "data.prompt_column", "data.completion_column", "data.messages_column", "data.loss_on"
 _SAMPLED_TOKENS = 96
 _MOST_BYTES_PER_WORD = 25
-_TOKENS_WORTH_PACKING = 20
 
 
 class TextMemory(Protocol):
@@ -181,16 +181,7 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
         memory: TextMemory | bool = False,
     ) -> str:
         """The text that follows the prompt. Temperature 0 is greedy. A memory reads the prompt first."""
-        pieces = self.generate_stream(prompt, max_tokens, Sampling(temperature, top_k, top_p, seed), memory)
-        # The weights get their layout back afterwards, since the caller may go on to train or save them.
-        unpacked = [(parameter, parameter.data) for parameter in self.model.parameters()]
-        try:
-            if max_tokens >= _TOKENS_WORTH_PACKING:
-                self.pack()
-            return "".join(pieces)
-        finally:
-            for parameter, data in unpacked:
-                parameter.data = data
+        return "".join(self.generate_stream(prompt, max_tokens, Sampling(temperature, top_k, top_p, seed), memory))
 
     def generate_stream(
         self,
@@ -210,7 +201,8 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
             warn(f"the prompt has {size:,} tokens, and the model reads only the last {context:,}; {cure}.")
         elif size > context // 2 and size + max_tokens - 1 > context:
             warn(f"the prompt's start leaves the window after {context - size + 1:,} new tokens; {cure}.")
-        return self._write(text, max_tokens, sampling or Sampling(), opened)
+        pieces = self._write(text, max_tokens, sampling or Sampling(), opened)
+        return PackedWeights(self.model).during(pieces, max_tokens)
 
     def _write(
         self, text: TextStream, max_tokens: int, sampling: Sampling, memory: TextMemory | None = None
@@ -239,8 +231,8 @@ class LanguageTask(Task[Tokenizer, LanguageData, TokenModel]):
     ) -> Conversation:
         """A conversation in the model's chat template: `ask(text)` gives a reply, and `stream(text)` its pieces."""
         opened, sampling = self._opened(memory), Sampling(temperature, top_k, top_p, seed)
-        session = self.session(opened, chat=True)
-        return Conversation(session, self.codec, sampling, max_tokens, system, remembers=opened is not None)
+        session, weights = self.session(opened, chat=True), PackedWeights(self.model)
+        return Conversation(session, weights, self.codec, sampling, max_tokens, system, remembers=opened is not None)
 
     def corrections(self, text: str, memory: TextMemory | bool = True) -> Any:
         """Read a text with a memory: each token's surprisal with and without it, and where it was learnt."""

@@ -12,6 +12,7 @@ from pcformer.data.language import LanguageData
 from pcformer.model.vocabulary import IGNORE
 from pcformer.training.curriculum import scheduled_sampling
 from tests.conversations.support import MARKED_TEMPLATE, config_for, made_up_chats, turns, write_chats
+from tests.loading.checkpoints import save_t5_checkpoint
 from tests.support import CURRICULUM, made_up_text, randomise
 
 CHATS = made_up_chats(40)
@@ -86,21 +87,24 @@ def test_scheduled_sampling_leaves_the_users_messages_alone(chats):
 
 
 @pytest.mark.parametrize("start", ["scratch", "template"])
-def test_a_run_learns_to_reply_and_stop_in_both_libraries(start, model, tmp_path):
+def test_a_run_learns_to_reply_and_stop_in_both_libraries(start, model, tmp_path, monkeypatch):
     chats = write_chats(tmp_path / "chats.jsonl", (turns(f"{number}?", "the fox") for number in range(40)))
-    llama = {"model.layers": 1, "model.norm": "rms", "model.activation": "swiglu", "model.qk_norm": False}
-    source = {"model.pretrained": str(model)} if start == "template" else llama
-    settings = {"model.kind": "plain", "train.steps": 25, "train.lr": 0.03, "train.batch_tokens": 128}
+    source = {"model.pretrained": str(model)} | {"model.kind": "plain"} if start == "template" else {"model.layers": 1}
+    settings = {"train.steps": 25, "train.lr": 0.03, "train.batch_tokens": 128}
     config = config_for(chats, source | settings | {"train.eval_every": 25, "train.checkpoint_every": 25})
     summary, task = pcformer.fit(config), pcformer.load(config.out, "cpu")
     assert summary["samples"][0]["reply"] == task.chat(temperature=0).ask("7?") == "the fox"
     assert task.evaluate()["loss"] == pytest.approx(summary["valid"]["loss"])
 
     pcformer.export(config.out, tmp_path / "exported", "transformers")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "exported")
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))
+    tokenizer, exported = (
+        auto.from_pretrained(tmp_path / "exported", trust_remote_code=start == "scratch")
+        for auto in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM)
+    )
     ids = tokenizer.apply_chat_template(turns("7?"), add_generation_prompt=True, return_tensors="pt")["input_ids"]
     assert ids[0].tolist() == task.codec.chat_ids(turns("7?"))
-    written = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "exported").generate(ids, max_new_tokens=20)
+    written = exported.generate(ids, max_new_tokens=20)
     assert tokenizer.decode(written[0, ids.shape[1] : -1]) == "the fox"
 
 
@@ -128,3 +132,28 @@ def test_a_base_model_keeps_its_default_template_and_a_changed_split_is_noticed(
     write_chats(chats, CHATS[1:])
     with pytest.raises(pcformer.UserError, match="has changed since the run was trained"):
         task.evaluate()
+
+
+def test_t5_is_refused(chats, tmp_path):
+    save_t5_checkpoint(tmp_path / "t5")
+    with pytest.raises(pcformer.UserError, match="is an encoder-decoder model"):
+        pcformer.prepare(config_for(chats, {"model.pretrained": str(tmp_path / "t5")}))
+
+
+def test_a_chat_decodes_with_packed_copies_that_follow_the_weights(model, monkeypatch):
+    monkeypatch.setattr("pcformer.model.packing.LEAST_UNCACHED_WEIGHTS", 1)
+    task = pcformer.load(model, "cpu")
+    chat, weight, used = task.chat(max_tokens=20, temperature=0), task.model.vocabulary.output_weight, []
+
+    def weight_in_a_turn():
+        with task.model.decoder.register_forward_hook(lambda *_: used.append(weight.data)):
+            pieces = chat.stream("the fox")
+            next(pieces)
+        assert weight.is_contiguous()
+        return used[-1]
+
+    first, second = weight_in_a_turn(), weight_in_a_turn()
+    assert (first.is_contiguous(), first.data_ptr()) == (False, second.data_ptr())
+    with torch.no_grad():
+        weight.mul_(2)
+    assert weight_in_a_turn().equal(2 * first)
