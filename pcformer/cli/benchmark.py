@@ -34,18 +34,21 @@ class BenchmarkCommand(Remembers, Decodes, Measures):
     memory_file: Path | None = flag(None, metavar="FILE")
     """start each example from the memory in this file, which is left as it is"""
 
-    def execute(self) -> None:
+    def check(self) -> None:
+        super().check()
         file = self.memory_file
         require(file is None or file.is_file(), f"There is no memory file {file}; `evaluate --memory_file` writes one.")
         checks.at_least(1, self, "", "limit", "batch_tokens")
         checks.at_least(0, self, "", "num_fewshot")
+
+    def execute(self) -> None:
         from pcformer.harness import HarnessLM, benchmark, results_table
         from pcformer.tasks.language import LanguageTask
 
         task = self.load_run(LanguageTask)
         if self.int8:
             task.pack(int8=True)
-        memory = task.open_memory(file, self.memory_size) if self.remembers else False
+        memory = task.open_memory(self.memory_file, self.memory_size) if self.remembers else False
         model = HarnessLM(task, memory, self.batch_tokens)
         chat = self.apply_chat_template, self.system_instruction
         results = benchmark(model, self.tasks, self.num_fewshot, self.limit, self.include_path, *chat)

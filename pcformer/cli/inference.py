@@ -73,11 +73,14 @@ class EvaluateCommand(Remembers, Decodes, Measures):
     out: Path | None = flag(None, metavar="FILE")
     """with --memory, also write an .html page, or the curve of the gain as a .pdf or .png"""
 
-    def execute(self) -> None:
+    def check(self) -> None:
+        super().check()
         require(self.rollout is not None or self.inject_every is None, "--inject_every needs --rollout.")
         for name in ("rollout", "hypotheses"):
             require(not self.remembers or getattr(self, name) is None, f"--{name} uses no memory; leave one out.")
         require(self.remembers or not self.out, "--out plots what a memory gains; add --memory.")
+
+    def execute(self) -> None:
         self.warn_of_unread_splits(self.data, self.split)
         options = {name: value for name in _TASK_OPTIONS if (value := getattr(self, name)) is not None}
         if self.hypotheses is not None:
@@ -148,10 +151,13 @@ class GenerateCommand(Samples):
     temperature: float = 1.0
     """higher is more random, and 0 is greedy"""
 
-    def execute(self) -> None:
+    def check(self) -> None:
+        super().check()
         checks.at_least(0, self, "", "max_tokens", "temperature", "seed")
         checks.positive(self, "", "top_k", "top_p")
         checks.share(self, "", "top_p")
+
+    def execute(self) -> None:
         from pcformer.decoding.sampling import Sampling
         from pcformer.tasks.language import LanguageTask
 
@@ -185,13 +191,16 @@ class SurpriseCommand(Remembers, Measures):
     out: Path | None = flag(None, metavar="FILE")
     """also write an .html page, or the curve as a .pdf or .png"""
 
-    def execute(self) -> None:
+    def check(self) -> None:
+        super().check()
         require(self.input or self.text is not None, "One of the arguments --input --text is required.")
-        if self.out:
-            self.check_out(self.out, self.input)
         require(self.depth is None or not self.remembers, "--memory shows no layer's error; leave out --depth.")
+
+    def execute(self) -> None:
         from pcformer.report.surprise import ShowsSurprise
 
+        if self.out:
+            self.check_out(self.out, self.input)
         task = self.load_run(ShowsSurprise)
         with self.opened_memory(task) as memory:
             report = task.surprise_report(self.input, self.text, self.sequence, **memory)

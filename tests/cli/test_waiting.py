@@ -43,6 +43,9 @@ MISTAKES = {
     "compare --data.train missing.txt": "missing.txt does not exist",
     "sweep --grid model.width": "has no values",
     **{f"{name} notes/typo": "does not exist" for name in ("evaluate", "generate", "chat", "translate", "classify")},
+    "generate {run} --temperature -1": "temperature must be at least 0",
+    "surprise {run}": "--input --text is required",
+    "benchmark {run} --tasks a --memory_file none": "no memory file",
     "export notes --out new": "has no config.yaml",
 }
 WORK = [
