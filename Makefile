@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Modules are compiled when first used, not at the install. Unless that is kept, every process compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick benchmark
+.PHONY: demo test quick benchmark gpu-check docs
 
 demo: .venv/installed
 	$(BIN)/pcformer fit
@@ -24,6 +24,17 @@ quick: .venv/installed
 benchmark: .venv/installed
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/peers -r benchmarks/speed/peers.txt
 	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks.speed $(ARGS)
+
+# Without a GPU, the same checks run on the CPU.
+gpu-check: .venv/installed
+	$(BIN)/python -m pcformer.gpu_check $(ARGS)
+
+docs: .venv/docs-installed
+	$(BIN)/mkdocs build --strict
+
+.venv/docs-installed: .venv/installed
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[docs]'
+	touch $@
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

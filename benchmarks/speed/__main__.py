@@ -43,7 +43,7 @@ class Benchmark:
         results = self._race("training", "Training", entries, self.steps * self.shape.batch_tokens)
         self._target("training / the fastest peer", 1.15 if DEVICE.type == "cuda" else 1.3, results, "pcformer")
         if ours := _fastest(results, "pcformer"):
-            peak, flops = peak_rate(), ours.median * self.shape.flops_per_token("as gpt2")
+            peak, flops = peak_rate(), ours.median * self.shape.flops_per_token(OURS["as gpt2"])
             self._show("Share of the peak", ["GFLOP/s", "peak", "share"], [[flops / 1e9, peak / 1e9, flops / peak]])
 
     def ours(self) -> None:

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from benchmarks.speed.harness import Turns
 
@@ -26,4 +27,6 @@ def through_fit(settings: dict[str, Any], steps: int, turns: Turns, checkout: Pa
             return super().step_batch(step, rank, world_size)
 
     config = pcformer.load_config(overrides=settings | ENDLESS)
-    pcformer.fit(config, data=PacedData(config))
+    # On a GPU, `fit` would also ask for batches to count their FLOPs, and so end a turn too early.
+    with mock.patch("pcformer.tasks.Task.flops_per_token", return_value=0, create=True):
+        pcformer.fit(config, data=PacedData(config))

@@ -15,10 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import pcformer
-from benchmarks.speed.shapes import DEVICE, OURS, PRECISIONS, PeerLoss, Shape
-from benchmarks.speed.training import train_step
+from benchmarks.speed.shapes import DEVICE, OURS, PRECISIONS, peer_with_loss
 from pcformer.data.language import LanguageData
 from pcformer.data.readers.text import stdlib_files
+from pcformer.gpu_check.speed import PeerLoss, Shape, train_step
 from pcformer.training.optimizer import MuonAdamW, Schedule
 
 FIRST_RATE = 6e-3
@@ -127,7 +127,7 @@ class _PeerLayers(pcformer.PredictiveDecoderLayer):
 
 def _peer_trial(peer: str, shape: Shape, valid: Path, steps: int, rate: float) -> Trial:
     torch.manual_seed(0)
-    config, model = shape.config(_settings(steps, rate, valid)), PeerLoss(peer, shape)
+    config, model = shape.config(_settings(steps, rate, valid)), peer_with_loss(peer, shape)
     data, schedule = LanguageData(config), Schedule(config)
     optimizer = MuonAdamW(nn.ModuleList([model, _PeerLayers(model)]), config.train)
     assert any(group["muon"] for group in optimizer.param_groups), f"The layers of {peer} hold no nn.Linear."

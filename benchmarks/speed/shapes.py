@@ -1,18 +1,14 @@
 """The shapes under test, as our settings and as the peers' models."""
 
 import timeit
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import Tensor
 
-from pcformer import Config, PredictiveDecoderLayer, load_config
-from pcformer.data.batches import Batch
+from pcformer.gpu_check.speed import AS_GPT2, GPT2_SMALL, PeerLoss, Shape, transformers_model
 from pcformer.kernels.matmul import matmul
-from pcformer.tasks.model import TokenModel
 from pcformer.training.hardware import peak_flops
 from pcformer.training.precision import has_bf16
 
@@ -22,47 +18,12 @@ PRECISIONS = ["bf16", "float32"] if has_bf16(DEVICE) else ["float32"]
 MODES = "eager", "compiled"
 
 OURS: dict[str, dict[str, Any]] = {
-    "as gpt2": {"model.kind": "plain", "model.positions": "learned", "model.qk_norm": False},
+    "as gpt2": AS_GPT2 | {"model.bias": False},
     "standard": {"model.kind": "plain"},
     "plain twin": {"model.kind": "plain", "model.ffn_width": None},
     "predictive": {"model.kind": "predictive", "model.ffn_width": None},
 }
 PEERS = ["transformers gpt2", "transformers llama", "litgpt"]
-
-
-@dataclass(frozen=True)
-class Shape:
-    layers: int
-    width: int
-    heads: int
-    context: int
-    vocab_size: int
-    rows: int
-    """In one micro-batch."""
-    accumulation: int = 1
-
-    @property
-    def batch_tokens(self) -> int:
-        return self.rows * self.accumulation * self.context
-
-    def settings(self, overrides: dict[str, Any]) -> dict[str, Any]:
-        """By default as the peers have it: a feed-forward network of four times the width."""
-        model = {"layers": self.layers, "width": self.width, "heads": self.heads, "context": self.context}
-        settings = {
-            "model": model | {"ffn_width": 4 * self.width},
-            "data.vocab_size": self.vocab_size,
-            "train": {"batch_tokens": self.batch_tokens, "accumulation": self.accumulation, "compile": False},
-            "log": {"progress": False, "report": False},
-        }
-        return settings | overrides
-
-    def config(self, overrides: dict[str, Any]) -> Config:
-        return load_config(overrides=self.settings(overrides))
-
-    def flops_per_token(self, name: str) -> float:
-        row = torch.zeros(1, self.context, dtype=torch.long)
-        model = TokenModel(self.config(OURS[name]), self.vocab_size, PredictiveDecoderLayer)
-        return model.flops(Batch(row, row)) / self.context
 
 
 SHAPES = {
@@ -73,7 +34,7 @@ SHAPES = {
     "small-batch": Shape(layers=4, width=256, heads=4, context=256, vocab_size=8192, rows=4),
     "small-32k": Shape(layers=4, width=256, heads=4, context=256, vocab_size=32768, rows=16),
     "gpt2-cpu": Shape(layers=12, width=768, heads=12, context=1024, vocab_size=32768, rows=1),
-    "gpt2": Shape(layers=12, width=768, heads=12, context=1024, vocab_size=32768, rows=16, accumulation=2),
+    "gpt2": GPT2_SMALL,
 }
 
 
@@ -100,39 +61,13 @@ def peer_model(peer: str, shape: Shape) -> Any:
         model.lm_head.weight = model.transformer.wte.weight
         return model.to(DEVICE)
 
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    common = {
-        "num_hidden_layers": shape.layers,
-        "hidden_size": shape.width,
-        "num_attention_heads": shape.heads,
-        "max_position_embeddings": shape.context,
-        "vocab_size": shape.vocab_size,
-        "tie_word_embeddings": True,
-        "bos_token_id": None,
-        "eos_token_id": None,
-    }
-    if peer == "transformers gpt2":
-        config = transformers.GPT2Config(
-            activation_function="gelu", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, **common
-        )
-    else:
-        config = transformers.LlamaConfig(intermediate_size=8 * round(shape.width / 3), **common)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").to(DEVICE)
+    return transformers_model(peer.removeprefix("transformers "), shape).to(DEVICE)
 
 
-class PeerLoss(nn.Module):
-    """A peer's model and its mean loss, in one module so that they compile together."""
+class _LitGPTLoss(PeerLoss):
+    def logits(self, inputs: Tensor) -> Tensor:
+        return self.model(inputs)
 
-    def __init__(self, peer: str, shape: Shape) -> None:
-        super().__init__()
-        self.peer, self.model = peer, peer_model(peer, shape)
 
-    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        logits = self.model(inputs) if self.peer == "litgpt" else self.model(inputs, use_cache=False).logits
-        return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
-
-    def of_batch(self, batch: Batch, precision: str) -> Tensor:
-        with autocast(precision):
-            return self(batch.inputs, batch.targets)
+def peer_with_loss(peer: str, shape: Shape) -> PeerLoss:
+    return (_LitGPTLoss if peer == "litgpt" else PeerLoss)(peer_model(peer, shape))

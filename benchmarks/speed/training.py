@@ -1,6 +1,6 @@
 """Training speed: we run through `fit`, the peers in a bare loop over one batch."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -13,13 +13,12 @@ from torch import Tensor, nn
 import pcformer
 from benchmarks.speed.fitting import through_fit
 from benchmarks.speed.harness import Contender, Turns
-from benchmarks.speed.shapes import DEVICE, MODES, OURS, PEERS, PRECISIONS, PeerLoss, Shape, autocast
+from benchmarks.speed.shapes import DEVICE, MODES, OURS, PEERS, PRECISIONS, autocast, peer_with_loss
 from pcformer.data.batches import Batch
+from pcformer.gpu_check.speed import ADAMW, Shape, fused_adamw, train_step
 from pcformer.tasks.model import objective
 from pcformer.training.hardware import reuse_freed_memory
 from pcformer.training.optimizer import MuonAdamW
-
-ADAMW = {"train.optimizer": "adamw", "train.lr": 1e-3}
 
 
 def our_run(shape: Shape, settings: dict[str, Any], steps: int, scratch: Path, **version: Path) -> Contender:
@@ -60,28 +59,11 @@ def own_loop(config: pcformer.Config, steps: int, turns: Turns) -> None:
 
 
 def peer_loop(peer: str, shape: Shape, steps: int, compiled: bool, precision: str, turns: Turns) -> None:
-    model = PeerLoss(peer, shape)
+    model = peer_with_loss(peer, shape)
     if compiled:
         model.compile()
-    batches = [
-        Batch(*ids) for ids in torch.randint(shape.vocab_size, (shape.accumulation, 2, shape.rows, shape.context))
-    ]
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in model.parameters() if (p.ndim > 1) == matrix], "weight_decay": 0.1 * matrix}
-        for matrix in (True, False)
-    ]
-    optimizer = torch.optim.AdamW(groups, 1e-3, betas=(0.9, 0.95), fused=True)
-    _loop(model, optimizer, partial(model.of_batch, precision=precision), batches, steps, turns)
-
-
-def train_step(
-    model: nn.Module, optimizer: torch.optim.Optimizer, loss: Callable[[Batch], Tensor], batches: Iterable[Batch]
-) -> None:
-    for batch in batches:
-        loss(batch).backward()
-    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
-    optimizer.zero_grad()
+    loss = partial(model.of_batch, precision=precision)
+    _loop(model, fused_adamw(model), loss, shape.random_batches(), steps, turns)
 
 
 def _loop(

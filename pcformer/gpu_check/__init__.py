@@ -1,0 +1,1 @@
+"""Whether pcformer works on this machine's GPU, and how fast: python -m pcformer.gpu_check"""
