@@ -20,8 +20,9 @@ class PredictiveConfig:
     """An error path in every layer, or one above the stack, whose prediction is the model's own of the next token."""
     backbone: Literal["plain", "strong"] = "plain"
     """The Transformer to which the error path is added: that of the plain twin, or of the strong one."""
-    observation: Literal["input", "embedding"] = "input"
-    """What a layer predicts: its own input, or the embedding that entered the stack."""
+    observation: Literal["input", "embedding", "head"] = "input"
+    """What a layer predicts: its own input, or the embedding that entered the stack. An error path at the output
+    predicts that embedding, or with `head`, the token's row of an untied output layer."""
     error_width: int | None = None
     """Predict only this many channels. By default all."""
     entry: Literal["ffn", "attention"] = "ffn"
@@ -50,6 +51,7 @@ class PredictiveConfig:
         checks.at_least(0, self, prefix, "working_memory")
         checks.share_below_one(self, prefix, "alpha")
         require(self.alphas, f"{prefix}alpha needs at least one value.")
+        require(self.observation != "head" or self.place == "output", f"{prefix}observation head needs place output.")
 
     @property
     def alphas(self) -> list[float]:
@@ -133,6 +135,10 @@ class ModelConfig:
     """Normalise queries and keys."""
     tie_embeddings: bool = True
     """Use the token embedding as the output layer."""
+    bigrams: int = 0
+    """The rows of a hashed table of token pairs, which is added to the first layer's input. 0 for none."""
+    value_embeddings: bool = False
+    """Give each decoder layer a table of its own, whose row for the token is added to attention's values."""
     scale_embeddings: bool = True
     """Multiply the input embedding by the square root of the width."""
     scale_attention: bool = True
@@ -158,6 +164,7 @@ class ModelConfig:
         )
         checks.at_least(2, self, "model.", "context")
         checks.at_least(1, self, "model.", "carry")
+        checks.at_least(0, self, "model.", "bigrams")
         checks.positive(self, "model.", "ffn_ratio", "encoder_ffn_ratio", "norm_eps", "rotary_base")
         checks.positive(self, "model.", "rotary_share", "rotary_scaling", "rotary_scaling_range")
         checks.share(self, "model.", "rotary_share")
@@ -211,6 +218,16 @@ class ModelConfig:
         return self.predictive.place == "output"
 
     @property
+    def observes_head(self) -> bool:
+        """With tied embeddings, the output layer's row is the embedding."""
+        return self.predictive.observation == "head" and not self.tie_embeddings
+
+    @property
+    def needs_ids(self) -> bool:
+        """Whether the decoder reads the tokens themselves, beside their embeddings."""
+        return bool(self.bigrams) or self.value_embeddings or (self.has_error_path and self.observes_head)
+
+    @property
     def has_layer_errors(self) -> bool:
         return self.has_error_path and not self.errors_at_output
 
@@ -225,6 +242,10 @@ class ModelConfig:
     @property
     def head_width(self) -> int:
         return self.head_dim or self.width // self.heads
+
+    @property
+    def kv_width(self) -> int:
+        return (self.kv_heads or self.heads) * self.head_width
 
     @property
     def rotary_width(self) -> int:

@@ -70,7 +70,7 @@ def beam_search(
     totals = torch.zeros(len(limits), device=limits.device)
     ids = torch.full_like(limits, boundary_id if start_id is None else start_id)[:, None]
     while len(ids):
-        hidden = decoder(vocabulary.embedding(ids[:, -1:]), state=state).hidden[:, 0]
+        hidden = decoder(vocabulary.embedding(ids[:, -1:]), state=state, ids=ids[:, -1:]).hidden[:, 0]
         logits = vocabulary.logits(hidden)
         if correct is not None:
             logits = correct(logits, hidden, ids, sentences)

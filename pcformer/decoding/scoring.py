@@ -69,7 +69,7 @@ def _score_batch(
 ) -> dict[Continuation, Likelihood]:
     weight = vocabulary.output_weight
     ids, lengths = (tensor.to(weight.device) for tensor in pad_rows(row[0].inputs for row in rows))
-    hidden = decoder(vocabulary.embedding(ids), lengths).hidden
+    hidden = decoder(vocabulary.embedding(ids), lengths, ids=ids).hidden
     states = {one: hidden[at, len(one.prompt) - 1 : len(one.inputs)] for at, row in enumerate(rows) for one in row}
     targets, size = ids.new_tensor([token for one in states for token in one.ids]), chunk_rows(weight)
     chunks = zip(torch.cat(list(states.values())).split(size), targets.split(size), strict=True)

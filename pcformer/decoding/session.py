@@ -93,7 +93,7 @@ class TextSession(Session):
         self.vocabulary, self.tokenizer, self.device = vocabulary, tokenizer, vocabulary.output_weight.device
 
     def forward(self, inputs: Tensor, lengths: Tensor | None, state: DecoderState) -> DecoderOutput:
-        return self.decoder(self.vocabulary.embedding(inputs), lengths, state)
+        return self.decoder(self.vocabulary.embedding(inputs), lengths, state, ids=inputs)
 
     def logits(self) -> Tensor:
         """(B, vocabulary): the logits of each row's next token."""

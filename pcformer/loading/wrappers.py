@@ -21,7 +21,7 @@ from transformers.utils import logging
 from pcformer.config import Config
 from pcformer.data.batches import Batch, pad_rows
 from pcformer.data.typos import Speller
-from pcformer.decoding.session import Session
+from pcformer.decoding.session import Session, TextSession
 from pcformer.errors import UserError, require
 from pcformer.loading.wrapper_base import PcformerConfig, Wrapper
 from pcformer.model import Decoder, Source
@@ -71,7 +71,9 @@ class _Rows:
     `transformers` pads on either side, and packs several sequences into a row by restarting `position_ids`.
     """
 
-    def __init__(self, x: Tensor, mask: Tensor | None, position_ids: Tensor | None = None) -> None:
+    def __init__(
+        self, x: Tensor, mask: Tensor | None, position_ids: Tensor | None = None, ids: Tensor | None = None
+    ) -> None:
         require(mask is None or mask.shape == x.shape[:2], "attention_mask must have the shape (batch, tokens).")
         real = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask.bool()
         order = (~real).to(torch.uint8).argsort(dim=1, stable=True)
@@ -84,6 +86,7 @@ class _Rows:
         self.start_at_zero = not positions[starts & real].any()
         self._places = sequences.gather(1, order.argsort(1)), offsets.gather(1, order.argsort(1))
         self.x = x.new_zeros(len(self.lengths), int(offsets.max()) + 1, x.shape[-1]).index_put(self._places, x)
+        self.ids = None if ids is None else ids.new_zeros(self.x.shape[:2]).index_put(self._places, ids)
         self.packed = len(self.x) > len(x)
 
     def in_their_order(self, hidden: Tensor) -> Tensor:
@@ -99,7 +102,7 @@ def _decode(decoder: Decoder, rows: _Rows, keep_states: bool | None) -> tuple[An
     )
     carried = config.carry > 1 and rows.x.shape[1] > config.context
     with _layer_outputs(decoder.layers[:-1] if keep_states else []) as outputs:
-        output = decoder.in_windows(rows.x, rows.lengths) if carried else decoder(rows.x, rows.lengths)
+        output = (decoder.in_windows if carried else decoder)(rows.x, rows.lengths, ids=rows.ids)
     states = rows.x, *(torch.cat(windows, 1) for windows in outputs), output.hidden
     return output, tuple(map(rows.in_their_order, states)) if keep_states else None
 
@@ -161,6 +164,8 @@ class PcformerForCausalLM(Wrapper, GenerationMixin):
         packed = others.get("cu_seq_lens_q") is not None or others.get("seq_idx") is not None
         require(position_ids is not None or not packed, "Packed sequences need position_ids.")
         x, decoder, states = self.embed(input_ids, inputs_embeds), self.model.decoder, None
+        needs_ids = decoder.config.needs_ids
+        require(input_ids is not None or not needs_ids, "This model looks up its tokens in tables; give input_ids.")
         use_cache, cache = use_cache or cache is not None, _own_cache(cache)
         keep_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         if cache is not None:
@@ -168,16 +173,17 @@ class PcformerForCausalLM(Wrapper, GenerationMixin):
             unpadded = attention_mask is None or attention_mask[:, -x.shape[1] :].all()
             require(unpadded, "The tokens that continue a cache must have no padding.")
             steps = []
-            for column in x.unbind(1):
+            for column in torch.unbind(input_ids if needs_ids else x, 1):
                 cache.state.step(column)
                 steps.append(cache.state.hidden)
             hidden = torch.stack(steps, 1)
             cache.columns += x.shape[1]
         else:
-            rows = _Rows(x, attention_mask, position_ids)
+            rows = _Rows(x, attention_mask, position_ids, input_ids)
             if use_cache and not rows.packed:
-                cache = DecodingCache(Session(decoder), x.shape[1])
-                cache.state.prefill(rows.x, rows.lengths)
+                session = TextSession(decoder, self.model.vocabulary) if needs_ids else Session(decoder)
+                cache = DecodingCache(session, x.shape[1])
+                cache.state.prefill(rows.ids if needs_ids else rows.x, rows.lengths)
             if cache is not None and isinstance(logits_to_keep, int) and logits_to_keep == 1 and not keep_states:
                 hidden = cache.state.hidden[:, None]
             else:
@@ -210,7 +216,7 @@ class PcformerForSequenceClassification(Wrapper):
         _refuse(others)
         if input_ids is not None and position_ids is None and input_ids.shape[1] > self.config.max_position_embeddings:
             input_ids, attention_mask = self._truncated(input_ids, attention_mask)
-        rows = _Rows(self.embed(input_ids, inputs_embeds), attention_mask, position_ids)
+        rows = _Rows(self.embed(input_ids, inputs_embeds), attention_mask, position_ids, input_ids)
         require(not rows.packed, "A classifier reads one text in each row, but position_ids pack several.")
         output, states = _decode(self.model.decoder, rows, output_hidden_states)
         # Of the batch, only the shape of the inputs and the lengths are read.
@@ -314,7 +320,9 @@ class PcformerForSeq2SeqLM(Wrapper, GenerationMixin):
             cache = DecodingCache(decoder.start(len(states), source), 0)
         if cache is not None:
             cache.columns += decoder_input_ids.shape[1]
-        output = decoder(self.embed(decoder_input_ids), state=cache and cache.state, source=source)
+        output = decoder(
+            self.embed(decoder_input_ids), state=cache and cache.state, source=source, ids=decoder_input_ids
+        )
         logits = self.model.vocabulary.logits(output.hidden)
         loss = None if labels is None else F.cross_entropy(logits.mT, labels)
         return Seq2SeqLMOutput(loss=loss, logits=logits, cache=cache, encoder_last_hidden_state=states)

@@ -109,6 +109,8 @@ class _Trial:
     """A stack with random weights, since gains that start at zero would hide whatever lies behind them."""
 
     def __init__(self, layer: LayerClass, config: ModelConfig, cross_attention: bool, device: torch.device) -> None:
+        if config.needs_ids:  # The trial's inputs are vectors without tokens.
+            config = replace(config, bigrams=0, value_embeddings=False, tie_embeddings=True)
         self.layer, self.config, self.cross_attention, self.device = layer, config, cross_attention, device
 
     @torch.no_grad()

@@ -15,6 +15,7 @@ from pcformer.model.blocks import EMBEDDING, HIDDEN, SOURCE, Block, States, run_
 from pcformer.model.energy import FreeEnergy
 from pcformer.model.error_path import ErrorPath, ErrorTrace
 from pcformer.model.layer import LayerClass, PredictiveDecoderLayer
+from pcformer.model.lookups import Lookups
 from pcformer.model.lora import add_adapters
 from pcformer.model.output_errors import output_error_path
 from pcformer.model.state import (
@@ -109,9 +110,12 @@ class Stack(nn.Module):
     causal = True
     input_name, output_name = EMBEDDING, HIDDEN
 
-    def __init__(self, config: ModelConfig, layer: LayerClass, cross_attention: bool) -> None:
+    def __init__(
+        self, config: ModelConfig, layer: LayerClass, cross_attention: bool, vocabulary: Vocabulary | None = None
+    ) -> None:
         super().__init__()
         self.config = config
+        self.lookups = Lookups(config, vocabulary)
         self.positions = Positions(config, self.causal)
         self.dropout = nn.Dropout(config.dropout)
         self.layers = nn.ModuleList(layer(config, index, cross_attention) for index in range(config.layers))
@@ -140,8 +144,10 @@ class Stack(nn.Module):
         source: Tensor | None = None,
     ) -> tuple[States, list[ErrorTrace]]:
         ctx = replace(ctx, embedding=embedding, source_states=source, first_values=first_values, outputs=LayerOutputs())
+        ctx = replace(ctx, token_values=self.lookups.token_values(index, ctx))
         if x is None:
-            x = self.dropout(self.positions(embedding, ctx.positions))
+            x = self.lookups.add_bigrams(embedding, ctx, state and state.output)
+            x = self.dropout(self.positions(x, ctx.positions))
         if self.recompute_layers and state is None and torch.is_grad_enabled():
             x, trace = checkpoint(self.layers[index], x, ctx, use_reentrant=False)
         else:
@@ -170,7 +176,8 @@ class Encoder(Stack):
     def __init__(self, config: ModelConfig) -> None:
         layers, ffn_ratio = config.encoder_layers or config.layers, config.encoder_ffn_ratio
         plain = replace(config, kind="plain", layers=layers, ffn_ratio=ffn_ratio, ffn_width=None, layer={})
-        super().__init__(replace(plain, scale_output=False), PredictiveDecoderLayer, cross_attention=False)
+        plain = replace(plain, scale_output=False, bigrams=0, value_embeddings=False)
+        super().__init__(plain, PredictiveDecoderLayer, cross_attention=False)
 
     def forward(self, x: Tensor, lengths: Tensor) -> Source:
         ctx = self.context(x, lengths)
@@ -191,6 +198,8 @@ class Encoder(Stack):
 class Decoder(Stack):
     """A causal stack of layers with a final norm. It takes and returns vectors, not tokens."""
 
+    observed_head: nn.Module | None
+
     def __init__(
         self,
         config: ModelConfig,
@@ -199,27 +208,35 @@ class Decoder(Stack):
         vocabulary: Vocabulary | None = None,
     ) -> None:
         sized = replace(config, ffn_width=decoder_ffn_width(config, layer, cross_attention))
-        super().__init__(sized, layer, cross_attention)
+        super().__init__(sized, layer, cross_attention, vocabulary)
+        # Not a submodule, or its weights would be stored twice.
+        vars(self)["observed_head"] = vocabulary.untied_output if vocabulary and config.observes_head else None
         self.output_errors = _output_errors(cast(PredictiveDecoderLayer, self.layers[0]), vocabulary)
         self.drift: DriftConfig | None = None
         self.can_use_cache: bool | None = True if layer is PredictiveDecoderLayer else None
         """Whether cached decoding equals the parallel pass. For a user's layer, `start` tests it."""
 
     def forward(
-        self, x: Tensor, lengths: Tensor | None = None, state: DecoderState | None = None, source: Source | None = None
+        self,
+        x: Tensor,
+        lengths: Tensor | None = None,
+        state: DecoderState | None = None,
+        source: Source | None = None,
+        ids: Tensor | None = None,
     ) -> DecoderOutput:
         """Run on x, (B, T, D), whose rows hold `lengths` real positions and then padding.
 
         With a state, x continues the sequences that the state has seen, and the state advances in place.
+        `ids`, (B, T), are x's tokens, which `model.bigrams`, `model.value_embeddings` and `observation: head` need.
         """
         if state is not None and self.can_use_cache is False:
-            return self._without_cache(x, lengths, state)
-        return self._run(x, lengths, state, source)
+            return self._without_cache(x, lengths, state, ids)
+        return self._run(x, lengths, state, source, ids)
 
     def _run(
-        self, x: Tensor, lengths: Tensor | None, state: DecoderState | None, source: Source | None = None
+        self, x: Tensor, lengths: Tensor | None, state: DecoderState | None, source: Source | None, ids: Tensor | None
     ) -> DecoderOutput:
-        ctx = self.context(x, lengths, state, None if source is None else source.mask)
+        ctx = self.context(x, lengths, state, None if source is None else source.mask, ids)
         states = {EMBEDDING: x} if source is None else {EMBEDDING: x, SOURCE: source.states}
         outputs, traces = run_blocks(self.blocks(ctx, state), states)
         if state is not None:
@@ -227,14 +244,18 @@ class Decoder(Stack):
             self.check_length(state.longest)
         return DecoderOutput(outputs[HIDDEN], traces)
 
-    def _without_cache(self, x: Tensor, lengths: Tensor | None, state: DecoderState) -> DecoderOutput:
+    def _without_cache(
+        self, x: Tensor, lengths: Tensor | None, state: DecoderState, ids: Tensor | None
+    ) -> DecoderOutput:
         """Keep the inputs, run on all of them again, and return the new positions."""
         ctx = self.context(x, lengths, state)
         inputs, _ = state.output.caches["inputs"].extend(x[:, None], x[:, None], ctx)
+        if ids is not None:
+            ids = state.output.caches["ids"].extend(ids[:, None, :, None], ids[:, None, :, None], ctx)[0][:, 0, :, 0]
         state.advance(x.shape[1], lengths)
         layers = [LayerState(source=layer.source, source_mask=layer.source_mask) for layer in state.layers]
         fresh = DecoderState(layers, torch.zeros_like(state.lengths), state.source_mask, beams=state.beams)
-        output = self._run(inputs[:, 0], state.lengths if state.ragged else None, fresh)
+        output = self._run(inputs[:, 0], state.lengths if state.ragged else None, fresh, None, ids)
 
         def new(part: Any) -> Any:
             """Fields without positions, such as the penalty, stay whole."""
@@ -247,15 +268,18 @@ class Decoder(Stack):
         hidden = self.norm(x) if scale == 1 else self.norm(x) * scale
         if self.output_errors is None:
             return hidden, []
+        if self.observed_head is not None:
+            ctx = replace(ctx, embedding=self.observed_head(ctx.token_ids()))
         trace = self.output_errors(ctx.embedding, hidden, ctx, state and state.output)
         return hidden if trace.correction is None else hidden.add(trace.correction, alpha=scale), [trace]
 
-    def in_windows(self, x: Tensor, lengths: Tensor | None = None) -> DecoderOutput:
+    def in_windows(self, x: Tensor, lengths: Tensor | None = None, ids: Tensor | None = None) -> DecoderOutput:
         """Run on rows that are longer than the context, a window at a time. Only the layers' memories connect them."""
         state, outputs, context = None, [], self.config.context
         for start in range(0, x.shape[1], context):
-            state, window = self.start(len(x), room=context, after=state), x[:, start : start + context]
-            outputs.append(self(window, None if lengths is None else (lengths - start).clamp(0, context), state))
+            state, window = self.start(len(x), room=context, after=state), slice(start, start + context)
+            real = None if lengths is None else (lengths - start).clamp(0, context)
+            outputs.append(self(x[:, window], real, state, ids=None if ids is None else ids[:, window]))
             state.detach()
         # A window's first positions were predicted too, at the end of the one before.
         ctx, layers = self.context(x, lengths), zip(*(output.traces for output in outputs), strict=True)
@@ -283,8 +307,9 @@ class Decoder(Stack):
             for layer, state, earlier in zip(layers, states, after.layers, strict=True):
                 layer.carry_over(earlier, state)
         memories, output = {} if after is None else after.memories, LayerState()
-        if after is not None and self.output_errors is not None:
-            output = LayerState(dict(after.output.carried), memories=self.output_errors.lasting_memories(after.output))
+        if after is not None:
+            lasting = {} if self.output_errors is None else self.output_errors.lasting_memories(after.output)
+            output = LayerState(dict(after.output.carried), memories=lasting)
         return DecoderState(states, lengths, None if source is None else source.mask, room, memories, output=output)
 
     @property
@@ -306,6 +331,7 @@ class Decoder(Stack):
         lengths: Tensor | None = None,
         state: DecoderState | None = None,
         source_mask: Tensor | None = None,
+        ids: Tensor | None = None,
     ) -> ForwardContext:
         """The positions and masks for an input shaped like x."""
         size = x.shape[1]
@@ -318,7 +344,7 @@ class Decoder(Stack):
             if state.ragged or (state.longest and size > 1):
                 mask = causal_mask(positions, state.longest + size)
         rotation, drift = self.positions.rotation(positions), None if self.training else self.drift
-        ctx = ForwardContext(x, positions, lengths, rotation, mask, None, source_mask, drift, beams, room)
+        ctx = ForwardContext(x, positions, lengths, rotation, mask, None, source_mask, drift, beams, room, ids=ids)
         if self.positions.relative is None:
             return ctx
         seen = causal_mask(positions, size + (state.longest if state else 0))

@@ -21,7 +21,8 @@ class NoSettings:
 
 
 class PredictiveDecoderLayer(nn.Module):
-    """
+    """A decoder layer that predicts its next input, and corrects its output by the error.
+
     h[t] = x[t] + self_attention(norm(x))[t]
     p[t] = predictor(norm(h[t]))                          predict the layer's input at t+1
     e[t] = o[t] - p[t-1], with o = layer_norm(x)          compare

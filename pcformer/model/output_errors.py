@@ -29,12 +29,15 @@ class Gain(nn.Module):
 
 
 class OutputRecall(ErrorRecall):
-    """One head as wide as the model. With tied embeddings, errors lie in the output's space and need only a gain."""
+    """One head as wide as the model.
 
-    def __init__(self, config: ModelConfig, standardise: bool) -> None:
+    Errors in the output layer's rows lie in the output's space, and need only a gain.
+    """
+
+    def __init__(self, config: ModelConfig, standardise: bool, in_output_space: bool) -> None:
         super().__init__(replace(config, head_dim=config.width))
         nn.init.constant_(self.sharpness, INITIAL_INVERSE_TEMPERATURE / math.sqrt(config.width))
-        if config.tie_embeddings:
+        if in_output_space:
             self.output = Gain(config.width)
         if standardise:  # Or a published model's few huge channels would make all keys alike.
             self.norm = nn.Sequential(Standardiser(config.width), self.norm)
@@ -42,7 +45,7 @@ class OutputRecall(ErrorRecall):
 
 def output_error_path(config: ModelConfig, path_class: type[ErrorPath], vocabulary: Vocabulary | None) -> ErrorPath:
     """
-    o[t] = layer_norm(embedding[t])
+    o[t] = layer_norm(embedding[t]), or with `observation: head`, of the token's row in the output layer
     p[t] = the expectation of o[t+1] under the model's own next-token distribution
     e[t] = o[t] - p[t-1]
     y[t] = h[t] + memory(e)[t]
@@ -52,7 +55,8 @@ def output_error_path(config: ModelConfig, path_class: type[ErrorPath], vocabula
     kept = {name: getattr(config.predictive, name) for name in ("place", "memory", "alpha", "working_memory")}
     path = path_class(replace(config, predictive=PredictiveConfig(observation="embedding", **kept)), 0)
     if type(path.memories.get("recall")) is ErrorRecall:
-        path.recall = OutputRecall(path.config, config.predictive.standardise)
+        in_output_space = config.tie_embeddings or config.observes_head
+        path.recall = OutputRecall(path.config, config.predictive.standardise, in_output_space)
     if isinstance(path.predictor, OutputPredictor):
         path.predictor.bind(vocabulary)
     return path

@@ -70,6 +70,15 @@ class ForwardContext:
     """Leave out cross-attention."""
     position_bias: Tensor | None = None
     """(B or 1, H, T, keys): with relative positions, what self-attention adds to its scores; -inf at unseen keys."""
+    ids: Tensor | None = None
+    """(B, T): the tokens behind the embedding, if the caller has given them."""
+    token_values: Tensor | None = None
+    """(B, T, KV width): with `model.value_embeddings`, what this layer adds to attention's values."""
+
+    def token_ids(self) -> Tensor:
+        if self.ids is None:
+            raise ValueError("This model looks up its tokens in tables, so pass their `ids` beside their embeddings.")
+        return self.ids
 
     def scored(self, horizon: int) -> Tensor:
         """(B, T): the real positions for which a prediction was made `horizon` positions earlier."""
@@ -201,7 +210,7 @@ class DecoderState:
     ragged: bool = False
     """Whether any pass has had padding, so that rows may stand at different positions."""
     output: LayerState = field(default_factory=LayerState)
-    """The state of the error path above the stack."""
+    """The state of the parts outside the layers: the error path above the stack, and the last token."""
 
     def advance(self, size: int, lengths: Tensor | None) -> None:
         self.lengths = self.lengths + (size if lengths is None else lengths)

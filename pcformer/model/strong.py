@@ -43,7 +43,7 @@ class StrongAttention(SelfAttention):
 
     k[t] and v[t] are mixed with k[t-1] and v[t-1], so one layer can copy    KV shifting, arXiv 2411.19574
     within a stack, v[t] is mixed with the first layer's v[t]                value residual, arXiv 2410.17897
-    v[t] gains the normalised embedding of its token                         value embeddings
+    v[t] gains the normalised embedding of its token                         tied value embeddings
     each head's output is scaled by 2 * sigmoid(gate(x[t]))
     the first head starts as an induction head                               Olsson et al. 2022
     """

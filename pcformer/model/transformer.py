@@ -125,7 +125,7 @@ class Attention(nn.Module):
         super().__init__()
         self.head_width, self.scale = config.head_width, None if config.scale_attention else 1.0
         self.query_width = config.heads * config.head_width
-        self.kv_width = (config.kv_heads or config.heads) * config.head_width
+        self.kv_width = config.kv_width
         self.query_norm = build_norm(config, config.head_width) if config.qk_norm else None
         self.key_norm = build_norm(config, config.head_width) if config.qk_norm else None
         self.output = Linear(self.query_width, config.width, config.bias)
@@ -162,7 +162,7 @@ class SelfAttention(Attention):
         return (
             self.heads(queries, self.query_norm, ctx.rotation),
             self.heads(keys, self.key_norm, ctx.rotation),
-            self.heads(values),
+            self.heads(values if ctx.token_values is None else values + ctx.token_values.type_as(values)),
         )
 
     def merge_heads(self, mixed: Tensor, x: Tensor) -> Tensor:

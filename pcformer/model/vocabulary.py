@@ -14,8 +14,8 @@ __all__ = ["IGNORE", "TokenEmbedding", "Vocabulary"]
 
 
 class TokenEmbedding(nn.Embedding):
-    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
-        super().__init__(vocab_size, config.width)
+    def __init__(self, config: ModelConfig, vocab_size: int, width: int | None = None) -> None:
+        super().__init__(vocab_size, width or config.width)
         self.scale = config.width**0.5 if config.scale_embeddings else 1.0
         nn.init.normal_(self.weight, std=0.02)
 
@@ -31,6 +31,7 @@ class Vocabulary(nn.Module):
         super().__init__()
         self.embedding = TokenEmbedding(config, vocab_size)
         self.untied_output = None if config.tie_embeddings else TokenEmbedding(config, vocab_size)
+        self.observes_head = config.observes_head
         self.packed_output: nn.Module | None = None
         """The output layer in int8, once the model has been packed for decoding."""
 
@@ -45,7 +46,8 @@ class Vocabulary(nn.Module):
 
     def normalised_embeddings(self) -> Tensor:
         """(vocabulary, D): each token as an error path observes it."""
-        vectors = full_precision(self.embedding.weight) * self.embedding.scale
+        vectors = full_precision(self.output_weight if self.observes_head else self.embedding.weight)
+        vectors = vectors * self.embedding.scale
         return F.layer_norm(vectors, vectors.shape[1:])
 
     def expectation(self, hidden: Tensor, values: Tensor) -> Tensor:

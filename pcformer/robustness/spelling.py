@@ -149,7 +149,7 @@ class ContextPrior:
         flat, found = list(chain(*windows)), dict[int, Tensor]()
         for numbers in low_padding_batches(np.array(list(map(len, flat))), self.device, self._parameters):
             inputs, lengths = (tensor.to(self.device) for tensor in pad_rows(flat[number] for number in numbers))
-            hidden = self.model.decoder(self.model.vocabulary.embedding(inputs), lengths).hidden
+            hidden = self.model.decoder(self.model.vocabulary.embedding(inputs), lengths, ids=inputs).hidden
             found |= {at: own[: min(len(flat[at]), size)] for at, own in zip(numbers.tolist(), hidden, strict=True)}
         ends = accumulate(map(len, windows), initial=0)
         return [torch.cat([found[at] for at in range(start, end)]) for start, end in pairwise(ends)]

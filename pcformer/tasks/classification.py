@@ -80,7 +80,7 @@ class Classifier(TaskModel):
             return super().forward(batch)
         vectors = self.embed(batch.inputs)
         shift = torch.zeros_like(vectors, requires_grad=True)
-        clean = self.head_loss(self.decoder(vectors + shift, batch.lengths), batch)
+        clean = self.head_loss(self.decoder(vectors + shift, batch.lengths, ids=batch.inputs), batch)
         losses = [clean.task, *self._adversarial_losses(batch, vectors, shift, clean.task)]
         return clean._replace(task=torch.stack(losses).mean())
 
@@ -133,7 +133,7 @@ class Classifier(TaskModel):
             with torch.autocast(vectors.device.type, enabled=False):
                 [gradient] = torch.autograd.grad(loss, shift, retain_graph=True)
             shift = ascend(shift.detach(), gradient, radius, FREELB_PATH_IN_RADII / steps).requires_grad_()
-            loss = self.summed_loss(self.decoder(vectors + shift, batch.lengths), batch)
+            loss = self.summed_loss(self.decoder(vectors + shift, batch.lengths, ids=batch.inputs), batch)
             yield loss
 
     def _next_token_loss(self, output: DecoderOutput, batch: Batch) -> Tensor:

@@ -86,7 +86,7 @@ class TaskModel(nn.Module, ABC):
 
     def blocks(self, x: Tensor, batch: Batch) -> list[LayerBlock]:
         """The blocks that map the embeddings to the hidden states. Of the embeddings x, only the shape is used."""
-        return self.decoder.blocks(self.decoder.context(x, batch.lengths))
+        return self.decoder.blocks(self.decoder.context(x, batch.lengths, ids=batch.inputs))
 
     def head_loss(self, output: DecoderOutput, batch: Batch) -> Losses:
         # A device or micro-batch without rows gets a blank batch, whose loss must not count.
@@ -144,7 +144,7 @@ class TokenModel(TaskModel):
     def decode(self, batch: Batch) -> DecoderOutput:
         config = self.decoder.config
         if config.carry > 1 and batch.source is None and batch.inputs.shape[1] > config.context:
-            return self.decoder.in_windows(self.embed(batch.inputs), batch.lengths)
+            return self.decoder.in_windows(self.embed(batch.inputs), batch.lengths, batch.inputs)
         return super().decode(batch)
 
     def logits(self, batch: Batch) -> Tensor:

@@ -33,7 +33,7 @@ _excused: ContextVar[tuple[str, ...]] = ContextVar("excused", default=())
 
 _FREE_ENERGY = "objective.beta", "objective.gamma", "objective.floor", "objective.predictor_penalty"
 _OF_THE_PREDICTOR = tuple(f"model.predictive.{name}" for name in ("window", "precision", "query"))
-_OF_A_LAYER = "observation", "error_width", "entry", "query", "window", "horizon", "precision"
+_OF_A_LAYER = "error_width", "entry", "query", "window", "horizon", "precision"
 _RESETS = "model.drift.reset_every", "model.drift.reset_above"
 
 
@@ -47,6 +47,8 @@ def unused_by_model(config: Config, keeps_standardiser: bool) -> Unused:
         # A twin is still sized against the predictive layer that these describe.
         sizing = "place", "backbone", "error_width", "entry", "query", "window", "memory", "precision", "working_memory"
         kept = [*sizing] if model.ffn_width is None else []
+        if model.ffn_width is None and model.observes_head:
+            kept.append("observation")
         if keeps_standardiser:
             kept.append("standardise")
         idle = (f"model.predictive.{name}" for name in vars(predictive) if name not in kept)
@@ -57,6 +59,8 @@ def unused_by_model(config: Config, keeps_standardiser: bool) -> Unused:
         standardises = keeps_standardiser or predictive.memory == "recall"
         idle = (f"model.predictive.{name}" for name in (_OF_A_LAYER if standardises else (*_OF_A_LAYER, "standardise")))
         yield (*idle, "model.drift.gain"), "model.predictive.place is output"
+        if not model.observes_head:
+            yield ("model.predictive.observation",), "an error path at the output predicts the embedding"
         yield _FREE_ENERGY, "the task loss trains the only predictor: model.predictive.place is output"
     if predictive.memory != "average":
         alpha = ("model.predictive.alpha",) if drift.gain == 1 else ()
@@ -72,7 +76,11 @@ def unused_by_model(config: Config, keeps_standardiser: bool) -> Unused:
         yield ("model.relative_buckets", "model.relative_distance"), f"model.positions is {model.positions}"
     if model.rotary_scaling == 1:
         yield ("model.rotary_scaling_range",), "model.rotary_scaling is 1"
-    if model.layers == 1 and model.positions in ("rotary", "relative", "none"):
+    if (
+        model.layers == 1
+        and model.positions in ("rotary", "relative", "none")
+        and not (model.bigrams or model.observes_head)
+    ):
         yield ("model.predictive.observation",), "the input of the only layer is the embedding"
     if model.bias:
         yield ("model.qkv_bias",), "model.bias gives every projection a bias"

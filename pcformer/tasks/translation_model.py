@@ -42,7 +42,7 @@ class TranslationModel(TokenModel):
         assert source is not None and lengths is not None  # noqa: PT018
         shape = x.new_empty(len(source), len(self.prefix) + source.shape[1], 0)
         encoding = self.encoder.context(shape, lengths + len(self.prefix))
-        decoding = self.decoder.context(x, batch.lengths, source_mask=encoding.attention_mask)
+        decoding = self.decoder.context(x, batch.lengths, source_mask=encoding.attention_mask, ids=batch.inputs)
         embedding = Block({}, partial(self._embed_source, source))
         return [embedding, *self.encoder.blocks(encoding), *self.decoder.blocks(decoding)]
 

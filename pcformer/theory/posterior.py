@@ -47,6 +47,7 @@ _PROJECTION = re.compile(r"attention\.(query_key_value|key_value|query|output)\.
 _MODULES = {
     "positions.": "positions",
     "vocabulary.": "embedding",
+    "lookups.": "embedding",
     "predictor.": "predictor",
     "memory.": "memory",
     "error": "error input",

@@ -234,7 +234,7 @@ def announce(folder: RunFolder, module: TrainingModule, device: torch.device) ->
         model = f"{config.model.kind} {task} model{_missing_parts(config)}"
         place = f"{describe_devices(device, config.train)} with {describe_matmuls(state.precision, device)}"
         say(f"{model}, {count_parameters(module.model):,} parameters, on {place}, in {folder.path}")
-        if config.model.errors_at_output:
+        if config.model.kind == "predictive" and config.model.errors_at_output:
             say("It predicts only at the output, so no free-energy loss trains it.")
     if module.step:
         say(f"Resuming from step {module.step}.")

@@ -50,11 +50,12 @@ def bf16_error(model: TaskModel) -> float:
     if embedding is None:
         return 0.0
     shape, decoder = (1, min(_PROBE_TOKENS, model.decoder.config.context)), model.decoder
-    x = embedding(torch.randint(embedding.num_embeddings, shape, generator=torch.Generator().manual_seed(0)))
+    ids = torch.randint(embedding.num_embeddings, shape, generator=torch.Generator().manual_seed(0))
+    x = embedding(ids)
     blank, training = Source(torch.zeros_like(x), torch.ones(shape, dtype=torch.bool)[:, None, None]), decoder.training
-    exact = decoder.eval()(x, source=blank).hidden
+    exact = decoder.eval()(x, source=blank, ids=ids).hidden
     with torch.autocast("cpu", torch.bfloat16):
-        rounded = decoder(x, source=blank).hidden
+        rounded = decoder(x, source=blank, ids=ids).hidden
     decoder.train(training)
     return float((rounded - exact).norm() / (exact - exact.mean(1)).norm())
 

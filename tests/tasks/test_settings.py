@@ -63,6 +63,7 @@ VALUES = SAMPLING | {
     "model.pretrained": str(FOLDERS / "language/run"),
     "model.lora.targets": "q_proj",
     "model.kv_heads": 1,
+    P + "observation": "embedding",
     "model.rotary_scaling_range": [1.0, 2.0],
     "model.drift.reset_above": 0.01,
     "train.select": "average",

@@ -21,7 +21,7 @@ Settings = dict[str, Any]
 SHAPE = (
     *("width", "layers", "heads", "kv_heads", "head_dim", "activation", "norm", "norm_eps", "bias", "qkv_bias"),
     *("positions", "rotary_base", "rotary_share", "rotary_scaling", "rotary_scaling_range"),
-    *("parallel_ffn", "qk_norm", "tie_embeddings", "scale_embeddings"),
+    *("parallel_ffn", "qk_norm", "tie_embeddings", "scale_embeddings", "bigrams", "value_embeddings"),
     *("relative_buckets", "relative_distance", "scale_attention", "scale_output"),
 )
 """The settings under `model` that trained weights dictate, besides the FFN width."""

@@ -155,7 +155,7 @@ class Learner(Task[Symbols, ProbeData, TokenModel]):
         outputs: list[list[str]] = [[] for _ in examples]
         rows = list(range(len(examples)))
         state = decoder.start(len(rows)) if codec.task.writes_strings else None
-        hidden = decoder(vocabulary.embedding(inputs), lengths, state).hidden[rows, lengths - 1]
+        hidden = decoder(vocabulary.embedding(inputs), lengths, state, ids=inputs).hidden[rows, lengths - 1]
         while True:
             chosen = allowed[vocabulary.logits(hidden)[:, allowed].argmax(-1)]
             for row, index in zip(rows, chosen.tolist(), strict=True):
@@ -168,4 +168,4 @@ class Learner(Task[Symbols, ProbeData, TokenModel]):
             if len(active) < len(rows):
                 state.select(torch.tensor(active, device=self.device))
                 rows, chosen = [rows[place] for place in active], chosen[active]
-            hidden = decoder(vocabulary.embedding(chosen[:, None]), state=state).hidden[:, 0]
+            hidden = decoder(vocabulary.embedding(chosen[:, None]), state=state, ids=chosen[:, None]).hidden[:, 0]
