@@ -279,7 +279,10 @@ class Decoder(Stack):
         for start in range(0, x.shape[1], context):
             state, window = self.start(len(x), room=context, after=state), slice(start, start + context)
             real = None if lengths is None else (lengths - start).clamp(0, context)
-            outputs.append(self(x[:, window], real, state, ids=None if ids is None else ids[:, window]))
+            ctx = self.context(x[:, window], real, state, ids=None if ids is None else ids[:, window])
+            # Not `forward`, which would advance the state: for padded rows that takes a host sync.
+            states, own = run_blocks(self.blocks(ctx, state), {EMBEDDING: x[:, window]})
+            outputs.append(DecoderOutput(states[HIDDEN], own))
             state.detach()
         # A window's first positions were predicted too, at the end of the one before.
         ctx, layers = self.context(x, lengths), zip(*(output.traces for output in outputs), strict=True)
