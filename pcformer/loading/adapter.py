@@ -1,19 +1,17 @@
 """A PEFT adapter in a folder. peft reads it and merges it into its base, and an adapter never applies in part."""
 
-import json
 import re
 import warnings
 from collections.abc import Collection
 from dataclasses import fields
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pcformer.config import expand_home
-from pcformer.errors import UserError, in_one_line, require, require_extra
+from pcformer.errors import require, require_extra
+from pcformer.loading.adapter_config import AdapterConfig
 from pcformer.loading.hub_cache import ADAPTER_FILE
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
@@ -31,31 +29,7 @@ _PROBE_TOKENS = 12
 _TOLERANCE = 5e-3
 
 
-class Adapter:
-    """Opening it reads only adapter_config.json."""
-
-    def __init__(self, folder: Path, name: str) -> None:
-        self.folder, self.name = folder, name
-        try:
-            self.settings = dict(json.loads((folder / ADAPTER_FILE).read_text("utf-8-sig")))
-        except (OSError, TypeError, ValueError) as error:
-            raise UserError(f"Cannot read the {ADAPTER_FILE} of {name}: {in_one_line(error):.200}") from None
-
-    @property
-    def base_name(self) -> str:
-        """A relative path counts from the working folder, as in peft, or else from the folder above the adapter."""
-        name = self.settings.get("base_model_name_or_path")
-        require(
-            name and isinstance(name, str),
-            f"The adapter {self.name} names no model; set base_model_name_or_path in its {ADAPTER_FILE}.",
-        )
-        beside = self.folder.resolve().parent / str(name)
-        return str(beside if beside.is_dir() and not expand_home(str(name)).is_dir() else name)
-
-    @property
-    def base_revision(self) -> str | None:
-        return self.settings.get("revision")
-
+class Adapter(AdapterConfig):
     @cached_property
     def peft_config(self) -> Any:
         require_extra("peft", f"{self.name} holds a PEFT adapter, which")

@@ -9,7 +9,7 @@ from pcformer.config.reading import chosen_settings
 from pcformer.console import warn
 from pcformer.errors import require
 from pcformer.fingerprint import digest_of, digest_of_files
-from pcformer.loading.adapter import Adapter
+from pcformer.loading.adapter_config import AdapterConfig
 from pcformer.loading.hub_cache import ADAPTER_FILE, CONFIG_FILE, cached_snapshot, is_hub_name
 from pcformer.runs.files import read_json, write_json
 from pcformer.runs.folder import RunFolder
@@ -30,7 +30,7 @@ def source_fingerprint(name: str | Path, revision: str | None = None) -> str | N
     folder, own = _located(name, revision)
     if folder is None or not (folder / ADAPTER_FILE).is_file() or has_weights(folder):
         return own
-    adapter = Adapter(folder, str(name))
+    adapter = AdapterConfig(folder, str(name))
     _, base = _located(adapter.base_name, adapter.base_revision)
     return base and digest_of([own, base])
 
