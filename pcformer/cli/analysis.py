@@ -1,17 +1,22 @@
 """Ask how far a model can be trusted: under attack, on unseen data, and on new tasks."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pcformer.cli.command import Measures, OnDevice, ReadsConfig, TakesLayer, flag
-from pcformer.console import mention, warn
+from pcformer.config import expand_home
+from pcformer.console import mention, printable, warn
 from pcformer.errors import require
 from pcformer.experiments.inputs import output_folder
 from pcformer.report.results import REPORT, Results
-from pcformer.robustness.options import Options
+from pcformer.robustness.options import NO_DATA, Options
 from pcformer.theory.options import META_MODEL, BoundOptions, MetaOptions
+
+if TYPE_CHECKING:
+    from pcformer.robustness.results import Results as AttackResults
 
 _SETTINGS_OF_A_RUN = ("data.", "model.drift.", "seed", "task")
 _SETTINGS_OF_FAMILY = {"linear": ("seed",), "chains": ("seed", "model."), "groups": ("seed", "model.", "task", "data.")}
@@ -30,7 +35,7 @@ class AttackCommand(TakesLayer, OnDevice, Measures):
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english --data dev.tsv",
     )
     headings: ClassVar = {
-        "what an attack may do": "budgets headline sides radii queries candidates slips steps restarts",
+        "what an attack may do": "budgets headline edits sides radii queries candidates places slips steps restarts",
         "the resources of attacks": "misspellings synonyms masked_model vectors neighbours nltk_data source file",
         "whether an attack keeps the meaning": "encoder similarity entailment",
         "defences": "defences lexicon prior precision copies keep",
@@ -48,11 +53,49 @@ class AttackCommand(TakesLayer, OnDevice, Measures):
         options, layers = Options(**self.options, typed=list(self.options)), self.layer and self.layer.split(",")
         self.warn_of_unread_splits(options.data, options.split)
 
-        from pcformer.robustness import attack, report
+        self._require_inputs(options)
 
-        results = attack(self.runs, options, self.out, device=self.device, overrides=self.overrides, layer=layers)
-        notes = [*report.notes(results), "", f"Report: {results.folder / report.PAGE}"]
-        self.show(results.summary, report.tables(results), notes, results.summary["warnings"])
+        from pcformer.robustness import attack
+
+        loading = {"device": self.device, "overrides": self.overrides, "layer": layers}
+        results = attack(self.runs, options, self.out, **loading, on_verdict=None if self.json else print_verdict)
+        self.show(results.summary, [], details_of_attacks(results), results.summary["warnings"])
+
+    def _require_inputs(self, options: Options) -> None:
+        """The mistakes that need no model to be found."""
+        for run in self.runs:
+            is_there = expand_home(run).exists()
+            require(is_there or _could_be_on_hub(run), f"{run} is not a run folder: it does not exist.")
+        has_data = options.data or self.overrides.get("data.hub") or options.source
+        require(has_data or any(expand_home(run).exists() for run in self.runs), NO_DATA)
+
+
+def _could_be_on_hub(name: str) -> bool:
+    """As OWNER/MODEL could, unless OWNER is a folder here."""
+    owner, *rest = name.split("/")
+    return len(rest) <= 1 and owner[:1].isalnum() and not Path(owner).exists()
+
+
+def print_verdict(results: "AttackResults") -> None:
+    """The verdict, and then the table for a paper."""
+    from pcformer.robustness import report, tables
+
+    print(printable("\n".join(tables.verdicts(results))))
+    for table in report.tables(results):
+        print()
+        table.show()
+    sys.stdout.flush()
+
+
+def details_of_attacks(results: "AttackResults") -> list[str]:
+    from pcformer.robustness import report
+
+    return [
+        *report.notes(results),
+        "",
+        f"Report: {results.folder / report.PAGE}",
+        f"LaTeX: {results.folder / report.LATEX}",
+    ]
 
 
 @dataclass

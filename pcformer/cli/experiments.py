@@ -3,17 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
+from typing import ClassVar, Literal
 
+from pcformer.cli.analysis import details_of_attacks, print_verdict
 from pcformer.cli.command import Measures, ReadsConfig, TakesLayer, Trains, flag
 from pcformer.config import Config, load_config
-from pcformer.console import warn
+from pcformer.console import printable, warn
 from pcformer.errors import require
 from pcformer.experiments import compare, sweep
 from pcformer.experiments.experiment import Experiment
 from pcformer.experiments.runner import stop_if_any
 from pcformer.experiments.sizes import ComparisonBySize
 from pcformer.experiments.variants import BUILT_IN, read_changes, read_variants
-from pcformer.report.results import REPORT
+from pcformer.report.results import REPORT, Results
+from pcformer.robustness.options import Options
 from pcformer.runs.files import require_not_input
 from pcformer.theory import probes
 from pcformer.theory.probes.catalogue import find_tasks
@@ -40,9 +43,12 @@ class _RunsExperiment(TakesLayer, ReadsConfig, _RunsJobs):
             self.overrides["out"] = f"./{Config.out}"
         return super().read_config()
 
-    def dispatch(self, experiment: Experiment) -> None:
+    def _require_no_input_is_replaced(self, experiment: Experiment) -> None:
         for name in experiment.outputs:  # As in `sweep --config OUT/best.yaml --out OUT`.
             require_not_input(experiment.folder / name, [self.config])
+
+    def dispatch(self, experiment: Experiment) -> None:
+        self._require_no_input_is_replaced(experiment)
         if self.list_jobs:
             table = experiment.job_table()
             self.show({"stages": table.records()}, [table])
@@ -65,8 +71,10 @@ class _RunsExperiment(TakesLayer, ReadsConfig, _RunsJobs):
 class CompareCommand(_RunsExperiment):
     """Train the predictive model and parameter-matched baselines, and say which is better."""
 
+    headings: ClassVar = {"robustness": "attack attacks protocol limit edits skip_checks"}
     uses = (
         "--data.train corpus.txt --out runs/twins",
+        "--config sst2 --attack --out runs/verdict",
         "--data.train corpus.txt --variants predictive,strong --seeds 5 --workers 4 --out runs/strong",
         "--data.train corpus.txt --variants pc,backprop --out runs/rules",
     )
@@ -89,17 +97,62 @@ class CompareCommand(_RunsExperiment):
     """also train the faster variants for as long as the slowest took"""
     seeds: int = compare.SEEDS
     """how many seeds, from --seed on"""
+    attack: bool = False
+    """then attack every seed, and say which is more robust; `pcformer attack OUT` has further options"""
+    attacks: Sequence[str] = ()
+    """which attacks, as for `pcformer attack` (default: the standard ones)"""
+    protocol: Literal["textdefender"] | None = None
+    """TextDefender's attacks and budgets, which papers use"""
+    limit: int | None = None
+    """attack a sample of this many validation examples (default: about two minutes' worth a run)"""
+    edits: Sequence[int] = ()
+    """how many characters charmer may insert, delete or replace (default: 1)"""
+    skip_checks: bool = False
+    """stop at the verdict on robustness, without the sanity checks"""
 
     def execute(self) -> None:
+        attack_options = self._attack_options()
         config, variants = self.read_config(), read_variants(self.variants)
         names = "seeds", "rates", "baseline", "metric", "equal_time", "layer", "extend"
         options = {name: getattr(self, name) for name in names}
-        if self.sizes is None:
+        if attack_options:
+            self._compare_under_attack(compare.Comparison(config, variants, **options), attack_options)
+        elif self.sizes is None:
             self.dispatch(compare.Comparison(config, variants, **options))
         else:
             cure = "Run each size by itself into OUT/NAME; then this command joins them."
             require(self.job is None and not self.list_jobs, f"--sizes has no job numbers. {cure}")
             self.run_all(ComparisonBySize(config, read_changes(self.sizes), variants, **options))
+
+    def _attack_options(self) -> Options | None:
+        """None unless this command is to attack. The jobs of an array only train, and the last command attacks."""
+        names = "protocol", "limit", "edits", "skip_checks"
+        given = {
+            name: value
+            for name in names
+            if (value := getattr(self, name)) is not None and value is not False and value != ()
+        }
+        if not (self.attack or self.attacks):
+            require(not given, f"--{next(iter(given), '')} goes with --attack.")
+            return None
+        require(self.sizes is None, "--attack does not go with --sizes; afterwards, run `pcformer attack OUT/NAME`.")
+        options = Options(attacks=[name.lower() for name in self.attacks], **given, typed=list(given))
+        return options if self.job is None and not self.list_jobs else None
+
+    def _compare_under_attack(self, comparison: compare.Comparison, options: Options) -> None:
+        from pcformer.experiments.report import verdicts
+        from pcformer.robustness import compare_under_attack
+
+        def print_comparison(results: Results) -> None:
+            print(printable("\n".join(verdicts(results))), end="\n\n", flush=True)
+
+        self._require_no_input_is_replaced(comparison)
+        printing = {} if self.json else {"on_trained": print_comparison, "on_verdict": print_verdict}
+        trained, attacked = compare_under_attack(comparison, options, self.workers, **printing)
+        notes = [*details_of_attacks(attacked), f"Report on training: {comparison.folder / REPORT}"]
+        warnings = [*trained["warnings"], *attacked.summary["warnings"]]
+        self.show(trained | {"robustness": attacked.summary}, [], notes, warnings)
+        stop_if_any(comparison.failures)
 
 
 @dataclass(kw_only=True)

@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING, Any
 from pcformer.robustness.options import Options
 
 if TYPE_CHECKING:
+    from pcformer.robustness.comparison import compare_under_attack
     from pcformer.robustness.protocol import attack
     from pcformer.robustness.results import compare_damage
     from pcformer.robustness.spelling import PredictiveReader
     from pcformer.robustness.victims.external import FunctionVictim
 
-__all__ = ["FunctionVictim", "Options", "PredictiveReader", "attack", "compare_damage"]
+__all__ = ["FunctionVictim", "Options", "PredictiveReader", "attack", "compare_damage", "compare_under_attack"]
 
 # Imported when they are first used, so that `pcformer attack --help` need not wait for torch.
 _HOMES = {
     "attack": "protocol",
     "compare_damage": "results",
+    "compare_under_attack": "comparison",
     "FunctionVictim": "victims.external",
     "PredictiveReader": "spelling",
 }

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from random import Random
 from typing import Any, ClassVar, NamedTuple
 
@@ -21,21 +21,27 @@ class Trial(NamedTuple):
     name: str
     budget: float | None
     attempts: list[Attempt]
+    unit: str = "words"
+    """What the budget measures; see `Attack.unit`."""
 
 
-def worst_case(trials: Sequence[Trial]) -> list[Trial]:
-    """For each budget, each case's worst outcome over the trials within that budget. Ties go to a valid text."""
+def worst_case(trials: Sequence[Trial], shares: Iterable[float] = ()) -> list[Trial]:
+    """For each share of the words, each case's worst outcome over the trials within it. Ties go to a valid text.
+
+    A trial whose budget counts character edits is within every share above 0. `shares` defaults to the trials' own.
+    """
 
     def worst_first(attempt: Attempt) -> tuple[float, bool, float]:
         return attempt.attacked.quality, not attempt.attacked.valid, attempt.attacked.score
 
-    def worst(budget: float) -> Trial:
-        within = [trial.attempts for trial in trials if (trial.budget or 0) <= budget]
+    def worst(share: float) -> Trial:
+        within = [one.attempts for one in trials if ((one.budget or 0) <= share if one.unit == "words" else share)]
         attempts = (min(same_case, key=worst_first) for same_case in zip(*within, strict=True))
         unqueried = [one._replace(attacked=one.attacked._replace(queries=None)) for one in attempts]
-        return Trial(WORST_CASE, budget, unqueried)
+        return Trial(WORST_CASE, share, unqueried)
 
-    return [worst(budget) for budget in sorted({trial.budget or 0 for trial in trials})]
+    own = {trial.budget or 0 for trial in trials if trial.unit == "words"}
+    return [trial for trial in map(worst, sorted(set(shares) or own)) if trial.attempts]
 
 
 class Attack(ABC):
@@ -44,6 +50,8 @@ class Attack(ABC):
     """What a budget measures: a share of the `words`, a number of character `edits`, or a `radius`."""
     models: Sequence[HubModel] = ()
     """Helper models, such as a sentence encoder. They are moved to the victim's device."""
+    report_done: Callable[[int], None] = staticmethod(lambda cases: None)
+    """For a progress bar. `run` may call it with the number of its cases that are finished."""
 
     def __init__(self, options: Options) -> None:
         self.options = options

@@ -15,14 +15,16 @@ from pcformer.data.readers.columns import Column
 from pcformer.data.readers.sources import find_files
 from pcformer.data.readers.tables import is_table, open_table, read_table, text_column
 from pcformer.errors import require
-from pcformer.robustness.options import Options
+from pcformer.robustness.options import NO_DATA, Options
 from pcformer.robustness.victims.base import Case, RunVictim, VictimModel, WhiteBoxVictim
 from pcformer.robustness.victims.classification import ClassifierVictim
 from pcformer.robustness.words import WORD
 
 T = TypeVar("T")
 
-MIN_CASES, MAX_CASES = 20, 1000
+MIN_CASES, MAX_CASES = 50, 1000
+MAX_CASES_WITH_HELPERS = 200
+"""On a CPU, the helper models of the standard attacks take about two minutes for this many, whatever the victim."""
 MAX_TEXT_WORDS, LONGEST_TOKEN = 4096, 64
 LEXICON_TEXTS = 1_000_000
 ORIGINAL_COLUMNS = "original", "original_text", "original_sentence"
@@ -37,7 +39,7 @@ class Examples:
             self.config, self.encoding = run.task.config, run.task.input_encoding
             self.paired, self.classes = run.paired, run.labels if isinstance(run, ClassifierVictim) else []
             return
-        require(options.data or overrides.get("data.hub"), "Only a run has data of its own; give --data FILE.")
+        require(options.data or overrides.get("data.hub"), NO_DATA)
         require(all(key.startswith("data.") for key in overrides), "Only a run has settings outside data to change.")
         given = {"data.train": str(options.data)} if options.data else {}
         self.config = load_config(overrides={"task": "classification", **overrides, **given})
@@ -47,7 +49,7 @@ class Examples:
         labels = {label_key(label): label.strip() for _, label in self.rows if not is_unlabelled(label)}
         self.classes = find_classes(self.rows, self.config.data) if len(labels) > 1 else list(labels.values())
 
-    def cases(self, first: VictimModel, contexts: Sequence[int]) -> tuple[list[Case], int]:
+    def cases(self, first: VictimModel, contexts: Sequence[int], with_helpers: bool = False) -> tuple[list[Case], int]:
         """A seeded sample of the data in its own order, and how many cases there were to draw from."""
         options, longest = self.options, max(contexts)
         if self.run:
@@ -63,7 +65,8 @@ class Examples:
         cases = [Case(self._readable(text, longest), answer) for text, answer in whole]
         if cut := sum(case != original for case, original in zip(cases, whole, strict=True)):
             say(f"{cut:,} of {len(cases):,} texts are cut to {longest:,} words, since no victim reads further.")
-        size = options.limit or int(min(max(MIN_CASES, first.default_sample_size(cases)), MAX_CASES))
+        most = MAX_CASES_WITH_HELPERS if with_helpers and first.device.type == "cpu" else MAX_CASES
+        size = options.limit or int(min(max(MIN_CASES, first.default_sample_size(cases)), most))
         return self._sample(cases, size), len(pool)
 
     def fixed_set(self, path: str | Path, victim: VictimModel) -> list[tuple[Case, str | None]]:

@@ -1,6 +1,7 @@
 """Sanity checks on an evaluation, after Carlini et al. 2019, On Evaluating Adversarial Robustness."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import groupby, pairwise
 from statistics import median
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from pcformer.console import progress
 from pcformer.data.batches import Batch
 from pcformer.robustness.attacks import Attack, Trial
 from pcformer.robustness.gradients import PGD, HotFlip
@@ -41,24 +43,32 @@ def check_model(victim: VictimModel, cases: Sequence[Case], attacks: Sequence[At
         unrun = [Check(name, None, "no example to attack") for name in (ZERO_BUDGET, *GRADIENT_CHECKS)]
         return [Check("the model gets some examples right", False, "none is left to attack"), *unrun]
     clean = np.array(victim.scores(cases))
-    moved = [attack.name for attack in attacks if _moves_at_zero(attack, victim, cases, clean)]
+    moved = []
+    with progress("checking a budget of 0", len(attacks)) as advance:
+        for attack in attacks:
+            moved += [attack.name] if _moves_at_zero(attack, victim, cases, clean) else []
+            advance(1)
     zero = Check(ZERO_BUDGET, not moved if attacks else None, f"changed by {', '.join(moved) or 'no attack'}")
     pgd, used = PGD(options), any(isinstance(attack, PGD | HotFlip) for attack in attacks)
     if why_unsupported := pgd.why_unsupported(victim) or (None if used else "no attack used gradients"):
         return [zero, *(Check(name, None, why_unsupported) for name in GRADIENT_CHECKS)]
     assert isinstance(victim, WhiteBoxVictim)
-    verdicts = _gradient_verdicts(victim, cases, clean, pgd)
+    with progress("checking gradients", (4 + len(UNBOUNDED_RADII)) * len(cases)) as advance:
+        verdicts = _gradient_verdicts(victim, cases, clean, pgd, advance)
     return [zero, *(Check(name, *verdict) for name, verdict in zip(GRADIENT_CHECKS, verdicts, strict=True))]
 
 
 def _gradient_verdicts(
-    victim: WhiteBoxVictim, cases: Sequence[Case], clean: np.ndarray, pgd: PGD
+    victim: WhiteBoxVictim, cases: Sequence[Case], clean: np.ndarray, pgd: PGD, advance: Callable[[float], None]
 ) -> list[tuple[bool | None, str]]:
     steps, radius = pgd.options.steps, median([radius for radius in pgd.options.radii if radius] or Options.radii)
 
+    @cache
     def scores(share: float, steps: int) -> np.ndarray:
-        def lowest(_: list[Case], batch: Batch) -> list[float]:
-            return victim.score(batch, pgd.worst_vectors(victim, batch, share, steps)).tolist()
+        def lowest(some: list[Case], batch: Batch) -> list[float]:
+            vectors = pgd.worst_vectors(victim, batch, share, steps)
+            advance(len(some))
+            return victim.score(batch, vectors).tolist()
 
         return np.array(victim.map(lowest, cases))
 

@@ -1,7 +1,8 @@
 """The evaluation of one victim. Each finished part is cached on disk."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from pcformer.robustness.defences import Voting
 from pcformer.robustness.detection import detect
 from pcformer.robustness.resources import Validity, signature
 from pcformer.robustness.results import VictimResults
+from pcformer.robustness.tables import is_headline, row_in_words
 from pcformer.robustness.victim_set import VictimSet, VictimSpec
 from pcformer.robustness.victims.base import Attempt, Case, Outcome, VictimModel
 from pcformer.runs.files import read_json, write_json
@@ -34,6 +36,7 @@ class CachedJob(Job):
     title: str
     path: Path
     compute: Callable[[], Any]
+    describe: Callable[[], str] = lambda: "done"
 
     @property
     def name(self) -> str:
@@ -45,6 +48,9 @@ class CachedJob(Job):
     def work(self) -> None:
         write_json(self.path, self.compute(), private=True)
 
+    def outcome(self) -> str:
+        return self.describe()
+
     def result(self) -> Any:
         if not self.is_done():
             self.work()
@@ -55,6 +61,20 @@ def _attack_key(attack: Attack) -> Any:
     """A user's attack may read any option, so for one of those every option counts."""
     code = digest_of_code(type(attack))
     return [attack.name, attack.budgets, attack.identity, code and [code, repr(attack.options)]]
+
+
+@contextmanager
+def _counting(description: str, total: int) -> Iterator[Callable[[int, int], None]]:
+    """A progress bar, and a function that sets it to the cases of earlier batches plus those done in this one."""
+    shown = 0
+
+    def reach(earlier: int, done: int) -> None:
+        nonlocal shown
+        advance(earlier + done - shown)
+        shown = earlier + done
+
+    with progress(description, total) as advance:
+        yield reach
 
 
 class VictimEvaluation:
@@ -74,7 +94,8 @@ class VictimEvaluation:
 
     def attack_job(self, attack: Attack) -> CachedJob:
         key = [_attack_key(attack), self.validity and self.validity.signature]
-        return self._job(attack.name, key, partial(self._attack, attack))
+        job = self._job(attack.name, key, partial(self._attack, attack))
+        return replace(job, describe=partial(self._describe, attack))
 
     def checks_job(self, attacks: Sequence[Attack]) -> CachedJob:
         key = [self.options.radii, self.options.steps, self.options.restarts, list(map(_attack_key, attacks))]
@@ -82,30 +103,43 @@ class VictimEvaluation:
 
     def trials(self, attack: Attack) -> list[Trial]:
         results = zip(attack.budgets, self.attack_job(attack).result(), strict=True)
-        return [self._trial(attack.name, budget, list(map(Outcome._make, rows))) for budget, rows in results]
+        return [
+            self._trial(attack.name, budget, list(map(Outcome._make, rows)), attack.unit) for budget, rows in results
+        ]
 
     def results(self, attacks: Sequence[Attack], fixed: Sequence[tuple[Case, str | None]]) -> VictimResults:
+        """Without checks and detection."""
         curves = {attack: self.trials(attack) for attack in attacks}
         trials = [trial for curve in curves.values() for trial in curve]
         on_text = [trial for attack, curve in curves.items() if isinstance(attack, TextAttack) for trial in curve]
-        checks = map(Check._make, self.checks_job(attacks).result())
         return VictimResults(
             self.spec,
             self._trial("clean", None, self.clean),
             trials=[*trials, self._replay(fixed)] if fixed else trials,
             on_text=on_text,
+            shares=self.options.shares if any(one.unit == "words" for one in on_text) else [self.options.headline],
             signatures=self._signatures(attacks),
-            checks=[*checks, *check_trials(trials, self.victims.measure)],
-            detection=self._detection([trial for trial in on_text if trial.budget == self.options.headline]),
             certified=self._job("certified", None, self._certify).result() if self.spec.defence == "voting" else [],
+            judged=self.validity is not None,
         )
+
+    def with_checks(self, results: VictimResults, attacks: Sequence[Attack]) -> VictimResults:
+        of_attacks = [trial for trial in results.trials if trial.name != "file"]
+        checks = [*map(Check._make, self.checks_job(attacks).result()), *check_trials(of_attacks, self.victims.measure)]
+        detection = self._detection([trial for trial in results.on_text if is_headline(trial, self.options)])
+        return replace(results, checks=checks, detection=detection)
 
     def _job(self, name: str, key: Any, compute: Callable[[VictimModel], Any]) -> CachedJob:
         path = self.folder / STORED_RESULTS / f"{name}-{digest_of([*self._key, key])[:24]}.json"
         return CachedJob(f"{self.spec.name}: {name}", path, lambda: compute(self.victims.victim(self.spec)))
 
-    def _trial(self, name: str, budget: float | None, outcomes: list[Outcome]) -> Trial:
-        return Trial(name, budget, list(map(Attempt, (case.answer for case in self.cases), self.clean, outcomes)))
+    def _trial(self, name: str, budget: float | None, outcomes: list[Outcome], unit: str = "words") -> Trial:
+        answers = (case.answer for case in self.cases)
+        return Trial(name, budget, list(map(Attempt, answers, self.clean, outcomes)), unit)
+
+    def _describe(self, attack: Attack) -> str:
+        *_, trial = (one for one in self.trials(attack) if is_headline(one, self.options))
+        return row_in_words(self._trial("clean", None, self.clean), trial, self.victims.measure)
 
     def _attackable(self, victim: VictimModel) -> list[int]:
         """The cases that are left to attack: for a classifier, those that it gets right."""
@@ -115,15 +149,17 @@ class VictimEvaluation:
         """For each budget, every case's outcome. A case that the model already gets wrong keeps its clean outcome."""
         attackable, results = self._attackable(victim), [self.clean.copy() for _ in attack.budgets]
         size = CPU_CASES_PER_BATCH if victim.device.type == "cpu" else GPU_CASES_PER_BATCH
-        with progress(attack.name, len(attackable)) as advance:
+        with _counting(f"{self.spec.name}: {attack.name}", len(attackable)) as reach:
             for start in range(0, len(attackable), size):
+                attack.report_done = partial(reach, start)
                 numbers = attackable[start : start + size]
                 cases = [self.cases[number] for number in numbers]
                 originals = [case.text if isinstance(attack, TextAttack) else None for case in cases]
                 for result, outcomes in zip(results, attack.run(victim, cases, attack.budgets), strict=True):
                     for number, outcome in zip(numbers, self._judged(originals, outcomes), strict=True):
                         result[number] = outcome
-                advance(len(cases))
+                reach(start, len(cases))
+        attack.report_done = Attack.report_done
         return results
 
     def _judged(self, originals: Sequence[str | None], outcomes: list[Outcome]) -> list[Outcome]:

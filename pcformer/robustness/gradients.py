@@ -104,7 +104,7 @@ def _vocabulary(tokenizer: Tokenizer) -> tuple[list[str], Tensor, Tensor]:
 class PGD(Attack):
     """Madry et al. 2018: each token's embedding moves by at most a share of its own norm."""
 
-    name = "pgd"
+    name, unit = "pgd", "radius"
 
     @property
     def budgets(self) -> list[float]:

@@ -8,28 +8,49 @@ from typing import Any, Literal
 
 from pcformer.errors import did_you_mean, require
 
-RECIPES = "textfooler", "pwws", "bertattack", "textbugger", "deepwordbug"
-ATTACK_NAMES = "typos", "words", "bugs", "synonyms", *RECIPES, "adaptive", "hotflip", "pgd", "transfer", "file"
+RECIPES = "deepwordbug", "textbugger", "textfooler", "pwws", "bertattack"
+"""The cheapest first, so that the first figures come early."""
+DEFAULT_ATTACKS = "deepwordbug", "textbugger", "textfooler", "bertattack"
+ATTACK_NAMES = (
+    *("typos", "words", "bugs", "synonyms", *RECIPES),
+    *("charmer", "edits", "adaptive", "hotflip", "pgd", "transfer", "file"),
+)
 DEFENCES = "spelling", "unigram", "reading", "voting"
 MASKED_MODEL = "distilbert/distilbert-base-uncased"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 ENTAILMENT = "cross-encoder/nli-MiniLM2-L6-H768"
+TEXTDEFENDER_MASKED_MODEL = "google-bert/bert-base-uncased"
+DEFAULT_MODELS = MASKED_MODEL, TEXTDEFENDER_MASKED_MODEL, ENCODER, ENTAILMENT
 PRIOR = "distilbert/distilgpt2"
 PRECISION = 6.0
 SIMILARITY = 0.8
 MAX_BUDGETS = 20
+MAX_EDITS = 100
+NO_DATA = "Only a run has data of its own; give --data FILE."
 QUERIES, QUERIES_PER_WORD = 500, 50
 
 # The options whose default depends on the protocol.
 _BY_PROTOCOL: Any = None
 _PROTOCOLS: dict[str | None, dict[str, Any]] = {
-    None: {"budgets": (0.05, 0.1, 0.2, 0.4), "headline": 0.1, "queries": QUERIES, "sides": "both"},
-    "textdefender": {"budgets": (), "headline": 0.3, "similarity": 0.84, "sides": "second", "entailment": ENTAILMENT},
+    None: {
+        "budgets": (0.05, 0.1, 0.2, 0.4),
+        "headline": 0.1,
+        "queries": QUERIES,
+        "sides": "both",
+        "masked_model": MASKED_MODEL,
+    },
+    "textdefender": {
+        "budgets": (),
+        "headline": 0.3,
+        "sides": "second",
+        "entailment": ENTAILMENT,
+        "masked_model": TEXTDEFENDER_MASKED_MODEL,
+    },
 }
 PATH_OPTIONS = "data", "file", "lexicon", "misspellings", "synonyms", "vectors", "neighbours"
 """The options that name files."""
 MODEL_OPTIONS = "masked_model", "encoder", "entailment", "prior", "source"
-_NEIGHBOURS = "textfooler", "textbugger", "unigram", "reading"
+_NEIGHBOURS = "textfooler", "textbugger", "pwws", "unigram", "reading"
 # The options that only some attacks and defences read.
 _USED_BY = {
     "misspellings": ["typos"],
@@ -38,9 +59,11 @@ _USED_BY = {
     "neighbours": _NEIGHBOURS,
     "encoder": [*RECIPES, "adaptive", "synonyms"],
     "similarity": [*RECIPES, "adaptive", "synonyms"],
-    "queries": [*RECIPES, "adaptive", "synonyms", "bugs", "hotflip"],
+    "queries": [*RECIPES, "adaptive", "synonyms", "bugs", "edits", "hotflip"],
     **dict.fromkeys(["radii", "steps", "restarts"], ("pgd", "hotflip")),
     "candidates": [*RECIPES, "adaptive"],
+    "edits": ["charmer", "edits"],
+    "places": ["charmer"],
     "slips": ["adaptive"],
     "lexicon": ["spelling", "unigram", "reading"],
     "prior": ["reading"],
@@ -56,10 +79,11 @@ class Options:
     """Each field is the command's option of the same name."""
 
     attacks: Sequence[str] = ()
-    """among typos, words, bugs, synonyms, textfooler, pwws, bertattack, textbugger, deepwordbug, adaptive, hotflip,
-    pgd, transfer, file (default: all that need no download; with --protocol, the five recipes)"""
+    """among deepwordbug, textbugger, textfooler, pwws, bertattack, charmer, edits, typos, words, bugs, synonyms,
+    adaptive, hotflip, pgd, transfer, file (default: deepwordbug,textbugger,textfooler,bertattack, and charmer for small
+    models; with --protocol, the first five)"""
     protocol: Literal["textdefender"] | None = None
-    """the budgets that papers use: 30% of the words, rounded up, 50 queries for each word, a similarity of 0.84"""
+    """TextDefender's attacks and budgets, which papers use: 30% of the words, and 50 queries for each word"""
     data: str | Path | None = None
     """the examples to attack, in any form that data.train takes"""
     split: Literal["valid", "test"] = "valid"
@@ -67,7 +91,7 @@ class Options:
     labels: Sequence[str] = ()
     """what the data calls each class of a published model, in the model's order"""
     limit: int | None = None
-    """attack a sample of this many examples (default: about two minutes' worth a run, and at least 20)"""
+    """attack a sample of this many examples (default: about two minutes' worth a run, and at least 50)"""
     budgets: Sequence[float] = _BY_PROTOCOL
     """the shares of words that text attacks may change (default: 0.05,0.1,0.2,0.4)"""
     headline: float = _BY_PROTOCOL
@@ -94,20 +118,21 @@ class Options:
     """for typos: a file with, on each line, a word and its misspellings"""
     synonyms: str | Path | None = None
     """a file of words and their substitutes, or a masked language model (default: --masked_model)"""
-    masked_model: str = MASKED_MODEL
-    """proposes the words of bertattack"""
+    masked_model: str = _BY_PROTOCOL
+    """proposes the words of bertattack (default: distilbert/distilbert-base-uncased; with --protocol,
+    google-bert/bert-base-uncased)"""
     vectors: str | Path | None = None
-    """for textfooler, textbugger and reading: counter-fitted-vectors.txt, or other word vectors as text"""
+    """for textfooler, textbugger and reading: word vectors as text (default for attacks: the counter-fitted vectors,
+    which are downloaded)"""
     neighbours: str | Path | None = None
     """instead of --vectors: a list of each word's neighbours, as lines or as a JSON object"""
     nltk_data: str | Path | None = None
-    """the folder that holds corpora/wordnet (default: where NLTK looks)"""
+    """the folder that holds corpora/wordnet (default: where NLTK looks, or else it is downloaded)"""
     encoder: str | None = None
     """the sentence encoder that judges substitutes (default: sentence-transformers/all-MiniLM-L6-v2; none for a
     list)"""
     similarity: float | None = None
-    """the lowest cosine between a text and its changed version; 0 for any (default: 0.8 for the attacks whose papers
-    have a sentence encoder, and none for the others)"""
+    """the least cosine between a whole text and its changed version, in place of each recipe's own limit; 0 for any"""
     entailment: str | None = None
     """the model that judges whether a successful attack kept the meaning (default: none; with --protocol,
     cross-encoder/nli-MiniLM2-L6-H768)"""
@@ -127,6 +152,8 @@ class Options:
     """for voting: the number of masked copies"""
     keep: float = 0.1
     """for voting: the share of the words that each copy keeps"""
+    skip_checks: bool = False
+    """stop at the verdict, without the sanity checks and the detection of attacks"""
     seed: int = 0
     """fixes the sample and every attack's random choices"""
     typed: Collection[str] = field(default=(), compare=False, repr=False, metadata={"flag": False})
@@ -149,6 +176,8 @@ class Options:
         require(self.radii and all(0 <= one < math.inf for one in self.radii), "--radii must be numbers from 0 up.")
         require(0 <= self.precision < math.inf, "--precision must be a number from 0 up.")
         require(max(len(self.budgets), len(self.radii)) <= MAX_BUDGETS, f"Give at most {MAX_BUDGETS} budgets or radii.")
+        in_range = all(1 <= edits <= MAX_EDITS for edits in self.edits)
+        require(self.edits and in_range, f"--edits must be whole numbers from 1 to {MAX_EDITS}.")
         require(0 <= self.seed < 2**63, f"--seed must be from 0 to 2^63 - 1, not {self.seed}.")
         require(self.file or "file" not in self.attacks, "The attack `file` needs its examples; give --file PATH.")
         require(not (self.vectors and self.neighbours), "Give either --vectors or --neighbours, not both.")
@@ -162,9 +191,11 @@ class Options:
     def min_similarity(self) -> float:
         return SIMILARITY if self.similarity is None else self.similarity
 
-    def chosen(self, several_models: bool, defended: bool = False) -> list[str]:
+    def chosen(self, several_models: bool, defended: bool = False, small: bool = False) -> list[str]:
         """The attacks to run: those asked for, or else the usual ones. One whose input is given runs too."""
-        usual = [*(RECIPES if self.protocol else ["typos", "words", "bugs", "hotflip", "pgd"])]
+        usual = [*(RECIPES if self.protocol else DEFAULT_ATTACKS)]
+        if not self.protocol and (small or self._is_given("edits")):
+            usual.append("charmer")
         if defended:
             usual.append("adaptive")
         if several_models:
@@ -179,9 +210,13 @@ class Options:
 
     def unused(self, attacks: Sequence[str], paired: bool) -> list[str]:
         """The flags that were given, but that none of these attacks or of the defences reads."""
-        used, usual = {*attacks, *self.defences, "a pair of texts" if paired else None}, Options(protocol=self.protocol)
-        given = (name for name in _USED_BY if name in self.typed or getattr(self, name) != getattr(usual, name))
-        return [f"--{name}" for name in given if used.isdisjoint(_USED_BY[name])]
+        used = {*attacks, *self.defences, "a pair of texts" if paired else None}
+        if not self.protocol:  # PWWS then takes its words from WordNet, and reads what DeepWordBug does.
+            used = {"deepwordbug" if name == "pwws" else name for name in used}
+        return [f"--{name}" for name in _USED_BY if self._is_given(name) and used.isdisjoint(_USED_BY[name])]
+
+    def _is_given(self, name: str) -> bool:
+        return name in self.typed or getattr(self, name) != getattr(Options(protocol=self.protocol), name)
 
 
 def _require_among(noun: str, given: Sequence[str], known: Sequence[str]) -> None:

@@ -1,6 +1,8 @@
 """The black-box attacks. Each gives the greedy search a word ranking, a transformation and constraints."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain, zip_longest
 from random import Random
 from string import ascii_letters, ascii_lowercase
@@ -8,10 +10,32 @@ from typing import Any, ClassVar
 
 from pcformer.config import expand_home
 from pcformer.data.typos import LONGEST_WORD, character_typos, is_unspaced, one_edit_away
+from pcformer.experiments.inputs import public_name
 from pcformer.robustness.attacks import any_typo
-from pcformer.robustness.options import ENCODER, Options
-from pcformer.robustness.resources import MaskedModel, SentenceEncoder, WordList, WordNet, neighbours_of
-from pcformer.robustness.search import Candidates, RankedSearch, Replacements, SearchState, by_masking, by_saliency
+from pcformer.robustness.batching import BatchCache
+from pcformer.robustness.constraints import WINDOWED, Similarity
+from pcformer.robustness.options import ENCODER, SIMILARITY, TEXTDEFENDER_MASKED_MODEL, Options
+from pcformer.robustness.resources import (
+    MAX_PIECES,
+    MIN_COSINE,
+    MaskedModel,
+    SentenceEncoder,
+    WordList,
+    WordNet,
+    neighbours_of,
+)
+from pcformer.robustness.search import (
+    Candidates,
+    RankedSearch,
+    Replacements,
+    Scored,
+    SearchState,
+    by_best_swap,
+    by_deletion,
+    by_masking,
+    by_saliency,
+    query,
+)
 from pcformer.robustness.victims.base import VictimModel
 from pcformer.robustness.words import Edit, WordSpans, core_of, is_content, match_case
 
@@ -19,6 +43,10 @@ BUGS_PER_WORD = SUBSTITUTES_PER_WORD = 12
 SHORTEST_WORD = 3
 TEXTBUGGER_NEIGHBOURS = 5
 DEEPWORDBUG_EDITS = 30
+BERTATTACK_SHARE = 0.4
+ANY_COSINE = -math.inf
+CANDIDATES_PER_CHUNK = 8
+"""How many of a word's candidates are scored before the search looks for a win. It changes no result."""
 MULTI_EDIT_SAMPLES = 100
 _HOMOGLYPHS = (
     "\u0430\u042c\u0441\u0501\u0435\u017f\u0261\u04bb\u0456\u0458\u043a1\u043c"
@@ -71,16 +99,18 @@ class Synonyms(RankedSearch):
 
 
 class Recipe(RankedSearch):
-    """A published attack. It leaves function words alone, and queries only texts that meet its constraints."""
+    """A published attack, as TextAttack defines it or, under its protocol, as TextDefender does.
 
-    keeps_similar: ClassVar[bool] = True
-    """Whether its paper has a sentence encoder. Under a protocol every recipe has one."""
+    It leaves function words alone, and queries only texts that meet its constraints.
+    """
+
+    similarity: ClassVar[Similarity | None] = Similarity(SIMILARITY)
+    """The constraint of its paper. TextDefender adds its own."""
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.resources = self.load()
-        needed = options.min_similarity and (self.keeps_similar or options.encoder or options.similarity)
-        self.encoder = SentenceEncoder.named(options.encoder or ENCODER, "--encoder") if needed else None
+        self.encoder = SentenceEncoder.named(options.encoder or ENCODER, "--encoder") if self.constraints else None
         self.models = [*self.models, self.encoder] if self.encoder else self.models
 
     def load(self) -> dict[str, Any]:
@@ -92,9 +122,29 @@ class Recipe(RankedSearch):
         raise NotImplementedError
 
     @property
+    def constraints(self) -> list[Similarity]:
+        options = self.options
+        if options.similarity is not None:
+            return [Similarity(options.similarity)] if options.similarity else []
+        if options.protocol:
+            return list(dict.fromkeys(filter(None, [WINDOWED, self.similarity])))
+        return [self.similarity] if self.similarity else [Similarity(SIMILARITY)] if options.encoder else []
+
+    @property
     def identity(self) -> Any:
-        similarity = self.encoder and f"{self.options.min_similarity:g} by {self.encoder.signature}"
-        return super().identity | {"candidates": self.options.candidates, "similarity": similarity} | self.resources
+        similarity = self.encoder and f"{' and '.join(map(str, self.constraints))} by {self.encoder.signature}"
+        own = {"candidates": self.options.candidates, "similarity": similarity} | self.resources
+        return super().identity | own | {"stand-ins": ", ".join(self.stand_ins()) if self.options.protocol else None}
+
+    def stand_ins(self) -> Iterator[str]:
+        """What takes the place of something in TextDefender's own code."""
+        yield "function words for stop words"
+        if self.encoder:
+            yield f"{public_name(self.encoder.checkpoint.name)} for USE"
+        if self.options.similarity is not None:
+            yield "--similarity for its similarity limits"
+        if "neighbours" in self.resources and (own := self.options.neighbours or self.options.vectors):
+            yield f"{public_name(own)} for its neighbours"
 
     def candidates(self, texts: Sequence[WordSpans]) -> Replacements:
         return [self._candidates(words, words.rng(self.name, self.options.seed)) for words in texts]
@@ -104,81 +154,176 @@ class Recipe(RankedSearch):
         pairs = zip(words.words, offered, strict=True)
         return [[other for other in dict.fromkeys(others) if other != word] for word, others in pairs]
 
+    def importances(self, victim: VictimModel, states: Sequence[SearchState]) -> list[list[float]]:
+        if self.options.protocol:
+            # TextDefender also probes the words that it may not change. That costs queries, and decides nothing.
+            for state in states:
+                state.spend(max(0, state.words.count - len(state.ranked_words)))
+        return super().importances(victim, states)
+
     def constrain(self, victim: VictimModel, states: Sequence[SearchState], edits: Candidates) -> Candidates:
+        """The edits that keep the text similar, the most similar first."""
         edits = [some[: self.options.candidates] for some in edits]
-        texts = [state.case(edit).text for state, some in zip(states, edits, strict=True) for edit in some]
-        if self.encoder is None or not texts:
-            return edits
-        originals = [state.words.text for state, some in zip(states, edits, strict=True) for _ in some]
-        similar = iter((self.encoder.similarity(originals, texts) >= self.options.min_similarity).tolist())
-        return [[edit for edit in some if next(similar)] for some in edits]
+        for constraint in self.checked_before_scoring():
+            assert self.encoder
+            pairs = [(state, edit) for state, some in zip(states, edits, strict=True) for edit in some]
+            cosines = iter(constraint.cosines(self.encoder, pairs))
+            ranked = (sorted(((next(cosines), edit) for edit in some), key=lambda one: -one[0]) for some in edits)
+            edits = [[edit for cosine, edit in some if cosine >= constraint.min_cosine] for some in ranked]
+        return edits
+
+    def checked_before_scoring(self) -> list[Similarity]:
+        return self.constraints
+
+    def score_round(self, victim: VictimModel, states: Sequence[SearchState], edits: Candidates) -> list[Scored]:
+        """Of the edits that win, the first is taken, as TextAttack takes the most similar.
+
+        So the model need not score the later ones. They still count as queries, as they do in published figures.
+        """
+        if victim.floor == -math.inf:
+            return query(victim, states, edits)
+        left = {state: state.pay_for(some) for state, some in zip(states, edits, strict=True)}
+        scored: dict[SearchState, Scored] = {state: [] for state in states}
+        while left := {state: some for state, some in left.items() if some}:
+            chunks = [some[:CANDIDATES_PER_CHUNK] for some in left.values()]
+            for state, chunk in zip(left, query(victim, list(left), chunks), strict=True):
+                wins = (pair for pair in chunk if pair[0] <= victim.floor)
+                if win := next((one for one in wins if self._admits_edit(state, one[1])), None):
+                    scored[state], left[state] = [win], []
+                else:
+                    scored[state], left[state] = [*scored[state], *chunk], left[state][len(chunk) :]
+        return list(scored.values())
+
+    def _admits_edit(self, state: SearchState, edit: Edit) -> bool:
+        return self.admits([state.words.text], [state.case(edit).text])[0]
 
 
 class TextFooler(Recipe):
     """Jin et al. 2020: neighbours in counter-fitted vectors that can be the same part of speech."""
 
-    name = "textfooler"
+    name, similarity = "textfooler", WINDOWED
 
     def load(self) -> dict[str, Any]:
         self.neighbours, self.wordnet = neighbours_of(self.options), WordNet(self.options.nltk_data)
         return {"neighbours": self.neighbours.signature, "parts of speech": self.wordnet.signature}
 
+    def stand_ins(self) -> Iterator[str]:
+        yield from super().stand_ins()
+        yield "WordNet for a tagger"
+
     def replacements(self, word: str, rng: Random) -> list[str]:
-        near = self.neighbours.replacements(word)[: self.options.candidates]
-        return [other for other in near if self.wordnet.share_part_of_speech(core_of(word), core_of(other))]
+        near = self.neighbours.replacements(word, ANY_COSINE if self.options.protocol else MIN_COSINE)
+        fits = partial(self.wordnet.share_part_of_speech, core_of(word))
+        return [other for other in near[: self.options.candidates] if fits(core_of(other))]
 
 
 class PWWS(Recipe):
-    """Ren et al. 2019: WordNet's synonyms, in order of probability-weighted word saliency."""
+    """Ren et al. 2019: WordNet's synonyms, in order of probability-weighted word saliency.
 
-    name, ranking, keeps_similar = "pwws", staticmethod(by_saliency), False
+    TextDefender's takes neighbours in counter-fitted vectors, finds each word's best swap once, and applies them all.
+    """
+
+    name, ranking, similarity = "pwws", staticmethod(by_saliency), None
 
     def load(self) -> dict[str, Any]:
+        if self.options.protocol:
+            self.neighbours, self.ranking, self.only_harmful = neighbours_of(self.options), by_best_swap, False
+            return {"neighbours": self.neighbours.signature}
         self.wordnet = WordNet(self.options.nltk_data)
         return {"synonyms": self.wordnet.signature}
 
     def replacements(self, word: str, rng: Random) -> list[str]:
+        if self.options.protocol:
+            return self.neighbours.replacements(word, ANY_COSINE)[: self.options.candidates]
         return [match_case(word, other) for other in self.wordnet.synonyms(core_of(word))[: self.options.candidates]]
+
+    def importances(self, victim: VictimModel, states: Sequence[SearchState]) -> list[list[float]]:
+        if self.options.protocol:
+            for state in states:
+                allowed = self.constrain(victim, [state] * len(state.ranked_words), state.ranked_words)
+                state.ranked_words = list(filter(None, allowed))
+        return super().importances(victim, states)
 
 
 class BertAttack(Recipe):
-    """Li et al. 2020: what a masked language model would write in the word's place."""
+    """Li et al. 2020: what a masked language model would write in the word's place.
 
-    name, ranking = "bertattack", staticmethod(by_masking)
+    TextDefender's replaces only words of one token, and asks the model again after each edit.
+    """
+
+    name, ranking, similarity = "bertattack", staticmethod(by_masking), Similarity(0.2)
 
     def load(self) -> dict[str, Any]:
         self.masked = MaskedModel.named(self.options.masked_model, "--masked_model")
-        self.models = [self.masked]
+        self.models, self._offers = [self.masked], BatchCache(self._substitutes, 10_000)
         return {"words": self.masked.signature}
 
+    def stand_ins(self) -> Iterator[str]:
+        yield from super().stand_ins()
+        if self.options.masked_model != TEXTDEFENDER_MASKED_MODEL:
+            yield f"{public_name(self.options.masked_model)} for BERT"
+
+    def max_edits(self, words: WordSpans, share: float) -> int:
+        return min(super().max_edits(words, share), words.max_edits(BERTATTACK_SHARE, round_up=True))
+
     def candidates(self, texts: Sequence[WordSpans]) -> Replacements:
-        return _only_for(is_content, texts, self.masked.substitutes(texts, self.options.candidates))
+        return self._offers([words.text for words in texts])
+
+    def constrain(self, victim: VictimModel, states: Sequence[SearchState], edits: Candidates) -> Candidates:
+        if self.options.protocol:
+            offers, positions = self._offers([state.case().text for state in states]), [at for (at, _), *_ in edits]
+            edits = [[Edit(at, other) for other in own[at]] for own, at in zip(offers, positions, strict=True)]
+        return super().constrain(victim, states, edits)
+
+    def checked_before_scoring(self) -> list[Similarity]:
+        """Almost every text meets its own low limit, so that is checked only on the edit that is about to be kept."""
+        return [constraint for constraint in self.constraints if constraint is not self.similarity]
+
+    def admits(self, originals: Sequence[str], texts: Sequence[str]) -> list[bool]:
+        if not self.encoder or self.similarity not in self.constraints:
+            return super().admits(originals, texts)
+        return (self.encoder.similarity(originals, texts) >= self.similarity.min_cosine).tolist()
+
+    def _substitutes(self, texts: list[str]) -> Replacements:
+        spans, pieces = list(map(WordSpans, texts)), 1 if self.options.protocol else MAX_PIECES
+        return _only_for(is_content, spans, self.masked.substitutes(spans, self.options.candidates, pieces))
 
 
 class TextBugger(Recipe):
-    """Li et al. 2019: a space, deletion or swap inside the word; a homoglyph; or a nearest neighbour."""
+    """Li et al. 2019: a space, deletion or swap inside the word; a homoglyph; or a nearest neighbour.
+
+    TextDefender's ranks words by masking, and tries neighbours only.
+    """
 
     name = "textbugger"
 
     def load(self) -> dict[str, Any]:
-        self.neighbours = neighbours_of(self.options)
+        self.neighbours, self.ranking = (
+            neighbours_of(self.options),
+            by_masking if self.options.protocol else by_deletion,
+        )
         return {"neighbours": self.neighbours.signature}
 
     def replacements(self, word: str, rng: Random) -> list[str]:
-        near, core = self.neighbours.replacements(word)[:TEXTBUGGER_NEIGHBOURS], core_of(word)
+        near, core = self.neighbours.replacements(word, ANY_COSINE), core_of(word)
+        if self.options.protocol:
+            return near
         if is_unspaced(word):
-            return [*character_typos(word), *near]
+            return [*character_typos(word), *near[:TEXTBUGGER_NEIGHBOURS]]
         edited = one_edit_away(core, " ")
         inner = edited.insertions[1:-1], edited.deletions[1:-1], edited.swaps[1:-1]
         alike = [core[:at] + LOOK_ALIKES[one] + core[at + 1 :] for at, one in enumerate(core) if one in LOOK_ALIKES]
         bugs = [*(rng.choice(some) for some in inner if some), *alike]
-        return _interleaved([word.replace(core, bug, 1) for bug in bugs], near)
+        return _interleaved([word.replace(core, bug, 1) for bug in bugs], near[:TEXTBUGGER_NEIGHBOURS])
 
 
 class DeepWordBug(Recipe):
-    """Gao et al. 2018: one random swap, substitution, deletion and insertion for each word; 30 edits in all."""
+    """Gao et al. 2018: one random swap, substitution, deletion and insertion for each word; 30 edits in all.
 
-    name, ranking, keeps_similar = "deepwordbug", staticmethod(by_masking), False
+    TextDefender's draws as many typos as there are candidates, each of a random kind.
+    """
+
+    name, ranking, similarity = "deepwordbug", staticmethod(by_masking), None
 
     def max_edits(self, words: WordSpans, share: float) -> int:
         return min(super().max_edits(words, share), DEEPWORDBUG_EDITS)
@@ -186,8 +331,14 @@ class DeepWordBug(Recipe):
     def replacements(self, word: str, rng: Random) -> list[str]:
         if is_unspaced(word):
             return character_typos(word)
-        kinds = one_edit_away(core := core_of(word), rng.choice(ascii_letters))
-        return [word.replace(core, rng.choice(some), 1) for some in kinds if len(core) > 1]
+        if len(core := core_of(word)) < 2:
+            return []
+        if self.options.protocol:
+            draws = range(self.options.candidates)
+            kinds = [rng.choice(one_edit_away(core, rng.choice(ascii_letters))) for _ in draws]
+        else:
+            kinds = list(one_edit_away(core, rng.choice(ascii_letters)))
+        return [word.replace(core, rng.choice(some), 1) for some in kinds]
 
 
 class Adaptive(Recipe):
@@ -197,10 +348,13 @@ class Adaptive(Recipe):
     Typos that are corrected to the same word cost one query.
     """
 
-    name, keeps_similar = "adaptive", False
+    name, similarity = "adaptive", None
 
     def load(self) -> dict[str, Any]:
         return {"slips": self.options.slips}
+
+    def stand_ins(self) -> Iterator[str]:
+        yield "not one of its attacks"
 
     def replacements(self, word: str, rng: Random) -> list[str]:
         return [""]  # The pool is large, so it is made only for the words that the search gets to.

@@ -22,26 +22,26 @@ from pcformer.data.readers.lines import read_lines
 from pcformer.data.typos import is_unspaced
 from pcformer.errors import UserError, require, require_extra
 from pcformer.experiments.inputs import public_name
-from pcformer.fingerprint import digest_of, digest_of_weights
+from pcformer.fingerprint import digest_of, digest_of_weights, sha256_of
+from pcformer.kernels.matmul import Linear
 from pcformer.loading.published import TransformersCheckpoint
+from pcformer.robustness import downloads
 from pcformer.robustness.batching import BatchCache, low_padding_batches
-from pcformer.robustness.options import Options
+from pcformer.robustness.downloads import MissingResource
+from pcformer.robustness.options import DEFAULT_MODELS, Options
 from pcformer.robustness.words import WordSpans, core_of, differences, match_case
 
 MAX_NEIGHBOURS, MIN_COSINE = 50, 0.5
 MAX_PIECES = 4
 LONGEST_INPUT = 512
 _HEADER = re.compile(r"words? (synonym|misspelling|neighbou?r|replacement|substitute)", re.IGNORECASE)
+_VECTOR = re.compile(r"([^ \t]*)[ \t]+([^ \t]+[ \t]+[^ \t].*)")
 # Encoders whose classifier reads the first token alone, and the module after which their tokens no longer interact.
 _LAST_ATTENTION = dict.fromkeys(["bert", "roberta", "xlm-roberta"], "encoder.layer.{}.attention")
 _LAST_ATTENTION |= {"distilbert": "transformer.layer.{}.sa_layer_norm"}
 
 Inputs = tuple[tuple[str, tuple[int, ...]], ...]
 """The tokenizer's output for one text, as hashable pairs of an argument's name and its ids."""
-
-
-class MissingResource(UserError):
-    """A default attack that lacks its resource is skipped with a warning. One that the user named fails."""
 
 
 def signature(name: str | Path, digest: str) -> str:
@@ -64,11 +64,12 @@ class WordList:
         require(any(map(str.isalpha, starts)), f"{path} lists numbers; if they are word vectors, give it as --vectors.")
         self.signature = signature(path, digest_of(self.listed))
 
-    def near(self, word: str) -> list[str]:
+    def near(self, word: str, min_cosine: float = MIN_COSINE) -> list[str]:
+        """The nearest first. A list has no cosines, so it is taken whole."""
         return list(dict.fromkeys(self.listed.get(word, ())))
 
-    def replacements(self, word: str) -> list[str]:
-        return [match_case(word, other) for other in self.near(core_of(word).lower())]
+    def replacements(self, word: str, min_cosine: float = MIN_COSINE) -> list[str]:
+        return [match_case(word, other) for other in self.near(core_of(word).lower(), min_cosine)]
 
 
 def _json_rows(lines: list[str], path: str | Path) -> list[list[str]]:
@@ -93,58 +94,57 @@ def _text_rows(lines: list[str]) -> list[list[str]]:
 
 
 class WordVectors(WordList):
-    """Each line holds a word and then its vector. Its neighbours are TextFooler's: 50, at a cosine of 0.5 or more."""
+    """Each line holds a word and then its vector. A word's neighbours are the 50 with the largest cosines."""
 
     def __init__(self, path: str | Path) -> None:
-        self.words, vectors = [], []
+        # word2vec's first line gives the table's size.
+        rows = [row.groups() for line in read_lines(path) if (row := _VECTOR.match(line))]
         try:
-            for word, *numbers in (re.split("[ \t]+", line.rstrip()) for line in read_lines(path)):
-                if len(numbers) > 1:  # word2vec's first line gives the table's size.
-                    self.words.append(word)
-                    vectors.append(np.array(numbers, np.float32))
-            self.vectors = F.normalize(torch.from_numpy(np.stack(vectors)))
-        except UserError:
-            raise
+            self.words, numbers = zip(*rows, strict=True)
+            self.vectors = F.normalize(torch.from_numpy(np.loadtxt(numbers, np.float32, comments=None, ndmin=2)))
         except ValueError:
             raise UserError(f"{path} must hold a word and its vector on each line; a list is --neighbours.") from None
-        self.rows, self.listed = {word: row for row, word in enumerate(self.words)}, defaultdict(list)
+        self.rows = {word: row for row, word in enumerate(self.words)}
         self.signature = signature(path, digest_of([self.words, digest_of_weights({"vectors": self.vectors})]))
+        self._nearest: Callable[[str], list[tuple[float, str]]] = cache(self._find_nearest)
 
-    def near(self, word: str) -> list[str]:
-        if word in self.rows and word not in self.listed:
-            cosines = self.vectors @ self.vectors[self.rows[word]]
-            cosines, rows = cosines.topk(min(MAX_NEIGHBOURS + 1, len(cosines)))
-            self.listed[word] = [self.words[row] for row in rows[cosines >= MIN_COSINE] if self.words[row] != word]
-        return super().near(word)
+    def near(self, word: str, min_cosine: float = MIN_COSINE) -> list[str]:
+        return list(dict.fromkeys(other for cosine, other in self._nearest(word) if cosine >= min_cosine))
+
+    def _find_nearest(self, word: str) -> list[tuple[float, str]]:
+        if word not in self.rows:
+            return []
+        cosines, rows = (self.vectors @ self.vectors[self.rows[word]]).topk(min(MAX_NEIGHBOURS + 1, len(self.words)))
+        pairs = zip(cosines.tolist(), rows.tolist(), strict=True)
+        return [(cosine, self.words[row]) for cosine, row in pairs if self.words[row] != word]
 
 
 def neighbours_of(options: Options) -> WordList:
-    if options.vectors:
-        return WordVectors(options.vectors)
+    """The user's list or vectors, or else the counter-fitted vectors (Mrksic et al. 2016)."""
     if options.neighbours:
         return WordList(options.neighbours)
-    raise MissingResource(
-        "Word neighbours are missing; unpack word_vectors/counter-fitted-vectors.txt.zip from "
-        "https://github.com/nmrksic/counter-fitting and give it as --vectors, or give a list as --neighbours."
-    )
+    path = expand_home(options.vectors or downloads.COUNTER_FITTED.fetch())
+    return _shared_vectors(path, sha256_of(path)) if path.is_file() else WordVectors(path)
+
+
+@lru_cache(maxsize=1)
+def _shared_vectors(path: Path, digest: str) -> WordVectors:
+    """Several attacks use them, and they take seconds to read."""
+    return WordVectors(path)
 
 
 class WordNet:
     def __init__(self, folder: str | Path | None = None) -> None:
+        """From `folder`, or from where NLTK looks. If it is not there, it is downloaded."""
         require_extra("nltk", "WordNet", MissingResource)
-        import nltk
-
-        if folder and str(expand_home(folder)) not in nltk.data.path:
-            nltk.data.path.insert(0, str(expand_home(folder)))
         try:
-            self.corpus = nltk.corpus.wordnet
-            senses = [self.corpus.raw(f"data.{part}") for part in ("adj", "adv", "noun", "verb")]
-            self.signature = signature(f"WordNet {self.corpus.get_version()}", digest_of(senses))
-        except LookupError as error:
-            refused = " NLTK refused a copy that other accounts can write to." if "Refused" in str(error) else ""
-            raise MissingResource(
-                f"WordNet is missing; run `python -m nltk.downloader wordnet`, or give its --nltk_data.{refused}"
-            ) from None
+            self.corpus = _open_wordnet(folder)
+        except MissingResource:
+            if folder:
+                raise
+            self.corpus = _open_wordnet(downloads.WORDNET.fetch().parent.parent)
+        senses = [self.corpus.raw(f"data.{part}") for part in ("adj", "adv", "noun", "verb")]
+        self.signature = signature(f"WordNet {self.corpus.get_version()}", digest_of(senses))
         self._senses: Callable[[str], list[Any]] = cache(lambda word: self.corpus.synsets(word.lower()))
 
     def synonyms(self, word: str) -> list[str]:
@@ -163,6 +163,20 @@ class WordNet:
         return bool(ours & theirs) or not (ours and theirs)
 
 
+def _open_wordnet(folder: str | Path | None) -> Any:
+    import nltk
+
+    if folder and str(expand_home(folder)) not in nltk.data.path:
+        nltk.data.path.insert(0, str(expand_home(folder)))
+    try:
+        nltk.corpus.wordnet.ensure_loaded()
+    except LookupError as error:
+        refused = " NLTK refused a copy that other accounts can write to." if "Refused" in str(error) else ""
+        message = f"{folder} holds no corpora/wordnet; check --nltk_data.{refused}"
+        raise MissingResource(message, "WordNet was not found") from None
+    return nltk.corpus.wordnet
+
+
 class HubModel:
     """A model of `transformers`, by its name on the hub or its folder. None of its own code is run."""
 
@@ -179,6 +193,10 @@ class HubModel:
         require(not missing, f"{name} is no {kind} model: it lacks {', '.join(missing):.100}; check {option}.")
         limits = self.tokenizer.model_max_length, getattr(self.model.config, "max_position_embeddings", None)
         self.context: int = min((limit for limit in limits if limit and limit < 10**9), default=LONGEST_INPUT)
+        self.model.requires_grad_(False)
+        for module in self.model.modules():
+            if type(module) is torch.nn.Linear:
+                module.__class__ = Linear  # The same float32 matmul, by the library that is fastest on this CPU.
         self.parameters: int = self.model.num_parameters(exclude_embeddings=True)
         if self.model.config.pad_token_id is None:
             self.model.config.pad_token_id = -1  # Decoder-only models demand one, even for unpadded batches.
@@ -193,6 +211,9 @@ class HubModel:
     @classmethod
     def named(cls, name: str, option: str) -> Self:
         """One instance for all the attacks that use this model, so that they share its cached outputs."""
+        if name in DEFAULT_MODELS:
+            require_extra("transformers", name, MissingResource)
+            downloads.require_hub_model(name)
         return cls._cached(name, option, TransformersCheckpoint(name).digest)
 
     @classmethod

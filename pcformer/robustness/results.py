@@ -6,7 +6,7 @@ from dataclasses import asdict, astuple, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.stats import binomtest
@@ -117,16 +117,20 @@ class VictimResults:
     trials: list[Trial]
     on_text: list[Trial]
     """Those of the trials whose attacks change the text."""
+    shares: list[float]
+    """The shares of the words at which the worst case is taken."""
     signatures: dict[str, str]
-    checks: list[Check]
-    detection: list[dict[str, Any]]
     certified: list[int]
     """Under voting, how many changed words each example is certified against."""
+    judged: bool
+    """Whether the validity of successful attacks was judged."""
+    checks: Sequence[Check] = ()
+    detection: Sequence[dict[str, Any]] = ()
 
     @cached_property
     def worst(self) -> list[Trial]:
         """For each budget, each example's worst case over the text attacks."""
-        return worst_case(self.on_text)
+        return worst_case(self.on_text, self.shares)
 
     @property
     def every_trial(self) -> list[Trial]:
@@ -143,6 +147,13 @@ def _suspicious(run: VictimResults, row: Mapping[str, Any]) -> Iterator[str]:
         yield f"Always answering the commonest label would certify {majority:.0%}, which {name} does not beat."
 
 
+class NotRun(NamedTuple):
+    attack: str
+    model: str | None
+    """None if it was run on no model."""
+    reason: str
+
+
 @dataclass(frozen=True)
 class Results:
     runs: list[VictimResults]
@@ -154,12 +165,18 @@ class Results:
     folder: Path
     caveats: list[str]
     """Warnings about attacks and options that could not be applied."""
+    not_run: Sequence[NotRun] = ()
 
     @cached_property
     def models(self) -> dict[str, list[VictimResults]]:
-        """Each model's seeds. The baseline comes first: the first plain run, or else the first of all."""
+        """Each model's seeds. The baseline comes first: a comparison's, the first plain run, or the first of all."""
+
+        def rank(run: VictimResults) -> tuple[bool, bool]:
+            config = run.victim.config
+            return not run.victim.is_baseline, not config or config.model.kind != "plain"
+
         models = defaultdict(list)
-        for run in sorted(self.runs, key=lambda run: not run.victim.config or run.victim.config.model.kind != "plain"):
+        for run in sorted(self.runs, key=rank):
             models[run.victim.model].append(run)
         return dict(models)
 
@@ -175,6 +192,7 @@ class Results:
             "options": {name: str(value) if isinstance(value, Path) else value for name, value in given.items()},
             "runs": runs,
             "differences": list(self._differences()),
+            "not_run": [one._asdict() for one in self.not_run],
             "warnings": [*self.caveats, *self._warnings(runs)],
         }
 
@@ -202,10 +220,10 @@ class Results:
     def _of_run(self, run: VictimResults) -> dict[str, Any]:
         def rows(trials: Sequence[Trial]) -> list[dict[str, Any]]:
             return [
-                {"name": name, "budget": budget}
-                | metrics_of(attempts, self.measure, judged=bool(self.options.entailment) and name != "pgd")
+                {"name": name, "budget": budget, "unit": unit}
+                | metrics_of(attempts, self.measure, judged=run.judged and name != "pgd")
                 | {"signature": run.signatures[name]}
-                for name, budget, attempts in trials
+                for name, budget, attempts, unit in trials
             ]
 
         answers, _, outcomes = zip(*run.clean.attempts, strict=True)
@@ -221,7 +239,7 @@ class Results:
             "certified": [{"words": n} | _named("accuracy", share_interval(hits)) for n, hits in certified.items()],
             "checks": [check._asdict() for check in run.checks if check.passed is not None],
             "checks_not_run": [{"name": name, "detail": why} for name, passed, why in run.checks if passed is None],
-            "detection": run.detection,
+            "detection": list(run.detection),
         }
 
     @cached_property
@@ -236,9 +254,9 @@ class Results:
     def _differences(self) -> Iterator[dict[str, Any]]:
         for variant, baseline in self._pairs:
             alike = self._attacked_alike(variant, baseline)
-            for name, budget, _ in alike.models[variant][0].every_trial:
+            for name, budget, _, unit in alike.models[variant][0].every_trial:
                 if alike.trials(baseline, name, budget):
-                    row = {"variant": variant, "baseline": baseline, "attack": name, "budget": budget}
+                    row = {"variant": variant, "baseline": baseline, "attack": name, "budget": budget, "unit": unit}
                     harms = (alike.harms(model, name, budget) for model in (variant, baseline))
                     yield row | {"metric": self.measure.metric} | compare_damage(*harms)
 

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 from scipy.special import expit, softmax
@@ -33,8 +33,10 @@ class SearchState:
     edits: list[Edit] = field(default_factory=list)
     spent: list[int] = field(default_factory=lambda: [1])
     """spent[n] is the number of queries made up to the n-th edit."""
-    seen: dict[str, float] = field(default_factory=dict)
-    """The score of each text that has been queried."""
+    asked: int = 1
+    """The number of queries so far."""
+    paid: set[str] = field(default_factory=set)
+    """The texts that have been queried."""
     tried: set[Edit] = field(default_factory=set)
     """The edits that have been scored and rejected since the last accepted one."""
     ranked_words: Candidates = field(default_factory=list)
@@ -46,25 +48,31 @@ class SearchState:
 
     def within(self, max_edits: int) -> tuple[str, int]:
         """The final text and the query count of a search that is limited to `max_edits`."""
-        spent = self.spent[max_edits] if max_edits <= len(self.edits) else len(self.seen)
+        spent = self.spent[max_edits] if max_edits <= len(self.edits) else self.asked
         return self.words.edited(self.edits[:max_edits]), spent
+
+    def spend(self, queries: int) -> None:
+        queries = min(queries, self.queries)
+        self.queries, self.asked = self.queries - queries, self.asked + queries
+
+    def pay_for(self, edits: Sequence[Edit]) -> list[Edit]:
+        """Spend a query on each edit, and return those that the budget covers. A text queried before is free."""
+        texts = [self.case(edit).text for edit in edits]
+        new = [text for text in dict.fromkeys(texts) if text not in self.paid][: self.queries]
+        self.paid.update(new)
+        self.spend(len(new))
+        return [edit for edit, text in zip(edits, texts, strict=True) if text in self.paid]
+
+
+Ranking = Callable[[VictimModel, Sequence[SearchState]], list[list[float]]]
 
 
 def query(victim: VictimModel, states: Sequence[SearchState], edits: Sequence[list[Edit]]) -> list[Scored]:
-    """The score after each edit, until the query budget runs out. A text that was queried before is free."""
-    texts = [[state.case(edit).text for edit in some] for state, some in zip(states, edits, strict=True)]
-    new = [
-        (state, text)
-        for state, some in zip(states, texts, strict=True)
-        for text in islice((text for text in dict.fromkeys(some) if text not in state.seen), state.queries)
-    ]
-    for (state, text), score in zip(new, victim.scores([Case(text, state.answer) for state, text in new]), strict=True):
-        state.seen[text] = score
-        state.queries -= 1
-    return [
-        [(state.seen[text], edit) for text, edit in zip(own_texts, own_edits, strict=True) if text in state.seen]
-        for state, own_texts, own_edits in zip(states, texts, edits, strict=True)
-    ]
+    """The score after each edit, until the query budget runs out."""
+    covered = [state.pay_for(some) for state, some in zip(states, edits, strict=True)]
+    cases = [state.case(edit) for state, some in zip(states, covered, strict=True) for edit in some]
+    scores = iter(victim.scores(cases))
+    return [[(next(scores), edit) for edit in some] for some in covered]
 
 
 class Search(TextAttack):
@@ -72,6 +80,9 @@ class Search(TextAttack):
 
     No word is edited twice. The result for a smaller budget is a prefix of the same search.
     """
+
+    only_harmful = True
+    """Whether an edit must lower the score to be kept."""
 
     @property
     def identity(self) -> Any:
@@ -84,6 +95,10 @@ class Search(TextAttack):
     def admits(self, originals: Sequence[str], texts: Sequence[str]) -> list[bool]:
         """A constraint that is checked after scoring: whether each text is close enough to its original."""
         return [True] * len(texts)
+
+    def score_round(self, victim: VictimModel, states: Sequence[SearchState], edits: Candidates) -> list[Scored]:
+        """The edits that each search chooses from, with their scores."""
+        return query(victim, states, edits)
 
     def texts(self, victim: VictimModel, cases: Sequence[Case], budgets: Sequence[float]) -> list[list[str]]:
         return [[outcome.text for outcome in outcomes] for outcomes in self.run(victim, cases, budgets)]
@@ -100,7 +115,8 @@ class Search(TextAttack):
     def search(self, victim: VictimModel, cases: Sequence[Case], share: float) -> list[SearchState]:
         states = active = [self._start(victim, *pair, share) for pair in zip(cases, victim.scores(cases), strict=True)]
         while active := [s for s in active if s.score > victim.floor and len(s.edits) < s.max_edits and s.queries]:
-            scored = query(victim, active, self.propose(victim, active))
+            self.report_done(len(states) - len(active))
+            scored = self.score_round(victim, active, self.propose(victim, active))
             self._keep_worst(active, scored)
             active = [state for state, tried in zip(active, scored, strict=True) if tried]
         return states
@@ -109,13 +125,14 @@ class Search(TextAttack):
         words = self.words(victim, case.text)
         queries = self.options.queries or QUERIES_PER_WORD * max(1, words.count)
         max_edits = self.max_edits(words, share)
-        return SearchState(words, case.answer, score, max_edits, queries - 1, seen={case.text: score})
+        return SearchState(words, case.answer, score, max_edits, queries - 1, paid={case.text})
 
     def _keep_worst(self, states: Sequence[SearchState], scored: Sequence[Scored]) -> None:
         waiting = []
         for state, tried in zip(states, scored, strict=True):
             state.tried.update(edit for _, edit in tried)
-            waiting.append((state, sorted((pair for pair in tried if pair[0] < state.score), reverse=True)))
+            harmful = (pair for pair in tried if pair[0] < state.score or not self.only_harmful)
+            waiting.append((state, sorted(harmful, reverse=True)))
         while waiting := [(state, harmful) for state, harmful in waiting if harmful]:
             texts = [state.case(harmful[-1][1]).text for state, harmful in waiting]
             verdicts = self.admits([state.words.text for state, _ in waiting], texts)
@@ -123,7 +140,7 @@ class Search(TextAttack):
                 score, edit = harmful.pop()
                 if admitted:
                     state.score, state.edits = score, [*state.edits, edit]
-                    state.spent.append(len(state.seen))
+                    state.spent.append(state.asked)
                     state.tried.clear()
                     harmful.clear()
 
@@ -154,10 +171,29 @@ def by_saliency(victim: VictimModel, states: Sequence[SearchState]) -> list[list
     return list(map(importances, states, masked, swaps))
 
 
+def by_best_swap(victim: VictimModel, states: Sequence[SearchState]) -> list[list[float]]:
+    """TextDefender's PWWS: softmax(the error when the word is masked) * the error after its best swap.
+
+    The error is one minus the true class's probability. Each word keeps only its best swap.
+    """
+    masked = by_masking(victim, states)
+    swaps = query(victim, states, [list(chain(*state.ranked_words)) for state in states])
+
+    def importances(state: SearchState, drops: list[float], scored: Scored) -> list[float]:
+        best = {edit.position: (score, edit) for score, edit in sorted(scored, reverse=True)}
+        saliency = softmax([expit(drop - state.score) for drop in drops]) if drops else []
+        positions = (edits[0].position for edits in state.ranked_words)
+        kept = [(weight, *best[at]) for weight, at in zip(saliency, positions, strict=False) if at in best]
+        state.ranked_words = [[edit] for *_, edit in kept]
+        return [float(weight * expit(-score)) for weight, score, _ in kept]
+
+    return list(map(importances, states, masked, swaps))
+
+
 class RankedSearch(Search):
     """Ranks the words once, and then tries the candidates of one word in each round."""
 
-    ranking: Callable[[VictimModel, Sequence[SearchState]], list[list[float]]] = staticmethod(by_deletion)
+    ranking: Ranking = staticmethod(by_deletion)
 
     @abstractmethod
     def candidates(self, texts: Sequence[WordSpans]) -> Replacements:
@@ -166,6 +202,10 @@ class RankedSearch(Search):
     def constrain(self, victim: VictimModel, states: Sequence[SearchState], edits: Candidates) -> Candidates:
         """A constraint that is checked before scoring: filters each search's edits of one word."""
         return edits
+
+    def importances(self, victim: VictimModel, states: Sequence[SearchState]) -> list[list[float]]:
+        """For each search, that of each of its `ranked_words`."""
+        return self.ranking(victim, states)
 
     def propose(self, victim: VictimModel, states: Sequence[SearchState]) -> list[list[Edit]]:
         if unranked := [state for state in states if not state.is_ranked]:
@@ -181,7 +221,7 @@ class RankedSearch(Search):
             words = [[Edit(at, other) for other in offered[at]] for at in state.words.editable if offered[at]]
             # In a long text, ranking every word would leave no queries for the edits.
             state.ranked_words = words[: max(1, state.queries // 2)]
-        for state, importances in zip(states, self.ranking(victim, states), strict=True):
+        for state, importances in zip(states, self.importances(victim, states), strict=True):
             pairs = zip(importances, state.ranked_words, strict=False)
             ranked = sorted(pairs, key=lambda pair: (pair[0], -pair[1][0].position))
             state.ranked_words, state.is_ranked = [edits for _, edits in ranked], True

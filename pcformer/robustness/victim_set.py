@@ -1,5 +1,6 @@
 """Finds the victims, groups the seeds of one model, and loads one victim at a time."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from copy import copy
@@ -14,12 +15,14 @@ from pcformer.experiments.compare import chosen_runs, is_comparison
 from pcformer.loading.run import SavedRun, is_published, load
 from pcformer.model.decoder import LayerClass
 from pcformer.report.history import short_names
+from pcformer.report.results import RESULTS
 from pcformer.robustness.cases import MAX_TEXT_WORDS, Examples
 from pcformer.robustness.defences import SpellChecked, Voting, build_spellers
 from pcformer.robustness.options import Options
 from pcformer.robustness.victims import victim_class
 from pcformer.robustness.victims.base import RunVictim, VictimModel
 from pcformer.robustness.victims.external import FunctionVictim, Probabilities, PublishedClassifier, match_labels
+from pcformer.runs.files import read_json
 from pcformer.tasks import task_class
 
 
@@ -37,6 +40,8 @@ class VictimSpec:
     provenance: Any = None
     """What else the seeds of one model share: the layer, the content of the data, and the pretrained weights."""
     valid_hash: str | None = None
+    is_baseline: bool = False
+    """Whether it is a run of the baseline of a `compare` folder."""
     defence: str | None = None
     undefended: "VictimSpec | None" = None
 
@@ -80,7 +85,7 @@ class VictimSet:
         names = [name for name in options.defences if name != "voting"]
         self.spellers = build_spellers(names, self.examples.clean_texts(), options, device, layers) if names else {}
         loaded = ((spec, self.victim(spec)) for spec in [*self.specs, *self.sources])
-        self.info = {spec: VictimInfo(one.digest, one.context or MAX_TEXT_WORDS, one.defended) for spec, one in loaded}
+        self.info = {spec: VictimInfo.of(victim) for spec, victim in loaded}
         require(self.labels or not options.labels, "--labels is for a published model or a function, not for runs.")
 
     def victim(self, spec: VictimSpec) -> VictimModel:
@@ -122,6 +127,13 @@ class VictimInfo(NamedTuple):
     digest: str
     context: int
     defended: bool
+    parameters: float
+    """Infinite if it is not known."""
+
+    @classmethod
+    def of(cls, victim: VictimModel) -> "VictimInfo":
+        parameters = victim.white_box.parameters if victim.white_box else math.inf
+        return cls(victim.digest, victim.context or MAX_TEXT_WORDS, victim.defended, parameters)
 
 
 def find_victims(given: Sequence[str | Path | Probabilities | FunctionVictim]) -> list[VictimSpec]:
@@ -160,8 +172,12 @@ def _runs_in(path: Path) -> list[VictimSpec]:
     if not is_comparison(path):
         return [_run_spec(path)]
     # `compare` has checked that the runs of a variant had the same inputs.
-    variants = chosen_runs(path).items()
-    return [replace(_run_spec(run), model=name, provenance=path) for name, runs in variants for run in runs]
+    variants, baseline = chosen_runs(path).items(), read_json(path / RESULTS).get("baseline")
+    return [
+        replace(_run_spec(run), model=name, provenance=path, is_baseline=name == baseline)
+        for name, runs in variants
+        for run in runs
+    ]
 
 
 def _run_spec(path: Path) -> VictimSpec:

@@ -1,7 +1,7 @@
 """Texts as words that can be edited in place. In a script without spaces, each character counts as a word."""
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from difflib import SequenceMatcher
 from itertools import accumulate, pairwise
@@ -73,6 +73,19 @@ class WordSpans:
                     gap = before if (at_start or not after) and not is_last else after
                 gaps[position : position + 2] = "", gap
         return "".join(gap + word for gap, word in zip(gaps, [*words, ""], strict=True))
+
+    def window(self, position: int, size: int) -> range | None:
+        """The positions that span `size` words around this one, not counting punctuation. None in a shorter text."""
+        counted = [at for at, word in enumerate(self.words) if any(map(str.isalnum, word))]
+        if len(counted) < size:
+            return None
+        first = min(max(0, bisect_left(counted, position) - size // 2), len(counted) - size)
+        return range(counted[first], counted[first + size - 1] + 1)
+
+    def excerpt(self, positions: range, edits: Iterable[Edit]) -> str:
+        """The text at these positions, after these edits."""
+        changed = dict(edits)
+        return "".join(self.gaps[at] + changed.get(at, self.words[at]) for at in positions).strip()
 
     def rng(self, *keys: object) -> Random:
         """Random numbers that depend on this text and the keys alone, so that every victim gets the same."""
