@@ -12,6 +12,7 @@ from pcformer.config import Config, expand_home, flatten, override
 from pcformer.config.length import SCHEDULES, in_steps
 from pcformer.config.reading import FORMAT_VERSION, choices, read_as_version
 from pcformer.errors import UserError, require
+from pcformer.experiments.compiling import compile_all
 from pcformer.experiments.inputs import input_files
 from pcformer.experiments.reuse import InputCheck, require_known_weights
 from pcformer.experiments.runner import Runner
@@ -138,7 +139,14 @@ class Experiment(ABC):
         if job.chosen and job.test_file.exists() and read_json(job.test_file)["data_hash"] != test_hash:
             job.test_file.unlink()
         scaled = set(SCHEDULES) - choices(job.config).by_user  # Planning changed these, and the user did not.
-        return replace(job, test_hash=test_hash, excused=(*self._meant_for_others(job.config), *scaled))
+        job = replace(job, test_hash=test_hash, excused=(*self._meant_for_others(job.config), *scaled))
+        if job.config.train.compile != "auto":
+            return job
+        return replace(job, config=override(job.config, {"train.compile": self._compiles}))
+
+    @cached_property
+    def _compiles(self) -> bool:
+        return compile_all(self.stages()[0].jobs())
 
     def _meant_for_others(self, config: Config) -> tuple[str, ...]:
         """The settings that a twin shares with a predictive model, or a backprop run with predictive coding."""

@@ -22,6 +22,7 @@ from pcformer.runs.folder import Row, RunFolder
 from pcformer.runs.resuming import CURES_FOR_DIVERGENCE
 
 if TYPE_CHECKING:
+    from pcformer.data.module import TaskData
     from pcformer.model.decoder import LayerClass
     from pcformer.tasks import Task
     from pcformer.training.parts import Parts
@@ -47,12 +48,14 @@ class Setup:
 
         return Parts(self.layer, self.task, solver=self.solver)
 
-    def steps_per_epoch(self) -> float:
+    def data(self) -> "TaskData":
         from pcformer.loading.pretrained import data_for, open_source
 
         config, name = self.config, self.config.model.pretrained
-        data = data_for(open_source(name), config, self.task) if name else self.task.data_class(config)
-        return data.steps_per_epoch()
+        return data_for(open_source(name), config, self.task) if name else self.task.data_class(config)
+
+    def steps_per_epoch(self) -> float:
+        return self.data().steps_per_epoch()
 
 
 @dataclass(frozen=True)
@@ -121,8 +124,6 @@ class TrainingJob(Setup, Job):
         return self.status == "finished" and self.test_hash is not None and not self.test_file.exists()
 
     def _train(self) -> None:
-        import torch
-
         from pcformer.tasks.settings import excusing
 
         # Marked before training, so that a killed job leaves the mark too.
@@ -137,9 +138,6 @@ class TrainingJob(Setup, Job):
         except RunStopped:
             if self.status != "diverged":
                 raise
-        finally:
-            if self.config.train.compile:  # Past a few recompilations, torch would silently stop compiling.
-                torch.compiler.reset()
 
     def _test(self) -> None:
         accelerator = self.config.train.accelerator
