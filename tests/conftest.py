@@ -18,6 +18,20 @@ def _private_cache(tmp_path_factory):
     os.environ["PCFORMER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_downloads_for_attacks():
+    """The default attacks find a closed local port, and none of their models, whatever this machine has cached."""
+    from pcformer.robustness import downloads
+
+    def refuse(name):
+        raise downloads.MissingResource(f"Tests do not load {name}.", f"{name} could not be downloaded")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(downloads.MIRROR, "http://127.0.0.1:9")
+        patch.setattr(downloads, "require_hub_model", refuse)
+        yield
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if "PCFORMER_DATA" not in os.environ:

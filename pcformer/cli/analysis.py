@@ -6,10 +6,11 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from pcformer.cli.command import Measures, OnDevice, ReadsConfig, TakesLayer, flag
+from pcformer.cli.command import Measures, OnDevice, ReadsConfig, TakesLayer, flag, require_model
 from pcformer.config import expand_home
 from pcformer.console import mention, printable, warn
 from pcformer.errors import require
+from pcformer.experiments.compare import is_comparison
 from pcformer.experiments.inputs import output_folder
 from pcformer.report.results import REPORT, Results
 from pcformer.robustness.options import NO_DATA, Options
@@ -47,33 +48,24 @@ class AttackCommand(TakesLayer, OnDevice, Measures):
     out: Path | None = flag(None, metavar="FOLDER")
     """for the results (default: attack/ in the first run, or else runs/attack)"""
 
+    def check(self) -> None:
+        for run in self.runs:
+            if not is_comparison(run):
+                require_model(run)
+        has_data = self.options.get("data") or self.options.get("source") or self.overrides.get("data.hub")
+        require(has_data or any(expand_home(run).exists() for run in self.runs), NO_DATA)
+
     def execute(self) -> None:
         for key in "attacks", "defences":
             self.options[key] = [name.lower() for name in self.options.get(key, ())]
         options, layers = Options(**self.options, typed=list(self.options)), self.layer and self.layer.split(",")
         self.warn_of_unread_splits(options.data, options.split)
 
-        self._require_inputs(options)
-
         from pcformer.robustness import attack
 
         loading = {"device": self.device, "overrides": self.overrides, "layer": layers}
         results = attack(self.runs, options, self.out, **loading, on_verdict=None if self.json else print_verdict)
         self.show(results.summary, [], details_of_attacks(results), results.summary["warnings"])
-
-    def _require_inputs(self, options: Options) -> None:
-        """The mistakes that need no model to be found."""
-        for run in self.runs:
-            is_there = expand_home(run).exists()
-            require(is_there or _could_be_on_hub(run), f"{run} is not a run folder: it does not exist.")
-        has_data = options.data or self.overrides.get("data.hub") or options.source
-        require(has_data or any(expand_home(run).exists() for run in self.runs), NO_DATA)
-
-
-def _could_be_on_hub(name: str) -> bool:
-    """As OWNER/MODEL could, unless OWNER is a folder here."""
-    owner, *rest = name.split("/")
-    return len(rest) <= 1 and owner[:1].isalnum() and not Path(owner).exists()
 
 
 def print_verdict(results: "AttackResults") -> None:

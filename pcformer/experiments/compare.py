@@ -43,11 +43,11 @@ class Comparison(Experiment):
         layer: Layer = None,
         extend: int | None = None,
     ) -> None:
-        super().__init__(config, seeds, metric)
         require(rates and all(0 < rate < math.inf for rate in rates), "--rates must be above 0, such as 0.5,1,2,4.")
+        require(0 <= (extend or 0) <= MAX_EXTEND, f"--extend must be from 0 to {MAX_EXTEND}, not {extend}.")
+        super().__init__(config, seeds, metric)
         # Format 1 never extended the grid, so its finished comparisons must not start to train again.
         self.extend = extend if extend is not None else EXTEND if self.version > 1 else 0
-        require(0 <= self.extend <= MAX_EXTEND, f"--extend must be from 0 to {MAX_EXTEND}, not {extend}.")
         check_size(len(variants) * (len(rates) + seeds * (1 + equal_time)))
         setups = variant_setups(config, variants, layer, baseline in (None, "plain"), self.version)
         self.variants = with_started_settings(setups, self.folder)

@@ -51,9 +51,10 @@ class Experiment(ABC):
     """The files that `summarise` writes."""
 
     def __init__(self, config: Config, seeds: int, metric: str | None) -> None:
+        require(1 <= seeds <= MAX_JOBS, f"--seeds must be from 1 to {MAX_JOBS:,}, not {seeds}.")
+
         from pcformer.tasks import task_class
 
-        require(1 <= seeds <= MAX_JOBS, f"--seeds must be from 1 to {MAX_JOBS:,}, not {seeds}.")
         self.config, self.seeds = config, range(config.seed, config.seed + seeds)
         known = task_class(config.task).judged_by
         self.metric = metric or next(iter(known))

@@ -9,6 +9,7 @@ from typing import Any
 from pcformer.config import DataConfig, expand_home
 from pcformer.console import console, say
 from pcformer.errors import UserError, in_one_line
+from pcformer.experiments.inputs import public_name
 
 MIRROR = "PCFORMER_MIRROR"
 """The environment variable for an address under which the files lie by their names, in place of their makers'."""
@@ -23,6 +24,11 @@ class MissingResource(UserError):
         super().__init__(message)
         self.reason = reason
         """A few words, for a table."""
+
+
+def signature(name: str | Path, digest: str) -> str:
+    """Identifies a resource, in reports and in the keys of stored results."""
+    return f"{public_name(name)}@{digest[:8]}"
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from pcformer.robustness.attacks import WORST_CASE, Attack, TextAttack, Trial
 from pcformer.robustness.checks import Check, check_model, check_trials
 from pcformer.robustness.defences import Voting
 from pcformer.robustness.detection import detect
-from pcformer.robustness.resources import Validity, signature
+from pcformer.robustness.downloads import signature
+from pcformer.robustness.resources import Validity
 from pcformer.robustness.results import VictimResults
 from pcformer.robustness.tables import is_headline, row_in_words
 from pcformer.robustness.victim_set import VictimSet, VictimSpec

@@ -22,12 +22,13 @@ from pcformer.robustness.options import PATH_OPTIONS, RECIPES, Options
 from pcformer.robustness.recipes import Bugs
 from pcformer.robustness.registry import ATTACKS
 from pcformer.robustness.report import FILES, SUMMARY, write_files
-from pcformer.robustness.resources import Validity, WordNet
+from pcformer.robustness.resources import Validity
 from pcformer.robustness.results import NotRun, Results
 from pcformer.robustness.victim_set import VictimSet, VictimSpec, counterparts, find_victims
 from pcformer.robustness.victims.base import VictimModel, WhiteBoxVictim
 from pcformer.robustness.victims.classification import ClassifierVictim
 from pcformer.robustness.victims.external import FunctionVictim, Probabilities
+from pcformer.robustness.wordnet import WordNet
 from pcformer.robustness.words import WordSpans
 from pcformer.runs.files import claim_outputs
 from pcformer.runs.folder import locked

@@ -21,7 +21,6 @@ from pcformer.robustness.resources import (
     MaskedModel,
     SentenceEncoder,
     WordList,
-    WordNet,
     neighbours_of,
 )
 from pcformer.robustness.search import (
@@ -37,6 +36,7 @@ from pcformer.robustness.search import (
     query,
 )
 from pcformer.robustness.victims.base import VictimModel
+from pcformer.robustness.wordnet import WordNet
 from pcformer.robustness.words import Edit, WordSpans, core_of, is_content, match_case
 
 BUGS_PER_WORD = SUBSTITUTES_PER_WORD = 12

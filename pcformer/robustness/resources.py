@@ -1,4 +1,4 @@
-"""The resources of attacks: word lists and vectors, WordNet, and published models that propose and judge edits."""
+"""The resources of attacks: word lists and vectors, and published models that propose and judge edits."""
 
 import json
 import re
@@ -21,14 +21,14 @@ from pcformer.data.readers.files import format_of
 from pcformer.data.readers.lines import read_lines
 from pcformer.data.typos import is_unspaced
 from pcformer.errors import UserError, require, require_extra
-from pcformer.experiments.inputs import public_name
 from pcformer.fingerprint import digest_of, digest_of_weights, sha256_of
 from pcformer.kernels.matmul import Linear
 from pcformer.loading.published import TransformersCheckpoint
 from pcformer.robustness import downloads
 from pcformer.robustness.batching import BatchCache, low_padding_batches
-from pcformer.robustness.downloads import MissingResource
+from pcformer.robustness.downloads import MissingResource, signature
 from pcformer.robustness.options import DEFAULT_MODELS, Options
+from pcformer.robustness.wordnet import WordNet
 from pcformer.robustness.words import WordSpans, core_of, differences, match_case
 
 MAX_NEIGHBOURS, MIN_COSINE = 50, 0.5
@@ -42,11 +42,6 @@ _LAST_ATTENTION |= {"distilbert": "transformer.layer.{}.sa_layer_norm"}
 
 Inputs = tuple[tuple[str, tuple[int, ...]], ...]
 """The tokenizer's output for one text, as hashable pairs of an argument's name and its ids."""
-
-
-def signature(name: str | Path, digest: str) -> str:
-    """Identifies a resource, in reports and in the keys of stored results."""
-    return f"{public_name(name)}@{digest[:8]}"
 
 
 class WordList:
@@ -131,50 +126,6 @@ def neighbours_of(options: Options) -> WordList:
 def _shared_vectors(path: Path, digest: str) -> WordVectors:
     """Several attacks use them, and they take seconds to read."""
     return WordVectors(path)
-
-
-class WordNet:
-    def __init__(self, folder: str | Path | None = None) -> None:
-        """From `folder`, or from where NLTK looks. If it is not there, it is downloaded."""
-        require_extra("nltk", "WordNet", MissingResource)
-        try:
-            self.corpus = _open_wordnet(folder)
-        except MissingResource:
-            if folder:
-                raise
-            self.corpus = _open_wordnet(downloads.WORDNET.fetch().parent.parent)
-        senses = [self.corpus.raw(f"data.{part}") for part in ("adj", "adv", "noun", "verb")]
-        self.signature = signature(f"WordNet {self.corpus.get_version()}", digest_of(senses))
-        self._senses: Callable[[str], list[Any]] = cache(lambda word: self.corpus.synsets(word.lower()))
-
-    def synonyms(self, word: str) -> list[str]:
-        """Single words, those of the commonest sense first."""
-        names = dict.fromkeys(name.lower() for sense in self._senses(word) for name in sense.lemma_names())
-        return [name for name in names if name != word.lower() and "_" not in name]
-
-    def are_antonyms(self, word: str, other: str) -> bool:
-        opposed = (one for sense in self._senses(word) for lemma in sense.lemmas() for one in lemma.antonyms())
-        return any(one.synset() in self._senses(other) for one in opposed)
-
-    def share_part_of_speech(self, word: str, other: str) -> bool:
-        """Nouns and verbs count as one class, as in TextFooler. A word that WordNet lacks matches any other."""
-        merged = {"v": "n", "s": "a"}
-        ours, theirs = ({merged.get(one.pos(), one.pos()) for one in self._senses(side)} for side in (word, other))
-        return bool(ours & theirs) or not (ours and theirs)
-
-
-def _open_wordnet(folder: str | Path | None) -> Any:
-    import nltk
-
-    if folder and str(expand_home(folder)) not in nltk.data.path:
-        nltk.data.path.insert(0, str(expand_home(folder)))
-    try:
-        nltk.corpus.wordnet.ensure_loaded()
-    except LookupError as error:
-        refused = " NLTK refused a copy that other accounts can write to." if "Refused" in str(error) else ""
-        message = f"{folder} holds no corpora/wordnet; check --nltk_data.{refused}"
-        raise MissingResource(message, "WordNet was not found") from None
-    return nltk.corpus.wordnet
 
 
 class HubModel:

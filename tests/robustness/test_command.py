@@ -19,6 +19,7 @@ from pcformer.robustness.victim_set import counterparts, find_victims
 from pcformer.robustness.victims.classification import Accuracy, RunClassifier
 from tests.robustness.reviews import review_settings, reviews, write_table
 
+OWN = "--attacks", "typos,words,bugs,hotflip,pgd"
 QUICK = ["--budgets", "0.5", "--headline", "0.25", "--radii", "0.1", "--steps", "3", "--restarts", "1"]
 
 
@@ -34,7 +35,8 @@ def lines_of(path):
 def test_two_classifiers_are_compared(runs, tmp_path, capsys):
     weights = Path(runs["predictive"], "model.safetensors").read_bytes()
     data = write_table(tmp_path / "new.tsv", [(f"<b> {text}", label) for text, label in reviews(24, 1)])
-    summary = attacked(capsys, runs["predictive"], runs["plain"], "--data", data, "--out", tmp_path / "out")
+    both = runs["predictive"], runs["plain"], "--attacks", f"{OWN[1]},transfer"
+    summary = attacked(capsys, *both, "--data", data, "--out", tmp_path / "out")
     assert Path(runs["predictive"], "model.safetensors").read_bytes() == weights
 
     run, task = summary["runs"][0], pcformer.load(runs["predictive"], "cpu")
@@ -54,7 +56,7 @@ def test_two_classifiers_are_compared(runs, tmp_path, capsys):
     assert json.loads((tmp_path / "out/robustness.json").read_text()) == summary
     table = list(csv.DictReader((tmp_path / "out/robustness.csv").read_text().splitlines()))
     assert float(table[1]["success_rate"]) == run["worst_case"][0]["success_rate"]
-    assert r"success\_rate" in (tmp_path / "out/robustness.tex").read_text()
+    assert f"{100 * run['worst_case'][0]['success_rate']:.1f}" in (tmp_path / "out/robustness.tex").read_text()
     page = (tmp_path / "out/robustness.html").read_text()
     assert "<ins>" in page
     assert "&lt;b&gt;" in page
@@ -63,7 +65,7 @@ def test_two_classifiers_are_compared(runs, tmp_path, capsys):
 
 @pytest.mark.usefixtures("no_figures")
 def test_a_language_model_loses_bits(runs, tmp_path, capsys):
-    [run] = attacked(capsys, runs["language"], "--limit", 5, "--out", tmp_path)["runs"]
+    [run] = attacked(capsys, runs["language"], *OWN, "--limit", 5, "--out", tmp_path)["runs"]
     for row in run["attacks"]:
         assert row["bits_per_byte_rise"] == pytest.approx(row["bits_per_byte"] - run["clean_bits_per_byte"])
         assert row["bits_per_byte_rise"] > 0 or row["name"] in ("typos", "words")
@@ -296,7 +298,8 @@ def test_seeds_and_a_compare_folder_are_grouped(comparison):
         (["language"], "different tasks"),
         (["--defences", "read"], "Did you mean reading?"),
         (["--defences", "reading", "--prior", "plain"], "predicts no words"),
-        (["--attacks", "textfooler"], "give it as --vectors"),
+        (["--attacks", "textfooler"], "give --vectors or --neighbours"),
+        (["--edits", "0"], "--edits must be"),
         (["--labels", "a,b"], "not for runs"),
     ],
 )

@@ -6,15 +6,18 @@ from random import Random
 import numpy as np
 import pytest
 import torch
+from rapidfuzz.distance import OSA
 from safetensors.torch import load_file, save_file
 from scipy.special import expit, softmax
 
 from pcformer.errors import UserError
 from pcformer.robustness import FunctionVictim, Options, attack
+from pcformer.robustness.constraints import WINDOWED
 from pcformer.robustness.recipes import PWWS, Adaptive, BertAttack, DeepWordBug, Synonyms, TextBugger, TextFooler
 from pcformer.robustness.resources import MissingResource, SentenceEncoder, Validity, WordList, WordNet, WordVectors
+from pcformer.robustness.search import SearchState
 from pcformer.robustness.victims.base import Case
-from pcformer.robustness.words import WordSpans
+from pcformer.robustness.words import Edit, WordSpans
 from tests.robustness.reviews import WORDS, linear_victim, reviews, write_table
 
 NEAR = {"fine": ["warm", "sharp", "limp"], "warm": ["fine", "flat"], "dull": ["flat", "fine"], "film": ["plot", "is"]}
@@ -64,7 +67,7 @@ def plain_greedy_attack(text, saliency):
     offers = {
         at: [one for one in NEAR[word] if saliency or one != "is"] for at, word in enumerate(words) if word in NEAR
     }
-    clean, left = score(0, words[0]), -(-3 * len(words) // 10)
+    clean, left = score(0, words[0]), len(words) // 2
     drops = {at: clean - score(at, "[UNK]" if saliency else "") for at in offers}
     if saliency and offers:
         weights = softmax([expit(clean) - expit(clean - drop) for drop in drops.values()])
@@ -72,24 +75,122 @@ def plain_greedy_attack(text, saliency):
         drops = dict(zip(offers, weights * best, strict=True))
     for at in sorted(offers, key=lambda at: -round(drops[at], 9)):
         if left and (now := margin(" ".join(words))) > 0:
-            lowest, word = min((score(at, one), one) for one in offers[at])
+            scored = [(score(at, one), one) for one in offers[at]]
+            lowest, word = next((pair for pair in scored if pair[0] <= 0), min(scored))
             if lowest < now:
                 words[at], left = word, left - 1
     return " ".join(words), len(asked)
 
 
+SHUFFLED = [" ".join(Random(seed).sample(WORDS, 7)) for seed in range(60)]
+CASES = [Case(text, "Good") for text in SHUFFLED if margin(text) > 0]
+
+
+@pytest.mark.parametrize("chunk", [1, 8])
 @pytest.mark.parametrize("recipe", [TextFooler, PWWS])
-def test_a_batched_recipe_finds_what_a_plain_loop_finds(recipe, resources):
-    texts = [" ".join(Random(seed).sample(WORDS, 7)) for seed in range(60)]
-    cases, calls = [Case(text, "Good") for text in texts if margin(text) > 0], []
+def test_a_batched_recipe_finds_what_a_plain_loop_finds(recipe, chunk, resources, monkeypatch):
+    monkeypatch.setattr("pcformer.robustness.recipes.CANDIDATES_PER_CHUNK", chunk)
+    calls = []
     victim = FunctionVictim(lambda texts: bag_of_words(calls.append(texts) or texts), ["Bad", "Good"])
-    [outcomes] = recipe(Options(**resources)).run(victim, cases, [0.3])
-    expected = [plain_greedy_attack(case.text, recipe is PWWS) for case in cases]
+    [outcomes] = recipe(Options(**resources | {"protocol": None})).run(victim, CASES, [0.5])
+    expected = [plain_greedy_attack(case.text, recipe is PWWS) for case in CASES]
     assert [(outcome.text, outcome.queries) for outcome in outcomes] == expected
     assert 0 < np.mean([outcome.quality for outcome in outcomes]) < 1
     scored = [text for call in calls for text in call]
     assert len(scored) == len(set(scored))
-    assert len(calls) < 10 < len(cases)
+    assert len(calls) < 15 < len(CASES)
+
+
+def test_candidates_after_a_win_count_as_queries_but_are_not_scored(resources):
+    resources["neighbours"].write_text(json.dumps({"fine": ["dull", *(f"word{number}" for number in range(29))]}))
+    asked = []
+    victim = FunctionVictim(lambda texts: bag_of_words(asked.extend(texts) or texts), ["Bad", "Good"])
+    [[outcome]] = TextFooler(Options(**resources)).run(victim, [Case("it is fine", "Good")], [0.3])
+    assert (outcome.text, outcome.queries) == ("it is dull", 1 + 3 + 30)
+    assert len(asked) < 12
+
+
+def plain_textdefender_pwws(text):
+    """Each word's best swap is found on the clean text, and they are applied in order, whether they help or not."""
+    words = text.split()
+
+    def error(position, word):
+        return expit(-margin(" ".join([*words[:position], word, *words[position + 1 :]])))
+
+    saliency = softmax([error(at, "[UNK]") for at in range(len(words))])
+    best = {at: max((error(at, one), one) for one in NEAR[word]) for at, word in enumerate(words) if word in NEAR}
+    for at in sorted(best, key=lambda at: -best[at][0] * saliency[at])[: -(-3 * len(words) // 10)]:
+        if margin(" ".join(words)) > 0:
+            words[at] = best[at][1]
+    return " ".join(words)
+
+
+def test_the_protocols_pwws_applies_each_words_best_neighbour(resources):
+    [texts] = PWWS(Options(**resources)).texts(FunctionVictim(bag_of_words, ["Bad", "Good"]), CASES, [0.3])
+    assert texts == [plain_textdefender_pwws(case.text) for case in CASES]
+
+
+def test_the_protocol_takes_fifty_candidates_with_no_floor(resources, tmp_path):
+    angles = {f"word{number}": number / 25 for number in range(1, 61)} | {"story": 0}
+    lines = (f"{word} {np.cos(angle)} {np.sin(angle)}\n" for word, angle in angles.items())
+    (tmp_path / "vectors.txt").write_text("".join(lines))
+
+    def offers(recipe, protocol="textdefender"):
+        options = Options(protocol=protocol, similarity=0, vectors=tmp_path / "vectors.txt")
+        return recipe(options).candidates([WordSpans("story")])[0][0]
+
+    assert offers(TextFooler) == offers(PWWS) == offers(TextBugger) == list(angles)[:50]
+    assert offers(TextFooler, None) == [word for word in list(angles)[:50] if np.cos(angles[word]) >= 0.5]
+    typos = offers(DeepWordBug)
+    assert 25 < len(typos) <= 50
+    assert {OSA.distance("story", typo) for typo in typos} == {1}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "own", "under_protocol"),
+    [
+        (DeepWordBug, "", "0.878 in 15 words"),
+        (TextFooler, "0.878 in 15 words", "0.878 in 15 words"),
+        (TextBugger, "0.8", "0.878 in 15 words and 0.8"),
+        (BertAttack, "0.2", "0.878 in 15 words and 0.2"),
+    ],
+)
+def test_each_recipe_has_the_similarity_of_its_source(recipe, own, under_protocol, bert, resources, monkeypatch):
+    monkeypatch.setattr("pcformer.robustness.recipes.ENCODER", tiny := bert("MaskedLM"))
+    for protocol, expected in (None, own), ("textdefender", under_protocol):
+        signature = recipe(Options(protocol=protocol, neighbours=resources["neighbours"], masked_model=tiny)).signature
+        assert signature.partition("similarity:")[2].partition(" by ")[0] == expected
+        assert (" for USE" in signature) == bool(protocol)
+    assert 1 - np.arccos(WINDOWED.min_cosine) / np.pi == pytest.approx(0.840845057)
+
+
+def test_the_window_is_fifteen_words_of_the_text_as_it_stands():
+    class Encoder:
+        def similarity(self, before, after):
+            compared.extend(zip(before, after, strict=True))
+            return torch.zeros(len(before))
+
+    def cosine(words, position, edits=()):
+        state = SearchState(WordSpans(" ".join(words)), "", 1, 9, 9, list(edits))
+        return WINDOWED.cosines(Encoder(), [(state, Edit(position, "X"))])
+
+    compared, letters = [], list("abcdefghijklmnopqrst")
+    assert cosine([*letters[:14], ",", "!"], 3) == [1]
+    assert cosine(letters, 10, [Edit(9, "Y")]) == cosine(letters, 1) == cosine(letters, 19) == [0]
+    assert [tuple(side.replace(" ", "") for side in pair) for pair in compared] == [
+        ("defghiYklmnopqr", "defghiYXlmnopqr"),
+        ("abcdefghijklmno", "aXcdefghijklmno"),
+        ("fghijklmnopqrst", "fghijklmnopqrsX"),
+    ]
+
+
+def test_bertattack_keeps_no_text_below_its_own_similarity(bert, monkeypatch):
+    def attacked(cosine):
+        monkeypatch.setattr(SentenceEncoder, "similarity", lambda _, __, texts: torch.full([len(texts)], cosine))
+        return recipe.texts(FunctionVictim(bag_of_words, ["Bad", "Good"]), [Case("it is fine", "Good")], [0.4])
+
+    recipe = BertAttack(Options(masked_model=(tiny := bert("MaskedLM")), encoder=tiny))
+    assert attacked(0.21) != attacked(0.19) == [["it is fine"]]
 
 
 def test_the_character_recipes_make_their_papers_typos(resources):
@@ -97,7 +198,7 @@ def test_the_character_recipes_make_their_papers_typos(resources):
     assert the == mark == []
     assert [len(one) - len("(story),") for one in word] == [0, 0, -1, 1]
     assert all(one.startswith("(") and one.endswith("),") for one in word)
-    [[bugs]] = TextBugger(Options(**resources)).candidates([WordSpans("warm")])
+    [[bugs]] = TextBugger(Options(**resources | {"protocol": None})).candidates([WordSpans("warm")])
     assert {"wa rm", "w arm", "war m"} & set(bugs)
     assert {"wram", "w\u0430rm", "fine", "flat"} <= set(bugs)
 
@@ -188,7 +289,7 @@ def test_the_protocol_reports_what_papers_do(bert, resources, tmp_path, monkeypa
     fooled = [row for row in found if row["attack"] == "textfooler" and row["harmed"]]
     edits = [list(zip(row["original"].split(), row["text"].split(), strict=True)) for row in fooled]
     valid = [not any("limp" in pair or pair == ("dull", "fine") for pair in pairs) for pairs in edits]
-    row = run["attacks"][0]
+    row = run["attacks"][1]
     assert run["clean_accuracy"] == 1
     assert 0 < row["valid_success_rate"] == sum(valid) / len(rows) < row["success_rate"] == len(fooled) / len(rows)
     assert row["accuracy"] == pytest.approx(1 - row["success_rate"])
@@ -196,6 +297,7 @@ def test_the_protocol_reports_what_papers_do(bert, resources, tmp_path, monkeypa
     for name in "accuracy", "success_rate", "valid_success_rate", "mean_queries", "words_changed":
         assert row[f"{name}_low"] < row[name] < row[f"{name}_high"]
     assert row["signature"].startswith("textfooler|protocol:textdefender|queries:50/word|candidates:50|neighbours:near")
+    assert "near.json for its neighbours, WordNet for a tagger" in row["signature"]
     assert run["worst_case"][0]["valid_success_rate"] >= row["valid_success_rate"]
     page = (tmp_path / "out/robustness.html").read_text()
     assert page.count("<ins>") >= len(found)
@@ -216,9 +318,9 @@ def test_a_recipe_without_its_resource_is_left_out_by_name(bert, tmp_path, monke
     models = {"masked_model": bert("MaskedLM"), "entailment": bert("SequenceClassification", ["no", "entailment"])}
     options = Options(protocol="textdefender", similarity=0, data=write_table(tmp_path / "a.tsv", reviews(4)), **models)
     summary = attack([bag_of_words], options, tmp_path / "out").summary
-    assert [row["name"] for row in summary["runs"][0]["attacks"]] == ["bertattack", "deepwordbug"]
-    assert [warning.split()[0] for warning in summary["warnings"]] == ["textfooler", "pwws", "textbugger", "Validity"]
-    assert "pip install" in summary["warnings"][1]
+    assert [row["name"] for row in summary["runs"][0]["attacks"]] == ["deepwordbug", "bertattack"]
+    assert [warning.split()[0] for warning in summary["warnings"]] == ["textbugger", "textfooler", "pwws", "Validity"]
+    assert "pip install" in summary["warnings"][-1]
 
 
 @pytest.mark.parametrize(

@@ -182,7 +182,9 @@ def test_what_had_nothing_to_test_is_not_passed(tmp_path):
     assert "pgd beats random noise" in [check["name"] for check in summary["runs"][0]["checks_not_run"]]
     assert "pgd was not run on <lambda>, since it offers no gradients." in summary["warnings"]
     assert "Nothing that was run reads --keep; see --attacks and --defences." in summary["warnings"]
-    assert any("too short for one edit: 1 at budget 0.4" in warning for warning in summary["warnings"])
+    assert any(
+        "1 of 2 texts are too short for one changed word at budget 0.4" in warning for warning in summary["warnings"]
+    )
 
 
 def test_a_victim_that_was_spared_an_attack_is_no_more_robust(runs, tmp_path):
