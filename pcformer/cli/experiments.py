@@ -14,7 +14,7 @@ from pcformer.experiments import compare, sweep
 from pcformer.experiments.experiment import Experiment
 from pcformer.experiments.runner import stop_if_any
 from pcformer.experiments.sizes import ComparisonBySize
-from pcformer.experiments.variants import BUILT_IN, read_changes, read_variants
+from pcformer.experiments.variants import BUILT_IN, LORA, read_changes, read_variants
 from pcformer.report.results import REPORT, Results
 from pcformer.robustness.options import Options
 from pcformer.runs.files import require_not_input
@@ -82,8 +82,8 @@ class CompareCommand(_RunsExperiment):
     variants: str = flag(
         ",".join(compare.VARIANTS),
         metavar="KINDS_OR_FILE",
-        help=f"some of {','.join(BUILT_IN)} and layers as module:Class, or a YAML file that maps names to settings "
-        "(default: predictive,plain)",
+        help=f"some of {','.join([*BUILT_IN, LORA])} and layers as module:Class, or a YAML file that maps names to "
+        "settings (default: predictive,plain)",
     )
     baseline: str | None = flag(None, metavar="NAME")
     """what to compare with (default: strong, plain, backprop, or else the last)"""

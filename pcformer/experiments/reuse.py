@@ -124,12 +124,12 @@ def prepare_data(setup: Setup) -> dict[str, str]:
     """Fill the cache, so that bad data is refused before any job starts. Returns the content hash of each split."""
     from pcformer.data.readers.sources import split_files
 
-    config, data_class = setup.config, setup.task.data_class
+    config = setup.config
     pcformer.prepare(config)
-    data = data_class(config)
+    data = setup.data()
     if not data.has("test"):
         return data.fingerprint
     if config.data.test is None:  # A hub set's, or the built-in corpus's.
         return data.fingerprint | {"test": digest_of_files(split_files(config.data, "test"))}
     test_as_valid = replace(config, data=replace(config.data, valid=config.data.test))
-    return data.fingerprint | {"test": data_class(test_as_valid).hashes["valid"]}
+    return data.fingerprint | {"test": replace(setup, config=test_as_valid).data().hashes["valid"]}

@@ -49,6 +49,7 @@ class Setup:
         return Parts(self.layer, self.task, solver=self.solver)
 
     def data(self) -> "TaskData":
+        """With the pretrained model's tokenizer, whose chat template decides how text in it is read."""
         from pcformer.loading.pretrained import data_for, open_source
 
         config, name = self.config, self.config.model.pretrained

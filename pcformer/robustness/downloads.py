@@ -65,11 +65,17 @@ class Download:
             pooch.retrieve(url, self.sha256, path.name, path.parent, downloader=_download_archive)
         except (OSError, ValueError, zipfile.BadZipFile) as error:
             raise MissingResource(
-                f"Cannot fetch {url}: {in_one_line(error):.200}\n"
+                f"Cannot fetch {url}: {_root_cause(error):.200}\n"
                 f"Without a network, copy that file to {path}, or {self.alternative}.",
                 f"{self.name} could not be downloaded",
             ) from None
         return path
+
+
+def _root_cause(error: BaseException) -> str:
+    """Such as "Connection refused", which HTTP libraries wrap in several errors of their own."""
+    inner = error.__cause__ or error.__context__
+    return _root_cause(inner) if inner else in_one_line(error)
 
 
 def _download_archive(url: str, file: str, _: Any) -> None:
@@ -106,7 +112,7 @@ def require_hub_model(name: str) -> None:
         model_info(name, timeout=TIMEOUT_SECONDS[0])
     except Exception as error:  # Each HTTP client has exceptions of its own.
         raise MissingResource(
-            f"Cannot fetch {name} from the Hugging Face hub: {in_one_line(error):.200}\n"
+            f"Cannot fetch {name} from the Hugging Face hub: {_root_cause(error):.200}\n"
             f"Without a network, run `hf download {name}` elsewhere and share $HF_HOME.",
             f"{name} could not be downloaded",
         ) from None

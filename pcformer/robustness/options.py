@@ -13,7 +13,7 @@ RECIPES = "deepwordbug", "textbugger", "textfooler", "pwws", "bertattack"
 DEFAULT_ATTACKS = "deepwordbug", "textbugger", "textfooler", "bertattack"
 ATTACK_NAMES = (
     *("typos", "words", "bugs", "synonyms", *RECIPES),
-    *("charmer", "edits", "adaptive", "hotflip", "pgd", "transfer", "file"),
+    *("charmer", "charflip", "adaptive", "hotflip", "pgd", "transfer", "file"),
 )
 DEFENCES = "spelling", "unigram", "reading", "voting"
 MASKED_MODEL = "distilbert/distilbert-base-uncased"
@@ -59,10 +59,10 @@ _USED_BY = {
     "neighbours": _NEIGHBOURS,
     "encoder": [*RECIPES, "adaptive", "synonyms"],
     "similarity": [*RECIPES, "adaptive", "synonyms"],
-    "queries": [*RECIPES, "adaptive", "synonyms", "bugs", "edits", "hotflip"],
+    "queries": [*RECIPES, "adaptive", "synonyms", "bugs", "hotflip"],
     **dict.fromkeys(["radii", "steps", "restarts"], ("pgd", "hotflip")),
     "candidates": [*RECIPES, "adaptive"],
-    "edits": ["charmer", "edits"],
+    "edits": ["charmer", "charflip"],
     "places": ["charmer"],
     "slips": ["adaptive"],
     "lexicon": ["spelling", "unigram", "reading"],
@@ -72,6 +72,8 @@ _USED_BY = {
     "keep": ["voting"],
     "sides": ["a pair of texts"],
 }
+# The attacks that join the default ones when one of their options is given.
+_IMPLIED_BY = {"charmer": ["edits", "places"], "typos": ["misspellings"], "pgd": ["radii", "steps", "restarts"]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +81,7 @@ class Options:
     """Each field is the command's option of the same name."""
 
     attacks: Sequence[str] = ()
-    """among deepwordbug, textbugger, textfooler, pwws, bertattack, charmer, edits, typos, words, bugs, synonyms,
+    """among deepwordbug, textbugger, textfooler, pwws, bertattack, charmer, charflip, typos, words, bugs, synonyms,
     adaptive, hotflip, pgd, transfer, file (default: deepwordbug,textbugger,textfooler,bertattack, and charmer for small
     models; with --protocol, the first five)"""
     protocol: Literal["textdefender"] | None = None
@@ -194,8 +196,9 @@ class Options:
     def chosen(self, several_models: bool, defended: bool = False, small: bool = False) -> list[str]:
         """The attacks to run: those asked for, or else the usual ones. One whose input is given runs too."""
         usual = [*(RECIPES if self.protocol else DEFAULT_ATTACKS)]
-        if not self.protocol and (small or self._is_given("edits")):
+        if small and not self.protocol:
             usual.append("charmer")
+        usual += (name for name, options in _IMPLIED_BY.items() if any(map(self._is_given, options)))
         if defended:
             usual.append("adaptive")
         if several_models:

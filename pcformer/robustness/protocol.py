@@ -1,5 +1,6 @@
 """`attack`: runs the same attacks on every victim, with the same examples, budgets and seeds."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -132,7 +133,7 @@ class _AttackRun:
 
     def _attacks(self) -> Iterator[Attack]:
         """A default attack that lacks a resource is left out, unless that leaves none."""
-        names = [name for name in self.names if name in ATTACKS]
+        names, left_out = [name for name in self.names if name in ATTACKS], defaultdict[str, list[str]](list)
         for name in names:
             try:
                 yield ATTACKS[name](self.options)
@@ -141,8 +142,9 @@ class _AttackRun:
                 if self.options.attacks or not set(names) & set(self.names):
                     raise
                 self.not_run.append(NotRun(name, None, missing.reason))
-                self.caveats.append(f"{name} was not run, so the worst case lacks it. {missing}")
-                say(f"{name} is left out: {missing.reason}.")
+                left_out[str(missing)].append(name)
+                say(f"{name} is left out, since {missing.reason}.")
+        self.caveats += (f"The worst case lacks {' and '.join(own)}. {why}" for why, own in left_out.items())
 
     def _validity(self, victim: VictimModel) -> Validity | None:
         if not self.options.entailment:

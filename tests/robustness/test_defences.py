@@ -107,18 +107,19 @@ def test_the_certificate_is_what_brute_force_finds(classes, keep):
 
 
 @pytest.mark.usefixtures("no_figures")
-def test_each_defence_is_a_row_and_meets_the_adaptive_attack(runs, tmp_path):
+def test_each_defence_is_a_row_and_meets_the_adaptive_attack(runs, tmp_path, monkeypatch):
     defences = ["spelling", "reading", "voting"]
-    given = {"budgets": [0.25], "headline": 0.25, "steps": 1, "restarts": 1, "radii": [0.1], "copies": 8, "queries": 30}
+    given = {"budgets": [0.25], "headline": 0.25, "copies": 8, "queries": 30}
+    monkeypatch.setattr("pcformer.robustness.protocol.SMALL_MODEL", 0)  # Without charmer, which is slow.
     options = Options(defences=defences, prior=runs["language"], limit=6, **given)
     summary = attack([runs["plain"]], options, tmp_path).summary
     rows = {run["defence"]: {row["name"]: row["success_rate"] for row in run["attacks"]} for run in summary["runs"]}
     assert list(rows) == [None, *defences]
     for run in summary["runs"][1:]:
         own = rows[run["defence"]]
-        assert own.keys() == {"typos", "words", "bugs", "adaptive", "hotflip", "transfer"}
+        assert own.keys() == {"deepwordbug", "adaptive", "transfer"}
         assert run["worst_case"][0]["success_rate"] >= max(own.values())
-    assert rows["reading"]["bugs"] < rows[None]["bugs"]
+    assert rows["reading"]["deepwordbug"] < rows[None]["deepwordbug"]
     assert ("plain + reading", "plain + spelling") in {
         (row["variant"], row["baseline"]) for row in summary["differences"]
     }

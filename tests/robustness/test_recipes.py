@@ -319,7 +319,8 @@ def test_a_recipe_without_its_resource_is_left_out_by_name(bert, tmp_path, monke
     options = Options(protocol="textdefender", similarity=0, data=write_table(tmp_path / "a.tsv", reviews(4)), **models)
     summary = attack([bag_of_words], options, tmp_path / "out").summary
     assert [row["name"] for row in summary["runs"][0]["attacks"]] == ["deepwordbug", "bertattack"]
-    assert [warning.split()[0] for warning in summary["warnings"]] == ["textbugger", "textfooler", "pwws", "Validity"]
+    assert [row["attack"] for row in summary["not_run"]] == ["textbugger", "textfooler", "pwws"]
+    assert summary["warnings"][0].startswith("The worst case lacks textbugger and textfooler and pwws. Cannot fetch")
     assert "pip install" in summary["warnings"][-1]
 
 

@@ -66,7 +66,7 @@ def test_the_table_has_plain_headings_and_names_what_did_not_run(data, tmp_path)
 
 
 def test_nothing_to_run_is_an_error(data, tmp_path):
-    with pytest.raises(UserError, match="Tests do not load|Cannot fetch"):
+    with pytest.raises(UserError, match="Tests do not load"):
         attack([knows_its_words], Options(data=data, protocol="textdefender"), tmp_path / "out")
 
 

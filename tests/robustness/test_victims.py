@@ -32,8 +32,8 @@ def changed_rows(folder):
 def test_a_published_model_and_a_run_stand_in_one_table(bert, runs, tmp_path, capsys):
     folder, quick = bert("SequenceClassification", ["GOOD", "BAD"]), "--budgets 0.3 --radii 0.1 --steps 1 --limit 8"
     main(["attack", folder, runs["plain"], *quick.split(), "--attacks", "bugs,hotflip,pgd", "--out", str(tmp_path)])
-    table = capsys.readouterr().out.split("with 95% intervals\n")[-1].splitlines()
-    assert [line.split()[0] for line in table[2:4]] == [Path(folder).name, "plain"]
+    table = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert [cells[1] for cells in table if cells[:1] == ["HotFlip"]] == [Path(folder).name, "plain"]
     rows = [row for row in changed_rows(tmp_path) if row["run"] == Path(folder).name]
     assert {row["attack"] for row in rows} == {"bugs", "hotflip"}
     probabilities = their_probabilities(folder, [row["text"] for row in rows])
