@@ -59,7 +59,7 @@ _USED_BY = {
     "neighbours": _NEIGHBOURS,
     "encoder": [*RECIPES, "adaptive", "synonyms"],
     "similarity": [*RECIPES, "adaptive", "synonyms"],
-    "queries": [*RECIPES, "adaptive", "synonyms", "bugs", "hotflip"],
+    "queries": [*RECIPES, "adaptive", "synonyms", "bugs", "charflip", "hotflip"],
     **dict.fromkeys(["radii", "steps", "restarts"], ("pgd", "hotflip")),
     "candidates": [*RECIPES, "adaptive"],
     "edits": ["charmer", "charflip"],
