@@ -1,11 +1,12 @@
-# The best layer found so far, at the third size that docs/reference/results/language.md measures: five minutes on one core.
-# The model remembers the errors of its own next-token predictions, and recalls them in similar places.
-# It has no free-energy loss, no EMA and no curriculum.
-# It beats --model.kind strong at equal tokens, but not at equal time. Its control without prediction is `observe`.
+# What reaches a given loss soonest: under two minutes on one core. docs/reference/results/language.md measures it.
+# It has NO prediction. It is the strong twin, with an untied head, and with tables of token pairs and of values.
+# Those tables hold most of its parameters, and cost no matmuls.
+# --model.kind predictive adds the best layer found so far. That wins at equal tokens, and its steps take longer.
 out: runs/recommended
 data:
   vocab_size: 1024
 model:
+  kind: strong
   width: 64
   heads: 2
   layers: 3
@@ -13,9 +14,14 @@ model:
   activation: swiglu
   norm: rms
   rotary_share: 0.5
-  predictive: {place: output, backbone: strong, memory: recall}
+  tie_embeddings: false
+  bigrams: 16384
+  value_embeddings: true
+  predictive: {place: output, backbone: strong, memory: recall, observation: head}
 train:
-  steps: 1640
+  steps: 800
   batch_tokens: 2048
   lr: 0.012
+  adamw_lr_ratio: 3
+  warmup: 20
   eval_tokens: 16384
