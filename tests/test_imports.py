@@ -9,7 +9,7 @@ ROOT = Path(pcformer.__file__).parent
 BASE = ["threads", "errors", "console", "fingerprint"]
 CORE = ["config", "runs", "report", "kernels", "model", "data", "decoding", "tasks", "learning", "loading", "training"]
 STUDIES = ["memory", "experiments", "robustness", "theory"]
-ORDER = [*BASE, *CORE, *STUDIES, "harness", "cli"]
+ORDER = [*BASE, *CORE, *STUDIES, "harness", "gpu_check", "cli"]
 
 
 def imported_modules(path):
