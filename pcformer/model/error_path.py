@@ -40,20 +40,23 @@ class ErrorTrace(NamedTuple):
     """(B, T): what the heads that look further ahead add, in training."""
     penalty: Tensor | None
     """R: the predictor's squared weights per output channel. None for a baseline without a predictor."""
-    loss_error: Tensor
-    """d[t] = stop_gradient(o[t]) - p[t-1]: the error for the loss, with no gradient to o."""
+    own_error: Tensor | None
+    """What an overridden `compare` makes of stop_gradient(o[t]) and p[t-1], for the loss."""
 
     def squared_error(self) -> Tensor:
         """(B, T): the mean of e[t]^2 over channels, and 0 where nothing was predicted."""
         return self.error.square().mean(-1) * self.scored
 
     def energy(self) -> Tensor:
-        """(B, T): the mean over channels of d^2, or of d^2 exp(-v) + v."""
-        terms = self.loss_error.square()
+        """(B, T): the mean over channels of d^2, or of d^2 exp(-v) + v, where d = stop_gradient(o[t]) - p[t-1]."""
+        if self.own_error is None:  # One kernel each way, where a subtraction and a square take six.
+            terms = F.mse_loss(self.expected, self.observation.detach(), reduction="none")
+        else:
+            terms = self.own_error.square()
         if self.log_variance is not None:
             terms = terms * torch.exp(-self.log_variance) + self.log_variance
-        energy = terms.mean(-1) if self.lookahead_energy is None else terms.mean(-1) + self.lookahead_energy
-        return energy * self.scored
+        energy = terms.sum(-1) / terms.shape[-1]  # The backward pass of `mean` would divide every channel.
+        return (energy if self.lookahead_energy is None else energy + self.lookahead_energy) * self.scored
 
 
 class DriftControl(nn.Module):
@@ -117,10 +120,11 @@ class ErrorPath(nn.Module):
         h = h if self.standardise_state is None else self.standardise_state(h)
         observation = self.observe(x, ctx)
         prediction, log_variance = self._cached_predict(h, observation, state)
-        expected = delayed("prediction", prediction, self.horizon, ctx, state)
+        expected = delayed("prediction", prediction, self.horizon, ctx, state).type_as(observation)
         if log_variance is not None:
             log_variance = delayed("log-variance", log_variance, self.horizon, ctx, state)
         error = self.compare(observation, expected)
+        subtracts = type(self).compare is ErrorPath.compare and expected.shape == observation.shape
         boost, reset = self.drift(error, ctx, state)
         return ErrorTrace(
             observation=observation,
@@ -133,7 +137,7 @@ class ErrorPath(nn.Module):
             scored=ctx.scored(self.horizon),
             lookahead_energy=self._lookahead_energy(h, observation, ctx, state),
             penalty=self._penalty(state),
-            loss_error=self.compare(observation.detach(), expected) if observation.requires_grad else error,
+            own_error=None if subtracts else self.compare(observation.detach(), expected),
         )
 
     def before_attention(self, x: Tensor, ctx: ForwardContext, state: LayerState | None) -> ErrorTrace | None:
