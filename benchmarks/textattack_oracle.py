@@ -1,11 +1,13 @@
-"""Our five recipes against TextAttack's, on the same victim, sentences and resources. See docs/how-to/robustness.md.
+"""Our recipes against TextAttack's, on the same victim, sentences and resources. See docs/explanation/attacks.md.
 
 TextAttack is no dependency. In an environment of its own, with `pip install textattack -e ".[attacks]"`:
 
     python -m benchmarks.textattack_oracle VICTIM RESULTS [RECIPE ...] --limit 200 --similarity 0
+    python -m benchmarks.textattack_oracle VICTIM RESULTS --limit 200 --protocol
 
 Both sides may change 30% of the words, take 8 candidates from the same lists and models, and spare the same function
-words. Times are CPU times, without loading. A recipe that RESULTS already has is not run again.
+words. With --protocol, TextAttack's parts are put together as TextDefender does it, with NLTK's stop words, and MiniLM
+judges both sides. Times are CPU times, without loading. A recipe that RESULTS already has is not run again.
 The wheel of TextAttack 0.3.11 lacks shared/intentional_homoglyphs.txt. No recipe uses it, so an empty file will do.
 """
 
@@ -32,7 +34,7 @@ from pcformer.experiments.statistics import paired_t
 from pcformer.report.table import Table
 from pcformer.robustness import Options
 from pcformer.robustness.options import ENCODER, MASKED_MODEL, RECIPES
-from pcformer.robustness.protocol import ATTACKS
+from pcformer.robustness.registry import ATTACKS
 from pcformer.robustness.resources import SentenceEncoder as OurEncoder
 from pcformer.robustness.victim_set import find_victims
 from pcformer.robustness.victims.base import Case
@@ -41,6 +43,8 @@ from pcformer.robustness.words import FUNCTION_WORDS
 from pcformer.runs.files import read_json, write_json
 
 CANDIDATES, SHARE = 8, 0.3
+OF_PROTOCOL = "deepwordbug", "textbugger", "textfooler"
+"""TextDefender's PWWS and BERT-Attack have parts that TextAttack lacks."""
 LONGEST_SENTENCE = 64
 """In tokens. TextAttack pads the masked model's input to 512 by default, which would flatter our speed."""
 
@@ -87,8 +91,8 @@ class Neighbours(textattack.shared.AbstractWordEmbedding):
 
 
 class MiniLM(SentenceEncoder):
-    def __init__(self, threshold: float) -> None:
-        super().__init__(threshold=threshold, metric="cosine")
+    def __init__(self, threshold: float, **keywords: Any) -> None:
+        super().__init__(threshold=threshold, **keywords)
         self.encoder = OurEncoder(ENCODER, "")
 
     def encode(self, sentences: list[str]) -> torch.Tensor:
@@ -127,15 +131,50 @@ def their_attack(name: str, wrapper: Any, similarity: float) -> textattack.Attac
     return textattack.Attack(goal, constraints, swap, GreedyWordSwapWIR(order))
 
 
-def compare(name: str, source: str, limit: int, similarity: float, stock: bool) -> dict[str, Any]:
+class Draws(swaps.CompositeTransformation):
+    """50 times, one of the transformations at random."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> list[Any]:
+        drawn = random.choices(self.transformations, k=50)
+        return list({text for one in drawn for text in one(*arguments, **keywords)})
+
+
+def textdefenders_attack(name: str, wrapper: Any) -> textattack.Attack:
+    window = {"window_size": 15, "skip_text_shorter_than_window": True, "compare_against_original": False}
+    constraints = [pre_transformation.RepeatModification(), pre_transformation.StopwordModification()]
+    constraints += [overlap.MaxWordsPerturbed(max_percent=SHARE)]
+    swap, order = swaps.WordSwapEmbedding(50, Neighbours()), "unk"
+    if name == "textfooler":
+        order = "delete"
+        constraints.append(grammaticality.PartOfSpeech(allow_verb_noun_swap=True))
+    elif name == "textbugger":
+        constraints.append(MiniLM(0.8))
+    else:
+        swap = Draws(textattack.attack_recipes.DeepWordBugGao2018.build(wrapper).transformation.transformations)
+    constraints.append(MiniLM(0.840845057, metric="angular", **window))
+    goal = textattack.goal_functions.UntargetedClassification(wrapper)
+    return textattack.Attack(goal, constraints, swap, GreedyWordSwapWIR(order))
+
+
+def both_attacks(name: str, wrapper: Any, similarity: float | None) -> tuple[Any, textattack.Attack]:
+    """A similarity of None stands for the protocol."""
+    if similarity is None:
+        return ATTACKS[name](Options(protocol="textdefender", neighbours=NEIGHBOURS)), textdefenders_attack(
+            name, wrapper
+        )
+    candidates = CANDIDATES if name in ("textfooler", "bertattack") else 50
+    ours = ATTACKS[name](Options(neighbours=NEIGHBOURS, candidates=candidates, similarity=similarity, queries=10**6))
+    ours.max_edits = lambda words, share: words.max_edits(share, round_up=True)  # As TextAttack counts.
+    return ours, their_attack(name, wrapper, similarity)
+
+
+def compare(name: str, source: str, limit: int, similarity: float | None, stock: bool) -> dict[str, Any]:
     [spec] = find_victims([source])
     victim = spec.load("cpu", [], {})
     victim.labels = ["0", "1"]
     cases = [Case(*row) for row in random.Random(0).sample(rows(DATA / "sst2/dev.tsv"), limit)]
     cases = [case for case, score in zip(cases, victim.scores(cases), strict=True) if score > 0]
-    candidates = CANDIDATES if name in ("textfooler", "bertattack") else 50
-    options = Options(protocol="textdefender", neighbours=NEIGHBOURS, candidates=candidates, similarity=similarity)
-    ours, theirs = ATTACKS[name](options), their_attack(name, their_victim(victim, stock), similarity)
+    ours, theirs = both_attacks(name, their_victim(victim, stock), similarity)
     # What either side loads on first use is no part of its speed.
     warm_up = Case("fine", "1")
     ours.run(victim, [warm_up], [SHARE]), theirs.attack(warm_up.text, 1)
@@ -167,17 +206,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("victim", help="a run folder or a published classifier, for SST-2")
     parser.add_argument("results", type=Path)
-    parser.add_argument("recipes", nargs="*", default=RECIPES)
+    parser.add_argument("recipes", nargs="*")
     parser.add_argument("--limit", type=int, default=200, help="the number of sentences")
     parser.add_argument("--similarity", type=float, default=0.0)
+    parser.add_argument("--protocol", action="store_true", help="compare TextDefender's variants")
     parser.add_argument("--stock", action="store_true", help="use TextAttack's wrapper, which pads to 512 tokens")
     args = parser.parse_args()
-    for recipe in args.recipes:
-        path = (
-            args.results
-            / f"{Path(args.victim).name}-{recipe}-{args.limit}-{args.similarity:g}{'-stock' * args.stock}.json"
-        )
+    similarity, kind = (None, "protocol") if args.protocol else (args.similarity, f"{args.similarity:g}")
+    for recipe in args.recipes or (OF_PROTOCOL if args.protocol else RECIPES):
+        path = args.results / f"{Path(args.victim).name}-{recipe}-{args.limit}-{kind}{'-stock' * args.stock}.json"
         if not path.exists():
-            write_json(path, compare(recipe, args.victim, args.limit, args.similarity, args.stock))
+            write_json(path, compare(recipe, args.victim, args.limit, similarity, args.stock))
     found = [{"file": path.stem} | read_json(path) for path in sorted(args.results.glob("*.json"))]
     Table.of_records(found, title="success.low and success.high bound ours less theirs").show()
