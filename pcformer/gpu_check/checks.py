@@ -45,15 +45,16 @@ _RANDOM = _FLOAT32 | {
     "curriculum.stages": [{"share": 0.5}, {"share": 0.5, "teacher_forcing": 0.7}],
 }
 _SMOOTH = _FLOAT32 | {"train.optimizer": "adamw", "train.lr": 0.003}
-_AT_OUTPUT = {"model.predictive": {"place": "output", "backbone": "strong", "memory": "recall"}}
+_AT_OUTPUT = {"model.predictive": {"place": "output", "backbone": "strong", "memory": "recall"}, "model.bigrams": 64}
 
 RUNS: dict[str, tuple[Callable[[Path], Path], dict[str, Any]]] = {
     "language": (data.text, _TEXT),
     "conversations": (data.conversations, _TEXT | _AT_OUTPUT | {"model.context": 64}),
     "translation": (data.pairs, _TEXT | {"task": "translation"}),
-    "classification": (data.labelled, _TEXT | {"task": "classification"}),
+    "classification": (data.labelled, _TEXT | {"task": "classification", "model.defence.freelb": 0.05}),
     "frames": (data.frames, _MODEL | {"task": "frames"}),
     "learning rule pc": (data.text, _TEXT | {"learning.rule": "pc"}),
+    "LoRA": (data.translated_text, {"model.lora.rank": 4}),
     "graphs": (data.text, _RANDOM),
     "no graphs": (data.text, _RANDOM | {"train.cuda_graph": False}),
     "resumed": (data.text, _RANDOM),
@@ -82,6 +83,8 @@ class Workspace:
     def config(self, name: str) -> Config:
         write, settings = RUNS[name]
         places = {"out": self.folder / name, "data.train": write(self.folder), "data.cache": self.folder / "cache"}
+        if "model.lora.rank" in settings:
+            places["model.pretrained"] = self.run("language").path
         return pcformer.load_config(overrides=_TRAINING | settings | places | {"train.accelerator": self.device})
 
     def run(self, name: str) -> RunFolder:
@@ -196,7 +199,7 @@ def _expect_close(ours: Tensor, theirs: Tensor, tolerance: float, what: str) -> 
     return expect(gap <= tolerance, f"{what} differ by at most {gap:.1g}")
 
 
-TRAINED = "language", "conversations", "translation", "classification", "frames", "learning rule pc"
+TRAINED = "language", "conversations", "translation", "classification", "frames", "LoRA", "learning rule pc"
 CHECKS: dict[str, Callable[[Workspace], str]] = {
     **{name: partial(learns, name) for name in TRAINED},
     "CUDA graphs against eager": graphs_equal_eager,

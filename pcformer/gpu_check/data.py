@@ -21,6 +21,10 @@ def text(folder: Path) -> Path:
     return _written(folder / "text.txt", sentences())
 
 
+def translated_text(folder: Path) -> Path:
+    return _written(folder / "translated.txt", map(_translated, sentences()))
+
+
 def conversations(folder: Path) -> Path:
     rows = ({"prompt": line[:7], "completion": _translated(line[:7])} for line in sentences())
     return _written(folder / "conversations.jsonl", map(json.dumps, rows))

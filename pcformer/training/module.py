@@ -6,6 +6,7 @@ Lightning optimises automatically. `training_step` computes the loss of a batch,
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -258,7 +259,8 @@ class TrainingModule(ConfiguredModule):
         elif state.step:
             why = "it was when the run stopped" if state.compiled else None
         else:
-            reason = reason_not_to_compile(config, self.device, lambda: self.data)
+            train = replace(config.train, devices=self.trainer.world_size, nodes=1)  # Also under a user's Trainer.
+            reason = reason_not_to_compile(replace(config, train=train), self.device, lambda: self.data)
             state.compiled, why = reason is None, reason or "the run is long enough to gain"
         if why and config.log.progress and self.trainer.is_global_zero and (self.run_by_fit or state.compiled):
             say(f"The model is {'compiled in the first step' if state.compiled else 'not compiled'}, since {why}.")

@@ -108,4 +108,5 @@ def use_cuda_graphs(monkeypatch):
     monkeypatch.setattr(cuda_graphs, "gc", MagicMock())
     monkeypatch.setattr(TrainingModule, "_is_on_one_gpu", lambda module: True)
     monkeypatch.setattr("pcformer.kernels.cross_entropy._on_cpu", lambda weight: False)
+    monkeypatch.setattr("pcformer.kernels.cross_entropy._counted_positions", lambda targets: None)
     return cuda

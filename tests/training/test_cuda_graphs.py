@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import pcformer
+from pcformer.gpu_check.data import conversations
 from pcformer.model import PredictiveDecoderLayer
 from pcformer.training.cuda_graphs import EAGER_STEPS, GraphedUpdate
 from tests.fixtures.make_runs import COMMON, TASKS
@@ -18,19 +19,29 @@ STEPS = EAGER_STEPS + 2
 SAMPLING = {"curriculum.stages": [{"teacher_forcing": 0.7}]}
 EVERY_OPTION = {"window": 2, "precision": True, "working_memory": 2, "entry": "attention", "standardise": True}
 LLAMA = {"kv_heads": 1, "norm": "rms", "activation": "swiglu", "qk_norm": True, "tie_embeddings": False}
+LOOKUPS = {"bigrams": 16, "value_embeddings": True}
 VARIANTS = {
     "every option": ("language", SAMPLING | {"model.predictive": EVERY_OPTION, "model.dropout": 0.1}),
-    "recommended": ("language", {"model": LLAMA, "train.precision": "bf16", "objective.label_smoothing": 0.1}),
+    "recommended": ("language", {"model": LLAMA | LOOKUPS, "train.precision": "bf16"}),
     "carry, with a blank micro-batch": (
         "language",
         {"model.carry": 2, "model.predictive": {}, "train.batch_tokens": 96, "train.accumulation": 2},
     ),
-    "fine-tuning": ("language", {"model.pretrained": FOLDERS / "language/run"}),
-    "translation": ("translation", SAMPLING | {"model.positions": "relative", "train.optimizer": "adamw"}),
-    "classification": ("classification", {"model.positions": "learned", "model.defence.language": 0.5}),
-    "freelb": ("classification", {"model.kind": "shift", "model.defence": {"freelb": 0.1, "freelb_steps": 1}}),
+    "lora": ("language", {"model.pretrained": FOLDERS / "language/run", "model.lora": {"rank": 2, "dropout": 0.1}}),
+    "conversations": ("conversations", {"model.kind": "observe", "model.predictive": {}, "model.context": 64}),
+    "translation": ("translation", SAMPLING | {"model.positions": "relative", "objective.label_smoothing": 0.1}),
+    "classification": ("classification", {"model.defence.language": 0.5, "train.optimizer": "adamw"}),
+    "freelb": ("classification", {"model.positions": "learned", "model.defence": {"freelb": 0.1, "freelb_steps": 1}}),
     "frames": ("frames", SAMPLING | {"data.frames.loss": "gaussian", "model.positions": "sinusoidal"}),
 }
+
+
+def task_settings(task, folder):
+    if task == "conversations":
+        return {"data.train": conversations(folder)}
+    write, suffix, own = TASKS[task]
+    write(data := folder / f"train{suffix}", 32)
+    return own | {"task": task, "data.train": data}
 
 
 def shapes(step):
@@ -67,9 +78,7 @@ def cuda(monkeypatch):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_replayed_step_equals_the_eager_one(variant, cuda, tmp_path, capsys):
     task, changes = VARIANTS[variant]
-    write, suffix, own = TASKS[task]
-    write(data := tmp_path / f"train{suffix}", 32)
-    settings = COMMON | own | {"task": task, "data.train": data, "train.decay": "linear"} | changes
+    settings = COMMON | task_settings(task, tmp_path) | {"train.decay": "linear"} | changes
     if "model.pretrained" in settings:
         settings = {key: value for key, value in settings.items() if key in changes or not key.startswith("model.")}
     assert assert_graphs_change_nothing(settings) == STEPS - EAGER_STEPS, capsys.readouterr().err
