@@ -88,6 +88,8 @@ class Page:
         self.colours = {name: look_of(place)["color"] for name, place in (colours or {}).items()}
         self.generator = "pcformer"
         self.reload_seconds: int | None = None
+        self.private = False
+        """Whether it quotes the user's data, so that only its owner may read the file."""
         self.charts: list[Figure] = []
         self._blocks: list[dict[str, Any]] = []
 
@@ -96,6 +98,10 @@ class Page:
 
     def paragraph(self, text: str) -> None:
         self._add("paragraph", text=text)
+
+    def verdict(self, text: str) -> None:
+        """A sentence that gives the page's main result."""
+        self._add("verdict", text=text)
 
     def warning(self, text: str) -> None:
         self._add("warning", text=text)
@@ -136,11 +142,11 @@ class Page:
         template = _TEMPLATES.get_template("page.html")
         return printable(template.render(page=self, blocks=self._blocks, ramp=RAMP))
 
-    def write(self, path: Path, figures: Path | None = None, private: bool = False) -> None:
+    def write(self, path: Path, figures: Path | None = None) -> None:
         """If a folder `figures` is named, each figure also goes there as a PDF, with its numbers as CSV."""
         check_page_path(path)
         try:
-            write_text(path, self.html(), private)
+            write_text(path, self.html(), self.private)
         except OSError as error:
             raise UserError(f"Cannot write {path} ({error.strerror}); choose another --out.") from None
         if figures is not None:

@@ -54,7 +54,8 @@ def write_page_or_image(page: Page, image: Chart, out: Path) -> None:
         save_figure(image, out)
     else:
         save_figures(page.charts, out.with_name(f"{out.stem}-figures"))
-        page.write(out, private=True)
+        page.private = True
+        page.write(out)
 
 
 def error_name(layer: int | None, layers: int) -> str:

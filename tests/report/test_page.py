@@ -11,7 +11,7 @@ from pcformer.report.table import Table
 def test_text_stays_text_in_every_block_and_nothing_is_loaded(tmp_path, read_page, awkward):
     text, shown = awkward
     page = Page(text, text)
-    for add in page.heading, page.paragraph, page.warning:
+    for add in page.heading, page.paragraph, page.verdict, page.warning:
         add(text)
     page.headline({text: text})
     page.table(Table([text], [[text]], text), folded=True)
@@ -19,11 +19,18 @@ def test_text_stays_text_in_every_block_and_nothing_is_loaded(tmp_path, read_pag
     page.figures([lines([], title=text)])
     page.write(tmp_path / "page.html")
     document = read_page(tmp_path / "page.html")
-    assert document.text.count(shown) == 14
+    assert document.text.count(shown) == 15
     assert document.attributes("span", "title") == [f'">{shown}']
     assert document.attributes("img", "alt") == [shown]
     assert not {"script", "link", "a"} & {tag for tag, _ in document.elements}
     assert [source[:5] for source in document.attributes("img", "src")] == ["data:"]
+
+
+def test_only_phrases_wrap_in_a_table(tmp_path, read_page):
+    page = Page("")
+    page.table(Table(["text"], [["no-memory"], ["the checkpoint (holdout)"], ["word " * 30]]))
+    page.write(tmp_path / "page.html")
+    assert read_page(tmp_path / "page.html").attributes("td", "class") == ["wraps", "long"]
 
 
 def test_a_passage_adds_no_spaces_and_marks_edits():
