@@ -10,9 +10,10 @@ from pcformer.report import free_energy, inference
 from pcformer.report.figures import IMAGE_SUFFIXES, save_figure, save_figures
 from pcformer.report.history import History, RunSource, read_histories, seed_groups
 from pcformer.report.page import Page, check_plot_path
-from pcformer.report.plots import View
+from pcformer.report.plots import Plot, View
 from pcformer.report.run_figures import (
     MOST_GROUPS_IN_DETAIL,
+    TASK_BASELINES,
     Against,
     Curves,
     capital,
@@ -69,6 +70,7 @@ def curves_page(
     curves = Curves(seed_groups(read_histories(runs), labels), against)
     page = _opening(curves)
     page.generator, page.reload_seconds = GENERATOR, RELOAD_SECONDS if live else None
+    page.private = any(run.summary.get("samples") for run in curves.runs)
     for warning in _warnings(curves.runs):
         page.warning(warning)
     _add_curves(page, curves, view or View())
@@ -97,13 +99,15 @@ def _description(run: History) -> str:
         return ""
     model = run.config.model
     layers = "1 layer" if model.layers == 1 else f"{model.layers} layers"
-    return f"{run.config.task} · {model.kind} · {layers} of width {model.width}"
+    rule = " · learned by predictive coding" if run.config.learning.rule == "pc" else ""
+    return f"{run.config.task} task · {model.kind} model · {layers} of width {model.width}{rule}"
 
 
 def _headline(run: History) -> dict[str, Cell]:
     valid = run.validation()
     labels = {"loss": "Validation loss", "perplexity": "Perplexity"}
-    labels |= {name: capital(run.label(name)) for name in run.task_metrics()} | {"free_energy": "Free energy"}
+    labels |= {name: capital(run.label(name)) for name in run.task_metrics()}
+    labels |= {key: capital(label) for key, label in TASK_BASELINES.values()} | {"free_energy": "Free energy"}
     figures = {label: valid[name] for name, label in labels.items() if valid.get(name) is not None}
     if valid.get("mean_baseline") and valid.get("prediction_error") is not None:
         figures["Variance explained"] = 1 - valid["prediction_error"] / valid["mean_baseline"]
@@ -128,9 +132,10 @@ def _warnings(runs: list[History]) -> Iterator[str]:
 def _add_curves(page: Page, curves: Curves, view: View) -> None:
     regimes = [*filter(None, map(inference.regime, curves.runs))]
     energy = [*free_energy.free_energy_plots(curves)]
+    learning = [*task_plots(curves), *energy]
     sections = [
         ("Chosen metrics", [], [*chosen_plots(curves, view.metrics)]),
-        ("Learning", [*_notes(curves, bool(energy))], [*task_plots(curves), *energy]),
+        ("Learning", [*_notes(curves, learning, bool(energy))], learning),
         ("Inference by predictive coding", [*regimes, inference.HOW_TO_READ], [*inference.inference_plots(curves)]),
         ("Schedule and speed", [], [*schedule_plots(curves)]),
     ]
@@ -145,10 +150,11 @@ def _add_curves(page: Page, curves: Curves, view: View) -> None:
             page.figures(charts)
 
 
-def _notes(curves: Curves, with_free_energy: bool) -> Iterator[str]:
+def _notes(curves: Curves, plots: Sequence[Plot], with_free_energy: bool) -> Iterator[str]:
     if with_free_energy:
         yield free_energy.HOW_TO_READ
-    yield _SMOOTHING
+    if any(line.smooth for plot in plots for line in plot.series):
+        yield _SMOOTHING
     if seeds := [f"{group.name}, {len(group.runs)} seeds" for group in curves.groups if len(group.runs) > 1]:
         yield f"{_BANDS}{'; '.join(seeds)}."
     if len(curves.groups) > MOST_GROUPS_IN_DETAIL:
@@ -160,7 +166,7 @@ def _add_tables(page: Page, runs: list[History]) -> None:
     final = all(run.summary for run in runs)
     metrics = [with_output_named(run.validation()) if run.errors_at_output else dict(run.validation()) for run in runs]
     matrices = [each.pop("confusion_matrix", None) for each in metrics]
-    page.table(_side_by_side(runs, metrics, "Final metrics" if final else "Latest metrics"))
+    page.table(_side_by_side(runs, metrics, "Final metrics, on validation data" if final else "The latest validation"))
     if len(runs) == 1 and matrices[0]:
         page.table(Table.of_confusion(**matrices[0]))
     for run in runs:

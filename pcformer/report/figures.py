@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
+from matplotlib import colormaps, rcParams
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
@@ -50,6 +50,7 @@ IMAGE_SUFFIXES = ".png", ".pdf", ".svg"
 MOST_RANKED_LABELS = 6
 MOST_MARKERS, FEW_POINTS = 25, 8
 MOST_VECTOR_POINTS = 2000
+_WEIGHTED = "linewidth", "markersize"
 
 
 class Chart(Figure):
@@ -80,6 +81,8 @@ class Series:
     """An index into the palette, so that series can share a colour. By default, the series' own index."""
     shape: int | None = None
     """An index into the markers, to tell apart lines of one colour."""
+    weight: float = 1.0
+    """A factor on the size of its line and markers. A heavier line still shows under a later one with equal values."""
     sets_range: bool = True
     """Whether the y axis is fitted to it. For a line that is off the axis, the legend gives its value."""
     note: str = ""
@@ -233,7 +236,8 @@ def bars(
         figure.columns += ["low", "high"]
     figure.rows = lambda: [row[: len(figure.columns)] for row in rows]
     axes.set_yticks(range(len(categories)), [wrapped(shortened(category, 56), 28) for category in categories])
-    axes.invert_yaxis()
+    spare = 0.5 + max(0, 3 - len(categories) * len(series)) / 2  # A lone bar would fill the figure's height.
+    axes.set_ylim(len(categories) - 1 + spare, -spare)
     axes.yaxis.grid(False)
     set_ticks(axes.xaxis, log=False)
     add_legend(figure, legend if len(series) > 1 else [])
@@ -350,6 +354,7 @@ def _draw_line(axes: Axes, series: Series, look: dict[str, Any], log_x: bool, ma
         axes.plot(x[kept], y[kept], color=look["color"], alpha=0.2, linewidth=0.6)
     if series.dashed:
         look = look | {"linestyle": "--", "linewidth": 0.8, "markerfacecolor": "white", "markeredgewidth": 0.6}
+    look = look | {name: series.weight * look.get(name, rcParams[f"lines.{name}"]) for name in _WEIGHTED}
     known = np.count_nonzero(~np.isnan(y))
     # Without a marker, a lone point is invisible.
     if known > (MOST_MARKERS if series.markers else FEW_POINTS if marker_offset else 1):

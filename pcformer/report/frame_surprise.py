@@ -114,22 +114,23 @@ def _peak_table(surprise: FrameSurprise, name: str, curve: list[float]) -> Table
 
 def _figures(surprise: FrameSurprise, layer: int | None) -> list[Chart]:
     time = np.arange(len(surprise.mse)) * (surprise.frame_seconds or 1)
-    charts = {name: {"": curve} for name, curve in surprise.measures(layer).items()}
-    # The baseline comes first, so that it does not hide the model's line.
-    charts[SQUARED_ERROR] = {"repeating the last frame": surprise.last_frame_mse, "model": surprise.mse}
+    charts = {name: [Series("", time, curve)] for name, curve in surprise.measures(layer).items()}
+    # The baseline comes first and sets no range, so that it neither hides nor flattens the model's line.
+    baseline = Series("repeating the last frame", time, surprise.last_frame_mse, colour=1, sets_range=False)
+    charts[SQUARED_ERROR] = [baseline, Series("model", time, surprise.mse, colour=0)]
     if len(surprise.streams) > 1:
-        charts["Squared error by stream"] = surprise.streams
+        charts["Squared error by stream"] = [Series(name, time, curve) for name, curve in surprise.streams.items()]
     if len(surprise.errors) > 1:
-        charts[BY_LAYER] = {f"layer {number}": curve for number, curve in enumerate(surprise.errors)}
+        charts[BY_LAYER] = [Series(f"layer {number}", time, curve) for number, curve in enumerate(surprise.errors)]
     return [
         lines(
-            [Series(label, time, curve) for label, curve in curves.items()],
+            series,
             title=title,
             x_label="seconds" if surprise.frame_seconds else "frame",
             y_label=title.lower().partition(" by ")[0],
             ordered=title == BY_LAYER,
         )
-        for title, curves in charts.items()
+        for title, series in charts.items()
     ]
 
 

@@ -16,10 +16,10 @@ BASELINES = {"mean_baseline": "predicting the mean", "copy_baseline": "copying t
 LEAST_MARGIN = 0.01
 
 HOW_TO_READ = (
-    "Free energy is the squared error in predicting the next observation; predicting zero scores 1. A predictor has "
-    "learned something once it is below its dashed baseline, the better of predicting the mean and copying the last "
-    "observation. The observations change as the model trains, so free energy can stay flat while the predictor "
-    "improves. The share of variance explained, 1 - error / variance, allows for that."
+    "A predictor tries to foresee its next input, which is called an observation. Free energy is its mean squared "
+    "error, and predicting zero scores 1. It has learned something once it is below both dashed baselines: predicting "
+    "the mean, and copying the last observation. The observations change as the model trains, so free energy can stay "
+    "flat while the predictor improves. The share of variance explained, 1 - error / variance, allows for that."
 )
 
 
@@ -129,7 +129,7 @@ def _by_depth(curves: Curves) -> Iterator[Plot]:
     series: list[Series] = []
     for place, group in enumerate(curves.groups):
         run = group.runs[0]
-        if run.errors_at_output:
+        if run.errors_at_output or (run.config and run.config.model.layers == 1):
             continue
         # Runs of format 1 logged only free energy by layer, which without precision is the squared error.
         error = "prediction_error" if run.layer_keys("valid/prediction_error") or run.has_precision else "free_energy"

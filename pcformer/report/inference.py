@@ -20,7 +20,8 @@ MOST_VALIDATIONS_SHOWN = 4
 
 HOW_TO_READ = (
     "At each step, inference lowers the inference energy with the weights fixed, and each block then learns from its "
-    "own error. The nudge weighs the task loss in that energy, and steers itself to keep the strength at its target. "
+    "own error. The strength is how far inference moves the errors from backprop's, as a share of their size. The "
+    "nudge is the weight of the task loss in the energy, and is adjusted to keep the strength at learning.strength. "
     "The inference energy is a different quantity from the predictive layer's free energy."
 )
 
@@ -49,7 +50,7 @@ def inference_plots(curves: Curves) -> Iterator[Plot]:
     else:
         yield from curves.plot("nudge", "Nudge", nudges, log_y=True)
     yield from curves.plot("strength", "Measured strength", curves.of_each("train/strength"), "strength", log_y=True)
-    threshold = {f"equals backprop from {BACKPROP_COSINE}": BACKPROP_COSINE}
+    threshold = {f"counts as backprop above {BACKPROP_COSINE}": BACKPROP_COSINE}
     title = "Cosine with backprop's gradient"
     yield from curves.plot("gradient_cosine", title, curves.of_each(_COSINE), "cosine", references=threshold)
 

@@ -10,11 +10,15 @@ from pcformer.errors import did_you_mean, require
 from pcformer.report.figures import Series, lines
 from pcformer.report.history import Group, History
 from pcformer.report.plots import Plot
-from pcformer.report.smoothing import Values, numbers, smoothed
+from pcformer.report.smoothing import FEWEST_SMOOTHED, Values, numbers, smoothed
 
 Against = Literal["steps", "tokens", "time"]
 
 MOST_GROUPS_IN_DETAIL = 4
+LOG_AXIS_FROM = 100
+"""A curve that falls by more than this factor would look flat on a linear axis."""
+TASK_BASELINES = {"mse": ("last_frame_mse", "repeating the last frame")}
+"""For a task's metric, the key and the label of the baseline that is measured beside it."""
 
 _X_AXES = {
     "steps": ("step", "step"),
@@ -68,7 +72,7 @@ class Curves:
         places = [{0: 0} | run.curves.get(_X_AXES[self.against][0], {}) for run in group.runs]
         x = numbers([[place.get(step) for step in steps] for place in places]).mean(0)
         y = numbers([[curve[step] for step in steps] for curve in curves])
-        noisy = not key.startswith(_NEVER_SMOOTHED)
+        noisy = not key.startswith(_NEVER_SMOOTHED) and len(steps) >= FEWEST_SMOOTHED
         if noisy and len(curves) > 1:
             y = np.array([smoothed(row, np.arange(len(row))) for row in y])
         series = over_seeds(label, x, y, colour)
@@ -85,13 +89,32 @@ def task_plots(curves: Curves) -> Iterator[Plot]:
     loss = _shared_label(curves.runs, "loss")
     if curves.lone:
         both = curves.of_one(curves.lone, {"train/task_loss": "training", "valid/loss": "validation"})
-        yield from curves.plot("loss", "Task loss", both, loss)
+        yield from curves.plot("loss", "Task loss", both, loss, log_y=_spans_decades(both))
     else:
-        yield from curves.plot("loss", "Training task loss", curves.of_each("train/task_loss"), f"training {loss}")
-        yield from curves.plot("valid_loss", "Validation loss", curves.of_each("valid/loss"), f"validation {loss}")
+        train, valid = curves.of_each("train/task_loss"), curves.of_each("valid/loss")
+        yield from curves.plot("loss", "Training task loss", train, f"training {loss}", log_y=_spans_decades(train))
+        yield from curves.plot(
+            "valid_loss", "Validation loss", valid, f"validation {loss}", log_y=_spans_decades(valid)
+        )
     for name in dict.fromkeys(name for run in curves.runs for name in run.task_metrics()):
-        label = f"validation {_shared_label(curves.runs, name)}"
-        yield from curves.plot(name, f"{capital(label)}, on a sample", curves.of_each(f"valid/{name}"), label)
+        yield from _metric_plot(curves, name)
+
+
+def _metric_plot(curves: Curves, name: str) -> Iterator[Plot]:
+    label, series = f"validation {_shared_label(curves.runs, name)}", curves.of_each(f"valid/{name}")
+    if curves.lone and name in TASK_BASELINES:
+        key, baseline = TASK_BASELINES[name]
+        own, other = curves.of_one(curves.lone, {f"valid/{name}": "model", f"valid/{key}": baseline})
+        series = [own, replace(other, dashed=True, markers=False)]
+    # The final BLEU is from beam search, so the curve need not end at it.
+    how = "by greedy search on a sample" if name == "bleu" else "on a sample"
+    yield from curves.plot(name, f"{capital(label)}, {how}", series, label, log_y=_spans_decades(series))
+
+
+def _spans_decades(series: list[Series]) -> bool:
+    """Whether the lines fall by orders of magnitude, as a squared error does."""
+    values = [y[~np.isnan(y)] for y in (numbers(line.y) for line in with_points(series))]
+    return any(0 < LOG_AXIS_FROM * y[-1] < y[0] for y in values)
 
 
 def schedule_plots(curves: Curves) -> Iterator[Plot]:
@@ -100,7 +123,8 @@ def schedule_plots(curves: Curves) -> Iterator[Plot]:
     yield from curves.plot("beta", "Beta, the weight of free energy", weighing, "beta")
     ratios = with_points(curves.of_each("teacher_forcing"))
     lowest = min((np.nanmin(numbers(line.y)) for line in ratios), default=1)
-    yield from curves.plot("teacher_forcing", "Teacher forcing", ratios, y_range=(lowest - 0.05, 1.009))
+    if lowest < 1:
+        yield from curves.plot("teacher_forcing", "Teacher forcing", ratios, y_range=(lowest - 0.05, 1.009))
     yield from curves.plot("lr", "Learning rate", curves.of_each("lr"))
     yield from curves.plot("grad_norm", "Gradient norm", curves.of_each("grad_norm"), log_y=True)
     yield from curves.plot("tokens_per_second", "Tokens per second", curves.of_each("tokens_per_second"))

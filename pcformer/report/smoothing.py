@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 Values = Sequence[float | None] | NDArray
 
 BUCKETS = 400
+FEWEST_SMOOTHED = 50
+"""A shorter curve is its own moving average."""
 
 
 def numbers(values: Values | Sequence[Values]) -> NDArray:
@@ -24,7 +26,7 @@ def smoothed(y: NDArray, at: NDArray) -> NDArray:
     Each is summed afresh: a running sum would lose its digits to one huge spike.
     """
     known, terms = ~np.isnan(y), np.nan_to_num(y)
-    radii = np.minimum(at // 8, len(y) // 50)
+    radii = np.minimum(at // 8, len(y) // FEWEST_SMOOTHED)
     windows = map(slice, at - radii, at + radii + 1)
     means = [terms[window].sum() / max(np.count_nonzero(known[window]), 1) for window in windows]
     return np.where(known[at], means, np.nan)

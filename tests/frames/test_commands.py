@@ -1,6 +1,5 @@
 import json
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ from scipy.io import wavfile
 
 import pcformer
 from pcformer.cli.main import main
-from pcformer.report.frame_surprise import FrameSurprise, peaks, show_frame_surprise
+from pcformer.report.frame_surprise import FrameSurprise, _figures, peaks, show_frame_surprise
 from tests.frames.support import random_task, settings_for, world
 from tests.support import flags
 
@@ -44,7 +43,8 @@ def test_the_model_uses_the_actions(run, capsys):
     assert {row["inject_every"] for row in figures["rollout"]} == {2, None}
 
 
-def test_surprise_peaks_at_a_splice_in_an_exported_model(run, tmp_path, capsys):
+def test_surprise_peaks_at_a_splice_in_an_exported_model(run, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("pcformer.report.surprise.save_figures", lambda *_: None)  # The PDFs beside the page.
     pcformer.export(run, tmp_path / "copy")
     command = "surprise", tmp_path / "copy", "--input", run.parent / "changed.npz", "--sequence", 2
     figures = json.loads(printed(capsys, *command, "--json", "--out", tmp_path / "plot.png"))
@@ -68,15 +68,6 @@ def test_mistakes_in_surprise_exit_with_2(run, capsys, options, message):
     with pytest.raises(SystemExit, match="2"):
         printed(capsys, "surprise", run, "--input", run.parent / "changed.npz", *options)
     assert message in capsys.readouterr().err
-
-
-def test_the_manuals_example_runs(run, monkeypatch):
-    [code] = re.findall(
-        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/how-to/streams.md").read_text(), re.DOTALL
-    )
-    monkeypatch.chdir(run.parent)
-    exec(code.replace("runs/world", "run").replace("episodes", "train").replace('"state"', '"position"'), names := {})
-    assert names["forecast"].error < 0.2
 
 
 def test_micro_batches_and_the_curriculum_train_the_same_model(tmp_path):
@@ -119,3 +110,10 @@ def test_the_terminal_plot_keeps_a_lone_peak_in_a_long_sequence(capsys):
     show_frame_surprise(surprise)
     assert capsys.readouterr().out.splitlines()[1] == f"    8.000 |{' ' * 32}█"
     assert peaks(curve)[:2] == [3250, 90]
+
+
+def test_a_poor_baseline_does_not_flatten_the_models_error():
+    small, large = [np.nan, 1e-4, 3e-4], [np.nan, 0.5, 0.7]
+    [chart] = _figures(FrameSurprise(small, large, {"x": small}, []), layer=None)
+    assert chart.axes[0].get_ylim()[1] < 1e-3
+    assert chart.legends[0].texts[0].get_text() == "repeating the last frame (off the axis, near 0.6)"

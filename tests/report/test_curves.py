@@ -1,3 +1,4 @@
+from stat import S_IMODE
 from statistics import fmean, stdev
 
 import pytest
@@ -11,6 +12,13 @@ from pcformer.report.style import PALETTE
 from pcformer.runs.files import write_json
 
 pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.fixture(autouse=True)
+def _render_only_two_pages(request, monkeypatch):
+    """Rendering takes most of a page's time. The other tests read its text, or the charts themselves."""
+    if request.node.name not in ("test_a_finished_run", "test_a_diverged_run_is_drawn_saved_and_flagged"):
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
 
 
 def figure(name, *runs, view=None, **options):
@@ -43,7 +51,6 @@ def test_a_finished_run(made_up_run, read_page, awkward):
         "Prediction error by layer, at the last validation",
         "Free energy against validation loss",
         "Beta, the weight of free energy",
-        "Teacher forcing",
         "Learning rate",
         "Gradient norm",
         "Tokens per second",
@@ -51,6 +58,35 @@ def test_a_finished_run(made_up_run, read_page, awkward):
     for expected in "Final metrics", "4.041", "661,248", "eine Katze", shown, "objective.gamma":
         assert expected in page.text
     assert not page.attributes("p", "role")
+
+
+@pytest.mark.parametrize("samples", [[], [{"text": "a diagnosis"}]])
+def test_a_page_is_private_if_it_quotes_the_users_data(made_up_run, samples):
+    run = made_up_run("run", steps=0, summary={"samples": samples})
+    write_report([run], run.report)
+    assert S_IMODE(run.report.stat().st_mode) == (0o600 if samples else S_IMODE(run.config.stat().st_mode))
+
+
+@pytest.mark.parametrize(("steps", "smoothed"), [(490, False), (500, True)])
+def test_the_page_speaks_of_moving_averages_only_if_it_has_one(made_up_run, steps, smoothed):
+    page = curves_page([made_up_run("run", steps=steps)], view=View(only=["loss"]))
+    assert ("moving averages" in page.html()) == smoothed == (len(page.charts[0].axes[0].lines) == 3)
+
+
+def test_a_squared_error_has_its_baseline_and_a_log_axis(made_up_run):
+    run = made_up_run("run", steps=0, finished=False, settings={"task": "frames"})
+    for step, error in enumerate([0.2, 1e-3, 1e-5]):
+        run.metrics.append({"step": step, "valid/loss": error, "valid/mse": error, "valid/last_frame_mse": 0.2})
+    loss, mse = curves_page([run], view=View(only=["loss", "mse"])).charts
+    assert loss.axes[0].get_yscale() == mse.axes[0].get_yscale() == "log"
+    assert legend_of(mse) == ["model", "repeating the last frame"]
+    assert figure("loss", made_up_run("text")).axes[0].get_yscale() == "linear"
+
+
+def test_teacher_forcing_is_drawn_once_it_is_below_one(made_up_run):
+    run = made_up_run("run", steps=10)
+    run.metrics.append({"step": 20, "teacher_forcing": 0.9})
+    assert [row[2] for row in rows_of(figure("teacher_forcing", run))] == [1, 0.9]
 
 
 def test_figures_hold_the_logged_values(made_up_run):

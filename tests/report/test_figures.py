@@ -117,6 +117,11 @@ def test_every_kind_of_chart_is_saved_for_a_column_with_its_numbers(tmp_path):
         assert "The title" not in texts(chart)
 
 
+def test_a_heavier_line_shows_under_an_equal_one():
+    under, over = lines([Series("a", [1, 2], [1, 1], weight=2), Series("b", [1, 2], [1, 1])]).axes[0].lines
+    assert (under.get_linewidth(), under.get_markersize()) == (2 * over.get_linewidth(), 2 * over.get_markersize())
+
+
 def test_no_two_lines_differ_by_colour_alone():
     drawn = lines([Series(str(n), [1, 2], [n, n]) for n in range(12)]).axes[0].lines
     assert len({(line.get_marker(), line.get_linestyle()) for line in drawn}) == 12
