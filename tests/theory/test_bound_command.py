@@ -15,7 +15,7 @@ from pcformer.fingerprint import digest_of_weights
 from pcformer.report.page import Page
 from pcformer.runs.folder import RunFolder
 from pcformer.theory import posterior
-from pcformer.theory.report import BoundReport
+from pcformer.theory.report import BoundReport, certificate_report
 from tests.support import TINY, flags
 
 QUICK = ["--draws=3", "--posterior_steps=1", "--batch_size=4"]
@@ -76,10 +76,10 @@ def test_a_classifier_from_a_config(tmp_path, capsys):
     assert len(data.examples("train")) + len(data.examples("valid")) == 205
     saved = load_file(tmp_path / "out/posterior.safetensors")
     assert (saved["head.weight.mean"] - prior.model.head.weight).abs().max() <= 0.011 * parts["s0"]["weights"]
-    for text in shown, (tmp_path / "out/report.html").read_text():
-        assert all(
-            word in text for word in ("(diagnostic)", "(heuristic)", "Assumes independent examples", "predictor")
-        )
+    page = (tmp_path / "out/report.html").read_text()
+    for text in shown, page:
+        assert all(word in text for word in ("(diagnostic)", "(heuristic)", "Assumes independent examples"))
+    assert all(words in page for words in ("risk as error rate", "predictor", "effective number of keys"))
 
 
 def test_a_translator_with_every_option_and_a_data_free_prior(tmp_path, capsys):
@@ -92,6 +92,7 @@ def test_a_translator_with_every_option_and_a_data_free_prior(tmp_path, capsys):
     assert (parts["n"], parts["grid_size"]) == (12, 2**5 * 3 * 5)
     assert parts["vocab_size"] < 270  # A trained tokenizer would have seen the bound set.
     assert result["certificate"]["verdict"].startswith("vacuous")
+    assert "probability of being kept" in certificate_report(result).appendix[2].columns
     assert result["kl"]["by_module"]["head gates"] > 0 < result["kl"]["by_position_encoding"]["rotary"]
     assert sum(result["kl"]["by_layer"].values()) == pytest.approx(parts["kl"])
 

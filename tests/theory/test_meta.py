@@ -15,7 +15,7 @@ from pcformer.report.page import Page
 from pcformer.theory.families import Episode, chain_episodes, generated_family, grouped_family, linear_episodes
 from pcformer.theory.maml import MetaLearner, initial_phi, log_density_ratio, objective
 from pcformer.theory.meta import MetaOptions, meta_learn
-from pcformer.theory.report import BoundReport
+from pcformer.theory.report import BoundReport, meta_report
 from tests.support import flags, randomise
 
 MODEL = {"model.width": 8, "model.layers": 1, "model.heads": 2, "model.context": 16}
@@ -117,6 +117,8 @@ def test_the_linear_family(tmp_path, capsys):
     assert [target["bound"]["informative"] for target in result["targets"]] == [True, False]
     for text in shown, (tmp_path / "report.html").read_text():
         assert all(word in text for word in ("vacuous", "(diagnostic)", "(heuristic)"))
+    drawn = [row[2] for row in next(meta_report(result).figures()).rows() if row[0] == "measured, randomised"]
+    assert drawn == [target["measured"]["randomised"] for target in result["targets"]]
 
 
 def test_a_hyper_posterior_is_paid_for_and_has_no_query_bound(tmp_path):

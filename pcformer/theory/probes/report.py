@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from inspect import getdoc
 from itertools import pairwise
 from random import Random
@@ -20,10 +21,20 @@ from pcformer.theory.probes.plan import Lengths
 from pcformer.theory.probes.results import SHAPE, SOLVED, Row, grouped, metric
 
 _METHOD = (
-    "Every accuracy is a diagnostic: a measurement of these runs, not a bound on what the model can compute. Each "
-    "model has its own learning rate, chosen by validation loss at the training lengths. Chance is the best "
-    "constant answer's score. A string is right only if all of it is; per token, each symbol counts. A hard "
-    "set pairs each member of a language with a non-member one edit away, so chance there is 50%."
+    "A model that has learned the rule stays accurate on inputs longer than those it was trained on. Each accuracy is "
+    "a diagnostic: it measures these runs, and is no bound on what the model can compute. Each model has its own "
+    "learning rate (lr), chosen by validation loss at the training lengths."
+)
+_COLUMNS = {
+    "best run": "Best run is the highest of the seeds.",
+    "chance": "Chance is the score of the best constant answer.",
+    "hard set": "A hard set pairs each member of a language with a non-member one edit away, so chance there is 50%.",
+    "per token": "A string counts only if all of it is right; per token, each of its symbols counts.",
+}
+_HORIZON = (
+    "In flip_flop, the answer is the last bit that was written. The gap is the number of positions since that write, "
+    "and the horizon is the longest gap that a model still bridges. A predictive layer's EMA fades over about "
+    "1/(1-alpha) positions."
 )
 _MAX_POINTS = 10
 _Y_RANGE = -0.03, 1.03
@@ -46,8 +57,8 @@ def result_tables(results: Results) -> list[Table]:
 def summary(results: Results) -> Table:
     models, short, long = results["models"], Lengths(*results["train_lengths"]), Lengths(*results["test_lengths"])
     wanted = {
-        str(short): ("short", "mean"),
-        str(long): ("long", "mean"),
+        f"lengths {short}": ("short", "mean"),
+        f"lengths {long}": ("long", "mean"),
         "best run": ("long", "best"),
         "chance": ("long", "chance"),
         "hard set": ("long_hard", "mean"),
@@ -59,7 +70,7 @@ def summary(results: Results) -> Table:
     shown = {name: key for name, key in wanted.items() if any(metric(model, *key) is not None for model in models)}
     keys = ["task", "variant", *swept(results), "lr", "runs"]
     rows = [[*(m[key] for key in keys), *(_percent(metric(m, *key)) for key in shown.values())] for m in models]
-    title = f"Accuracy in %: the mean of the runs, then more on lengths {long} (diagnostic)"
+    title = f"Accuracy in %, mean of the runs. The columns after lengths {long} are on those lengths too (diagnostic)"
     return Table([*keys, *shown], rows, title)
 
 
@@ -107,7 +118,7 @@ def rules_of_thumb(advice: dict[str, dict[str, Any]]) -> Table:
     first = next(iter(advice.values()))
     rule = first["rule_of_thumb"]
     rows = [[f"floor(log2 n) + 1, at n = {rule['length']}", rule["layers"], "any"]]
-    rows += [[f"preset {row['name']}", row["layers"], row["positions"]] for row in first["presets"]]
+    rows += [[f"a customary {row['name']} depth", row["layers"], row["positions"]] for row in first["presets"]]
     return Table(["rule", "layers", "positions"], rows, "Rules of thumb, with no guarantee (heuristic)")
 
 
@@ -186,18 +197,23 @@ def _page(results: Results) -> Page:
     for warning in results["warnings"]:
         page.warning(warning)
     page.paragraph(_METHOD)
-    page.table(summary(results))
+    page.table(overview := summary(results))
+    page.paragraph(" ".join(meaning for column, meaning in _COLUMNS.items() if column in overview.columns))
     if results["depths"]:
         page.heading("Depth")
         page.table(depths(results))
         page.figures(_depth_figures(results))
     if results["horizons"]:
         page.heading("Memory horizon")
+        page.paragraph(_HORIZON)
         page.figures(_gap_figures(results))
         page.table(by_gap(results))
         page.table(horizons(results))
     page.heading("Accuracy by length")
-    page.paragraph("Lines are the mean of the runs, and bands span their range. Neighbouring lengths are averaged.")
+    page.paragraph(
+        "Each line breaks where the training lengths end. It is the mean of the runs, and a band spans their range. "
+        "Neighbouring lengths are averaged."
+    )
     page.figures(_length_figures(results))
     page.table(by_length(results), folded=True)
     _add_background(page, results)
@@ -262,12 +278,22 @@ def _depth_figures(results: Results) -> Iterator[Figure]:
             short, long = ([metric(model, test_set) for model in group] for test_set in ("short", "long"))
             series.append(Series(variant, layers, long, markers=True, colour=colour))
             series.append(Series("", layers, short, dashed=True, colour=colour))
-        yield _accuracy_figure(series, name, "layers (dashed: at the training lengths)", {f"{SOLVED:.0%}": SOLVED})
+        yield _accuracy_figure(series, name, "layers", {f"solved ({SOLVED:g})": SOLVED})
 
 
 def _accuracy_figure(series: list[Series], title: str, x_label: str, levels: dict[str, float]) -> Figure:
-    y_label = "accuracy (diagnostic)"
-    return lines(series, title=title, x_label=x_label, y_label=y_label, y_range=_Y_RANGE, references=levels)
+    """Models often score the same, so each is drawn heavier than the next, which would otherwise hide it."""
+    last = max(line.colour or 0 for line in series)
+    series = [replace(line, weight=1 + 0.8 * (last - (line.colour or 0)) / max(last, 1)) for line in series]
+    return lines(
+        series,
+        title=title,
+        x_label=x_label,
+        y_label="accuracy (diagnostic)",
+        y_range=_Y_RANGE,
+        references=levels,
+        dashed_label="at the training lengths",
+    )
 
 
 def _panels(results: Results, keys: Sequence[str]) -> Iterator[tuple[str, list[Row]]]:

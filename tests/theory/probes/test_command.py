@@ -37,7 +37,7 @@ def refusal(capsys, *arguments, status=2):
 
 
 def test_only_the_predictive_layer_sees_order_without_positions(tmp_path):
-    changes = {"variants": ["predictive", "plain"], "rates": [1], "seeds": 1, "examples": 8}
+    changes = {"variants": ["predictive", "plain"], "rates": [1], "seeds": 1, "examples": 8, "test_lengths": (41, 60)}
     probe = preset("order", **changes, settings={"train.steps": 80, "train.warmup": 10, "train.batch_tokens": 512})
     predictive, plain = (model["sets"]["long"]["mean"] for model in run_probe(probe, tmp_path, report=False)["models"])
     assert predictive >= 0.95
@@ -52,7 +52,10 @@ def test_a_probe_writes_its_results_and_is_extended_without_training_again(tmp_p
     assert "no effect" not in said
     assert all(f"Warning: {words}" in said for words in ("With one run", "Only one learning rate"))
     assert all(words in shown for words in ("by length", "by the gap", "per token", "(diagnostic)", "report.html"))
-    assert (tmp_path / "report.html").read_text().count("<img") == 4
+    page = (tmp_path / "report.html").read_text()
+    assert page.count("<img") == 4
+    assert "per token, each of its symbols counts" in page
+    assert "hard set" not in page  # Neither task is a language.
 
     before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cells/*")}
     shutil.rmtree(tmp_path / "runs")
@@ -149,8 +152,9 @@ def test_each_model_gets_its_own_rate_and_its_smallest_depth(tmp_path, capsys, m
     monkeypatch.setattr(ProbeJob, "record", record)
     monkeypatch.setattr(ProbeJob, "accuracies", accuracies)
     monkeypatch.setattr(ProbeJob, "is_done", lambda cell: True)
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
     results = probe_json(
-        capsys, "parity", *TINY_FLAGS, "--layers=3,1,2", "--variants=predictive,plain", "--out", tmp_path
+        capsys, "parity", *TINY_FLAGS, "--layers=3,1,2", "--variants=predictive,plain", "--seeds=2", "--out", tmp_path
     )
     assert tested == {("predictive", 0.003), ("plain", 0.012)}
     assert [(row["short"], row["long"]) for row in results["depths"]] == [(2, 3), (3, 3)]
