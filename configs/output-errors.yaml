@@ -1,8 +1,7 @@
-# The best layer found so far, at the third size that docs/reference/results/language.md measures: five minutes on one core.
-# The model remembers the errors of its own next-token predictions, and recalls them in similar places.
-# It has no free-energy loss, no EMA and no curriculum.
-# It beats --model.kind strong at equal tokens, but not at equal time. Its control without prediction is `observe`.
-out: runs/recommended
+# A small model that remembers the errors of its own next-token predictions, and recalls them in similar places.
+# It has no free-energy loss, no EMA and no curriculum. Its control without prediction is `observe`.
+# `recommended` reaches its loss in less than half the time; docs/reference/results/language.md compares them.
+out: runs/output-errors
 data:
   vocab_size: 1024
 model:

@@ -1,5 +1,5 @@
 # The textbook curriculum, on the built-in corpus: teacher forcing falls to nothing while beta rises.
-# Warning: it wrecks the model (see docs/reference/results/language.md), because the last stage asks for the true text after a context
+# Warning: it wrecks the model, because the last stage asks for the true text after a context
 # that the model has made up. It is here to be measured, not to be copied.
 out: runs/three-stage
 objective:

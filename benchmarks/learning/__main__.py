@@ -131,7 +131,7 @@ class Studies:
 
     def prose(self):
         settings = splits(self.corpora / "prose") | {"train.eval_every": 820}
-        self._compare("prose", "recommended", settings, {"errors": pc()}, rates=[1])
+        self._compare("prose", "output-errors", settings, {"errors": pc()}, rates=[1])
 
     def deep(self):
         self._compare("deep", "pc-shakespeare", self.characters | DEEP, {"errors": pc()})

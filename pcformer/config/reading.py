@@ -24,6 +24,7 @@ def expand_home(path: str | Path) -> Path:
 
 
 FORMAT_VERSION = 3
+_LR_BEFORE_VERSION_3 = 6e-3
 LAYER_PREFIX = "model.layer."
 HUB_SETTINGS = "data.hub", "data.subset", "data.revision"
 
@@ -48,7 +49,11 @@ def load_config(source: str | Path | None = None, overrides: Mapping[str, Any] |
 
 def read_as_version(config: Config, version: int) -> Config:
     """What these settings meant in an older format, so that the command that began a run still resumes it."""
-    return config if version == FORMAT_VERSION else override(config, _migration(config, version))
+    if version == FORMAT_VERSION:
+        return config
+    if "train.lr" not in chosen_settings(config):
+        config = inheriting(config, {"train.lr": _LR_BEFORE_VERSION_3})
+    return override(config, _migration(config, version))
 
 
 def _migration(config: Config, version: int) -> dict[str, Any]:
@@ -70,7 +75,7 @@ def choices(config: Config) -> Choices:
     values, read = flatten(config), vars(config)["chosen"]
     if read is None:
         return Choices(frozenset(values))
-    unchanged = (flatten(Config()) | read.inherited).items()
+    unchanged = (flatten(Config()) | {"train.lr": config.default_lr()} | read.inherited).items()
     by_user = frozenset(key for key, value in values.items() if key in read.by_user or (key, value) not in unchanged)
     return replace(read, by_user=by_user)
 
@@ -158,6 +163,8 @@ def _parser(section: type = Config, prefix: str | None = None) -> ArgumentParser
 
 def _build(by_user: dict[str, Any], inherited: dict[str, Any], recipe: str | None) -> Config:
     config = _validated(inherited | by_user)
+    if "train.lr" not in inherited | by_user:
+        config.train.lr = config.default_lr()
     # Inherited values are kept as typed, so that `choices` finds them equal to the settings.
     typed = {key: value for key, value in flatten(config).items() if key in inherited and key not in by_user}
     return replace(config, chosen=Choices(frozenset(by_user), inherited | typed, recipe))

@@ -53,3 +53,8 @@ class Config:
             self.model.pretrained or not (self.train.new_parts_only or self.train.new_parts_lr),
             "train.new_parts_only and train.new_parts_lr need model.pretrained.",
         )
+
+    def default_lr(self) -> float:
+        """For training from scratch. `TrainConfig.lr` suits the default width, and wider models need less."""
+        factor = min(1, ModelConfig().width / self.model.width) ** 0.5 * (0.5 if self.train.optimizer == "adamw" else 1)
+        return float(f"{TrainConfig().lr * factor:.2g}")

@@ -79,9 +79,9 @@ class TrainConfig:
     """Split each device's share of the batch into this many micro-batches, to save memory."""
     optimizer: Literal["muon", "adamw"] = "muon"
     """Muon for the layers' matrices with AdamW for the rest, or AdamW alone."""
-    lr: float = 6e-3
-    """The peak learning rate of the layers' matrices; with `adamw`, of everything. With `model.pretrained`,
-    by default about 0.1 / width."""
+    lr: float = 0.012
+    """The peak learning rate of the layers' matrices; with `adamw`, of everything. Above width 96 the default falls
+    as 1 / sqrt(width), and with `adamw` it is halved. With `model.pretrained`, it is about 0.1 / width."""
     adamw_lr_ratio: float = 1.0
     """Beside Muon, AdamW's learning rate as a multiple of `train.lr`."""
     new_parts_lr: float | None = None

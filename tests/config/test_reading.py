@@ -155,3 +155,23 @@ def test_a_single_layer_of_format_1_keeps_ignoring_its_horizon(tmp_path):
         (tmp_path / "config.yaml").write_text(dump_config(config, version))
         assert load_config(tmp_path / "config.yaml").model.predictive.horizon == horizon
         assert read_as_version(config, version).model.predictive.horizon == horizon
+
+
+@pytest.mark.parametrize(
+    ("settings", "lr"),
+    [
+        ({}, 0.012),
+        ({"model.width": 48}, 0.012),
+        ({"model.width": 384}, 0.006),
+        ({"model.width": 384, "train.optimizer": "adamw"}, 0.003),
+        ({"model.width": 384, "train.lr": 0.012}, 0.012),
+    ],
+)
+def test_the_default_learning_rate_follows_the_width_however_that_is_set(settings, lr):
+    assert load_config(overrides=settings).train.lr == lr
+    assert override(load_config(overrides={"model.width": 768}), {"model.width": 96} | settings).train.lr == lr
+
+
+def test_an_older_format_keeps_its_default_learning_rate_and_the_users_own():
+    assert read_as_version(load_config(overrides={"model.width": 768}), 2).train.lr == 0.006
+    assert read_as_version(load_config(overrides={"train.lr": 0.012}), 2).train.lr == 0.012

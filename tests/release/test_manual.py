@@ -21,7 +21,7 @@ from tests.release import cases
 MANUAL = cases.read(cases.HERE / "manual.json")
 NAMES = dict(line.split(": ") for line in (cases.HERE / "names.txt").read_text(encoding="utf-8").splitlines())
 # Defaults that were changed on purpose since the release, with their new values.
-NEW_DEFAULTS = {"train.compile": "auto", "data.reading_version": 3, "log.wandb_project": None}
+NEW_DEFAULTS = {"train.lr": 0.012, "train.compile": "auto", "data.reading_version": 3, "log.wandb_project": None}
 # Flags that the released --help listed, and that its manual never showed.
 UNDOCUMENTED = {"generate": {"--text"}, "probe": {"--no_report", "--tasks"}}
 
