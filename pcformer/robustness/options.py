@@ -13,7 +13,7 @@ RECIPES = "deepwordbug", "textbugger", "textfooler", "pwws", "bertattack"
 DEFAULT_ATTACKS = "deepwordbug", "textbugger", "textfooler", "bertattack"
 ATTACK_NAMES = (
     *("typos", "words", "bugs", "synonyms", *RECIPES),
-    *("charmer", "charflip", "adaptive", "hotflip", "pgd", "transfer", "file"),
+    *("charmer", "misspell", "adaptive", "hotflip", "pgd", "transfer", "file"),
 )
 DEFENCES = "spelling", "unigram", "reading", "voting"
 MASKED_MODEL = "distilbert/distilbert-base-uncased"
@@ -59,10 +59,10 @@ _USED_BY = {
     "neighbours": _NEIGHBOURS,
     "encoder": [*RECIPES, "adaptive", "synonyms"],
     "similarity": [*RECIPES, "adaptive", "synonyms"],
-    "queries": [*RECIPES, "adaptive", "synonyms", "bugs", "charflip", "hotflip"],
+    "queries": [*RECIPES, "adaptive", "synonyms", "bugs", "misspell", "hotflip"],
     **dict.fromkeys(["radii", "steps", "restarts"], ("pgd", "hotflip")),
     "candidates": [*RECIPES, "adaptive"],
-    "edits": ["charmer", "charflip"],
+    "edits": ["charmer", "misspell"],
     "places": ["charmer"],
     "slips": ["adaptive"],
     "lexicon": ["spelling", "unigram", "reading"],
@@ -81,7 +81,7 @@ class Options:
     """Each field is the command's option of the same name."""
 
     attacks: Sequence[str] = ()
-    """among deepwordbug, textbugger, textfooler, pwws, bertattack, charmer, charflip, typos, words, bugs, synonyms,
+    """among deepwordbug, textbugger, textfooler, pwws, bertattack, charmer, misspell, typos, words, bugs, synonyms,
     adaptive, hotflip, pgd, transfer, file (default: deepwordbug,textbugger,textfooler,bertattack, and charmer for small
     models; with --protocol, the first five)"""
     protocol: Literal["textdefender"] | None = None

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from operator import itemgetter
 from statistics import fmean
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -20,12 +21,13 @@ from pcformer.loading.run import tokenizer_of
 from pcformer.model import DecoderOutput
 from pcformer.model.decoder import count_parameters
 from pcformer.model.state import real_positions
-from pcformer.robustness.batching import BatchCache, low_padding_batches
+from pcformer.robustness.batching import BatchCache, low_padding_batches, shared_prefix_batches
 from pcformer.tasks.measurement import layer_errors
 
 T = TypeVar("T")
-Row = tuple[list[int], list[int]]
+Row = tuple[Sequence[int], Sequence[int]]
 """The ids of a case's text and of its answer."""
+ROWS_AT_ONCE = 2**15
 
 
 class Case(NamedTuple):
@@ -161,7 +163,8 @@ class WhiteBoxVictim(VictimModel):
         return self
 
     def scores(self, cases: Sequence[Case]) -> list[float]:
-        return self._scores(cases)
+        """Cached for each row of tokens."""
+        return self._scores([(tuple(text), tuple(answer)) for text, answer in self.encode(cases)]) if cases else []
 
     def assess(self, cases: Sequence[Case]) -> list[Outcome]:
         return self.map(lambda some, batch: self.outcomes(some, batch, self.embed(batch)), cases)
@@ -188,18 +191,26 @@ class WhiteBoxVictim(VictimModel):
     @torch.no_grad()
     def map(self, function: Callable[[list[Case], Batch], Sequence[T]], cases: Sequence[Case]) -> list[T]:
         """One result for each case, from a function that takes them in batches."""
-        rows, results = self.encode(cases) if cases else [], dict[int, T]()
-        for numbers in self.batches(np.array([len(text) + len(answer) for text, answer in rows])):
+        rows = self.encode(cases) if cases else []
+        return self._map_rows(lambda numbers, batch: function([cases[number] for number in numbers], batch), rows)
+
+    @torch.no_grad()
+    def score_rows(self, rows: Sequence[Row]) -> list[float]:
+        return self._map_rows(lambda _, batch: self.score(batch, self.embed(batch)).tolist(), rows)
+
+    def _map_rows(self, function: Callable[[list[int], Batch], Sequence[T]], rows: Sequence[Row]) -> list[T]:
+        results = dict[int, T]()
+        for numbers in map(np.ndarray.tolist, self.batches(np.array([sum(map(len, row)) for row in rows]))):
             batch = self.collate([rows[number] for number in numbers]).to(self.device)
-            results.update(zip(numbers.tolist(), function([cases[number] for number in numbers], batch), strict=True))
-        return [results[number] for number in range(len(cases))]
+            results.update(zip(numbers, function(numbers, batch), strict=True))
+        return [results[number] for number in range(len(rows))]
 
     def batches(self, lengths: np.ndarray) -> list[np.ndarray]:
         return low_padding_batches(lengths, self.device, self.parameters)
 
     @cached_property
-    def _scores(self) -> BatchCache[Case, float]:
-        return BatchCache(lambda cases: self.map(lambda _, batch: self.score(batch, self.embed(batch)).tolist(), cases))
+    def _scores(self) -> BatchCache[Row, float]:
+        return BatchCache(self.score_rows, batch=ROWS_AT_ONCE)
 
 
 class RunVictim(WhiteBoxVictim):
@@ -215,7 +226,15 @@ class RunVictim(WhiteBoxVictim):
         self.tokenizer: Any = tokenizer
         self.embedding, self.parameters = self.model.vocabulary.embedding, count_parameters(self.model)
         self.context: int = task.config.model.context
-        self.digest = digest_of([model_fingerprint(task), self.tokenizer.digest, task.config.data.prefix])
+
+    @cached_property
+    def digest(self) -> str:  # type: ignore[override]
+        return digest_of(self.identity)
+
+    @property
+    def identity(self) -> list[Any]:
+        """All that decides the model's answers."""
+        return [model_fingerprint(self.task), self.tokenizer.digest, self.task.config.data.prefix]
 
     @property
     def problem(self) -> tuple[str, Any]:
@@ -234,6 +253,35 @@ class RunVictim(WhiteBoxVictim):
     def text_positions(self, ids: Tensor, lengths: Tensor) -> Tensor:
         """(B, T): a mask of the tokens that are neither padding nor a boundary."""
         return real_positions(lengths, ids.shape[1]) & (ids != self.tokenizer.boundary_id)
+
+    @torch.no_grad()
+    def map_causal(self, head: Callable[[DecoderOutput, Batch], Tensor], rows: Sequence[Row]) -> list[Any]:
+        """What `head` makes of each row's hidden states, for a model without an encoder.
+
+        An attack's texts mostly start alike, so each prefix that several rows share is read once, into a KV cache.
+        """
+        order, results = sorted(range(len(rows)), key=rows.__getitem__), dict[int, Any]()
+        whole = self.collate([rows[number] for number in order])
+        lengths = whole.row_lengths().numpy()
+        for size, chosen in shared_prefix_batches(whole.inputs.numpy(), lengths, self.device, self.parameters):
+            batch, longest = whole.map(itemgetter(torch.from_numpy(chosen))), lengths[chosen].max()
+            batch = batch.map(lambda part, end=longest: part[:, :end] if part.ndim > 1 else part).to(self.device)
+            output = DecoderOutput(self._hidden_states(batch, size), [])
+            results.update(zip((order[at] for at in chosen.tolist()), head(output, batch).tolist(), strict=True))
+        return [results[number] for number in range(len(rows))]
+
+    def _hidden_states(self, batch: Batch, cached: int) -> Tensor:
+        """Neighbouring rows whose first `cached` tokens are the same share the work on those."""
+        decoder, ids = self.model.decoder, batch.inputs
+        if not cached:
+            return decoder(self.embedding(ids), batch.lengths, ids=ids).hidden
+        prefixes, of_row = ids[:, :cached].unique_consecutive(return_inverse=True, dim=0)
+        state = decoder.start(len(prefixes), room=ids.shape[1])
+        start = decoder(self.embedding(prefixes), state=state, ids=prefixes).hidden
+        state.select(of_row)
+        # Padding comes last and the state is not used again, so the decoder need not know the lengths.
+        rest = decoder(self.embedding(ids[:, cached:]), state=state, ids=ids[:, cached:]).hidden
+        return torch.cat([start[of_row], rest], 1)
 
     def signals(self, output: DecoderOutput, batch: Batch) -> dict[str, Tensor]:
         """(B, T) each: the detection signals at each token that the decoder reads."""

@@ -14,10 +14,18 @@ from torch import Tensor
 from pcformer.config.data import DataConfig
 from pcformer.data.batches import Batch, pad_rows
 from pcformer.data.classes import class_numbers, label_key
-from pcformer.fingerprint import digest_of
 from pcformer.model.decoder import count_parameters
 from pcformer.robustness.batching import BatchCache
-from pcformer.robustness.victims.base import Case, Outcome, Row, RunVictim, TaskMetrics, VictimModel, WhiteBoxVictim
+from pcformer.robustness.victims.base import (
+    ROWS_AT_ONCE,
+    Case,
+    Outcome,
+    Row,
+    RunVictim,
+    TaskMetrics,
+    VictimModel,
+    WhiteBoxVictim,
+)
 
 
 class Accuracy(TaskMetrics):
@@ -48,7 +56,9 @@ class ClassifierVictim(VictimModel):
         return torch.from_numpy(np.array(self._logits(texts))).view(len(texts), len(self.labels))
 
     def targets(self, cases: Sequence[Case]) -> Tensor:
-        return torch.tensor(class_numbers([case.answer for case in cases], self.labels), dtype=torch.long)
+        answers = list({case.answer for case in cases})
+        numbers = dict(zip(answers, class_numbers(answers, self.labels), strict=True))
+        return torch.tensor([numbers[case.answer] for case in cases], dtype=torch.long)
 
     def scores(self, cases: Sequence[Case]) -> list[float]:
         return margins(self.logits([case.text for case in cases]), self.targets(cases)).tolist()
@@ -86,7 +96,10 @@ class RunClassifier(WhiteBoxClassifier, RunVictim):
         super().__init__(task)
         self.labels, self.speller, self.paired = task.codec.labels, task.codec.speller, task.codec.paired
         self.parameters, self.defended = count_parameters(self.model.decoder), self.speller is not None
-        self.digest = digest_of([self.digest, self.labels, self.speller and self.speller.ranks])
+
+    @property
+    def identity(self) -> list[Any]:
+        return [*super().identity, self.labels, self.speller and [type(self.speller).__name__, self.speller.ranks]]
 
     @property
     def problem(self) -> tuple[str, Any]:
@@ -103,8 +116,18 @@ class RunClassifier(WhiteBoxClassifier, RunVictim):
         return list(map(self.speller or str, words))
 
     def compute_logits(self, texts: list[str]) -> np.ndarray:
-        cases = [Case(text, self.labels[0]) for text in texts]
-        return np.array(self.map(lambda _, batch: self.forward(batch, self.embed(batch)).tolist(), cases))
+        return self.logits_of_ids(list(map(tuple, self.task.codec.encode(texts, self.context))))
+
+    def logits_of_ids(self, rows: Sequence[tuple[int, ...]]) -> np.ndarray:
+        """(rows, labels). Cached, so texts that a speller reads alike cost one row."""
+        return np.array(self._logits_of_ids(rows)).reshape(len(rows), len(self.labels))
+
+    @cached_property
+    def _logits_of_ids(self) -> BatchCache[tuple[int, ...], list[float]]:
+        def logits(rows: list[tuple[int, ...]]) -> list[list[float]]:
+            return self.map_causal(self.model.read_out, [(ids, [0]) for ids in rows])
+
+        return BatchCache(logits, batch=ROWS_AT_ONCE)
 
     def encode(self, cases: Sequence[Case]) -> list[Row]:
         ids = self.task.codec.encode([case.text for case in cases], self.context)
@@ -118,4 +141,4 @@ class RunClassifier(WhiteBoxClassifier, RunVictim):
         return batch.inputs, self.text_positions(batch.inputs, batch.row_lengths())
 
     def forward(self, batch: Batch, vectors: Tensor) -> Tensor:
-        return self.model.read_out(self.model.decoder(vectors, batch.lengths), batch)
+        return self.model.read_out(self.model.decoder(vectors, batch.lengths, ids=batch.inputs), batch)

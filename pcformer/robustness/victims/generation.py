@@ -74,7 +74,7 @@ class LanguageVictim(TokenVictim):
 
     def collate(self, rows: Sequence[Row]) -> Batch:
         inputs, lengths = pad_rows([self.tokenizer.boundary_id, *text, *answer[:-1]] for text, answer in rows)
-        targets, _ = pad_rows(([IGNORE] * len(text) + answer for text, answer in rows), IGNORE)
+        targets, _ = pad_rows(([*[IGNORE] * len(text), *answer] for text, answer in rows), IGNORE)
         return Batch(inputs, targets, lengths)
 
     def exposed(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -82,7 +82,10 @@ class LanguageVictim(TokenVictim):
         return batch.inputs, self.text_positions(batch.inputs, lengths)
 
     def score(self, batch: Batch, vectors: Tensor) -> Tensor:
-        return self.mean_log_probability(self.model.decoder(vectors, batch.lengths), batch.targets)
+        return self.mean_log_probability(self.model.decoder(vectors, batch.lengths, ids=batch.inputs), batch.targets)
+
+    def score_rows(self, rows: Sequence[Row]) -> list[float]:
+        return self.map_causal(lambda output, batch: self.mean_log_probability(output, batch.targets), rows)
 
     def outcomes(self, cases: Sequence[Case], batch: Batch, vectors: Tensor) -> list[Outcome]:
         rows = zip(cases, self.score(batch, vectors).tolist(), (batch.targets != IGNORE).sum(1).tolist(), strict=True)
@@ -172,7 +175,8 @@ class TranslatorVictim(TokenVictim):
 
     def score(self, batch: Batch, vectors: Tensor) -> Tensor:
         source, inputs = self.model.encode_vectors(vectors, batch.source_lengths), self.embedding(batch.inputs)
-        return self.mean_log_probability(self.model.decoder(inputs, batch.lengths, source=source), batch.targets)
+        output = self.model.decoder(inputs, batch.lengths, source=source, ids=batch.inputs)
+        return self.mean_log_probability(output, batch.targets)
 
     def outcomes(self, cases: Sequence[Case], batch: Batch, vectors: Tensor) -> list[Outcome]:
         model, lengths, chrf = self.model, batch.source_lengths, CHRF()

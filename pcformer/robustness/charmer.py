@@ -1,0 +1,160 @@
+"""Charmer, and the greedy search that it shares with other attacks whose budget is an edit distance."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from string import ascii_lowercase, ascii_uppercase, digits, punctuation
+from typing import Any
+
+from pcformer.robustness.attacks import TextAttack, assess_texts
+from pcformer.robustness.victims.base import Case, Outcome, VictimModel
+
+ALPHABET = f"{ascii_lowercase}{digits}{punctuation} "
+PLACES = 20
+CHARACTERS_PER_CALL = 2**22
+"""Bounds the memory of one call of the victim, since a text of n characters has 2n + 1 probes."""
+
+
+def edited(text: str, place: int, character: str) -> str:
+    """Place 2i is the gap before character i, and place 2i + 1 is that character. An empty `character` deletes."""
+    return f"{text[: place // 2]}{character}{text[(place + 1) // 2 :]}"
+
+
+def alphabet_of(text: str) -> list[str]:
+    """What an edit may write: nothing, ASCII, and the text's own characters. Capitals only if the text has some."""
+    capitals = ascii_uppercase if text != text.lower() else ""
+    return ["", *dict.fromkeys(ALPHABET + capitals + "".join(text.split()))]
+
+
+@dataclass(eq=False)
+class EditState:
+    """The state of the search on one case."""
+
+    text: str
+    answer: str
+    score: float
+    worst: str
+    """The text with the lowest score so far. It becomes `text` when the round ends."""
+    queries: int = 1
+    rounds: list[tuple[str, int]] = field(default_factory=list)
+    """The text and the count of queries after 0, 1, 2... edits."""
+    seen: dict[str, float] = field(default_factory=dict)
+    """The scores of this round."""
+
+
+class EditSearch(TextAttack):
+    """Each round applies the worst of some single edits. The result for a smaller budget is a prefix of the search."""
+
+    unit = "edits"
+
+    @property
+    def budgets(self) -> list[float]:
+        return sorted(set(self.options.edits))
+
+    @abstractmethod
+    def try_edits(self, victim: VictimModel, states: Sequence[EditState]) -> None:
+        """One round: `query` texts that are one edit away from each state's."""
+
+    def places(self, victim: VictimModel, text: str) -> list[int]:
+        """Where the text may be edited. The tab between a pair of texts stays."""
+        every, tab = range(2 * len(text) + 1), 2 * text.find("\t") + 1
+        if not victim.paired or tab < 0:
+            return list(every)
+        first, second = every[:tab], every[tab + 1 :]
+        return {"first": [*first], "second": [*second], "both": [*first, *second]}[self.options.sides]
+
+    def texts(self, victim: VictimModel, cases: Sequence[Case], budgets: Sequence[float]) -> list[list[str]]:
+        return [[text for text, _ in row] for row in self._search(victim, cases, budgets)]
+
+    def run(self, victim: VictimModel, cases: Sequence[Case], budgets: Sequence[float]) -> list[list[Outcome]]:
+        ends = self._search(victim, cases, budgets)
+        assessed = assess_texts(victim, cases, ([text for text, _ in row] for row in ends))
+        return [
+            [outcome._replace(queries=queries) for outcome, (_, queries) in zip(outcomes, row, strict=True)]
+            for outcomes, row in zip(assessed, ends, strict=True)
+        ]
+
+    def _search(
+        self, victim: VictimModel, cases: Sequence[Case], budgets: Sequence[float]
+    ) -> list[list[tuple[str, int]]]:
+        """For each budget, each case's text and count of queries."""
+        states = active = [
+            EditState(text, answer, score, worst=text, rounds=[(text, 1)])
+            for (text, answer), score in zip(cases, victim.scores(cases), strict=True)
+        ]
+        for _ in range(int(max(budgets))):
+            active = [state for state in active if state.score > victim.floor]
+            self.report_done(len(states) - len(active))
+            for state in active:
+                state.seen = {state.text: state.score}
+            self.try_edits(victim, active)
+            for state in active:
+                state.text, state.seen = state.worst, {}
+                state.rounds.append((state.text, state.queries))
+        return [[state.rounds[min(int(budget), len(state.rounds) - 1)] for state in states] for budget in budgets]
+
+
+def query(victim: VictimModel, offers: Iterable[tuple[EditState, Iterable[str]]]) -> None:
+    """Score each state's texts, but for those that it has seen in this round, and keep its worst."""
+    for call in _calls(offers):
+        scores = iter(victim.scores([Case(text, state.answer) for state, texts in call for text in texts]))
+        for state, texts in call:
+            new = dict(zip(texts, scores, strict=False))
+            state.seen |= new
+            state.queries += len(new)
+            if new[worst := min(new, key=new.__getitem__)] < state.score:
+                state.worst, state.score = worst, new[worst]
+
+
+def _calls(offers: Iterable[tuple[EditState, Iterable[str]]]) -> Iterator[list[tuple[EditState, list[str]]]]:
+    call, size = list[tuple[EditState, list[str]]](), 0
+    for state, texts in offers:
+        if new := [text for text in dict.fromkeys(texts) if text not in state.seen]:
+            call.append((state, new))
+            size += len(new) * len(state.text)
+        if size >= CHARACTERS_PER_CALL:
+            yield call
+            call, size = [], 0
+    if call:
+        yield call
+
+
+class Charmer(EditSearch):
+    """Rocamora et al. 2024: probe every place with a space, then try every character at the places that hurt most.
+
+    A case stops as soon as it has reached the victim's floor. That changes its text and queries, but not its success.
+    """
+
+    name = "charmer"
+
+    @property
+    def identity(self) -> Any:
+        return {"places": self.options.places}
+
+    def try_edits(self, victim: VictimModel, states: Sequence[EditState]) -> None:
+        # A round that found nothing worse would find the same again.
+        states = [state for state in states if len(state.rounds) < 2 or state.rounds[-2][0] != state.text]
+        places = {state: self.places(victim, state.text) for state in states}
+        query(victim, ((state, [_probe(state.text, place) for place in places[state]]) for state in states))
+        ranked = {state: self._worst_places(state, places[state]) for state in states}
+        # The best places go first, and in ever larger groups, since most cases that fall do so at the first few.
+        start, size = 0, 1
+        while states := [state for state in states if state.score > victim.floor and start < len(ranked[state])]:
+            query(victim, ((state, _every_edit(state.text, ranked[state][start : start + size])) for state in states))
+            start, size = start + size, min(2 * size, PLACES)
+
+    def _worst_places(self, state: EditState, places: list[int]) -> list[int]:
+        """Ties are broken at random. Behind a spelling defence most probes tie, and the text's start is no better."""
+        Random(repr((state.text, self.options.seed))).shuffle(places)
+        return sorted(places, key=lambda place: state.seen[_probe(state.text, place)])[: self.options.places]
+
+
+def _probe(text: str, place: int) -> str:
+    """The text with a space at this place, or without the space that is there."""
+    return edited(text, place, "" if place % 2 and text[place // 2] == " " else " ")
+
+
+def _every_edit(text: str, places: Iterable[int]) -> list[str]:
+    alphabet = alphabet_of(text)
+    return [edited(text, place, character) for place in places for character in alphabet]
