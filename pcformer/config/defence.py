@@ -1,14 +1,30 @@
 """Settings under `model.defence`."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from pcformer.config import checks
+from pcformer.errors import require
 
 
 @dataclass(kw_only=True)
 class DefenceConfig:
     """Ways to train a classifier so that it resists attacks. All are off by default."""
 
+    attack: str | None = None
+    """Adversarial training: run this attack of `pcformer attack`, such as edits or hotflip, on each training text."""
+    budget: float | None = None
+    """That attack's budget: a number of edits (by default 1), a share of the words (0.3), or a radius (0.1)."""
+    queries: int = 2
+    """How many texts it may score for each training text; for pgd, its steps. charmer has no such limit."""
+    target: Literal["label", "answer", "states"] = "answer"
+    """What the model learns to predict from the attacked text: the label, its own answer to the clean text (TRADES),
+    or that answer and its last layer's states."""
+    weight: float = 3.0
+    """The weight of that loss beside the clean text's."""
+    known_words: bool = False
+    """Read only words that training had. One typo in a word, or in the space between two, is undone, and any other
+    word is left out."""
     spelling: bool = False
     """Read a word that training never had as the commonest known word that is one typo away."""
     typos: float = 0.0
@@ -26,5 +42,14 @@ class DefenceConfig:
 
     def __post_init__(self) -> None:
         checks.share(self, "model.defence.", "typos", "deletions", "splits", "freelb")
-        checks.at_least(1, self, "model.defence.", "freelb_steps")
+        checks.at_least(1, self, "model.defence.", "freelb_steps", "queries")
         checks.at_least(0, self, "model.defence.", "language")
+        checks.positive(self, "model.defence.", "budget", "weight")
+        require(
+            not (self.known_words and self.spelling),
+            "model.defence.known_words corrects spelling itself; leave out model.defence.spelling.",
+        )
+        require(
+            not (self.attack and self.freelb),
+            "model.defence.attack and model.defence.freelb are two kinds of adversarial training; leave one out.",
+        )

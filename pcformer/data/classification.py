@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import chain, compress, islice
+from itertools import chain, compress
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -17,6 +17,7 @@ from pcformer.console import mention, say
 from pcformer.data.batches import Batch, LazyBatches, pad_rows, shuffled, sorted_batches
 from pcformer.data.classes import class_numbers, find_classes, is_unlabelled, with_classes
 from pcformer.data.holdout import held_out
+from pcformer.data.known_words import KnownWords
 from pcformer.data.labelled import Example, join_pair, read_examples, text_columns
 from pcformer.data.module import Split, SplitData
 from pcformer.data.readers.sources import reading_config, split_name
@@ -49,12 +50,13 @@ class LabelledCodec:
     @classmethod
     def load(cls, folder: Path) -> "LabelledCodec":
         stored = read_json(folder / LABELS_FILE)
-        speller = Speller(stored["words"]) if "words" in stored else None
+        speller = (KnownWords if stored.get("only_known") else Speller)(stored["words"]) if "words" in stored else None
         return cls(load_tokenizer(folder), stored["labels"], speller, stored.get("paired", False))
 
     def save(self, folder: Path) -> None:
         self.tokenizer.save(folder)
-        words = {"words": list(self.speller.ranks)} if self.speller else {}
+        words: dict[str, Any] = {"words": list(self.speller.ranks)} if self.speller else {}
+        words |= {"only_known": True} if isinstance(self.speller, KnownWords) else {}
         write_json(folder / LABELS_FILE, {"labels": self.labels, "paired": self.paired} | words)
 
     def sides(self, text: TextOrPair) -> list[str]:
@@ -74,12 +76,21 @@ class LabelledCodec:
     ) -> list[list[int]]:
         """The boundary token, then as much of each text as fits. `cut` gives parts that no token may span."""
         sides = chain.from_iterable(map(self.sides, texts))
-        words = (map(self.speller or str, side.split(maxsplit=context)[:context]) for side in sides)
-        starts = (spaced(" ".join(some))[: context * LONGEST_TOKEN] for some in words)
+        words = (side.split(maxsplit=context)[:context] for side in sides)
+        read = map(self.speller.correct, words) if self.speller else words
+        starts = (" ".join(["", *some])[: context * LONGEST_TOKEN] for some in read)
         parts = [cut(start) if cut else [start] for start in starts]
-        ids = iter(self.tokenizer.encode_batch(list(chain.from_iterable(parts))))
-        rows = [[self.tokenizer.boundary_id, *chain(*islice(ids, len(row)))][:context] for row in parts]
+        distinct = list(dict.fromkeys(chain.from_iterable(parts)))  # A speller reads most of an attack's texts alike.
+        ids = dict(zip(distinct, self.tokenizer.encode_batch(distinct), strict=True))
+        rows = [[self.tokenizer.boundary_id, *chain(*map(ids.__getitem__, row))][:context] for row in parts]
         return list(map(partial(_fitting_pair, context), rows[::2], rows[1::2])) if self.paired else rows
+
+    def mention_left_out(self, texts: Sequence[TextOrPair], what: str) -> None:
+        if isinstance(self.speller, KnownWords):
+            sides = [side.split() for text in texts for side in self.sides(text)]
+            if unknown := sum(map(self.speller.count_left_out, sides)):
+                total = sum(map(len, sides))
+                say(f"model.defence.known_words leaves out {unknown:,} of the {total:,} words in the {what}.")
 
     def targets(self, labels: Sequence[str]) -> torch.Tensor:
         numbers = class_numbers(labels, self.labels)
@@ -172,7 +183,9 @@ class ClassificationData(SplitData[LabelledCodec]):
     def codec(self) -> LabelledCodec:
         if self.given_codec:
             return self.given_codec
-        speller = Speller.of(text for text, _ in self.examples("train")) if self.config.model.defence.spelling else None
+        defence = self.config.model.defence
+        kind = KnownWords if defence.known_words else Speller if defence.spelling else None
+        speller = kind.of(text for text, _ in self.examples("train")) if kind else None
         tokenizer = self.given_tokenizer or self._own_tokenizer()
         return LabelledCodec(tokenizer, self.splits.classes, speller, self.splits.paired)
 
@@ -235,7 +248,9 @@ class ClassificationData(SplitData[LabelledCodec]):
             texts, context = [text for text, _ in self.examples(split)], self.config.model.context
             parts = (texts[start : start + TEXTS_AT_ONCE] for start in range(0, len(texts), TEXTS_AT_ONCE))
             self._lengths[split] = np.array([len(row) for part in parts for row in self.codec.encode(part, context)])
-            mention_cut(self._lengths[split], context, "training texts" if split == "train" else "texts to evaluate")
+            what = "training texts" if split == "train" else "texts to evaluate"
+            mention_cut(self._lengths[split], context, what)
+            self.codec.mention_left_out(texts, what)
         return self._lengths[split]
 
     def _own_tokenizer(self) -> Tokenizer:

@@ -131,3 +131,7 @@ class Speller:
             return word
         known = self.ranks.keys() & chain(*one_edit_away(word, self.letters))
         return min(known, key=self.ranks.__getitem__, default=word)
+
+    def correct(self, words: Sequence[str]) -> list[str]:
+        """The words of a text, as the model reads them."""
+        return list(map(self, words))

@@ -1,4 +1,4 @@
-"""Text classification, and its adversarial training."""
+"""Text classification, and its adversarial training on the embeddings (FreeLB)."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -217,12 +217,14 @@ class ClassificationTask(Task[LabelledCodec, ClassificationData, Classifier]):
         return logits
 
     def classify(self, texts: Sequence[TextOrPair]) -> list[str]:
+        """The likeliest label of each text. A pair of texts is a tuple."""
         return self._labels(self.probabilities(texts))
 
     def probabilities(self, texts: Sequence[TextOrPair]) -> Tensor:
-        """(texts, classes). It says how many texts were cut."""
+        """(texts, classes), in the order of `codec.labels`. It says how many texts were cut, or words left out."""
         logits, context = self(texts), self.config.model.context
         mention_cut([len(row) for row in self.codec.encode(texts, context)], context, "texts")
+        self.codec.mention_left_out(texts, "texts")
         return logits.softmax(-1)
 
     def _labels(self, scores: Tensor) -> list[str]:
