@@ -113,8 +113,9 @@ class DataConfig:
     """The folder for downloads and tokens. By default $PCFORMER_CACHE, or ~/.cache/pcformer."""
     reading_version: Literal[1, 2, 3] = 3
     """Lets an older run read its files as it did then. Up to 2, the test files and backups in a training folder are
-    trained on, and nothing is read as a conversation. With 1, rows are lines, labels that are the same number are one
-    class, and neither pairs of texts nor newer kinds of file in a folder are looked for."""
+    trained on, and a file that can be read as running text is never read as conversations. With 1, rows are lines,
+    labels that are the same number are one class, and neither pairs of texts nor newer kinds of file in a folder are
+    looked for."""
     frames: FramesConfig = field(default_factory=FramesConfig)
 
     def __post_init__(self) -> None:

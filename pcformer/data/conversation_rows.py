@@ -16,19 +16,21 @@ from pcformer.data.batches import Batch, LazyBatches, pad_rows, sorted_batches
 from pcformer.data.cache import cached
 from pcformer.data.chat_template import ChatTemplate, Encoded, Transcript
 from pcformer.data.conversations import Conversations
-from pcformer.data.readers.conversations import Dialogue
+from pcformer.data.readers.messages import Dialogue
+from pcformer.data.readers.sources import Split
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.errors import UserError, require
 from pcformer.model.vocabulary import IGNORE
 
 BATCH_CONVERSATIONS = 512
 ANNOUNCED_CONVERSATIONS = 20_000
+_NOUNS = {"train": "training conversations", "valid": "validation conversations", "test": "conversations"}
 
 
 class ConversationRows:
     """A row ends with its last target. One that is longer than `limit` positions is cut there."""
 
-    def __init__(self, conversations: Conversations, tokenizer: Tokenizer, limit: int) -> None:
+    def __init__(self, conversations: Conversations, tokenizer: Tokenizer, limit: int, split: Split) -> None:
         self.conversations, self.tokenizer, self.limit = conversations, tokenizer, limit
         config, special = conversations.config, tokenizer.special
         key = [conversations.digest, tokenizer.digest, special.chat_template, special.roles, config.loss_on]
@@ -44,7 +46,9 @@ class ConversationRows:
         whole, self.lengths, self.targets = np.array([_extent(row, limit) for row in places]).T
         self.kept = np.flatnonzero(self.lengths)
         """The rows that have a target within the limit."""
-        self._report(whole)
+        self._left_out = np.setdiff1d(self._owners, self._owners[self.kept])
+        self._cut = np.setdiff1d(self._owners[whole > limit], self._left_out)
+        self._report(whole.max(), _NOUNS[split])
 
     def __getitem__(self, row: int) -> tuple[np.ndarray, np.ndarray]:
         """The whole row's ids, and for each whether it is a target."""
@@ -53,8 +57,12 @@ class ConversationRows:
 
     @property
     def counts(self) -> dict[str, int]:
-        left_out = len(self._left_out)
-        return {"conversations": len(self.conversations) - left_out, "cut": len(self._cut), "left_out": left_out}
+        return {
+            "conversations": len(self.conversations) - len(self._left_out),
+            "cut": len(self._cut),
+            "dropped_too_long": len(self._left_out),
+            "dropped_no_reply": self.conversations.without_reply,
+        }
 
     def batch(self, rows: Sequence[int] | np.ndarray, size: int = 1) -> Batch:
         cut = [[part[: self.lengths[row] + 1] for part in self[row]] for row in rows]
@@ -75,17 +83,13 @@ class ConversationRows:
         asked = dialogue.messages[dialogue.replies[0] - 1]["content"] if dialogue.messages else None
         return asked or transcript.text[: transcript.replies[0][0]], ids[: in_reply.index(True)]
 
-    def _report(self, whole_lengths: np.ndarray) -> None:
-        conversations, limit = self.conversations, self.limit
-        cure = f"Raise model.context: the longest has {whole_lengths.max():,} tokens."
-        require(len(self.kept), f"No reply in {conversations.name} starts within {limit:,} tokens. {cure}")
-        self._left_out = np.setdiff1d(self._owners, self._owners[self.kept])
-        self._cut = np.setdiff1d(self._owners[whole_lengths > limit], self._left_out)
+    def _report(self, longest: int, noun: str) -> None:
+        conversations, limit = self.conversations, f"{self.limit:,} tokens"
+        cure = f"Raise model.context: the longest has {longest:,} tokens."
+        require(len(self.kept), f"No reply in {conversations.name} starts within {limit}. {cure}")
         left_out, cut = conversations.members[self._left_out], conversations.members[self._cut]
-        conversations.report(
-            left_out, f"left out, as no reply starts within {limit:,} tokens", "" if len(cut) else cure
-        )
-        conversations.report(cut, f"cut after {limit:,} tokens", cure)
+        conversations.report(left_out, f"left out, as no reply starts within {limit}", "" if len(cut) else cure, noun)
+        conversations.report(cut, f"cut after {limit}", cure, noun)
 
     @cached_property
     def _template(self) -> ChatTemplate:

@@ -18,8 +18,9 @@ from pcformer.data.cache import cached
 from pcformer.data.chat_template import for_chat
 from pcformer.data.corpus import Corpus, TextCorpus
 from pcformer.data.holdout import held_out
-from pcformer.data.readers.conversations import ConversationFile, Dialogue
+from pcformer.data.readers.conversations import ConversationFile
 from pcformer.data.readers.files import listed, name_of
+from pcformer.data.readers.messages import Dialogue
 from pcformer.data.readers.sources import Split, reading_config, split_name
 from pcformer.data.tokenizer import Tokenizer
 from pcformer.errors import require
@@ -47,6 +48,8 @@ class Conversations:
     """For each conversation in the files: its place, and hashes of its first message and of its whole prompt."""
     members: np.ndarray
     """The indices of those that belong to this split, in order."""
+    without_reply: int = 0
+    """How many in the split's own files were left out for that reason."""
 
     @classmethod
     def of(cls, files: list[ConversationFile], config: DataConfig) -> Self:
@@ -64,8 +67,9 @@ class Conversations:
         if scan["unused"]:
             mention(f"{whole.name}: these keys of its messages are not used: {listed(scan['unused'])}.")
         require(entries["has_reply"].any(), f"{whole.name} holds no conversation with a prompt and a reply.")
-        whole.report(whole.members[~entries["has_reply"]], "left out, for lack of a reply or of a prompt before it")
-        return replace(whole, members=whole.members[entries["has_reply"]])
+        unanswered = whole.members[~entries["has_reply"]]
+        whole.report(unanswered, "left out, for lack of a reply or of a prompt before it")
+        return replace(whole, members=whole.members[entries["has_reply"]], without_reply=len(unanswered))
 
     def __len__(self) -> int:
         return len(self.members)
@@ -91,12 +95,12 @@ class Conversations:
     def place(self, index: int) -> str:
         return self.files[self.entries["file"][index]].place(self.entries["line"][index])
 
-    def report(self, indices: np.ndarray, what: str, cure: str = "") -> None:
+    def report(self, indices: np.ndarray, what: str, cure: str = "", noun: str = "conversations") -> None:
         """Count these conversations, and name the first few."""
         if count := len(indices):
             places = "; ".join(map(self.place, indices[:MOST_NAMED]))
             more = f"; and {count - MOST_NAMED:,} more" if count > MOST_NAMED else ""
-            subject = f"{count:,} of {len(self):,} conversations {'is' if count == 1 else 'are'}"
+            subject = f"{count:,} of {len(self):,} {noun} {'is' if count == 1 else 'are'}"
             mention(f"{subject} {what} ({places}{more}). {cure}".rstrip())
 
     def hold_out(self) -> tuple[Self, Self]:
@@ -108,7 +112,7 @@ class Conversations:
             is_greeting[:] = True
         keys, group = np.unique(np.where(is_greeting, entries["prompt"], entries["opening"]), return_inverse=True)
         held = held_out(len(keys), self.config, f"{self.name} has only one prompt", "permutation")[group]
-        return self._part(~held), self._part(held)
+        return self._part(~held), replace(self._part(held), without_reply=0)
 
     def without_prompts_of(self, others: Iterable["Conversations"]) -> Self:
         prompts = [other.entries["prompt"][other.members] for other in others]

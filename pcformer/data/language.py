@@ -109,7 +109,7 @@ class LanguageData(RunningTextData):
     def rows(self, split: Split) -> ConversationRows:
         if split not in self._rows:
             corpus = self.conversations
-            self._rows[split] = ConversationRows(corpus.text(split), corpus.tokenizer, self.row_length)
+            self._rows[split] = ConversationRows(corpus.text(split), corpus.tokenizer, self.row_length, split)
         return self._rows[split]
 
     @cached_property

@@ -141,6 +141,7 @@ def test_running_text_stays_running_text(ours, theirs, tmp_path):
     assert holds_conversations(in_template)
     assert not holds_conversations(both, {"data.text_column": "text"})
     assert not any(holds_conversations(path, {"data.reading_version": 2}) for path in (both, in_template))
+    assert holds_conversations(write_chats(tmp_path / "e.jsonl", EXPECTED), {"data.reading_version": 2})
     assert not holds_conversations(about_template)
     assert not holds_conversations(write_jsonl(tmp_path / "d.jsonl", [{"messages": f"call me {START}{END}"}]))
     with pytest.raises(pcformer.UserError, match="One split cannot mix the two"):

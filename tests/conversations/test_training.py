@@ -70,7 +70,7 @@ def test_long_conversations_are_cut_or_left_out_and_named(ours, tmp_path, capsys
     path = write_chats(tmp_path / "a.jsonl", [turns("a", "b"), turns("a", "b " * 50), turns("a " * 50, "b")])
     rows = LanguageData(config_for(path, {"data.test": str(path), "model.context": 48}), ours).rows("test")
     [batch], said = rows.in_order_of_length(999), capsys.readouterr().err
-    assert rows.counts == {"conversations": 2, "cut": 1, "left_out": 1}
+    assert rows.counts == {"conversations": 2, "cut": 1, "dropped_too_long": 1, "dropped_no_reply": 0}
     assert batch.targets[0, 47:].tolist() == [rows[1][0][48]]
     assert f"1 of 3 conversations is left out, as no reply starts within 48 tokens ({path}, line 3)" in said
     assert f"1 of 3 conversations is cut after 48 tokens ({path}, line 2). Raise model.context" in said

@@ -1,53 +1,26 @@
 """The forms in which conversations and instructions are saved, each read as a `Dialogue`."""
 
-import ast
-import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pcformer.config import DataConfig
 from pcformer.console import mention
 from pcformer.data.chat_template import ChatTemplate, Markup
 from pcformer.data.readers.columns import Column, TableFile, missing
+from pcformer.data.readers.delimited import SEPARATORS
 from pcformer.data.readers.files import format_of
 from pcformer.data.readers.lines import read_lines
+from pcformer.data.readers.messages import Dialogue, as_dialogue, as_text, holds_messages, message_list
 from pcformer.data.readers.records import SAMPLED_ROWS, SparseJsonFile
-from pcformer.data.readers.tables import ARROW_SUFFIXES, JSON_SUFFIXES, holds_table, open_table, text_column
-from pcformer.data.readers.text import is_text_table
-from pcformer.data.tokenizer import Message, Tokenizer
+from pcformer.data.readers.tables import ARROW_SUFFIXES, JSON_SUFFIXES, holds_table, is_table, open_table, text_column
+from pcformer.data.tokenizer import Tokenizer
 from pcformer.errors import UserError, require
 
-ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "bing", "bard"), "assistant"),
-}
-TOOL_ROLES = {"tool", "function", "ipython", "observation", "function_call", "tool_call", "tool_response"}
 SAMPLED_LINES = 1000
-
-_LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|name|weight)["']\s*:""")
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_NO_TOOLS = (
-    "it uses tools, which are not read from messages. Leave such conversations out, or render all with "
-    "`apply_chat_template(..., tokenize=False)` and give them as a column `text`"
-)
-
-
-class Dialogue(NamedTuple):
-    """One example: messages, or else a text that is already in the model's chat template."""
-
-    messages: Sequence[Message] = ()
-    replies: Sequence[int] = ()
-    """The places of the messages that are to be learned."""
-    text: str = ""
-    unused: frozenset[str] = frozenset()
-    """Keys of its messages that were not read."""
 
 
 @dataclass
@@ -96,6 +69,10 @@ class _Table(ConversationFile):
     def sample(self, setting: str) -> list[Any]:
         return [cells[setting] for _, cells in islice(self.rows(), SAMPLED_ROWS) if cells[setting]]
 
+    def is_plausible(self) -> bool:
+        """Whether columns that were found by their usual names hold what those names suggest."""
+        return True
+
     def notes(self) -> Iterator[str]:
         return self.table.notes(self.columns)
 
@@ -113,7 +90,10 @@ class _MessagesTable(_Table):
     """OpenAI's `messages`, and ShareGPT's `conversations`."""
 
     def dialogue(self, cells: dict[str, Any]) -> Dialogue:
-        return _dialogue(cells, [], _message_list(cells[_MESSAGES]))
+        return as_dialogue(as_text(cells.get("system")), [], message_list(cells[_MESSAGES]))
+
+    def is_plausible(self) -> bool:
+        return any(map(holds_messages, self.sample(_MESSAGES)))
 
 
 class _PromptTable(_Table):
@@ -122,21 +102,23 @@ class _PromptTable(_Table):
     def dialogue(self, cells: dict[str, Any]) -> Dialogue:
         prompt, completion = cells[_PROMPT], cells[_COMPLETION]
         if self.markup:
-            return Dialogue(text=_text(prompt) + _text(completion))
-        if _holds_messages(prompt):
-            earlier = _message_list(prompt)
+            return Dialogue(text=as_text(prompt) + as_text(completion))
+        if holds_messages(prompt):
+            earlier = message_list(prompt)
         else:
-            parts = _text(prompt), _text(cells.get("input"))
+            parts = as_text(prompt), as_text(cells.get("input"))
             earlier = [{"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}]
         # Beside a plain prompt, a text that looks like a list of messages is the answer that was asked for.
-        if _holds_messages(completion) and (_holds_messages(prompt) or not isinstance(completion, str)):
-            return _dialogue(cells, earlier, _message_list(completion))
-        return _dialogue(cells, earlier, [{"role": "assistant", "content": completion}])
+        if holds_messages(completion) and (holds_messages(prompt) or not isinstance(completion, str)):
+            replies = message_list(completion)
+        else:
+            replies = [{"role": "assistant", "content": completion}]
+        return as_dialogue(as_text(cells.get("system")), earlier, replies)
 
 
 class _TemplatedTable(_Table):
     def dialogue(self, cells: dict[str, Any]) -> Dialogue:
-        return Dialogue(text=_text(cells[_TEXT]))
+        return Dialogue(text=as_text(cells[_TEXT]))
 
 
 @dataclass
@@ -188,32 +170,49 @@ def open_conversations(
 
     Without it, the usual forms will do too, so that a run can be evaluated on a file of another form.
     """
-    if config.reading_version < 3:
-        return None
     named = _named_forms(config)
-    wanted = [columns for _, columns in named + _USUAL_FORMS]
-    if not (is_text_table(path, config) or any(holds_table(path, one, config.encoding) for one in wanted)):
+    if not (is_table(path) or (config.reading_version >= 3 and _has_header(path, config, named + _USUAL_FORMS))):
         require(not (insist and named), f"{path} is no table, so it has no columns; leave out {_settings(named)}.")
-        return _templated_text(path, config, tokenizer)
+        return _templated_text(path, config, tokenizer) if config.reading_version >= 3 else None
     is_json = format_of(path) in JSON_SUFFIXES
     table = SparseJsonFile(path, config.encoding) if is_json else open_table(path, config.encoding)
-    text_is_chosen = config.text_column and table.has([text_column(config)])
-    for kind, columns in named if text_is_chosen else named + _USUAL_FORMS:
+    for kind, columns in named:
         if table.has(columns):
-            optional = [_SYSTEM, _INPUT] if columns[0].names == ("instruction",) else [_SYSTEM]
-            taken = {name.casefold() for column in columns for name in column.names}
-            present = [
-                one for one in optional if taken.isdisjoint(one.names) and (is_json or table.has([*columns, one]))
-            ]
-            file = kind(path, table, columns + present)
-            if kind is _PromptTable:
-                return _with_templated_prompts(file, tokenizer)
-            if (kind, columns) in named or any(map(_holds_messages, file.sample(_MESSAGES))):
-                return file
-        elif insist and (kind, columns) in named and (headers := list(islice(table.headers(), 4))):
+            return _opened(kind, table, columns, tokenizer)
+        if insist and (headers := list(islice(table.headers(), len(SEPARATORS)))):
             absent = [column for column in columns if not table.has([column])] or columns
             raise missing(absent[0], max(headers, key=len), str(path))
-    return _templated_table(table, config, tokenizer)
+    if config.reading_version < 3:
+        return _for_older_run(table, config)
+    is_text = config.text_column and table.has([text_column(config)])
+    return (None if is_text else _in_usual_form(table, tokenizer)) or _templated_table(table, config, tokenizer)
+
+
+def _has_header(path: Path, config: DataConfig, forms: list["_Form"]) -> bool:
+    """Whether it is a .txt file with a table in it."""
+    wanted = [text_column(config)], *(columns for _, columns in forms)
+    return any(holds_table(path, columns, config.encoding) for columns in wanted)
+
+
+def _in_usual_form(table: TableFile, tokenizer: Tokenizer | None) -> _Table | None:
+    files = (_opened(kind, table, columns, tokenizer) for kind, columns in _USUAL_FORMS if table.has(columns))
+    return next((file for file in files if file.is_plausible()), None)
+
+
+def _for_older_run(table: TableFile, config: DataConfig) -> _Table | None:
+    """Whatever was running text to that run stays so: a column of text, or the only column if it holds strings."""
+    file = None if table.has([text_column(config)]) else _in_usual_form(table, None)
+    return None if isinstance(file, _MessagesTable) and isinstance(file.sample(_MESSAGES)[0], str) else file
+
+
+def _opened(kind: type[_Table], table: TableFile, columns: list[Column], tokenizer: Tokenizer | None) -> _Table:
+    """With the optional columns that the table has. In JSON, any later row may bring one."""
+    taken = {name.casefold() for column in columns for name in column.names}
+    optional = [_SYSTEM, _INPUT] if columns[0].names[0] == "instruction" else [_SYSTEM]
+    optional = [column for column in optional if taken.isdisjoint(column.names)]
+    present = [one for one in optional if isinstance(table, SparseJsonFile) or table.has([*columns, one])]
+    file = kind(table.path, table, columns + present)
+    return _with_templated_prompts(file, tokenizer) if kind is _PromptTable else file
 
 
 _Form = tuple[type[_Table], list[Column]]
@@ -286,79 +285,3 @@ def _with_templated_prompts(file: _Table, tokenizer: Tokenizer | None) -> _Table
         templated = sum(text.startswith(markup.openings) and markup.reply_start.strip() in text for text in texts)
         file.markup = markup if 2 * templated > len(prompts) else None
     return file
-
-
-def _holds_messages(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return bool(_LIST_OF_MESSAGES.match(cell))
-    first = cell[0] if isinstance(cell, list) and cell else cell
-    return isinstance(first, dict) and "type" not in first  # Parts of one content have a type.
-
-
-def _message_list(cell: Any) -> list[Any]:
-    if isinstance(cell, str):
-        cell = _parsed(cell) if cell.strip() else []
-    if isinstance(cell, dict):  # One message, or a list for each key, as `datasets` may store a list of objects.
-        is_columnar = all(isinstance(values, list) for values in cell.values())
-        return (
-            [dict(zip(cell, row, strict=True)) for row in zip(*cell.values(), strict=False)] if is_columnar else [cell]
-        )
-    require(cell is None or isinstance(cell, list), f"found {cell!r:.40} instead of a list of messages")
-    return cell or []
-
-
-def _parsed(cell: str) -> Any:
-    """A CSV cell holds JSON, or the `repr` that pandas writes. That of a numpy array has no commas."""
-    for parse in json.loads, lambda text: ast.literal_eval(text.strip().replace("}\n {", "}, {")):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(cell)
-    raise UserError(f"found {cell!r:.40} instead of a list of messages in JSON")
-
-
-def _dialogue(cells: dict[str, Any], prompt: list[Any], rest: list[Any]) -> Dialogue:
-    """The assistant's messages in `rest` are the replies, unless their weight is 0 or nothing precedes them."""
-    messages, replies, unused = list[Message](), list[int](), set[str]()
-    for place, given in enumerate([*prompt, *rest]):
-        require(
-            isinstance(given, dict), f'found {given!r:.40} instead of a message such as {{"role": ..., "content": ...}}'
-        )
-        fields = {str(key).casefold(): value for key, value in given.items() if value not in (None, "", [], {})}
-        role, content = _role(fields), _text(fields.pop("content", fields.pop("value", None)))
-        weight = _text(fields.pop("weight", 1))
-        require(weight in ("0", "0.0", "1", "1.0"), f"a message has the weight {weight:.40}, which must be 0 or 1")
-        require(content or {"content", "value"} & {str(key).casefold() for key in given}, "a message has no `content`")
-        if place == 0 and role != "system" and (system := _text(cells.get("system"))).strip():
-            messages.append({"role": "system", "content": system})
-        is_prompted = any(message["content"].strip() for message in messages)
-        if role == "assistant" and place >= len(prompt) and float(weight) and content.strip() and is_prompted:
-            replies.append(len(messages))
-        messages.append({"role": role, "content": content})
-        unused.update(fields)
-    return Dialogue(messages, replies, unused=frozenset(unused))
-
-
-def _role(fields: dict[str, Any]) -> str:
-    name = _text(fields.pop("role", None) or fields.pop("from", None)).strip().casefold()
-    require(name not in TOOL_ROLES and not fields.keys() & {"tool_calls", "function_call"}, _NO_TOOLS)
-    require(name, "a message has no `role`")
-    require(name in ROLES, f"a message has the role {name:.40}; rename it to system, user or assistant")
-    return ROLES[name]
-
-
-def _text(value: Any) -> str:
-    """A text, a number, or a list of parts that are texts."""
-    if isinstance(value, list):
-        return "".join(map(_part, value))
-    require(not isinstance(value, dict | bytes), f"found {value!r:.40} instead of text")
-    text = json.dumps(value) if isinstance(value, int | float) else "" if value is None else str(value)
-    require(text.isascii() or not _SURROGATE.search(text), "it holds half of a surrogate pair; remove that \\u escape")
-    return text
-
-
-def _part(part: Any) -> str:
-    require(isinstance(part, dict), f'found a list of {part!r:.40} instead of text, or of parts with a "text"')
-    kind = str(part.get("type") or "text")
-    require(not kind.startswith("tool"), _NO_TOOLS)
-    is_text = kind in ("text", "input_text", "output_text") and part.get("text") is not None
-    require(is_text, f"a message has a part of the type {kind:.40} without text, and the model reads only text")
-    return _text(part["text"])
