@@ -64,6 +64,7 @@ nav:
       - Train:
           - A language model: how-to/training.md
           - Data: how-to/data.md
+          - Conversations: how-to/conversations.md
           - Stop and resume: how-to/runs.md
           - Several devices: how-to/scaling.md
           - Without backpropagation: how-to/learning.md
