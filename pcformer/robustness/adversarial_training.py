@@ -65,7 +65,7 @@ class AdversarialTraining(LearningRule):
         # A text's edits depend on the seed, the step and the text, and so neither on a resume nor on the devices.
         self.attack.options = replace(self.attack.options, seed=(self.task.config.seed * 2**32 + self.steps) % 2**63)
         for helper in self.attack.models:
-            helper.to(victim.device)
+            helper.model.to(victim.device)
         if isinstance(self.attack, PGD):
             targeted = batch._replace(targets=batch.targets.clamp(min=0))
             return batch, self.attack.worst_vectors(victim, targeted, self.budget) - victim.embed(batch)

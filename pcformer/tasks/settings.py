@@ -88,6 +88,11 @@ def unused_by_model(config: Config, keeps_standardiser: bool) -> Unused:
         yield ("model.ffn_ratio",), "model.ffn_width is set"
     if not model.lora.rank:
         yield ("model.lora.",), "model.lora.rank is not set"
+    if not model.defence.attack:
+        of_the_attack = (f"model.defence.{name}" for name in ("budget", "queries", "target", "weight"))
+        yield tuple(of_the_attack), "model.defence.attack is not set"
+    if model.defence.attack in ("charmer", "typos", "words"):
+        yield ("model.defence.queries",), f"model.defence.attack is {model.defence.attack}"
     if not model.defence.freelb:
         yield ("model.defence.freelb_steps",), "model.defence.freelb is 0"
 

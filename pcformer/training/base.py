@@ -22,7 +22,7 @@ from pcformer.console import say
 from pcformer.data.batches import Batch
 from pcformer.data.module import Codec, TaskData
 from pcformer.errors import UserError, require
-from pcformer.learning import LearningRule, learning_rule
+from pcformer.learning import LearningRule, learning_rule, with_adversary
 from pcformer.loading.origin import Origin
 from pcformer.loading.pretrained import freezes_base
 from pcformer.loading.run import check_same_layer, open_source, tokenizer_of, with_frozen_weights
@@ -115,7 +115,7 @@ class ConfiguredModule(LightningModule):
     @cached_property
     def rule(self) -> LearningRule:
         """Made on first use, since a checkpoint opens without the user's solver."""
-        rule = learning_rule(self.config, self.task.model)
+        rule = with_adversary(learning_rule(self.config, self.task.model), self.task)
         if self.state.rule:
             rule.load_state_dict(self.state.rule)
         return rule

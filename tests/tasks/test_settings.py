@@ -1,7 +1,7 @@
 """Every setting, for every task, changes something, or is refused, or is named as having no effect."""
 
 import re
-from functools import reduce
+from functools import partial, reduce
 from typing import Literal, get_args, get_origin, get_type_hints
 
 import pytest
@@ -12,6 +12,7 @@ from pcformer.config import Config, flatten
 from pcformer.errors import UserError
 from pcformer.runs.folder import RunFolder
 from pcformer.tasks import TASKS
+from pcformer.tasks.model import objective
 from pcformer.training.module import scheduled_sampling
 from tests.fixtures import made_up
 from tests.release.cases import DATA, FOLDERS
@@ -54,6 +55,7 @@ VALUES = SAMPLING | {
     "data.train": "other{}",
     "data.valid": "other{}",
     "data.test": "other{}",
+    "model.defence.attack": "pgd",
     "data.hub": "hub",
     "data.holdout": 0.3,
     "data.frames.observed": "action",
@@ -85,6 +87,7 @@ NEEDS = {
     "model.rotary_scaling_range": {"model.rotary_scaling": 4.0},
     "model.relative_buckets": {"model.positions": "relative"},
     "model.relative_distance": {"model.positions": "relative", "model.relative_buckets": 4},
+    **{f"model.defence.{name}": {"model.defence.attack": "pgd"} for name in ("budget", "queries", "target", "weight")},
     "model.defence.freelb_steps": {"model.defence.freelb": 0.1},
     "curriculum.anchor_every": SAMPLING,
     "curriculum.passes": SAMPLING,
@@ -123,6 +126,9 @@ def first_step(config):
     if config.curriculum.stages[0].teacher_forcing < 1:
         batch = scheduled_sampling(model.train(), batch, torch.zeros(()), config.curriculum)
     losses = model.train()(batch)
+    if config.model.defence.attack:
+        criterion = partial(objective, counts=model.counts(batch), beta=0, penalty_weight=0)
+        losses = losses._replace(task=module.rule(model, batch, criterion).loss)
     model.decoder.control_drift(config.model.drift)
     measured = task.measure(data.evaluation_batches("valid")[:1]).metrics(config.objective.predictor_penalty)
     terms = [torch.as_tensor(term).item() for term in (losses.task, losses.auxiliary, losses.energy.sums.sum())]
