@@ -201,7 +201,7 @@ def test_what_cannot_be_checked_needs_a_declaration(trained, tmp_path, capsys):
     [
         (["--delta=1"], "--delta must be"),
         (["--gates=1"], "--gates must be"),
-        (["--task=frames"], "loss from 0 to 1"),
+        (["--task=frames", "--data.train=NEW"], "loss from 0 to 1"),
         (["--head_weights=1,2"], "each of the"),
         (["--model.pretrained=RUN", "--head_weights=1,1,1,1,1,1,1,1,1"], "each of the 2 heads"),
         (["--model.pretrained=RUN", "--data.train=NEW"], "--assume_unseen"),

@@ -29,6 +29,7 @@ DEFAULT_SETTINGS = {
     "train.steps": 300,
     "train.batch_tokens": 4096,
     "train.lr": 0.006,
+    "train.warmup": 50,  # Left unset, `fit` would shorten it, and a stored record's name would not show that.
     "train.select": "last",
     "train.eval_every": 1000,
     "train.checkpoint_every": 1000,

@@ -10,6 +10,7 @@ import pytest
 
 from pcformer import load
 from pcformer.cli.main import main
+from pcformer.config.length import scaled
 from pcformer.errors import UserError
 from pcformer.theory.probes import TASKS, Probe, depth_advice, preset, run_probe
 from pcformer.theory.probes.evaluation import Evaluator
@@ -193,6 +194,11 @@ def test_cells_differ_exactly_when_training_does():
     others = [name((3, 20)), name(seed=1), name(train={"steps": 1000}), name(objective={"beta": 0})]
     others += [name(model={"positions": "learned"}, test_lengths=(41, high)) for high in (50, 60)]
     assert len({name(), *others}) == 7
+
+
+def test_a_run_trains_with_the_warm_up_that_its_name_stands_for():
+    config = Probe(tasks=["first"]).candidates()[0].run_config(rate=1, run=0)
+    assert scaled(config).train.warmup == config.train.warmup == 50
 
 
 @pytest.mark.parametrize(
