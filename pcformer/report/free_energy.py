@@ -34,6 +34,8 @@ def free_energy_plots(curves: Curves) -> Iterator[Plot]:
     ranks = curves.of_each("valid/effective_rank")
     yield from curves.plot("effective_rank", "Effective rank of the observations", ranks, "effective rank")
     yield from _against_loss(curves)
+    attacked, title = curves.of_each("train/adversarial_free_energy"), "Free energy of attacked texts"
+    yield from curves.plot("adversarial_free_energy", title, attacked, "error in predicting the clean states")
 
 
 def narrow_margin(run: History) -> Iterator[str]:

@@ -98,6 +98,9 @@ def task_plots(curves: Curves) -> Iterator[Plot]:
         )
     for name in dict.fromkeys(name for run in curves.runs for name in run.task_metrics()):
         yield from _metric_plot(curves, name)
+    losses, fooled = curves.of_each("train/adversarial_loss"), curves.of_each("train/attack_success")
+    yield from curves.plot("adversarial_loss", "Loss on attacked texts", losses, "adversarial loss (nats per text)")
+    yield from curves.plot("attack_success", "Success of the attack in training", fooled, "success rate")
 
 
 def _metric_plot(curves: Curves, name: str) -> Iterator[Plot]:
