@@ -62,7 +62,7 @@ def export(
         raise UserError(f"Cannot export to {out} ({error.strerror or error}); choose another --out.") from None
     if isinstance(source.codec, LabelledCodec) and source.codec.speller:
         words = len(source.codec.speller.ranks)
-        say(f"The export lists {words:,} words of the training data, which model.defence.spelling needs.")
+        say(f"The export lists {words:,} words of the training data, which its spelling defence needs.")
 
 
 def _write_for_transformers(run: SavedRun, layer: LayerClass, target: RunFolder) -> None:

@@ -12,6 +12,7 @@ import transformers
 from pcformer.config import ModelConfig, flatten
 from pcformer.console import say
 from pcformer.data.classification import LabelledCodec
+from pcformer.data.known_words import KnownWords
 from pcformer.data.sentences import encode_sentences
 from pcformer.data.translation import source_prefix
 from pcformer.errors import UserError, require
@@ -133,6 +134,7 @@ class TransformersExport:
                 code += _SPELLING_CODE
                 tokenizer.init_kwargs["auto_map"] = {"AutoTokenizer": [None, f"{_MODULE}.SpellingTokenizer"]}
                 tokenizer.init_kwargs["known_words"] = list(codec.speller.ranks)
+                tokenizer.init_kwargs["only_known"] = isinstance(codec.speller, KnownWords)
 
         (target.path / OWN_CODEC).mkdir()
         for path in list(target.path.glob("tokenizer.*")):

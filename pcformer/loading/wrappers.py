@@ -20,6 +20,7 @@ from transformers.utils import logging
 
 from pcformer.config import Config
 from pcformer.data.batches import Batch, pad_rows
+from pcformer.data.known_words import KnownWords
 from pcformer.data.typos import Speller
 from pcformer.decoding.session import Session, TextSession
 from pcformer.errors import UserError, require
@@ -240,18 +241,18 @@ class PcformerForSequenceClassification(Wrapper):
 
 
 class SpellingTokenizer(TokenizersBackend):
-    """Corrects typos before it tokenizes, as `model.defence.spelling` does."""
+    """Corrects typos before it tokenizes, as `model.defence.spelling` or `known_words` does."""
 
     @cached_property
     def _speller(self) -> Speller:
-        return Speller(self.init_kwargs["known_words"])
+        return (KnownWords if self.init_kwargs.get("only_known") else Speller)(self.init_kwargs["known_words"])
 
     def _encode_plus(self, text: Any, text_pair: Any = None, **options: Any) -> Any:  # type: ignore[override]
         return super()._encode_plus(self._corrected(text), self._corrected(text_pair), **options)
 
     def _corrected(self, texts: Any) -> Any:
         if isinstance(texts, str):
-            return " ".join(map(self._speller, texts.split()))
+            return " ".join(self._speller.correct(texts.split()))
         return None if texts is None else type(texts)(map(self._corrected, texts))
 
 

@@ -188,13 +188,14 @@ def test_an_export_that_would_behave_otherwise_is_not_written(language, tmp_path
     assert not list(tmp_path.iterdir())
 
 
-def test_a_classifier_with_the_spelling_defence_corrects_typos_there_too(tmp_path):
+@pytest.mark.parametrize(("defence", "typed"), [("spelling", "the fxo"), ("known_words", "th e fxo qqqqqq")])
+def test_a_classifier_with_the_spelling_defence_corrects_typos_there_too(tmp_path, defence, typed):
     data = {f"data.{split}": str(RELEASED / f"classification/{split}.tsv") for split in ("train", "valid")}
-    settings = data | {"task": "classification", "train.steps": 0, "model.defence.spelling": True}
+    settings = data | {"task": "classification", "train.steps": 0, f"model.defence.{defence}": True}
     run = with_random_weights(tiny_config(tmp_path, settings))
     ours, theirs, tokenizer = exported(run, tmp_path / "out", AutoModelForSequenceClassification)
-    assert tokenizer("the fxo") == tokenizer("the fox")
-    assert_same_logits(theirs(**tokenizer(["the fxo"], return_tensors="pt")).logits, ours(["the fxo"]))
+    assert tokenizer(typed) == tokenizer("the fox")
+    assert_same_logits(theirs(**tokenizer([typed], return_tensors="pt")).logits, ours([typed]))
 
 
 def test_a_classifier_gives_our_probabilities_in_a_pipeline(tmp_path):
