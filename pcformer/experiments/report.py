@@ -152,7 +152,9 @@ def _metric_columns(results: Results) -> dict[str, str]:
 
 def _correlations(results: Results) -> Table:
     columns = {"scope": "scope", "mean": "r", "low": "low", "high": "high", "runs": "runs"}
-    title = "Correlation of prediction error with loss, with 95% interval"
+    title = (
+        "Correlation of prediction error with loss, with 95% interval. Both fall with training, so it shows no cause"
+    )
     return Table.of_records(results.get("correlations", []), columns, title)
 
 
@@ -164,7 +166,7 @@ def _colours(results: Results) -> dict[str, int]:
 def _page_of_verdicts(results: Results) -> Page:
     page = Page(f"Comparison with {results['baseline']}", _subtitle(results), _colours(results))
     for verdict in verdicts(results):
-        page.paragraph(verdict)
+        page.verdict(verdict)
     for warning in results["warnings"]:
         page.warning(warning)
     return page

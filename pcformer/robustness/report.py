@@ -81,7 +81,7 @@ def _page(results: Results) -> Page:
     subtitle = f"{names}: {summary['task']}, {summary['examples']:,} examples"
     page = Page("Adversarial robustness", subtitle, _colours(results))
     for verdict in verdicts(results):
-        page.paragraph(verdict)
+        (page.verdict if verdict.startswith("Verdict") else page.paragraph)(verdict)
     page.table(paper)
     page.paragraph(" ".join(paper.notes))
     page.table(certified_table(results))

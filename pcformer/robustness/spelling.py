@@ -27,7 +27,7 @@ from pcformer.robustness.resources import WordList
 from pcformer.robustness.words import WORD, Edit, WordSpans, core_of, is_content, match_case
 from pcformer.tasks.language import LanguageTask
 
-# These two and the precision were chosen on held-out training sentences, by `benchmarks/defences.py tune`.
+# These two and the precision were chosen on held-out training sentences.
 SWAP_COST = 0.5
 NOVELTY_COST = 2.0
 MAX_EDITS = 2
