@@ -20,7 +20,7 @@ from pcformer.config.reading import recipe_names
 from pcformer.console import printable, warn
 from pcformer.data.readers.sources import data_files, find_files
 from pcformer.errors import UserError, did_you_mean, require
-from pcformer.loading.hub_cache import CONFIG_FILE, is_hub_name
+from pcformer.loading.hub_cache import is_published
 from pcformer.report.table import Table
 from pcformer.runs.files import to_json
 from pcformer.runs.folder import RunFolder, is_run
@@ -177,13 +177,16 @@ class TakesLayer(Command):
 
 def require_model(name: str | Path) -> None:
     """Refuse what is no run, checkpoint or published model, as `pcformer.load` would later."""
-    if not (is_run(name) or (expand_home(name) / CONFIG_FILE).is_file() or is_hub_name(str(name))):
+    if not (is_run(name) or is_published(name)):
         RunFolder.existing(name)
 
 
 @dataclass
 class OpensRun(TakesLayer, OnDevice):
-    settings: ClassVar[tuple[str, ...]] = "task", "model.drift.", "model.context", "data.encoding"
+    settings: ClassVar[tuple[str, ...]] = (
+        *("task", "model.drift.", "model.context", "data.encoding"),
+        *("model.pretrained", "model.lora.alpha"),
+    )
 
     run: Path = flag(metavar="RUN")
     """a run folder, or a published model's hub name or folder"""

@@ -6,8 +6,10 @@ from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
+from pcformer.config import expand_home
 from pcformer.console import mention
 from pcformer.errors import UserError, in_one_line
+from pcformer.runs.folder import is_run
 
 CONFIG_FILE, ADAPTER_FILE = "config.json", "adapter_config.json"
 _TIMEOUT_SECONDS = 10
@@ -16,6 +18,12 @@ _TIMEOUT_SECONDS = 10
 def is_hub_name(name: str) -> bool:
     """Whether it could be OWNER/MODEL. One that starts in a folder here, as runs/typo does, is a mistyped path."""
     return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) is not None and not Path(name.partition("/")[0]).exists()
+
+
+def is_published(name: str | Path) -> bool:
+    """Whether it names a model or an adapter in the format of `transformers`."""
+    has_config = any((expand_home(name) / file).is_file() for file in (CONFIG_FILE, ADAPTER_FILE))
+    return not is_run(name) and (has_config or is_hub_name(str(name)))
 
 
 def cached_snapshot(name: str, revision: str | None = None) -> Path | None:

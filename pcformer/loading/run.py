@@ -21,7 +21,7 @@ from pcformer.errors import UserError, in_one_line, require
 from pcformer.fingerprint import digest_of_code
 from pcformer.kernels.matmul import halved_if_exact
 from pcformer.loading.families.family import ENCODER_SHAPE, SHAPE, Weights, within_context
-from pcformer.loading.hub_cache import ADAPTER_FILE, CONFIG_FILE, is_hub_name
+from pcformer.loading.hub_cache import ADAPTER_FILE, is_published
 from pcformer.loading.origin import Origin, source_fingerprint
 from pcformer.loading.published import PublishedModel
 from pcformer.model.custom import find_layer, layer_name
@@ -165,12 +165,6 @@ Source = PublishedModel | SavedRun
 def open_model(name: str | Path) -> Source:
     """A run folder, a Lightning checkpoint, or a published model's folder or hub name. Only its settings are read."""
     return PublishedModel(str(name)) if is_published(name) else SavedRun(name)
-
-
-def is_published(name: str | Path) -> bool:
-    """Whether it names a model or an adapter in the format of `transformers`."""
-    has_config = any((RunFolder(name).path / file).is_file() for file in (CONFIG_FILE, ADAPTER_FILE))
-    return not is_run(name) and (has_config or is_hub_name(str(name)))
 
 
 def open_source(name: str, revision: str | None = None) -> Source:

@@ -109,6 +109,20 @@ def reuse_freed_memory() -> None:
 
 
 @contextmanager
+def returning_freed_memory() -> Iterator[None]:
+    """For loading a model, whose passing copies would leave holes in glibc's heap as large as the model itself."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mmap_threshold = -3
+    ctypes.CDLL(None).mallopt(mmap_threshold, 2**17)
+    try:
+        yield
+    finally:
+        reuse_freed_memory()
+
+
+@contextmanager
 def explaining_out_of_memory() -> Iterator[None]:
     try:
         yield

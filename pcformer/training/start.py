@@ -1,5 +1,6 @@
 """What `fit` finds in its folder: nothing, a run to resume, or a finished run. It refuses a run of other inputs."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 from pcformer.config import Config
@@ -15,12 +16,18 @@ from pcformer.runs.folder import RunFolder
 from pcformer.runs.resuming import check_same_data, resumed_config
 from pcformer.training.checkpoints import Checkpoint, newest_checkpoint
 from pcformer.training.frozen import FrozenWeights
+from pcformer.training.hardware import returning_freed_memory
 from pcformer.training.module import TrainingModule
 from pcformer.training.parts import Parts, Trainable, build, open_data
 
 
 def start_run(config: Config, folder: RunFolder, parts: Parts) -> TrainingModule | None:
     """Check everything that can be refused, and write nothing. Returns None if the run has already finished."""
+    with returning_freed_memory() if config.model.pretrained else nullcontext():
+        return _started(config, folder, parts)
+
+
+def _started(config: Config, folder: RunFolder, parts: Parts) -> TrainingModule | None:
     if not folder.has_work():
         return new_module(config, parts, run_by_fit=True)
     config, data = _checked(config, folder, parts)
