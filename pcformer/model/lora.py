@@ -4,12 +4,13 @@ Our layers stack queries, keys and values in one matrix, and the gate with the F
 these projections has an A and a B of its own, and its update goes to its own rows of that matrix.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from pcformer.config.lora import TARGETS, LoraConfig
 from pcformer.errors import require
@@ -32,13 +33,24 @@ class LoraLinear(Linear):
             self.lora_A[projection] = nn.Parameter(torch.empty(config.rank, self.in_features).uniform_(-bound, bound))
             self.lora_B[projection] = nn.Parameter(torch.zeros(rows, config.rank))
 
-    def forward(self, input: Tensor) -> Tensor:
-        """The adapters of all projections take two matmuls together."""
-        x = autocast_input(input.flatten(0, -2))
-        a = torch.cat(list(self.lora_A.values()))
+    def forward(self, input: Tensor, activation: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """With `activation`, the input is `activation(input)`, which the backward pass computes again.
+
+        Only A's gradient needs that input, since W is frozen, and it is the widest tensor that a layer would keep.
+        """
+        if activation is None:
+            x, low_rank = self._through_a(input)
+        else:
+            assert not self.dropout
+            options = {"use_reentrant": False, "preserve_rng_state": False}
+            x, low_rank = checkpoint(lambda hidden: self._through_a(activation(hidden)), input, **options)
         b = torch.cat([_in_its_rows(own, projection, self.out_features) for projection, own in self.lora_B.items()], 1)
-        low_rank = F.linear(F.dropout(x, self.dropout, self.training) if self.dropout else x, a)
         return torch.addmm(super().forward(x), low_rank, b.T, alpha=self.scale).view(*input.shape[:-1], -1)
+
+    def _through_a(self, input: Tensor) -> tuple[Tensor, Tensor]:
+        """The input as a matrix x, and x A^T for all projections in one matmul."""
+        x, a = autocast_input(input.flatten(0, -2)), torch.cat(list(self.lora_A.values()))
+        return x, F.linear(F.dropout(x, self.dropout, self.training) if self.dropout else x, a)
 
 
 def _in_its_rows(b: Tensor, projection: str, total: int) -> Tensor:
@@ -55,6 +67,8 @@ def add_adapters(layers: Iterable[nn.Module], config: LoraConfig) -> None:
             if outputs := {projection: rows for projection, rows in projections.items() if config.adapts(projection)}:
                 setattr(part, name, LoraLinear(getattr(part, name), outputs, config))
                 adapted.update(outputs)
+        if isinstance(part, FeedForward):  # A CUDA graph cannot draw a dropout mask a second time.
+            part.down_activates = isinstance(part.down, LoraLinear) and not config.dropout
     present = {name for projection in adapted for name in TARGETS[projection]}
     absent = [name for name in config.target_names if name not in present]
     require(

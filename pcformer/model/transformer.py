@@ -210,6 +210,8 @@ class FeedForward(nn.Module):
     """ffn([x; e]), with the concatenation as two matrices, so that the error's can start at zero or train alone."""
 
     starts_at_zero = ("up_error", "added.down")
+    down_activates = False
+    """Whether `down` applies the activation in training, as LoRA's does to save memory."""
 
     def __init__(self, config: ModelConfig, added_units: int = 0) -> None:
         super().__init__()
@@ -228,7 +230,8 @@ class FeedForward(nn.Module):
         hidden = self.up(x)
         if self.up_error is not None:
             hidden = hidden + self.up_error(error)
-        output = self.down(self._activate(hidden))
+        recomputes = self.down_activates and self.training
+        output = self.down(hidden, self._activate) if recomputes else self.down(self._activate(hidden))
         return output if self.added is None else output + self.added(x, error)
 
     def _activate(self, hidden: Tensor) -> Tensor:
