@@ -129,7 +129,8 @@ class ConversationRows:
     def _transcripts(self, dialogue: Dialogue, marked: bool) -> list[Transcript]:
         template = self._template
         if dialogue.text:
-            return [template.transcript_of(dialogue.text)]
+            text, replies = template.transcript_of(dialogue.text)
+            return [Transcript(text, replies[dialogue.given_replies :] or replies[-1:])]
         return (
             template.transcripts(dialogue.messages, dialogue.replies) if marked else [template.whole(dialogue.messages)]
         )

@@ -137,7 +137,9 @@ def _scan(files: list[ConversationFile], folder: Path) -> None:
                 entries.append((index, line, bool(prompt), _hash(opening), _hash(prompt)))
                 unused |= dialogue.unused
                 if prompt:
-                    digest.update(json.dumps([dialogue.messages, dialogue.replies, dialogue.text]).encode())
+                    # Runs store this hash, so a field that only some conversations have counts only for those.
+                    given = [dialogue.given_replies] if dialogue.given_replies else []
+                    digest.update(json.dumps([dialogue.messages, dialogue.replies, dialogue.text, *given]).encode())
             done(1)
     np.save(folder / "entries.npy", np.array(entries, _ENTRY))
     write_json(folder / "scan.json", {"digest": digest.hexdigest(), "unused": sorted(unused)})

@@ -60,13 +60,16 @@ def test_the_loss_can_count_whole_turns_or_everything(ours, theirs, tmp_path):
     assert is_target == [False] + [True] * (len(ids) - 1)
 
 
-def test_only_the_completion_and_messages_with_weight_count(ours, tmp_path):
+def test_only_the_completion_and_messages_with_weight_count(ours, theirs, tmp_path):
     messages = turns("a", "b", "c", "d")
     paired = write_jsonl(tmp_path / "a.jsonl", [{"prompt": messages[:3], "completion": messages[3:]}])
     weighted = write_chats(tmp_path / "b.jsonl", [[messages[0], messages[1] | {"weight": 0}, *messages[2:]]])
     [row] = rows_of(paired, ours)
     assert targets_of(row, ours) == f"d{END}"
     assert rows_of(weighted, ours) == [row]
+    prompt = theirs.apply_chat_template(messages[:3], tokenize=False, add_generation_prompt=True)
+    [rendered] = rows_of(write_jsonl(tmp_path / "c.jsonl", [{"prompt": prompt, "completion": "d"}]), ours)
+    assert rendered == (row[0][:-1], row[1][:-1])
 
 
 def test_a_template_that_rewrites_earlier_turns_gives_a_row_for_each_reply(ours, tmp_path):

@@ -102,7 +102,9 @@ class _PromptTable(_Table):
     def dialogue(self, cells: dict[str, Any]) -> Dialogue:
         prompt, completion = cells[_PROMPT], cells[_COMPLETION]
         if self.markup:
-            return Dialogue(text=as_text(prompt) + as_text(completion))
+            asked, answer = as_text(prompt), as_text(completion)
+            given = max(0, asked.count(self.markup.reply_start) - 1)
+            return Dialogue(text=asked + answer, given_replies=given) if answer.strip() else Dialogue()
         if holds_messages(prompt):
             earlier = message_list(prompt)
         else:
@@ -229,12 +231,8 @@ def _named_forms(config: DataConfig) -> list[_Form]:
     if not (config.prompt_column or config.completion_column):
         return []
     prompt = Column(_PROMPT, (config.prompt_column,) if config.prompt_column else ("prompt", "instruction"))
-    return [
-        (
-            _PromptTable,
-            [prompt, Column(_COMPLETION, (config.completion_column,)) if config.completion_column else _REPLY],
-        )
-    ]
+    completion = Column(_COMPLETION, (config.completion_column,)) if config.completion_column else _REPLY
+    return [(_PromptTable, [prompt, completion])]
 
 
 def _settings(forms: list[_Form]) -> str:

@@ -32,6 +32,8 @@ class Dialogue(NamedTuple):
     replies: Sequence[int] = ()
     """The places of the messages that are to be learned."""
     text: str = ""
+    given_replies: int = 0
+    """How many replies in the text belong to its prompt, and are not to be learned."""
     unused: frozenset[str] = frozenset()
     """Keys of its messages that were not read."""
 
@@ -40,7 +42,7 @@ def holds_messages(cell: Any) -> bool:
     if isinstance(cell, str):
         return bool(_LIST_OF_MESSAGES.match(cell))
     first = cell[0] if isinstance(cell, list) and cell else cell
-    return isinstance(first, dict) and "type" not in first  # Parts of one content have a type.
+    return isinstance(first, dict) and ("role" in first or "type" not in first)  # Or it is a part of one content.
 
 
 def message_list(cell: Any) -> list[Any]:
@@ -48,9 +50,8 @@ def message_list(cell: Any) -> list[Any]:
         cell = _parsed(cell) if cell.strip() else []
     if isinstance(cell, dict):  # One message, or a list for each key, as `datasets` may store a list of objects.
         is_columnar = all(isinstance(values, list) for values in cell.values())
-        return (
-            [dict(zip(cell, row, strict=True)) for row in zip(*cell.values(), strict=False)] if is_columnar else [cell]
-        )
+        rows = zip(*cell.values(), strict=False) if is_columnar else [cell.values()]
+        return [dict(zip(cell, row, strict=True)) for row in rows]
     require(cell is None or isinstance(cell, list), f"found {cell!r:.40} instead of a list of messages")
     return cell or []
 
