@@ -19,6 +19,18 @@ LARGEST_CORRECTIONS = 20
 QUOTED_TOKENS = 5
 GAIN = "gain in nats per token"
 ALREADY_READ = "on text that the memory had already read"
+_HOW_TO_READ = (
+    "In the table, the corrected token is in brackets, with its loss alone and with the memory. The last column shows "
+    "where the memory had seen it. In the text below, hover over a token to see the same."
+)
+_HEADLINES = {
+    "loss": "Loss with the memory",
+    "loss_without_memory": "Loss without it",
+    "bleu": "BLEU with the memory",
+    "bleu_without_memory": "BLEU without it",
+    "tokens": "Tokens",
+    "already_read": "Tokens already read",
+}
 _CURVES = {"gain_by_position": "By position in a document", "gain_by_corrections": "By the number of corrections"}
 
 
@@ -78,13 +90,14 @@ class Corrections:
         return "; ".join(list(dict.fromkeys(places))[:most])
 
     def _write(self, out: Path) -> None:
-        gains, page = self.gains(), Page("The memory's corrections", "Hover over a token to see where it was learnt.")
+        gains, page = self.gains(), Page("The memory's corrections", "Losses are in nats per token.")
         total = Series(ALREADY_READ if self.already_read else "", range(len(gains)), list(accumulate(gains)))
         chart = lines([total], title="What the memory has saved so far", x_label="token", y_label="nats saved so far")
         if self.warning:
             page.warning(_sentence(self.warning))
-        page.headline(self._headline())
+        page.headline({_HEADLINES[name]: value for name, value in self._headline().items()})
         page.figures([chart])
+        page.paragraph(_HOW_TO_READ)
         page.table(self._largest())
         if len(gains) > MOST_SPANS:
             page.warning(f"A page has room for the first {MOST_SPANS:,} tokens. --json gives every token.")
@@ -115,7 +128,8 @@ def write_gain(metrics: Mapping[str, Any], title: str, out: Path, at_output: boo
     score = "bleu" if translates else "loss"
     if "warning" in metrics:
         page.warning(_sentence(metrics["warning"]))
-    page.headline({name: metrics[name] for name in (score, f"{score}_without_memory", "gain")})
+    scores = {_HEADLINES[name]: metrics[name] for name in (score, f"{score}_without_memory")}
+    page.headline(scores | {"Gain in BLEU" if translates else "Gain in nats per token": metrics["gain"]})
     page.figures([chart])
     for table in gain_tables(metrics, "All documents", at_output):
         page.table(table)
