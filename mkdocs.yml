@@ -93,6 +93,10 @@ nav:
       - Predictive coding: explanation/predictive-coding.md
       - The model: explanation/model.md
       - Learning by inference: explanation/learning.md
+      - The memory of errors: explanation/memory.md
+      - Translation: explanation/translation.md
+      - Bounds on the risk: explanation/bounds.md
+      - Probes: explanation/probes.md
   - Reference:
       - The command line:
           - Commands: reference/commands.md
@@ -100,6 +104,7 @@ nav:
           - Recipes: reference/recipes.md
       - Files and keys:
           - The run folder: reference/run-folder.md
+          - File formats: reference/formats.md
           - Metrics: reference/metrics.md
       - Python:
           - The Python API: reference/python.md
@@ -109,5 +114,8 @@ nav:
       - Language modelling: reference/results/language.md
       - Robustness: reference/results/robustness.md
       - Learning: reference/results/learning.md
+      - The memory of errors: reference/results/memory.md
+      - Translation: reference/results/translation.md
+      - Streams, bounds and probes: reference/results/studies.md
       - Speed: reference/results/speed.md
       - Full size and faults: reference/results/full-size.md
