@@ -17,9 +17,10 @@ LEAST_MARGIN = 0.01
 
 HOW_TO_READ = (
     "A predictor tries to foresee its next input, which is called an observation. Free energy is its mean squared "
-    "error, and predicting zero scores 1. It has learned something once it is below both dashed baselines: predicting "
-    "the mean, and copying the last observation. The observations change as the model trains, so free energy can stay "
-    "flat while the predictor improves. The share of variance explained, 1 - error / variance, allows for that."
+    "error, and predicting zero scores 1. The predictor has learned something once it beats both dashed baselines: "
+    "predicting the mean, and copying the last observation. The observations change as the model trains, so free "
+    "energy can stay flat while the predictor improves. The share of variance explained, 1 - error / variance, allows "
+    "for that."
 )
 
 
