@@ -60,7 +60,7 @@ def _shape_for(device: torch.device) -> Shape:
 
 def _machine(device: torch.device, shape: Shape, precision: str) -> list[list[Cell]]:
     software = f"pcformer {pcformer.__version__}, Python {platform.python_version()}, torch {torch.__version__}"
-    model = f"{shape.layers} layers of width {shape.width}, {shape.batch_tokens:,} tokens"
+    model = f"depth {shape.layers}, width {shape.width}, {shape.batch_tokens:,} tokens"
     return [
         ["device", "", describe_device(device), ""],
         ["software", "", f"{software}, Lightning {version('lightning')}", ""],

@@ -21,6 +21,7 @@ from pcformer.gpu_check import data
 from pcformer.kernels.attention import attend
 from pcformer.robustness import Options, attack
 from pcformer.runs.folder import RunFolder
+from pcformer.training.compilation import calls_whole_model
 
 STEPS = 12
 TOLERANCE = 2e-3
@@ -55,6 +56,7 @@ RUNS: dict[str, tuple[Callable[[Path], Path], dict[str, Any]]] = {
     "frames": (data.frames, _MODEL | {"task": "frames"}),
     "learning rule pc": (data.text, _TEXT | {"learning.rule": "pc"}),
     "LoRA": (data.translated_text, {"model.lora.rank": 4}),
+    "adversarial training": (data.labelled, _TEXT | {"task": "classification", "model.defence.attack": "typos"}),
     "graphs": (data.text, _RANDOM),
     "no graphs": (data.text, _RANDOM | {"train.cuda_graph": False}),
     "resumed": (data.text, _RANDOM),
@@ -80,6 +82,10 @@ class Workspace:
     folder: Path
     device: str
 
+    @property
+    def has_graphs(self) -> bool:
+        return self.device == "cuda"
+
     def config(self, name: str) -> Config:
         write, settings = RUNS[name]
         places = {"out": self.folder / name, "data.train": write(self.folder), "data.cache": self.folder / "cache"}
@@ -103,7 +109,7 @@ def learns(name: str, space: Workspace) -> str:
     summary, first = run.read_summary(), run.metrics.read()[0]["valid/loss"]
     last, on_cpu = summary["valid"]["loss"], pcformer.load(run.path, "cpu").evaluate()["loss"]
     expect(abs(last - on_cpu) < TOLERANCE, f"the final loss is {last:.4f}, but {on_cpu:.4f} on the CPU")
-    if run.read_config().learning.rule == "backprop":
+    if calls_whole_model(run.read_config()):  # The other kinds of training have no graphs either.
         _expect_graphs(run, space)
     return expect(last < (1 - LEAST_FALL) * first, f"loss {first:.2f} to {last:.2f} in {summary['precision']}")
 
@@ -183,7 +189,7 @@ def attends_in_little_memory(space: Workspace) -> str:
 
 
 def _expect_graphs(run: RunFolder, space: Workspace) -> str:
-    if space.device != "cuda":
+    if not space.has_graphs:
         return "a CPU has no graphs"
     replayed = run.read_summary()["cuda_graph_steps"]
     return expect(replayed, f"{replayed} of {STEPS} steps ran as CUDA graphs")
@@ -199,9 +205,10 @@ def _expect_close(ours: Tensor, theirs: Tensor, tolerance: float, what: str) -> 
     return expect(gap <= tolerance, f"{what} differ by at most {gap:.1g}")
 
 
-TRAINED = "language", "conversations", "translation", "classification", "frames", "LoRA", "learning rule pc"
+TASKS = "language", "conversations", "translation", "classification", "frames"
+METHODS = "LoRA", "learning rule pc", "adversarial training"
 CHECKS: dict[str, Callable[[Workspace], str]] = {
-    **{name: partial(learns, name) for name in TRAINED},
+    **{name: partial(learns, name) for name in TASKS + METHODS},
     "CUDA graphs against eager": graphs_equal_eager,
     "resuming": resumes,
     "generation": generates,

@@ -14,18 +14,21 @@ from pcformer.errors import in_one_line
 from pcformer.runs.weights import is_out_of_memory
 
 # Compiling fuses passes over the activations, so its gain follows their number, tokens * layers * width, not the FLOPs.
-SECONDS_SAVED_PER_ACTIVATION = {"cpu": 7e-8, "cuda": 1.3e-10}
-"""On one CPU thread, and on an H200. A slower device saves more."""
-SECONDS_TO_COMPILE, SECONDS_TO_COMPILE_A_LAYER = 35, 10
+# These are the seconds that it saves for each: on an H200, and on one CPU thread by the layer's kind.
+SAVED_ON_GPU = 1.3e-10
+SAVED_ON_CPU = {"strong": 7e-8, "with errors": 3.5e-8, "plain": 0.9e-8}
+SECONDS_TO_COMPILE, SECONDS_TO_COMPILE_A_LAYER = 35, 12
 SAMPLED_STEPS = 8
 
 
 def reason_not_to_compile(config: Config, device: torch.device, data: Callable[[], TaskData | None]) -> str | None:
     """Why `train.compile auto` leaves a new run eager, if it does. No clock is read, so that a run repeats."""
-    if config.learning.rule != "backprop":
-        return f"learning.rule {config.learning.rule} runs it block by block"
-    if device.type not in SECONDS_SAVED_PER_ACTIVATION:
+    if not calls_whole_model(config):
+        return "this kind of training runs it block by block"
+    if device.type not in ("cpu", "cuda"):
         return f"its gain on {device.type} is unknown"
+    if config.train.strategy == "fsdp" and config.train.devices * config.train.nodes > 1:
+        return "its gain under FSDP is unknown"
     if not _is_long_enough(config, device):
         return "the run is too short to gain"
     # A graph for dynamic shapes takes far longer to compile, and which one runs depends on the batches before it.
@@ -34,12 +37,17 @@ def reason_not_to_compile(config: Config, device: torch.device, data: Callable[[
     return _missing_compiler(device)
 
 
+def calls_whole_model(config: Config) -> bool:
+    """Predictive coding and adversarial training call its blocks, and so would not reach what is compiled."""
+    return config.learning.rule == "backprop" and not config.model.defence.attack
+
+
 def _is_long_enough(config: Config, device: torch.device) -> bool:
     model, train = config.model, config.train
-    sharing = train.devices * train.nodes * (torch.get_num_threads() if device.type == "cpu" else 1)
-    activations = train.steps * train.batch_tokens * model.layers * model.width / sharing
-    cost = SECONDS_TO_COMPILE + SECONDS_TO_COMPILE_A_LAYER * model.layers * model.carry
-    return activations * SECONDS_SAVED_PER_ACTIVATION[device.type] > cost
+    kind = "strong" if model.is_strong else "with errors" if model.has_error_path else "plain"
+    saved = SAVED_ON_GPU if device.type == "cuda" else SAVED_ON_CPU[kind] / torch.get_num_threads()
+    activations = train.steps * train.batch_tokens * model.layers * model.width / (train.devices * train.nodes)
+    return activations * saved > SECONDS_TO_COMPILE + SECONDS_TO_COMPILE_A_LAYER * model.layers * model.carry
 
 
 def _has_one_shape(data: TaskData | None, config: Config) -> bool:

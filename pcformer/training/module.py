@@ -21,7 +21,12 @@ from pcformer.errors import require
 from pcformer.tasks.model import Counts, objective
 from pcformer.training import distributed
 from pcformer.training.base import ConfiguredModule
-from pcformer.training.compilation import compile_or_fall_back, deterministic_on_cpu, reason_not_to_compile
+from pcformer.training.compilation import (
+    calls_whole_model,
+    compile_or_fall_back,
+    deterministic_on_cpu,
+    reason_not_to_compile,
+)
 from pcformer.training.cuda_graphs import GraphedUpdate
 from pcformer.training.curriculum import scheduled_sampling
 from pcformer.training.evaluation import Evaluation
@@ -255,7 +260,7 @@ class TrainingModule(ConfiguredModule):
         """`auto` is settled at a run's first start. The state then remembers it, since compiling changes rounding."""
         config, state = self.config, self.state
         if config.train.compile != "auto":
-            state.compiled, why = config.train.compile and config.learning.rule == "backprop", None
+            state.compiled, why = config.train.compile and calls_whole_model(config), None
         elif state.step:
             why = "it was when the run stopped" if state.compiled else None
         else:

@@ -14,6 +14,7 @@ from pcformer.gpu_check.runner import CheckResult, run_checks
 from pcformer.model.decoder import count_parameters
 from pcformer.tasks.model import TokenModel
 from pcformer.training.optimizer import MuonAdamW
+from tests.training.cuda_on_cpu import use_cuda_graphs
 
 
 def printed_by_main(capsys):
@@ -28,10 +29,12 @@ def _no_gpu(monkeypatch):
 
 
 def test_every_check_passes_on_a_cpu(monkeypatch, capsys):
-    """In this process, and without the compiler and the attack's figures, which would take minutes."""
+    """In this process, with a stand-in for CUDA graphs, and without the compiler and the attack's figures."""
     monkeypatch.setattr(command, "run_checks", lambda all, *_: (CheckResult(n, True, all[n](), 0) for n in all))
     monkeypatch.setattr(torch, "compile", lambda function: function)
     monkeypatch.setattr("pcformer.report.page.Page.figures", lambda self, figures: None)
+    use_cuda_graphs(monkeypatch)
+    monkeypatch.setattr(checks.Workspace, "has_graphs", True)
     monkeypatch.setattr(speed, "MOST_ROUNDS", 1)
     status, table = printed_by_main(capsys)
     assert not status

@@ -38,6 +38,8 @@ def test_auto_compiles_only_long_runs_of_one_shape(tmp_path):
     assert reason(tmp_path, "frames") is None
     assert "too short" in reason(tmp_path, settings={})
     assert "block by block" in reason(tmp_path, settings=LONG | {"learning.rule": "pc"})
+    assert "block by block" in reason(tmp_path, "classification", settings=LONG | {"model.defence.attack": "typos"})
+    assert "FSDP" in reason(tmp_path, settings=LONG | {"train.devices": 2, "train.strategy": "fsdp"})
     assert "mps" in reason(tmp_path, device=torch.device("mps"))
     assert "vary in shape" in reason(tmp_path, "translation")
     assert "vary in shape" in reason(tmp_path, "classification")

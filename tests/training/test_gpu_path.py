@@ -19,7 +19,9 @@ from tests.support import CURRICULUM, tiny_config
 
 EVERY_OPTION = {"model.predictive": {"window": 2, "precision": True, "working_memory": 2, "entry": "attention"}}
 CASES = {
-    "language": CURRICULUM | EVERY_OPTION | {"objective.label_smoothing": 0.1, "model.dropout": 0.1},
+    "language": CURRICULUM
+    | EVERY_OPTION
+    | {"objective.label_smoothing": 0.1, "model.dropout": 0.1, "model.bigrams": 16},
     "translation": CURRICULUM,
     "classification": {"model.kind": "predictive", "model.defence.language": 0.5},
     "frames": CURRICULUM | {"data.frames.loss": "gaussian"},
