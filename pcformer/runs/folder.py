@@ -84,7 +84,7 @@ class RunFolder:
         self.lightning = self.path / "lightning"
         self.diverged = self.path / "diverged"
         self.origin = self.path / "pretrained.json"
-        self.base = self.path / "base"
+        self.base = self.path / "frozen-base"
         self.symbols = self.path / "symbols.json"
         self.fingerprints = self.path / "fingerprints.json"
         self.token_ids = self.path / "token-ids.json"
@@ -163,8 +163,7 @@ class RunFolder:
         stale += self.path.glob(f"checkpoints/*{PARTIAL_SUFFIX}")
         if not self.has_work():  # An earlier start may have had other settings.
             stale += [self.report, self.wandb_id, self.diverged, self.origin, *self.path.glob("tokenizer.*")]
-            if self.origin.exists():  # It is written first, so a folder of this name is then ours.
-                shutil.rmtree(self.base, ignore_errors=True)
+            shutil.rmtree(self.base, ignore_errors=True)
         for path in stale:
             path.unlink(missing_ok=True)
         self._set_aside_what_cannot_be_resumed(step)

@@ -305,6 +305,8 @@ class ConfiguredModule(LightningModule):
         origin = self.trainable.origin if self.trainable else None
         if origin and origin.path and is_run(origin.path) and not folder.has_work():
             copy_base(RunFolder.existing(origin.path), folder)
+            differing = self.frozen.leave_out(with_frozen_weights({}, folder, self.config.model, compact=True))
+            require(not differing, f"{self.config.model.pretrained} changed while it was being read; try again.")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         def write(folder: RunFolder) -> None:
