@@ -109,6 +109,22 @@ def with_random_weights(config, layer=pcformer.PredictiveDecoderLayer):
     return config.out
 
 
+def with_random_adapters(source, folder, overrides=None):
+    """The model, and a run folder that holds it. B starts at zero, and would pass any test."""
+    settings = {"model.lora.rank": 2, "model.lora.alpha": 3} | (overrides or {})
+    module, run = started(source, folder, settings), RunFolder(folder / "run")
+    generator = torch.Generator().manual_seed(0)
+    for weight in trained(module.model).values():
+        weight.data = 0.2 * torch.randn(weight.shape, generator=generator)
+    module.describe(run)
+    save_weights(run, module.trained_weights(), module.state.layer)
+    return module.model, run.path
+
+
+def trained(model):
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
 def some_ids(length=16):
     return torch.randint(VOCABULARY, (3, length), generator=torch.Generator().manual_seed(0))
 

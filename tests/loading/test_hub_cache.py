@@ -9,7 +9,14 @@ from huggingface_hub.errors import CachedRepoTreeNotFoundError
 import pcformer
 from pcformer.errors import UserError
 from pcformer.loading.pretrained import open_source
-from tests.loading.checkpoints import save_chat_checkpoint
+from tests.loading.checkpoints import (
+    assert_same_logits,
+    logits_of,
+    save_chat_checkpoint,
+    save_checkpoint,
+    some_ids,
+    with_random_adapters,
+)
 
 NAME, COMMIT = "someone/tiny", "a" * 40
 
@@ -82,3 +89,15 @@ def test_offline_a_cache_serves_unless_it_is_known_to_lack_a_file(hub):
     (hub.snapshot / "chat_template.jinja").unlink()
     with pytest.raises(UserError, match="holds only part of someone/tiny"):
         pcformer.load(NAME)
+
+
+def test_a_lora_run_and_its_adapter_on_the_hub_keep_the_commit_of_their_base(hub, tmp_path):
+    hub.online, repository = False, tmp_path / "models--someone--adapter"
+    model, run = with_random_adapters(NAME, tmp_path)
+    pcformer.export(run, repository / "snapshots" / COMMIT, "peft")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(COMMIT)
+    save_checkpoint(hub.repository / "snapshots" / ("b" * 40), "gpt2")
+    (hub.repository / "refs/main").write_text("b" * 40)
+    for name in run, "someone/adapter":
+        assert_same_logits(logits_of(pcformer.load(name).model, some_ids()), logits_of(model, some_ids()))

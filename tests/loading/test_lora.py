@@ -13,8 +13,6 @@ from pcformer.data.batches import Batch
 from pcformer.errors import UserError
 from pcformer.experiments.variants import variant_setups
 from pcformer.model.lora import is_adapter
-from pcformer.runs.folder import RunFolder
-from pcformer.runs.weights import save_weights
 from tests.fixtures import made_up
 from tests.loading.checkpoints import (
     assert_same_logits,
@@ -24,24 +22,11 @@ from tests.loading.checkpoints import (
     save_t5_checkpoint,
     some_ids,
     started,
+    trained,
+    with_random_adapters,
 )
 
-LORA = {"model.lora.rank": 2, "model.lora.alpha": 3}
-
-
-def with_random_adapters(source, folder, overrides=None):
-    """The model, and a run folder that holds it. B starts at zero, and would pass any test."""
-    module, run = started(source, folder, LORA | (overrides or {})), RunFolder(folder / "run")
-    generator = torch.Generator().manual_seed(0)
-    for weight in trained(module.model).values():
-        weight.data = 0.2 * torch.randn(weight.shape, generator=generator)
-    module.describe(run)
-    save_weights(run, module.trained_weights(), module.state.layer)
-    return module.model, run.path
-
-
-def trained(model):
-    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+LORA = {"model.lora.rank": 2}
 
 
 def size(model):
