@@ -67,6 +67,7 @@ nav:
           - Conversations: how-to/conversations.md
           - Stop and resume: how-to/runs.md
           - Several devices: how-to/scaling.md
+          - Speed and GPUs: how-to/speed.md
           - Without backpropagation: how-to/learning.md
       - Judge a model:
           - Free-energy curves: how-to/reports.md
