@@ -109,7 +109,7 @@ def test_overlaid_runs_show_what_differs(made_up_run, read_page, tmp_path):
     assert differences.split() == [
         *("name", "plain/seed-0", "predictive/seed-0", "live/seed-0"),
         *("model.kind", "plain", "predictive", "predictive"),
-        *("train.lr", "0.0123456", "0.006", "0.006"),
+        *("train.lr", "0.0123456", "0.012", "0.012"),
     ]
     assert "may not be comparable" in page.text
     titles = page.attributes("img", "alt")
