@@ -1,38 +1,63 @@
-"""Train SST-2 classifiers with and without defences, attack them, and compare them. See docs/how-to/robustness.md.
+"""Train SST-2 classifiers with and without defences, and attack them. See docs/reference/results/robustness.md.
 
-    python benchmarks/robustness.py tune  RESULTS "plain train.lr=0.006" "predictive freelb=0.2" ...
-    python benchmarks/robustness.py final RESULTS ARM ... --seeds 5
-    python benchmarks/robustness.py table RESULTS
+    python -m benchmarks.robustness measure WORK ARM ... --seeds 0 1 2 --attacks charmer --limit 872
+    python -m benchmarks.robustness table   WORK BASELINE ARM ... --limit 872
 
-An arm is a model kind and then settings on top of the recipe `sst2`; a key without a dot is one of `model.defence`.
-`pretrain=STEPS` first trains a language model of that kind. `tune` measures on sentences that it takes out of the
-training data, and `final` on SST-2 dev and AdvGLUE. Several processes may be given the same command: they share the
-work, and skip what RESULTS already has.
+An arm is a name in ARMS, and then any further settings: "robust model.defence.weight=1". With --held_out, runs are
+trained without 600 sentences of SST-2 train and are attacked on those, which is how settings are chosen. Otherwise they
+are attacked on dev. The same command again resumes, and a larger --limit attacks only the further sentences.
+
+PCFORMER_DATA names the data, and NLTK_DATA the folder with WordNet. The attack `rewrites` needs rapidfuzz.
 """
 
 import argparse
 import os
 import random
 import re
-import tempfile
-from collections import defaultdict
+import time
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 import pcformer
 from pcformer.data.readers.lines import read_lines
-from pcformer.fingerprint import digest_of
 from pcformer.report.table import Table
-from pcformer.robustness import Options, attack, compare_damage
+from pcformer.robustness import Options, compare_damage
+from pcformer.robustness.options import ENTAILMENT
+from pcformer.robustness.registry import ATTACKS
+from pcformer.robustness.resources import Validity, WordNet
+from pcformer.robustness.victims.base import Case
+from pcformer.robustness.victims.classification import RunClassifier
 from pcformer.runs.files import read_json, write_json, write_text
 
-HELD_OUT = 1000
-QUIET = {"log.report": False, "log.progress": False, "log.every": 100, "train.eval_every": 10**6}
-QUIET |= {"train.checkpoint_every": 10**6, "train.select": "last"}
+DATA = Path(os.environ["PCFORMER_DATA"])
+NEIGHBOURS = DATA / "robustness/counterfitted_neighbors.json"
+HELD_OUT, DEV_SENTENCES, SENTENCES_PER_SAVE = 600, 872, 50
+WORD_BUDGETS = 0.1, 0.3
+REWRITES_PER_WORD = 12
+
+QUIET = {"log.report": False, "log.progress": False, "log.every": 100}
+QUIET |= {"train.eval_every": 10**6, "train.checkpoint_every": 200, "data.hub": None}
+PYTHIA = {"model.pretrained": "EleutherAI/pythia-14m", "model.dropout": 0, "model.context": 96}
+PYTHIA |= {"train.optimizer": "adamw", "train.lr": 3e-4, "train.steps": 400, "train.batch_tokens": 1024}
+ARMS = {
+    "undefended": ("sst2", {}),
+    "robust": ("sst2-robust", {}),
+    "known-words": ("sst2", {"model.defence.known_words": True}),
+    "training-only": ("sst2-robust", {"model.defence.known_words": False}),
+    "plain": ("sst2-robust", {"model.kind": "plain"}),
+    "label": ("sst2-robust", {"model.defence.target": "label"}),
+    "states": ("sst2-robust", {"model.defence.target": "states"}),
+    "negative-nudge": ("sst2-robust", {"learning.rule": "pc", "learning.sign": "negative", "learning.strength": 0.2}),
+    "pythia": ("sst2", PYTHIA),
+    "pythia-robust": ("sst2-robust", PYTHIA),
+}
+
+Fooled = dict[str, list[bool]]
+"""For each column of the table, whether each sentence fell."""
 
 
 def words(text: str) -> tuple[str, ...]:
@@ -43,103 +68,168 @@ def rows(path: Path) -> list[list[str]]:
     return [line.split("\t") for line in read_lines(path)][1:]
 
 
-def write_splits(data: Path, work: Path) -> None:
-    """Hold out whole sentences of SST-2 train, which are those that MR has too, along with all phrases of them."""
-    train, reviews = rows(data / "sst2/train.tsv"), [text for text, _ in rows(data / "mr/mr.tsv")]
-    whole = set(map(words, reviews))
+def held_out_splits(work: Path) -> tuple[Path, Path]:
+    """Holds out whole sentences, which are the rows that MR has too, and all phrases of them.
+
+    A single word stays in training if another sentence has it, so that unknown words are as common as in dev.
+    """
+    train, whole = rows(DATA / "sst2/train.tsv"), {words(text) for text, _ in rows(DATA / "mr/mr.tsv")}
     sentences = {words(text): [text, label] for text, label in train if words(text) in whole}
     held = random.Random(0).sample(sorted(sentences), HELD_OUT)
-    phrases = {one[start:end] for one in held for start in range(len(one)) for end in range(start + 2, len(one) + 1)}
-    phrases |= set(held)
-    kept = [row for row in train if words(row[0]) not in phrases]
+    phrases = {one[start:end] for one in held for start in range(len(one)) for end in range(start + 1, len(one) + 1)}
+    gone = phrases - {(word,) for text, _ in train if words(text) not in phrases for word in words(text)}
+    kept = [row for row in train if words(row[0]) not in gone]
     for name, table in ("train", kept), ("valid", [sentences[one] for one in held]):
         write_text(work / f"{name}.tsv", "".join(f"{text}\t{label}\n" for text, label in [["text", "label"], *table]))
-    prose = [line for path in sorted(data.glob("wikitext/*.raw")) for line in read_lines(path) if line.strip()]
-    prose += [text for text in reviews if words(text) not in phrases]
-    random.Random(0).shuffle(prose)
-    write_text(work / "prose.txt", "".join(f" {line.strip().lower()}\n" for line in prose))
+    return work / "train.tsv", work / "valid.tsv"
 
 
-def train(arm: str, seed: int, splits: dict[str, Path], work: Path) -> Path:
-    kind, *pairs = arm.split()
-    given = dict(pair.split("=") for pair in pairs)
-    steps = given.pop("pretrain", None)
-    common = QUIET | {"model.kind": kind, "seed": seed, "data.hub": None}
-    settings = {key if "." in key else f"model.defence.{key}": value for key, value in given.items()}
-    if steps:
-        network = {key: value for key, value in settings.items() if key.startswith("model.") and "defence" not in key}
-        language = {"task": "language", "data.train": work / "prose.txt", "out": work / "language"}
-        language |= {"train.steps": steps, "train.batch_tokens": 8192, "train.lr": 0.01}
-        pcformer.fit(pcformer.load_config("sst2", common | network | language))
-        settings["model.pretrained"] = work / "language"
-    pcformer.fit(pcformer.load_config("sst2", common | splits | settings | {"out": work / "run"}))
-    return work / "run"
+def train(arm: str, seed: int, splits: tuple[Path, Path], folder: Path) -> None:
+    """Notes the CPU time, which after a resume is that of the last part alone."""
+    name, *pairs = arm.split()
+    recipe, settings = ARMS[name]
+    own = dict(pair.split("=") for pair in pairs) | {"data.train": splits[0], "data.valid": splits[1], "seed": seed}
+    config, start = pcformer.load_config(recipe, QUIET | settings | own | {"out": folder / "run"}), time.process_time()
+    accuracy = pcformer.fit(config)["valid"]["accuracy"]
+    write_json(folder / "training.json", {"accuracy": accuracy, "cpu_seconds": time.process_time() - start})
 
 
-def measure(stage: str, arm: str, seed: int, data: Path, limit: int) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as scratch:
-        work, advglue = Path(scratch), data / "robustness/advglue_sst2_dev.jsonl"
-        if stage == "tune" or "pretrain=" in arm:
-            write_splits(data, work)
-        if stage == "tune":
-            splits = {"data.train": work / "train.tsv", "data.valid": work / "valid.tsv"}
-            options = Options(attacks=["typos", "bugs", "hotflip", "pgd"], budgets=[0.05], radii=[0.03], limit=limit)
-        else:
-            splits = {"data.train": data / "sst2/train.tsv", "data.valid": data / "sst2/dev.tsv"}
-            options = Options(budgets=[0.05], radii=[0.03], file=advglue, limit=limit)
-        results = attack([train(arm, seed, splits, work)], options)
-    [run] = results.runs
-    # One digit for each example: 0 if it was wrong anyway, 1 if it withstood the attack, 2 if it fell.
-    fates = {
-        f"{trial.name} {trial.budget or ''}".strip(): "".join(
-            str(int(total)) for total in results.measure.harms(trial.attempts).sum(1)
-        )
-        for trial in run.every_trial
+def character_attack(name: str, label: str, options: Options, victim: RunClassifier, cases: list[Case]) -> Fooled:
+    found = zip(options.edits, ATTACKS[name](options).run(victim, cases, options.edits), strict=True)
+    return {f"{label} {edits}": [not one.quality for one in outcomes] for edits, outcomes in found}
+
+
+@cache
+def loaded(name: str) -> tuple:
+    return ATTACKS[name](Options(neighbours=NEIGHBOURS)), Validity(ENTAILMENT, WordNet(None))
+
+
+def word_attack(name: str, victim: RunClassifier, cases: list[Case]) -> Fooled:
+    (attack, is_valid), fooled = loaded(name), {}
+    for budget, outcomes in zip(WORD_BUDGETS, attack.run(victim, cases, WORD_BUDGETS), strict=True):
+        won = [at for at, outcome in enumerate(outcomes) if not outcome.quality]
+        valid = dict(zip(won, is_valid([cases[at].text for at in won], [outcomes[at].text for at in won]), strict=True))
+        fooled[f"{name} {budget}"] = [at in valid for at in range(len(cases))]
+        fooled[f"{name} {budget} valid"] = [valid.get(at, False) for at in range(len(cases))]
+    return fooled
+
+
+def rewrites(victim: RunClassifier, cases: list[Case]) -> Fooled:
+    """Two edits close together, which a greedy search misses because `known_words` undoes the first.
+
+    They destroy a word or two neighbours, or turn a word into one of the most harmful known words within reach.
+    The reach is three edits, since the defence itself may make the third.
+    """
+    from rapidfuzz.distance import Levenshtein
+    from rapidfuzz.process import cdist
+
+    known = list(victim.speller.ranks)
+    harm = {label: np.negative(victim.scores([Case(word, label) for word in known])) for label in victim.labels}
+
+    def texts(case: Case) -> Iterator[str]:
+        for match in re.finditer(r"\S+", case.text):
+            word, before, after = match[0], case.text[: match.start()], case.text[match.end() :]
+            yield from (f"{before}#{word}#{after}", f"{before}{word}##{after[1:]}")
+            distances = cdist([word], known, scorer=Levenshtein.distance, score_cutoff=3)[0]
+            for reach in 2, 3:
+                near = np.flatnonzero(distances == reach)
+                for other in (known[at] for at in near[np.argsort(-harm[case.answer][near])[:REWRITES_PER_WORD]]):
+                    edits = Levenshtein.editops(word, other)
+                    for two in [edits] if reach == 2 else [edits[:2], edits[1:], edits[::2]]:
+                        yield f"{before}{two.apply(word, other)}{after}"
+
+    return {
+        "rewrites 2": [min(victim.scores([Case(text, case.answer) for text in texts(case)])) <= 0 for case in cases]
     }
-    return {"arm": arm, "seed": seed, "fates": fates} | results.summary["runs"][0]
 
 
-def run_arms(args: argparse.Namespace) -> None:
-    args.results.mkdir(parents=True, exist_ok=True)
-    for seed in range(args.seeds):
+MEASURES: dict[str, Callable[[RunClassifier, list[Case]], Fooled]] = {
+    "charmer": partial(character_attack, "charmer", "charmer", Options(edits=[1, 2])),
+    "one-edit": partial(character_attack, "charmer", "charmer", Options(edits=[1])),
+    "exhaustive": partial(character_attack, "charmer", "exhaustive", Options(places=10**6)),
+    "misspell": partial(character_attack, "misspell", "misspell", Options(edits=[1, 2])),
+    "rewrites": rewrites,
+    "textfooler": partial(word_attack, "textfooler"),
+    "bertattack": partial(word_attack, "bertattack"),
+}
+AT_TWO_EDITS = "charmer 2", "misspell 2", "rewrites 2"
+
+
+def attack(name: str, cases: list[Case], folder: Path) -> None:
+    """Stores a digit for each sentence and column: 0 if it was wrong anyway, 1 if it held, 2 if it fell."""
+    path = folder / f"{name}.json"
+    stored = read_json(path) if path.exists() else {"sentences": 0, "cpu_seconds": 0, "fates": {}}
+    victim = RunClassifier(pcformer.load(folder / "run", "cpu"))
+    while some := cases[stored["sentences"] :][:SENTENCES_PER_SAVE]:
+        start, right = time.process_time(), np.array(victim.scores(some)) > 0
+        for column, fooled in MEASURES[name](victim, [some[at] for at in np.flatnonzero(right)]).items():
+            fates = right.astype(int)
+            fates[right] += fooled
+            stored["fates"][column] = stored["fates"].get(column, "") + "".join(map(str, fates))
+        stored["sentences"] += len(some)
+        stored["cpu_seconds"] += time.process_time() - start
+        write_json(path, stored)
+
+
+def measure(args: argparse.Namespace) -> None:
+    args.work.mkdir(parents=True, exist_ok=True)
+    splits = held_out_splits(args.work) if args.held_out else (DATA / "sst2/train.tsv", DATA / "sst2/dev.tsv")
+    cases = [Case(*row) for row in rows(splits[1])]
+    random.Random(0).shuffle(cases)
+    for seed in args.seeds:
         for arm in args.arms:
-            path = args.results / f"{digest_of([args.stage, arm, seed])[:12]}.json"
-            try:
-                with FileLock(path.with_suffix(".lock"), timeout=0):
-                    if not path.exists():
-                        write_json(path, measure(args.stage, arm, seed, Path(os.environ["PCFORMER_DATA"]), args.limit))
-            except Timeout:
-                continue
+            if not ((folder := args.work / arm / str(seed)) / "training.json").exists():
+                train(arm, seed, splits, folder)
+            for name in args.attacks:
+                attack(name, cases[: args.limit], folder)
 
 
-def harms(runs: list[dict[str, Any]], trial: str) -> np.ndarray:
-    fates = np.array([list(map(int, run["fates"][trial])) for run in runs])
-    return np.stack([fates == 2, fates > 0], -1).astype(float)
+def fates_of(folder: Path, limit: int) -> dict[str, np.ndarray]:
+    """The columns that have been measured on the first `limit` sentences."""
+    stored = (read_json(path)["fates"] for name in MEASURES if (path := folder / f"{name}.json").exists())
+    fates = {key: np.array([*map(int, own[:limit])]) for one in stored for key, own in one.items() if len(own) >= limit}
+    if set(AT_TWO_EDITS) <= set(fates):
+        fates["worst 2"] = np.max([fates[key] for key in (*AT_TWO_EDITS, "exhaustive 1") if key in fates], 0)
+    return fates
 
 
 def show_tables(args: argparse.Namespace) -> None:
-    """Each arm's mean figures. Then, if arms are named, each of the others against the first."""
-    arms = defaultdict(list)
-    for run in sorted(map(read_json, args.results.glob("*.json")), key=lambda run: (run["arm"], run["seed"])):
-        arms[run["arm"]].append(run)
-    trials, table = list(next(iter(arms.values()))[0]["fates"]), []
-    for arm, runs in arms.items():
-        success = [np.mean(np.divide(*harms(runs, trial).sum(1).T)) for trial in trials]
-        failed = sum(not check["passed"] for run in runs for check in run["checks"])
-        table.append([arm, len(runs), fmean(run["clean_accuracy"] for run in runs), failed, *success])
-    Table(["arm", "seeds", "clean accuracy", "failed checks", *trials], table, "Attack success").show()
-    for arm in args.arms[1:]:
-        found = [compare_damage(harms(arms[arm], trial), harms(arms[args.arms[0]], trial)) for trial in trials]
-        lines = [[trial, *figures.values()] for trial, figures in zip(trials, found, strict=True)]
-        Table(["attack", *found[0]], lines, f"{arm} against {args.arms[0]}").show()
+    """The success rates in percent, and their change against the first arm on the seeds that both have."""
+    trained, attacked, baseline = [], [], {}
+    for arm in args.arms:
+        folders = {path.parent.name: path.parent for path in sorted((args.work / arm).glob("*/training.json"))}
+        runs = [read_json(folder / "training.json") for folder in folders.values()]
+        accuracies = [100 * run["accuracy"] for run in runs]
+        trained.append([arm, fmean(accuracies), listed(accuracies), fmean(run["cpu_seconds"] for run in runs)])
+        fates = {seed: fates_of(folder, args.limit) for seed, folder in folders.items()}
+        for column in dict.fromkeys(column for own in fates.values() for column in own):
+            seeds = {seed: own[column] for seed, own in fates.items() if column in own}
+            harms = {seed: np.stack([own == 2, own > 0], -1).astype(float) for seed, own in seeds.items()}
+            rates, change = [100 * np.divide(*own.sum(0)) for own in harms.values()], ""
+            if arm == args.arms[0]:
+                baseline[column] = harms
+            elif shared := sorted(harms.keys() & baseline.get(column, {}).keys()):
+                found = compare_damage(
+                    *(np.array([side[seed] for seed in shared]) for side in (harms, baseline[column]))
+                )
+                change = "{relative:.0%} ({relative_low:.0%} to {relative_high:.0%})".format(**found)
+            attacked.append([arm, column, fmean(rates), listed(rates), change])
+    Table(["arm", "accuracy", "by seed", "CPU seconds"], trained, "Training").show()
+    Table(["arm", "attack", "success", "by seed", "change"], attacked, f"On {args.limit} sentences").show()
+
+
+def listed(values: list[float]) -> str:
+    return ", ".join(f"{value:.1f}" for value in values)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("stage", choices=["tune", "final", "table"])
-    parser.add_argument("results", type=Path)
-    parser.add_argument("arms", nargs="*")
-    parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--limit", type=int, default=HELD_OUT, help="attack at most this many examples")
+    parser.add_argument("stage", choices=["measure", "table"])
+    parser.add_argument("work", type=Path)
+    parser.add_argument("arms", nargs="+")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--attacks", choices=MEASURES, nargs="*", default=["charmer"])
+    parser.add_argument("--limit", type=int, default=DEV_SENTENCES, help="attack the first so many, in a fixed shuffle")
+    parser.add_argument("--held_out", action="store_true")
     arguments = parser.parse_args()
-    (show_tables if arguments.stage == "table" else run_arms)(arguments)
+    (measure if arguments.stage == "measure" else show_tables)(arguments)

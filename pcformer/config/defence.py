@@ -12,7 +12,7 @@ class DefenceConfig:
     """Ways to train a classifier so that it resists attacks. All are off by default."""
 
     attack: str | None = None
-    """Adversarial training: run this attack of `pcformer attack`, such as edits or hotflip, on each training text."""
+    """Adversarial training: run this attack of `pcformer attack`, such as misspell or hotflip, on each training text."""
     budget: float | None = None
     """That attack's budget: a number of edits (by default 1), a share of the words (0.3), or a radius (0.1)."""
     queries: int = 2
@@ -20,7 +20,7 @@ class DefenceConfig:
     target: Literal["label", "answer", "states"] = "answer"
     """What the model learns to predict from the attacked text: the label, its own answer to the clean text (TRADES),
     or that answer and its last layer's states."""
-    weight: float = 3.0
+    weight: float = 1.0
     """The weight of that loss beside the clean text's."""
     known_words: bool = False
     """Read only words that training had. One typo in a word, or in the space between two, is undone, and any other

@@ -10,14 +10,17 @@ import numpy as np
 import regex
 
 from pcformer.data.typos import LONGEST_WORD
-from pcformer.robustness.charmer import EditSearch, EditState, edited, query
+from pcformer.robustness.charmer import EditSearch, EditState, alphabet_of, edited, query
 from pcformer.robustness.options import Options
 from pcformer.robustness.victims.base import Case, VictimModel
 from pcformer.robustness.victims.classification import RunClassifier
 
 QUERIES = 16
+CONTEXT_TOKENS, CONTEXTS_TRIED = 6, 16
+TINY_WORD = 2
+"""Up to this length, a word gets every character at each place, since it can turn into a number or a mark."""
 SHORT_WORD = 4
-"""Up to this length, a word gets every letter at each place."""
+"""Up to this length, it gets every letter at each place."""
 LETTERS_PER_PLACE = 2
 """A longer word gets this many random ones, since few of its typos spell another word."""
 MAX_CACHED_WORDS = 200_000
@@ -37,8 +40,9 @@ class Spellings(NamedTuple):
 class Misspell(EditSearch):
     """Estimates the harm of each word's typos without the rest of the text, and queries the `--queries` worst words.
 
-    The estimate treats the model as a bag of tokens: a token counts for the logits that it gets when it stands alone.
-    Typos are read through the run's own speller, so none is wasted on it.
+    The estimate treats the model as a bag of tokens: each counts for what it adds to the logits after the first words
+    of one text under attack. Without such a context, training would teach the model to mislead the estimate.
+    Typos are read through the run's own speller, so no query is spent on one that it undoes.
     """
 
     name = "misspell"
@@ -68,7 +72,8 @@ class Misspell(EditSearch):
             self._spellings[word] = _spellings_of(victim, word)
         spellings, counts = [self._spellings[word[0]] for word in words], list(map(len, by_state))
         targets = victim.targets([Case(state.text, state.answer) for state in states]).numpy()
-        choices, harms = _worst_spellings(victim, spellings, targets.repeat(counts))
+        context = _neutral_start(victim, [state.text for state in states], Random(self.options.seed))
+        choices, harms = _worst_spellings(victim, context, spellings, targets.repeat(counts))
         offers, limit = [], self.identity["queries"]
         for state, (start, end) in zip(states, pairwise(np.cumsum([0, *counts]).tolist()), strict=True):
             worst = sorted(range(start, end), key=harms.__getitem__, reverse=True)[:limit]
@@ -87,9 +92,16 @@ def _replaced(word: regex.Match, typo: str) -> str:
     return f"{word.string[: word.start()]}{typo}{word.string[word.end() :]}"
 
 
+def _neutral_start(victim: RunClassifier, texts: list[str], rng: Random) -> tuple[int, ...]:
+    """The first tokens of one text. Of a few that are drawn, those that say least, so that the next token decides."""
+    rows = victim.task.codec.encode(rng.sample(texts, min(len(texts), CONTEXTS_TRIED)), victim.context)
+    starts = [tuple(ids[: min(CONTEXT_TOKENS, victim.context - 1)]) for ids in rows]
+    return starts[np.ptp(victim.logits_of_ids(starts), axis=1).argmin()]
+
+
 def _spellings_of(victim: RunClassifier, word: str) -> Spellings:
     """They depend on the word alone, so that they can be cached through a whole run of training."""
-    rng, letters = Random(word), sorted({*ascii_lowercase, *word})
+    rng, letters = Random(word), alphabet_of(word) if len(word) <= TINY_WORD else sorted({*ascii_lowercase, *word})
     count = len(letters) if len(word) <= SHORT_WORD else LETTERS_PER_PLACE
     places = range(2 * min(len(word), LONGEST_WORD) + 1)
     typos = (edited(word, place, one) for place in places for one in ["", " ", *rng.sample(letters, count)])
@@ -103,14 +115,14 @@ def _spellings_of(victim: RunClassifier, word: str) -> Spellings:
 
 
 def _worst_spellings(
-    victim: RunClassifier, words: Sequence[Spellings], targets: np.ndarray
+    victim: RunClassifier, context: tuple[int, ...], words: Sequence[Spellings], targets: np.ndarray
 ) -> tuple[list[int], list[float]]:
     """For each word, the index of the spelling whose tokens say least for its target class, and how much less."""
     counts, tokens = np.array([len(word.texts) for word in words]), np.concatenate([word.tokens for word in words])
     firsts, word_of_spelling = counts.cumsum() - counts, np.arange(len(words)).repeat(counts)
     spelling_of_token = np.arange(counts.sum()).repeat(np.concatenate([word.sizes for word in words]))
     is_used = np.bincount(tokens) > 0
-    logits = victim.logits_of_ids([(victim.tokenizer.boundary_id, id_) for id_ in np.flatnonzero(is_used).tolist()])
+    logits = victim.added_logits(context, np.flatnonzero(is_used))
     centred = logits - logits.mean(1, keepdims=True)
     support = centred[is_used.cumsum()[tokens] - 1, targets[word_of_spelling][spelling_of_token]]
     totals = np.bincount(spelling_of_token, support, counts.sum())

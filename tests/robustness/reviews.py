@@ -68,7 +68,7 @@ def random_classifier(overrides=None, classes=2, seed=0):
 def linear_victim(seed=0):
     """Its logits are linear in the mean embedding. It has no floor, so attacks go on to the very worst case."""
     task = random_classifier(seed=seed)
-    task.model.decoder.forward = lambda vectors, lengths, ids: DecoderOutput(vectors, [])
+    task.model.decoder.forward = lambda vectors, *_, **__: DecoderOutput(vectors, [])
     task.model.decode = lambda batch: DecoderOutput(task.model.embed(batch.inputs), [])
     victim = RunClassifier(task)
     victim.floor = -torch.inf

@@ -128,7 +128,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
         def on_train_batch_end(self, trainer, *_):
             trainer.should_stop = trainer.global_step == 2
 
-    settings = defence(attack="typos") | {"learning.rule": "pc", "model.dropout": 0.1}
+    settings = {"learning.rule": "pc", "model.dropout": 0.1}
     whole = fit(tmp_path / "whole", settings)
     with pytest.raises(RunStopped, match="from step 2"):
         fit(tmp_path / "paused", settings, callbacks=[Pause()])
@@ -136,7 +136,9 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
 
 
 def test_accumulation_changes_nothing_and_the_stored_run_reads_through_typos(tmp_path):
-    whole, parts = (fit(tmp_path / str(count), {"train.accumulation": count}) for count in (1, 3))
+    whole, parts = (
+        fit(tmp_path / str(n), defence(attack="bugs", queries=6) | {"train.accumulation": n}) for n in (1, 3)
+    )
     assert last_row(whole)["train/adversarial_free_energy"] > 0
     assert last_row(parts) == pytest.approx(last_row(whole), rel=1e-3, abs=1e-5)
     clean, mistyped = pcformer.load(whole, "cpu")(["the film is sharp", "thefilm is sh arp qqqq"])

@@ -134,3 +134,11 @@ def test_misspell_finds_with_one_query_the_word_that_a_bag_of_tokens_needs_most(
         needed = words[np.argmax(victim.scores([Case(word, label) for word in words]))]
         assert set(words) - set(outcome.text.split()) == {needed}
         assert (outcome.queries, distance(outcome.text, " ".join(words))) == (2, 1)
+
+
+def test_a_token_adds_its_own_share_to_the_mean_logits():
+    task = random_classifier({"model.bigrams": 37})
+    start, tokens = task.codec.encode(["the film is"], 16)[0], task.codec.tokenizer.encode("warm dull")
+    before, *after = task(["the film is", "the film is warm", "the film is dull"]).numpy()
+    added = RunClassifier(task).added_logits(start, np.array(tokens))
+    np.testing.assert_allclose(added, 4 * np.array(after) - 3 * before, atol=1e-5)

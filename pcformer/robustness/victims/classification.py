@@ -27,6 +27,8 @@ from pcformer.robustness.victims.base import (
     WhiteBoxVictim,
 )
 
+TOKENS_AT_ONCE = 2048
+
 
 class Accuracy(TaskMetrics):
     answer, headline = "label", "accuracy"
@@ -119,11 +121,19 @@ class RunClassifier(WhiteBoxClassifier, RunVictim):
         return self.logits_of_ids(list(map(tuple, self.task.codec.encode(texts, self.context))))
 
     def logits_of_ids(self, rows: Sequence[tuple[int, ...]]) -> np.ndarray:
-        """(rows, labels). Cached, so texts that a speller reads alike cost one row."""
-        return np.array(self._logits_of_ids(rows)).reshape(len(rows), len(self.labels))
+        return np.array(self._logits_of_ids(rows))
+
+    @torch.no_grad()
+    def added_logits(self, start: Sequence[int], tokens: np.ndarray) -> np.ndarray:
+        """(tokens, labels): the head's logits for each token's own state, when it follows the ids `start`."""
+        inputs = torch.from_numpy(np.column_stack([np.tile(start, (len(tokens), 1)), tokens])).to(self.device)
+        states = [self._hidden_states(Batch(ids, ids), len(start))[:, -1] for ids in inputs.split(TOKENS_AT_ONCE)]
+        return self.model.head(self.model.standardise(torch.cat(states))).float().cpu().numpy()
 
     @cached_property
     def _logits_of_ids(self) -> BatchCache[tuple[int, ...], list[float]]:
+        """Texts with the same tokens, such as those that a speller reads alike, cost one row."""
+
         def logits(rows: list[tuple[int, ...]]) -> list[list[float]]:
             return self.map_causal(self.model.read_out, [(ids, [0]) for ids in rows])
 
