@@ -121,6 +121,8 @@ def unused_in_training(config: Config) -> Unused:
         yield tuple(f"learning.{name}" for name in vars(config.learning)), "learning.rule is backprop"
     elif train.compile:
         yield ("train.compile",), "learning.rule pc runs the model block by block"
+    if config.model.defence.attack and train.compile:
+        yield ("train.compile",), "model.defence.attack runs the model block by block"
     if train.optimizer == "adamw":
         yield ("train.adamw_lr_ratio",), "train.optimizer is adamw, which takes train.lr"
     if train.decay not in ("linear", "cosine"):
