@@ -19,7 +19,7 @@ from typing import Any
 from pcformer.report.table import Table
 from pcformer.runs.files import read_json, write_json
 
-WIDTHS, ROUNDS, TIMED_STEPS = (64, 128), 5, 16
+WIDTHS, ROUNDS, TIMED_STEPS = (64, 128), 3, 24
 
 # It uses only the public API, so that it can run on another checkout.
 FIT = """

@@ -12,16 +12,16 @@ model:
   layers: 3
   context: 256
   activation: swiglu
-  norm: rms
   rotary_share: 0.5
   tie_embeddings: false
-  bigrams: 16384
+  bigrams: 32768
   value_embeddings: true
   predictive: {place: output, backbone: strong, memory: recall, observation: head}
 train:
-  steps: 800
+  steps: 1100
   batch_tokens: 2048
   lr: 0.012
-  adamw_lr_ratio: 3
+  adamw_lr_ratio: 2
+  adam_beta1: 0.7
   warmup: 20
   eval_tokens: 16384

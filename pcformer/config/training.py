@@ -84,6 +84,8 @@ class TrainConfig:
     as 1 / sqrt(width), and with `adamw` it is halved. With `model.pretrained`, it is about 0.1 / width."""
     adamw_lr_ratio: float = 1.0
     """Beside Muon, AdamW's learning rate as a multiple of `train.lr`."""
+    adam_beta1: float = 0.9
+    """The decay of AdamW's momentum."""
     new_parts_lr: float | None = None
     """With `model.pretrained`, the peak learning rate of the parameters that it lacks. By default `train.lr`."""
     new_parts_only: bool = False
@@ -139,6 +141,7 @@ class TrainConfig:
         checks.at_least(2, self, "train.", "keep_checkpoints")
         checks.positive(self, "train.", "epochs", "lr", "adamw_lr_ratio", "new_parts_lr", "clip")
         checks.share(self, "train.", "final_lr_ratio")
+        checks.share_below_one(self, "train.", "adam_beta1")
         require(
             self.max_time is None or re.fullmatch(r"(\d+:){0,3}\d+(\.\d+)?", self.max_time),
             f"train.max_time {self.max_time} is not a duration; write seconds or [[DD:]HH:]MM:SS.",

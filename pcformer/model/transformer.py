@@ -104,7 +104,8 @@ def _stretched(frequencies: Tensor, config: ModelConfig) -> Tensor:
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     """Turn channels i and i + E / 2 of (B, T, H, E) as one complex number. Channels beyond the rotation's stay."""
     if (width := 2 * rotation.cos.shape[-1]) < x.shape[-1]:
-        return torch.cat([rotate(x[..., :width], rotation), x[..., width:]], -1)
+        turned, kept = x.split([width, x.shape[-1] - width], -1)
+        return torch.cat([rotate(turned, rotation), kept], -1)
     halves = x.unflatten(-1, (2, -1))
     return torch.addcmul(halves * rotation.cos, halves.flip(-2), rotation.signed_sin).flatten(-2)
 

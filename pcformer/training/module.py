@@ -70,7 +70,7 @@ class TrainingModule(ConfiguredModule):
             all(name.startswith("model.") for name, parameter in self.named_parameters() if parameter.requires_grad),
             "Only the parameters of `module.model` are trained. Put yours there, or override configure_optimizers.",
         )
-        self.optimizer = MuonAdamW(self.model, self.config.train, self.state.new_parts)
+        self.optimizer = MuonAdamW(self.model, self.config.train, self.state.new_parts, self.state.precision == "bf16")
         if self.saved_optimizer_state is not None:
             self.optimizer.load_named_state(self.saved_optimizer_state)
             self.saved_optimizer_state = None

@@ -16,15 +16,19 @@ from pcformer.kernels.matmul import matmul, suits_onednn
 from pcformer.model import ErrorPath, PredictiveDecoderLayer
 from pcformer.training.distributed import local, local_part, whole
 
-ADAM_BETAS = (0.9, 0.95)
+ADAM_BETA2 = 0.95
 MUON_MOMENTUM = 0.95
 
 
 class MuonAdamW(torch.optim.Optimizer):
     """Learning rates and step counts are device tensors, so a step needs no host sync and fits in a CUDA graph."""
 
-    def __init__(self, model: nn.Module, config: TrainConfig, new_parts: Collection[str] = ()) -> None:
+    def __init__(
+        self, model: nn.Module, config: TrainConfig, new_parts: Collection[str] = (), bf16: bool = False
+    ) -> None:
+        """`bf16` says that the run's matmuls are in bf16, and so may Muon's be."""
         super().__init__(_parameter_groups(model, config, new_parts), defaults={"capturable": True})
+        self.beta1, self.bf16 = config.adam_beta1, bf16
         for group in self.param_groups:
             device = group["params"][0].device
             group["lr"] = torch.tensor(group["peak_lr"], device=device)
@@ -73,8 +77,8 @@ class MuonAdamW(torch.optim.Optimizer):
             self._local_state(parameters, "step"),
             fused=True,
             amsgrad=False,
-            beta1=ADAM_BETAS[0],
-            beta2=ADAM_BETAS[1],
+            beta1=self.beta1,
+            beta2=ADAM_BETA2,
             lr=lr,
             weight_decay=weight_decay,
             eps=1e-8,
@@ -87,7 +91,8 @@ class MuonAdamW(torch.optim.Optimizer):
         momenta = self._local_state(parameters, "momentum")
         torch._foreach_lerp_(momenta, gradients, 1 - MUON_MOMENTUM)
         torch._foreach_lerp_(gradients, momenta, MUON_MOMENTUM)
-        directions = orthogonalise(torch.stack([whole(parameter.grad) for parameter in parameters]))
+        stacked = torch.stack([whole(parameter.grad) for parameter in parameters])
+        directions = orthogonalise(stacked.bfloat16() if self.bf16 else stacked)
         updates = directions.to(weights[0].dtype) * (0.2 * max(parameters[0].shape) ** 0.5 * lr)
         torch._foreach_mul_(weights, 1 - lr * weight_decay)
         torch._foreach_sub_(weights, [local_part(u, like=p) for u, p in zip(updates, parameters, strict=True)])

@@ -30,20 +30,22 @@ def test_orthogonalising_applies_the_quintic_to_each_singular_value(shape, rank)
     torch.testing.assert_close(orthogonalise(matrix[None])[0].double(), left * values @ right, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("adamw", 1e-4), ("muon", 0.05)])
-def test_steps_match_torchs_optimisers(name, tolerance):
+@pytest.mark.parametrize(
+    ("name", "bf16", "tolerance"), [("adamw", False, 1e-4), ("muon", False, 0.05), ("muon", True, 0.05)]
+)
+def test_steps_match_torchs_optimisers(name, bf16, tolerance):
     """torch's Muon iterates in bf16, hence its tolerance."""
     torch.manual_seed(0)
     ours = Decoder(ModelConfig(width=16, heads=2, layers=2))
     theirs, initial = deepcopy(ours), deepcopy(ours)
-    optimizer = MuonAdamW(ours, TrainConfig(optimizer=name, lr=0.02, adamw_lr_ratio=0.5))
+    optimizer = MuonAdamW(ours, TrainConfig(optimizer=name, lr=0.02, adamw_lr_ratio=0.5, adam_beta1=0.7), bf16=bf16)
     optimizer.set_lr_factor(0.5)
     matrices, vectors = ([p for p in theirs.parameters() if (p.ndim == 2) == wanted] for wanted in (True, False))
     references = [
-        torch.optim.AdamW(vectors, 0.005 if name == "muon" else 0.01, (0.9, 0.95), weight_decay=0),
+        torch.optim.AdamW(vectors, 0.005 if name == "muon" else 0.01, (0.7, 0.95), weight_decay=0),
         torch.optim.Muon(matrices, 0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
         if name == "muon"
-        else torch.optim.AdamW(matrices, 0.01, (0.9, 0.95), weight_decay=0.1),
+        else torch.optim.AdamW(matrices, 0.01, (0.7, 0.95), weight_decay=0.1),
     ]
     for _ in range(3):
         for mine, reference in zip(ours.parameters(), theirs.parameters(), strict=True):
