@@ -9,4 +9,4 @@ model:
 train:
   new_parts_only: true
   optimizer: adamw
-  lr: 1e-3 # the best for pythia-31m in 60 steps; `pcformer compare` tunes it for yours
+  lr: 1e-3 # suits the small Pythias; `pcformer compare` tunes it for your model

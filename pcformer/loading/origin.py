@@ -16,7 +16,7 @@ from pcformer.runs.folder import RunFolder
 
 LR_TIMES_WIDTH = 0.1
 LORA_LR_TIMES_WIDTH = 1.0
-HIGHEST_DEFAULT_LR = 6e-3
+HIGHEST_LR, HIGHEST_LORA_LR = 6e-3, 2e-3
 _RUN_FILES = "model.safetensors", "tokenizer.*", "codec/tokenizer.*"
 _PUBLISHED_FILES = CONFIG_FILE, "*.safetensors", "pytorch_model*.bin", "*token*", "*.model", "vocab.*", "merges.txt"
 _ADAPTER_FILES = ADAPTER_FILE, "adapter_model.bin"
@@ -86,8 +86,8 @@ class Origin:
 
     def default_lr(self, lora: bool = False) -> float:
         """Inversely proportional to the width, since the same update changes a wider layer's output more."""
-        factor = LORA_LR_TIMES_WIDTH if lora else LR_TIMES_WIDTH
-        return min(float(f"{factor / self.shape['model.width']:.0e}"), HIGHEST_DEFAULT_LR)
+        factor, highest = (LORA_LR_TIMES_WIDTH, HIGHEST_LORA_LR) if lora else (LR_TIMES_WIDTH, HIGHEST_LR)
+        return min(float(f"{factor / self.shape['model.width']:.0e}"), highest)
 
     @property
     def ffn_width(self) -> int:
