@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 
 import torch
+from torch import nn
 
 from pcformer.console import warn
 from pcformer.data.batches import Batch
@@ -21,6 +22,13 @@ Update = Callable[[list[Batch], bool], None]
 
 _invalidated: list[torch.cuda.CUDAGraph] = []
 """Graphs that CUDA refused to finish. torch's allocator of pinned memory may still point to them."""
+
+
+def allows_graphs(model: nn.Module) -> bool:
+    """A model with classes of the user's has to opt in, since a replay would silently skip their Python code."""
+    classes = {type(module) for module in model.modules()}
+    own = [one for one in classes if one.__module__.partition(".")[0] not in ("torch", "pcformer")]
+    return not own or any(vars(one).get("capturable") for one in own)
 
 
 class GraphedUpdate:

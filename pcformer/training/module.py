@@ -27,7 +27,7 @@ from pcformer.training.compilation import (
     deterministic_on_cpu,
     reason_not_to_compile,
 )
-from pcformer.training.cuda_graphs import GraphedUpdate
+from pcformer.training.cuda_graphs import GraphedUpdate, allows_graphs
 from pcformer.training.curriculum import scheduled_sampling
 from pcformer.training.evaluation import Evaluation
 from pcformer.training.inputs import as_batch, restore_padding
@@ -276,8 +276,8 @@ class TrainingModule(ConfiguredModule):
 
     def _can_use_cuda_graphs(self) -> bool:
         wanted = self.config.train.cuda_graph and not self.config.train.activation_checkpointing
-        capturable = self.model.capturable and self.rule.capturable and not self.has_listeners
-        return wanted and capturable and self._is_on_one_gpu()
+        capturable = self.model.capturable and self.rule.capturable and allows_graphs(self.model)
+        return wanted and capturable and not self.has_listeners and self._is_on_one_gpu()
 
     def _is_on_one_gpu(self) -> bool:
         return self.device.type == "cuda" and self.trainer.world_size == 1

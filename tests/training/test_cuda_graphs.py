@@ -84,7 +84,16 @@ def test_a_replayed_step_equals_the_eager_one(variant, cuda, tmp_path, capsys):
     assert assert_graphs_change_nothing(settings) == STEPS - EAGER_STEPS, capsys.readouterr().err
 
 
+def test_a_users_layer_gets_no_graph_unless_it_opts_in(cuda, tmp_path):
+    class Mine(PredictiveDecoderLayer):
+        pass
+
+    assert trained(pcformer.load_config(overrides=Run(tmp_path, {"model.layers": 1}).settings), Mine).graph is None
+
+
 class ListsValues(PredictiveDecoderLayer):
+    capturable = True
+
     def forward(self, x, ctx=None, state=None):
         x.tolist()
         return super().forward(x, ctx, state)
@@ -92,6 +101,8 @@ class ListsValues(PredictiveDecoderLayer):
 
 class WaitsInBackward(PredictiveDecoderLayer):
     """By then the capture has left gradients behind."""
+
+    capturable = True
 
     def forward(self, x, ctx=None, state=None):
         if x.requires_grad:
