@@ -14,11 +14,11 @@ model:
   activation: swiglu
   rotary_share: 0.5
   tie_embeddings: false
-  bigrams: 32768
+  bigrams: 16384
   value_embeddings: true
   predictive: {place: output, backbone: strong, memory: recall, observation: head}
 train:
-  steps: 1100
+  steps: 960
   batch_tokens: 2048
   lr: 0.012
   adamw_lr_ratio: 2
