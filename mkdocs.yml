@@ -73,6 +73,7 @@ nav:
           - Free-energy curves: how-to/reports.md
           - Comparing: how-to/comparing.md
           - Attacks: how-to/robustness.md
+          - Robust training: how-to/robust-training.md
       - Published models:
           - Use and fine-tune: how-to/pretrained.md
           - Export: how-to/export.md

@@ -46,10 +46,9 @@ PYTHIA |= {"train.optimizer": "adamw", "train.lr": 3e-4, "train.steps": 400, "tr
 ARMS = {
     "undefended": ("sst2", {}),
     "robust": ("sst2-robust", {}),
-    "known-words": ("sst2", {"model.defence.known_words": True}),
+    "known-words": ("sst2-robust", {"model.defence.attack": None}),
     "training-only": ("sst2-robust", {"model.defence.known_words": False}),
     "plain": ("sst2-robust", {"model.kind": "plain"}),
-    "label": ("sst2-robust", {"model.defence.target": "label"}),
     "states": ("sst2-robust", {"model.defence.target": "states"}),
     "negative-nudge": ("sst2-robust", {"learning.rule": "pc", "learning.sign": "negative", "learning.strength": 0.2}),
     "pythia": ("sst2", PYTHIA),

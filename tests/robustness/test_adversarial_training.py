@@ -137,7 +137,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
 
 def test_accumulation_changes_nothing_and_the_stored_run_reads_through_typos(tmp_path):
     whole, parts = (
-        fit(tmp_path / str(n), defence(attack="bugs", queries=6) | {"train.accumulation": n}) for n in (1, 3)
+        fit(tmp_path / str(n), defence(attack="hotflip", queries=6) | {"train.accumulation": n}) for n in (1, 3)
     )
     assert last_row(whole)["train/adversarial_free_energy"] > 0
     assert last_row(parts) == pytest.approx(last_row(whole), rel=1e-3, abs=1e-5)
