@@ -16,7 +16,7 @@ from pcformer.runs.weights import is_out_of_memory
 # Compiling fuses passes over the activations, so its gain follows their number, tokens * layers * width, not the FLOPs.
 # These are the seconds that it saves for each: on an H200, and on one CPU thread by the layer's kind.
 SAVED_ON_GPU = 1.3e-10
-SAVED_ON_CPU = {"strong": 7e-8, "with errors": 3.5e-8, "plain": 0.9e-8}
+SAVED_ON_CPU = {"strong": 5.4e-8, "with errors": 3.5e-8, "plain": 0.9e-8}
 SECONDS_TO_COMPILE, SECONDS_TO_COMPILE_A_LAYER = 35, 12
 SAMPLED_STEPS = 8
 
