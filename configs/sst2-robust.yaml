@@ -14,7 +14,7 @@ model:
     known_words: true
     attack: misspell
     target: answer
-    # More gives more robustness, and costs clean accuracy.
+    # A higher weight gives more robustness, and costs clean accuracy.
     weight: 0.7
 objective:
   beta: 0.1

@@ -16,6 +16,7 @@ _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 2048, 32768
 # On a CPU, a forward pass has a fixed cost: loading the weights (counted in tokens) and Python's overhead (in MACs).
 _WEIGHT_LOADING_TOKENS, _OVERHEAD_MACS = 24, 1e8
 _GPU_PASS_TOKENS = 4096
+_MOST_CACHED_CHARACTERS = 2**27
 LEAST_SHARING_ROWS = 6
 """A prefix is read once, and cached, only if this many rows start with it."""
 
@@ -25,13 +26,15 @@ class BatchCache(Generic[K, T]):
 
     def __init__(self, compute: Callable[[list[K]], Iterable[T]], size: int = 250_000, batch: int = 0) -> None:
         self.compute, self.size, self.batch, self.known = compute, size, batch, dict[K, T]()
+        self.characters = 0
 
     def __call__(self, keys: Sequence[K]) -> list[T]:
-        if len(self.known) > self.size:
-            self.known.clear()
+        if len(self.known) > self.size or self.characters > _MOST_CACHED_CHARACTERS:
+            self.known, self.characters = {}, 0
         new = (key for key in dict.fromkeys(keys) if key not in self.known)
         while batch := list(islice(new, self.batch or None)):
             self.known.update(zip(batch, self.compute(batch), strict=True))
+            self.characters += sum(len(key) for key in batch if isinstance(key, str))
         return [self.known[key] for key in keys]
 
 

@@ -1,8 +1,10 @@
 """Charmer, and the greedy search that it shares with other attacks whose budget is an edit distance."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from random import Random
 from string import ascii_lowercase, ascii_uppercase, digits, punctuation
 from typing import Any
@@ -39,8 +41,8 @@ class EditState:
     queries: int = 1
     rounds: list[tuple[str, int]] = field(default_factory=list)
     """The text and the count of queries after 0, 1, 2... edits."""
-    seen: dict[str, float] = field(default_factory=dict)
-    """The scores of this round."""
+    seen: dict[int, float] = field(default_factory=dict)
+    """The scores of this round, by the hash of their text. The texts of a long case would fill the memory."""
 
 
 class EditSearch(TextAttack):
@@ -87,7 +89,7 @@ class EditSearch(TextAttack):
             active = [state for state in active if state.score > victim.floor]
             self.report_done(len(states) - len(active))
             for state in active:
-                state.seen = {state.text: state.score}
+                state.seen = {hash(state.text): state.score}
             self.try_edits(victim, active)
             for state in active:
                 state.text, state.seen = state.worst, {}
@@ -98,24 +100,25 @@ class EditSearch(TextAttack):
 def query(victim: VictimModel, offers: Iterable[tuple[EditState, Iterable[str]]]) -> None:
     """Score each state's texts, but for those that it has seen in this round, and keep its worst."""
     for call in _calls(offers):
-        scores = iter(victim.scores([Case(text, state.answer) for state, texts in call for text in texts]))
-        for state, texts in call:
-            new = dict(zip(texts, scores, strict=False))
-            state.seen |= new
-            state.queries += len(new)
-            if new[worst := min(new, key=new.__getitem__)] < state.score:
-                state.worst, state.score = worst, new[worst]
+        scores = victim.scores([Case(text, state.answer) for state, text in call])
+        for (state, text), score in zip(call, scores, strict=True):
+            state.seen[hash(text)] = score
+            state.queries += 1
+            if score < state.score:
+                state.worst, state.score = text, score
 
 
-def _calls(offers: Iterable[tuple[EditState, Iterable[str]]]) -> Iterator[list[tuple[EditState, list[str]]]]:
-    call, size = list[tuple[EditState, list[str]]](), 0
+def _calls(offers: Iterable[tuple[EditState, Iterable[str]]]) -> Iterator[list[tuple[EditState, str]]]:
+    """The new texts, in parts that fit in memory."""
+    call, size = list[tuple[EditState, str]](), 0
     for state, texts in offers:
-        if new := [text for text in dict.fromkeys(texts) if text not in state.seen]:
-            call.append((state, new))
-            size += len(new) * len(state.text)
-        if size >= CHARACTERS_PER_CALL:
-            yield call
-            call, size = [], 0
+        for text in texts:
+            if (key := hash(text)) not in state.seen:
+                state.seen[key] = math.inf
+                call.append((state, text))
+                if (size := size + len(text)) >= CHARACTERS_PER_CALL:
+                    yield call
+                    call, size = [], 0
     if call:
         yield call
 
@@ -136,7 +139,7 @@ class Charmer(EditSearch):
         # A round that found nothing worse would find the same again.
         states = [state for state in states if len(state.rounds) < 2 or state.rounds[-2][0] != state.text]
         places = {state: self.places(victim, state.text) for state in states}
-        query(victim, ((state, [_probe(state.text, place) for place in places[state]]) for state in states))
+        query(victim, ((state, map(partial(_probe, state.text), places[state])) for state in states))
         ranked = {state: self._worst_places(state, places[state]) for state in states}
         # The best places go first, and in ever larger groups, since most cases that fall do so at the first few.
         start, size = 0, 1
@@ -147,7 +150,7 @@ class Charmer(EditSearch):
     def _worst_places(self, state: EditState, places: list[int]) -> list[int]:
         """Ties are broken at random. Behind a spelling defence most probes tie, and the text's start is no better."""
         Random(repr((state.text, self.options.seed))).shuffle(places)
-        return sorted(places, key=lambda place: state.seen[_probe(state.text, place)])[: self.options.places]
+        return sorted(places, key=lambda place: state.seen[hash(_probe(state.text, place))])[: self.options.places]
 
 
 def _probe(text: str, place: int) -> str:
@@ -155,6 +158,6 @@ def _probe(text: str, place: int) -> str:
     return edited(text, place, "" if place % 2 and text[place // 2] == " " else " ")
 
 
-def _every_edit(text: str, places: Iterable[int]) -> list[str]:
+def _every_edit(text: str, places: Iterable[int]) -> Iterator[str]:
     alphabet = alphabet_of(text)
-    return [edited(text, place, character) for place in places for character in alphabet]
+    return (edited(text, place, character) for place in places for character in alphabet)

@@ -121,7 +121,7 @@ def _worst_spellings(
     counts, tokens = np.array([len(word.texts) for word in words]), np.concatenate([word.tokens for word in words])
     firsts, word_of_spelling = counts.cumsum() - counts, np.arange(len(words)).repeat(counts)
     spelling_of_token = np.arange(counts.sum()).repeat(np.concatenate([word.sizes for word in words]))
-    is_used = np.bincount(tokens) > 0
+    is_used = np.bincount(np.append(tokens, 0)) > 0  # Never empty, even if the speller leaves out every spelling.
     logits = victim.added_logits(context, np.flatnonzero(is_used))
     centred = logits - logits.mean(1, keepdims=True)
     support = centred[is_used.cumsum()[tokens] - 1, targets[word_of_spelling][spelling_of_token]]

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from string import ascii_lowercase, digits, punctuation
 from zlib import crc32
 
@@ -5,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from pcformer.data.known_words import KnownWords
 from pcformer.robustness import FunctionVictim, Options
 from pcformer.robustness.charmer import Charmer
 from pcformer.robustness.defences import NearestWord, SpellChecked
@@ -47,7 +49,8 @@ def distance(a, b):
 
 
 @pytest.mark.parametrize("places", [1, 3, 1000])
-def test_it_finds_the_texts_that_a_plain_loop_finds(places):
+def test_it_finds_the_texts_that_a_plain_loop_finds(places, monkeypatch):
+    monkeypatch.setattr("pcformer.robustness.charmer.CHARACTERS_PER_CALL", 5000)
     victim, texts = arbitrary_victim(), [text.replace(" ", "_") for text in TEXTS]  # Probes beside a space tie.
     victim.floor = -np.inf
     found = Charmer(Options(places=places)).texts(victim, [Case(text, "a") for text in texts], [0, 1, 2])
@@ -142,3 +145,11 @@ def test_a_token_adds_its_own_share_to_the_mean_logits():
     before, *after = task(["the film is", "the film is warm", "the film is dull"]).numpy()
     added = RunClassifier(task).added_logits(start, np.array(tokens))
     np.testing.assert_allclose(added, 4 * np.array(after) - 3 * before, atol=1e-5)
+
+
+def test_misspell_leaves_a_text_that_has_no_word_to_read():
+    task = random_classifier()
+    task.codec = replace(task.codec, speller=KnownWords(WORDS))
+    (victim := RunClassifier(task)).floor = -np.inf
+    for text in "", "qqqqqqqqq":
+        assert Misspell(Options()).texts(victim, [Case(text, "0")], [1]) == [[text]]
