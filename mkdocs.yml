@@ -99,6 +99,7 @@ nav:
       - Translation: explanation/translation.md
       - Bounds on the risk: explanation/bounds.md
       - Probes: explanation/probes.md
+      - Attacks: explanation/attacks.md
   - Reference:
       - The command line:
           - Commands: reference/commands.md

@@ -13,6 +13,7 @@ The wheel of TextAttack 0.3.11 lacks shared/intentional_homoglyphs.txt. No recip
 
 import argparse
 import json
+import os
 import random
 import time
 from pathlib import Path
@@ -28,8 +29,6 @@ from textattack.constraints.semantics.sentence_encoders import SentenceEncoder
 from textattack.models.wrappers import HuggingFaceModelWrapper, ModelWrapper
 from textattack.search_methods import GreedyWordSwapWIR
 
-from benchmarks.defences import DATA, NEIGHBOURS
-from benchmarks.robustness import rows
 from pcformer.experiments.statistics import paired_t
 from pcformer.report.table import Table
 from pcformer.robustness import Options
@@ -42,6 +41,8 @@ from pcformer.robustness.victims.external import PublishedClassifier
 from pcformer.robustness.words import FUNCTION_WORDS
 from pcformer.runs.files import read_json, write_json
 
+DATA = Path(os.environ["PCFORMER_DATA"])
+NEIGHBOURS = DATA / "robustness/counterfitted_neighbors.json"
 CANDIDATES, SHARE = 8, 0.3
 OF_PROTOCOL = "deepwordbug", "textbugger", "textfooler"
 """TextDefender's PWWS and BERT-Attack have parts that TextAttack lacks."""
@@ -172,7 +173,8 @@ def compare(name: str, source: str, limit: int, similarity: float | None, stock:
     [spec] = find_victims([source])
     victim = spec.load("cpu", [], {})
     victim.labels = ["0", "1"]
-    cases = [Case(*row) for row in random.Random(0).sample(rows(DATA / "sst2/dev.tsv"), limit)]
+    _, *lines = (DATA / "sst2/dev.tsv").read_text(encoding="utf-8").splitlines()
+    cases = [Case(*line.split("\t")) for line in random.Random(0).sample(lines, limit)]
     cases = [case for case, score in zip(cases, victim.scores(cases), strict=True) if score > 0]
     ours, theirs = both_attacks(name, their_victim(victim, stock), similarity)
     # What either side loads on first use is no part of its speed.

@@ -1,5 +1,6 @@
 """The results as tables with plain headings, and as sentences. A model with several seeds is shown by their mean."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -69,6 +70,7 @@ class FigureTable(Table):
         plain = Table.latex(replace(self, title=" ".join([f"{self.title}.", *self.notes])))
         before, rest = plain.split("\\toprule\n", 1)
         header, body = rest.split(" \\\\\n", 1)
+        body = re.sub(r"(& [\d.,]+) to (\d)", r"\1--\2", body)  # Only where no minus sign could be mistaken.
         header = " & ".join(map(_on_two_lines, header.split(" & ")))
         before = before.replace("\\centering\n", "\\centering\n\\footnotesize\n\\setlength{\\tabcolsep}{3pt}\n", 1)
         return f"{before}\\toprule\n{header} \\\\\n{body}"
@@ -77,7 +79,7 @@ class FigureTable(Table):
 def _on_two_lines(heading: str) -> str:
     words = heading.split()
     lines = " ".join(words[: len(words) // 2]), " ".join(words[len(words) // 2 :])
-    return rf"\shortstack[r]{{{lines[0]} \\ {lines[1]}}}" if lines[0] else heading
+    return rf"\shortstack[r]{{\strut {lines[0]} \\[-4pt] \strut {lines[1]}}}" if lines[0] else heading
 
 
 def title_of(attack: str) -> str:

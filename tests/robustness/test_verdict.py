@@ -61,6 +61,7 @@ def test_the_table_has_plain_headings_and_names_what_did_not_run(data, tmp_path)
     latex, page = ((tmp_path / f"out/robustness.{suffix}").read_text() for suffix in ("tex", "html"))
     assert why in latex
     assert why in page
+    assert "& 100.0 & 83.9--100.0 &" in latex
     assert latex.count(r"\begin{tabular}{lrrrrrr}") == 1
     assert not re.search(r"success\\?_rate|mean\\?_queries", latex + page)
 
