@@ -20,13 +20,17 @@ def _private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _no_downloads_for_attacks():
-    """The default attacks find a closed local port, and none of their models, whatever this machine has cached."""
+    """The default attacks get no file and no model, whatever is cached here. Subprocesses find a closed port."""
     from pcformer.robustness import downloads
 
     def refuse(name):
         raise downloads.MissingResource(f"Tests do not load {name}.", f"{name} could not be downloaded")
 
+    def disconnected(*_):
+        raise ConnectionError("Tests download nothing.")
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(downloads, "download_archive", disconnected)
         patch.setenv(downloads.MIRROR, "http://127.0.0.1:9")
         patch.setattr(downloads, "require_hub_model", refuse)
         yield

@@ -62,7 +62,7 @@ class Download:
             # NLTK refuses what other accounts can write to, as a umask of 002 would allow.
             for folder in path.parent.parent, path.parent:
                 folder.mkdir(0o755, parents=True, exist_ok=True)
-            pooch.retrieve(url, self.sha256, path.name, path.parent, downloader=_download_archive)
+            pooch.retrieve(url, self.sha256, path.name, path.parent, downloader=download_archive)
         except (OSError, ValueError, zipfile.BadZipFile) as error:
             raise MissingResource(
                 f"Cannot fetch {url}: {_root_cause(error):.200}\n"
@@ -78,7 +78,7 @@ def _root_cause(error: BaseException) -> str:
     return _root_cause(inner) if inner else in_one_line(error)
 
 
-def _download_archive(url: str, file: str, _: Any) -> None:
+def download_archive(url: str, file: str, _: Any) -> None:
     import pooch
 
     say(f"Downloading {url}.")

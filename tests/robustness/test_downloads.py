@@ -13,7 +13,7 @@ import pytest
 from rich.console import Console
 
 from pcformer.robustness import Options, downloads
-from pcformer.robustness.downloads import COUNTER_FITTED, WORDNET, MissingResource, require_hub_model
+from pcformer.robustness.downloads import COUNTER_FITTED, WORDNET, MissingResource, download_archive, require_hub_model
 from pcformer.robustness.resources import neighbours_of
 
 
@@ -46,6 +46,7 @@ def mirror(tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         monkeypatch.setenv(downloads.MIRROR, f"http://127.0.0.1:{server.server_port}/files/")
+        monkeypatch.setattr(downloads, "download_archive", download_archive)  # The suite's own refuses.
         monkeypatch.setenv("PCFORMER_CACHE", str(tmp_path))
         yield served
         server.shutdown()
@@ -66,6 +67,12 @@ def test_what_is_not_the_whole_archive_stays_out_of_the_cache(content, mirror):
     with pytest.raises(MissingResource, match="copy that file to"):
         COUNTER_FITTED.fetch()
     assert not list(COUNTER_FITTED.path.parent.iterdir())
+
+
+def test_a_server_that_is_not_there_is_named_in_a_few_words(mirror, monkeypatch):
+    monkeypatch.setenv(downloads.MIRROR, "http://127.0.0.1:9")
+    with pytest.raises(MissingResource, match=r"txt.zip: \[Errno \d+\] Connection refused\n"):
+        COUNTER_FITTED.fetch()
 
 
 def test_a_checksum_refuses_another_file_and_replaces_a_damaged_one(mirror):
