@@ -127,11 +127,7 @@ class CompareCommand(_RunsExperiment):
     def _attack_options(self) -> Options | None:
         """None unless this command is to attack. The jobs of an array only train, and the last command attacks."""
         names = "protocol", "limit", "edits", "skip_checks"
-        given = {
-            name: value
-            for name in names
-            if (value := getattr(self, name)) is not None and value is not False and value != ()
-        }
+        given = {name: getattr(self, name) for name in names if getattr(self, name) != getattr(CompareCommand, name)}
         if not (self.attack or self.attacks):
             require(not given, f"--{next(iter(given), '')} goes with --attack.")
             return None

@@ -19,7 +19,7 @@ from pcformer.robustness.attacks import Attack, TextAttack, Transfer, Trial, wor
 from pcformer.robustness.downloads import MissingResource
 from pcformer.robustness.evaluation import STORED_RESULTS, VictimEvaluation
 from pcformer.robustness.gradients import HotFlip
-from pcformer.robustness.options import PATH_OPTIONS, RECIPES, Options
+from pcformer.robustness.options import PATH_OPTIONS, Options
 from pcformer.robustness.recipes import Bugs
 from pcformer.robustness.registry import ATTACKS
 from pcformer.robustness.report import FILES, SUMMARY, write_files
@@ -35,6 +35,7 @@ from pcformer.runs.files import claim_outputs
 from pcformer.runs.folder import locked
 
 OUT_WITHOUT_RUN = Path("runs/attack")
+WITH_HELPER_MODELS = {"textbugger", "textfooler", "bertattack"}
 SMALL_MODEL = 3_000_000
 """Up to this many parameters, charmer is among the default attacks. It makes over 1,000 queries for each text."""
 
@@ -80,7 +81,7 @@ class _AttackRun:
         self.defended = any(one.defended for one in info)
         self.not_run, small = list[NotRun](), all(one.parameters <= SMALL_MODEL for one in info)
         self.names = self.options.chosen(len({spec.model for spec in victims.specs}) > 1, self.defended, small)
-        with_helpers = any(name in RECIPES and name not in ("deepwordbug", "pwws") for name in self.names)
+        with_helpers = bool(self.options.protocol or WITH_HELPER_MODELS & set(self.names))
         self.cases, self.available = victims.examples.cases(first, [one.context for one in info], with_helpers)
         self.fixed = victims.examples.fixed_set(self.options.file, first) if self.options.file else []
         self.attacks, validity = list(self._attacks()), self._validity(first)
@@ -110,20 +111,15 @@ class _AttackRun:
                 attacks = {spec: [*own, self._transfer(spec)] for spec, own in attacks.items()}
                 run("transfer", (evaluations[spec].attack_job(own[-1]) for spec, own in attacks.items()))
             runs = [evaluations[spec].results(own, self.fixed) for spec, own in attacks.items()]
-            task, measure, caveats = (
-                self.victims.examples.config.task,
-                self.victims.measure,
-                [*self.caveats, *self._gaps()],
-            )
+            task, measure = self.victims.examples.config.task, self.victims.measure
+            caveats = [*self.caveats, *self._gaps()]
             results = Results(runs, task, measure, self.options, overrides, self.folder, caveats, self.not_run)
             if on_verdict:
                 on_verdict(results)
             if self.options.skip_checks:
                 return results
-            run(
-                "checks (--skip_checks skips them)",
-                (evaluations[spec].checks_job(own) for spec, own in attacks.items()),
-            )
+            checks = (evaluations[spec].checks_job(own) for spec, own in attacks.items())
+            run("checks (--skip_checks skips them)", checks)
         checked = []
         with progress("detecting attacks", len(runs)) as advance:
             for one in runs:
