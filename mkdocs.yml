@@ -116,6 +116,7 @@ nav:
   - Results:
       - Language modelling: reference/results/language.md
       - Robustness: reference/results/robustness.md
+      - The attacks themselves: reference/results/attacks.md
       - Learning: reference/results/learning.md
       - The memory of errors: reference/results/memory.md
       - Translation: reference/results/translation.md
