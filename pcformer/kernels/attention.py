@@ -43,11 +43,15 @@ def _suits_matmuls(queries: Tensor, keys: Tensor) -> bool:
 def _attend_by_matmuls(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None
 ) -> Tensor:
-    (rows, heads, length, width), seen = queries.shape, keys.shape[2]
-    keys, values = _for_each_head(keys, queries), _for_each_head(values, queries)
+    """With GQA, the queries of a group are one longer sequence, so that keys and values need no copies."""
+    (rows, heads, length, width), (groups, seen) = queries.shape, keys.shape[1:3]
+    grouped = heads // groups * length
     if mask is None:
         mask = queries.new_ones(length, seen, dtype=torch.bool).tril(seen - length)
     bias = mask if mask.is_floating_point() else torch.where(mask, 0, -math.inf)
-    bias = bias.type_as(queries).expand(rows, heads, -1, -1).flatten(0, 1)
-    scores = torch.baddbmm(bias, queries.flatten(0, 1), keys.flatten(0, 1).mT, alpha=scale or width**-0.5)
-    return (scores.softmax(-1) @ values.flatten(0, 1)).unflatten(0, (rows, heads))
+    bias = bias.type_as(queries)[(None,) * (4 - bias.ndim)]
+    bias = bias.expand(-1, max(bias.shape[1], heads // groups), length, -1)
+    bias = bias.reshape(len(bias), -1, grouped, seen).expand(rows, groups, -1, -1).flatten(0, 1)
+    queries = queries.reshape(-1, grouped, width)
+    scores = torch.baddbmm(bias, queries, keys.flatten(0, 1).mT, alpha=scale or width**-0.5)
+    return (scores.softmax(-1) @ values.flatten(0, 1)).view(rows, heads, length, -1)

@@ -49,7 +49,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         weight = weight.to(x.dtype)
     one_row = x.numel() == x.shape[-1]
     if not one_row and suits_onednn(x, weight):
-        return torch.ops.pcformer.linear(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
+        y = torch.ops.pcformer.linear(x.reshape(-1, x.shape[-1]), weight, bias)
+        return y if x.ndim == 2 else y.view(*x.shape[:-1], -1)  # LoRA adds in place, which is slow on a view.
     if not _is_thin(x, weight):
         return F.linear(x, weight, bias)
     y = _by_shares_of_inputs(x, weight) if one_row and weight.stride(0) == 1 else _by_blocks_of_outputs(x, weight)

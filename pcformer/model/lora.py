@@ -45,7 +45,7 @@ class LoraLinear(Linear):
             options = {"use_reentrant": False, "preserve_rng_state": False}
             x, low_rank = checkpoint(lambda hidden: self._through_a(activation(hidden)), input, **options)
         b = torch.cat([_in_its_rows(own, projection, self.out_features) for projection, own in self.lora_B.items()], 1)
-        return torch.addmm(super().forward(x), low_rank, b.T, alpha=self.scale).view(*input.shape[:-1], -1)
+        return super().forward(x).addmm_(low_rank, autocast_input(self.scale * b).T).view(*input.shape[:-1], -1)
 
     def _through_a(self, input: Tensor) -> tuple[Tensor, Tensor]:
         """The input as a matrix x, and x A^T for all projections in one matmul."""
