@@ -68,7 +68,7 @@ def variant_setups(
     changes = checked_changes(variants if isinstance(variants, Mapping) else _by_name(variants, layer), "variant")
     matched = [name for name in (LORA, "plain") if name in changes and "model.lora.rank" not in changes[name]]
     if LORA in changes:
-        changes[LORA] = {"model.kind": "plain", "model.lora.rank": config.model.lora.rank or LORA_RANK} | changes[LORA]
+        changes[LORA] = _lora_alone(config.model) | changes[LORA]
     kinds = {name: own.get("model.kind", name if name in KINDS else None) for name, own in changes.items()}
     layers = {
         name: own.pop("layer", None if (kinds[name] or config.model.kind) in ORDINARY else layer)
@@ -124,6 +124,16 @@ def _by_name(variants: Sequence[Layer], layer: Layer) -> Changes:
         require(name not in changes, "Two variants have the same name.")
         changes[name] = {"model.kind": kind} | ({"layer": own} if own else {})
     return changes
+
+
+def _lora_alone(model: ModelConfig) -> dict[str, Any]:
+    """The base keeps its own kind, which for a published model is plain."""
+    from pcformer.loading.pretrained import open_source
+
+    of_base = open_source(model.pretrained).origin.defaults if model.pretrained else {}
+    shape = {key: value for key, value in of_base.items() if key.startswith("model.predictive.")}
+    kind = {"model.kind": of_base["model.kind"]} | shape if "model.kind" in of_base else {"model.kind": "plain"}
+    return kind | {"model.lora.rank": model.lora.rank or LORA_RANK}
 
 
 def _adds_to_frozen_base(config: Config) -> bool:

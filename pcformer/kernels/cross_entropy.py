@@ -42,8 +42,8 @@ def token_losses(hidden: Tensor, weight: Tensor, targets: Tensor, smoothing: flo
     """The loss at each position, shaped like `targets`, and 0 where the target is ignored."""
     rows, hidden, flat = chunk_rows(weight), hidden.flatten(0, -2), targets.flatten()
     if (counted := _counted_positions(flat)) is not None:
-        losses = token_losses(hidden.index_select(0, counted), weight, flat[counted], smoothing)
-        return losses.new_zeros(len(flat)).index_copy(0, counted, losses).view_as(targets)
+        own = token_losses(hidden.index_select(0, counted), weight, flat[counted], smoothing)
+        return own.new_zeros(len(flat)).index_copy(0, counted, own).view_as(targets)
     if weight.dtype == torch.bfloat16:  # As `linear` would for every chunk.
         weight = weight.to(autocast_input(hidden).dtype)
     chunks = zip(_logits(hidden.split(rows), weight), flat.split(rows), strict=True)

@@ -36,8 +36,9 @@ class Adapter(AdapterConfig):
         from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig
 
         kind, settings = str(self.settings.get("peft_type")), self.settings
-        require(kind in PEFT_TYPE_TO_CONFIG_MAPPING, f"{self.name} is an adapter of type {kind:.40}, unknown to peft.")
-        known = {field.name for field in fields(PEFT_TYPE_TO_CONFIG_MAPPING[kind])}
+        classes = {known.value: config_class for known, config_class in PEFT_TYPE_TO_CONFIG_MAPPING.items()}
+        require(kind in classes, f"{self.name} is an adapter of type {kind:.40}, unknown to peft.")
+        known = {field.name for field in fields(classes[kind])}
         unknown = sorted(key for key, value in settings.items() if value and key not in known)
         require(not unknown, f"The adapter {self.name} sets {', '.join(unknown):.100}, which peft ignores; upgrade it.")
         require(not settings.get("megatron_config"), f"The adapter {self.name} needs code of Megatron's, never run.")

@@ -45,7 +45,7 @@ def _located(name: str | Path, revision: str | None) -> tuple[Path | None, str |
         files = {file for pattern in patterns for file in path.glob(pattern) if file.is_file()}
         return path, digest_of_files(sorted(files))
     snapshot = cached_snapshot(str(name), revision) if is_hub_name(str(name)) else None
-    return snapshot, snapshot and snapshot.name
+    return snapshot, None if snapshot is None else snapshot.name
 
 
 def has_weights(folder: Path) -> bool:

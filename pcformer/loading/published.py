@@ -59,7 +59,7 @@ class TransformersCheckpoint:
         self.base = self._open_base()
         """The checkpoint that has the weights: this one, unless it is an adapter alone."""
         has_config = self.base is self or (self.folder / CONFIG_FILE).is_file()
-        self.stored_config = self._read_config() if has_config else self.base.stored_config
+        self.stored_config: Any = self._read_config() if has_config else self.base.stored_config
         self._check_kind(self.stored_config.model_type)
         self.their_config = deepcopy(self.stored_config)
         """Of the model with its adapter, which may bring more tokens or other classes."""

@@ -182,7 +182,8 @@ def frozen_base(folder: RunFolder, model: ModelConfig) -> Source:
     """The model from which the run in the folder reads its frozen weights, exactly as it was when the run started."""
     origin, name = Origin.load(folder), str(model.pretrained)
     assert origin is not None
-    run = RunFolder(folder.source.parent.parent) if folder.source.parent.name == "checkpoints" else folder
+    is_checkpoint, above = folder.source != folder.path, folder.source.absolute().parent
+    run = RunFolder(above.parent) if is_checkpoint and above.name == "checkpoints" else folder
     if is_run(run.base):
         return SavedRun(run.base)
     places = list(dict.fromkeys(filter(None, [origin.path, name])))
@@ -193,7 +194,6 @@ def frozen_base(folder: RunFolder, model: ModelConfig) -> Source:
         found.append(source_fingerprint(place, origin.revision))
         if found[-1] and origin.fingerprint in (found[-1], None):
             return open_source(place, origin.revision)
-    is_checkpoint = folder.source != folder.path
     where = "give its new place as model.pretrained" if is_checkpoint else f"set `path` in {folder.origin}"
     raise UserError(
         f"{folder.source} holds only the weights that it trained, and needs the others from {places[0]}, "

@@ -55,6 +55,7 @@ class PeftExport:
         from peft import LoraConfig
 
         base, lora = self.base, self.run.config.model.lora
+        assert lora.rank is not None
         name = base.name if base.revision else f"./{base.folder.resolve().name}"
         LoraConfig(
             task_type=_TASK_TYPES[base.family.auto_class],
@@ -62,7 +63,7 @@ class PeftExport:
             revision=base.revision,
             inference_mode=True,
             r=lora.rank,
-            lora_alpha=int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
+            lora_alpha=int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,  # type: ignore[arg-type]
             lora_dropout=lora.dropout,
             target_modules=lora.target_names,
             fan_in_fan_out=base.family.stores_transposed,
@@ -93,7 +94,8 @@ class PeftExport:
         write_text(folder / "README.md", model_card(self.run.folder, use, "peft"))
 
     def _their_weights(self) -> Weights:
-        links, theirs = self.base.family.links(self.base.their_config), {}
+        links = self.base.family.links(self.base.their_config)
+        theirs: Weights = {}
         for module, projection, a, b in updates_in(self.weights):
             stack, layers, index, part = module.split(".", 3)
             [link] = (link for link in links if link.ours == f"{stack}.{layers}.{{}}.{part}")

@@ -42,8 +42,9 @@ class LoraLinear(Linear):
             x, low_rank = self._through_a(input)
         else:
             assert not self.dropout
-            options = {"use_reentrant": False, "preserve_rng_state": False}
-            x, low_rank = checkpoint(lambda hidden: self._through_a(activation(hidden)), input, **options)
+            x, low_rank = checkpoint(
+                lambda hidden: self._through_a(activation(hidden)), input, use_reentrant=False, preserve_rng_state=False
+            )
         b = torch.cat([_in_its_rows(own, projection, self.out_features) for projection, own in self.lora_B.items()], 1)
         return super().forward(x).addmm_(low_rank, autocast_input(self.scale * b).T).view(*input.shape[:-1], -1)
 

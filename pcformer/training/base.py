@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -44,6 +45,8 @@ from pcformer.training.parts import Parts, TokenIds, Trainable
 
 _INTERVALS_OF_FIT = "train.eval_every", "train.checkpoint_every", "train.average_last", "log.every"
 """A user's Trainer has intervals of its own, so these are not scaled."""
+_being_loaded: ContextVar[str | Path | None] = ContextVar("being_loaded", default=None)
+"""The path given to `load_from_checkpoint`, which Lightning does not pass on to `on_load_checkpoint`."""
 
 
 class ConfiguredModule(LightningModule):
@@ -340,12 +343,17 @@ class ConfiguredModule(LightningModule):
         if kwargs.get("config") is not None:
             kwargs["overrides"] = chosen_settings(_read(kwargs["config"], flatten(kwargs.get("overrides") or {})))
         kwargs.setdefault("weights_only", True)
-        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        token = _being_loaded.set(checkpoint_path if isinstance(checkpoint_path, str | Path) else None)
+        try:
+            return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        finally:
+            _being_loaded.reset(token)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         trainer = self._trainer
-        name = str((trainer and trainer.ckpt_path) or "The checkpoint")
-        _require_intact(name)
+        if trainer is not None:
+            _require_intact(trainer.ckpt_path)
+        name = str((trainer and trainer.ckpt_path) or _being_loaded.get() or "The checkpoint")
         if packed.KEY not in checkpoint:
             self.build()
             _migrate_manual_optimization(checkpoint)
@@ -373,7 +381,7 @@ class ConfiguredModule(LightningModule):
         origin, prefix, entries = Origin.load(folder), packed.WEIGHTS_PREFIX, checkpoint.get("state_dict", {})
         if self.run_by_fit or self.device_mesh is not None or origin is None:
             return
-        folder.source = Path(name)
+        folder.source = expand_home(name)
         stored = {key.removeprefix(prefix): tensor for key, tensor in entries.items()}
         weights = with_frozen_weights(stored, folder, self.config.model)
         base = {key: tensor for key, tensor in weights.items() if key not in stored}

@@ -13,7 +13,7 @@ from pcformer.errors import RunStopped, UserError
 from pcformer.model.lora import is_adapter
 from pcformer.runs.folder import RunFolder
 from pcformer.training.frozen import FrozenWeights
-from tests.loading.checkpoints import config_from, logits_of, save_checkpoint, some_ids
+from tests.loading.checkpoints import config_from, logits_of, save_checkpoint, some_ids, with_random_adapters
 
 LORA = {"model.lora.rank": 2, "train.steps": 2}
 PAUSED = {"train.max_time": 0}
@@ -57,17 +57,17 @@ def test_a_base_that_has_moved_or_changed_is_named_and_the_run_survives(llama, t
     assert not any(str(tmp_path).encode() in content for content in contents(tmp_path / "export").values())
 
 
-def test_a_run_keeps_a_base_that_is_a_run_and_so_may_be_trained_further(llama, tmp_path):
-    first, second = tmp_path / "first", tmp_path / "second"
-    pcformer.fit(config_from(llama, first, LORA))
+def test_a_run_keeps_a_base_that_is_a_run_since_training_may_replace_that(llama, tmp_path):
+    first, second = with_random_adapters(llama, tmp_path / "first")[1], tmp_path / "checkpoints"
     graft = {"model.kind": "predictive", "train.new_parts_only": True, "train.steps": 1}
-    pcformer.fit(config_from(first / "run", second, graft))
-    assert all("error" in name for name in load_file(second / "run/model.safetensors"))
-    expected = logits(second / "run")
-    pcformer.fit(config_from(llama, first, LORA | {"train.steps": 3, "train.eval_every": 1}))
-    shutil.rmtree(first)
-    assert logits(second / "run").equal(expected)
-    assert pcformer.fit(config_from(first / "run", second, graft | {"train.steps": 2}))["step"] == 2
+    pcformer.fit(config_from(first, second, graft))
+    run = RunFolder(second / "run")
+    assert all("error" in name for name in load_file(run.weights))
+    expected = logits(run.path)
+    with_random_adapters(llama, tmp_path / "first", {"model.lora.rank": 3})
+    assert logits(run.path).equal(expected)
+    assert logits_of(pcformer.TrainingModule.load_from_checkpoint(run.checkpoint(1)).model, some_ids()).equal(expected)
+    assert pcformer.fit(config_from(first, second, graft | {"train.steps": 2}))["step"] == 2
 
 
 def test_a_run_that_stored_its_whole_frozen_base_still_needs_no_other(llama, tmp_path, monkeypatch):

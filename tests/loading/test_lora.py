@@ -165,3 +165,11 @@ def test_in_a_comparison_lora_alone_trains_as_many_parameters_as_its_rival(llama
     assert sizes["observe"] == pytest.approx(sizes["predictive"], rel=0.03)
     against_full = variant_setups(config_from(llama, tmp_path, {"train.steps": 1}), ["plain", "lora"])
     assert [setup.config.model.lora.rank for setup in against_full.values()] == [None, 8]
+
+
+def test_in_a_comparison_lora_alone_leaves_a_predictive_base_as_it_is(llama, tmp_path):
+    base, run = with_random_adapters(llama, tmp_path, {"model.kind": "predictive", "model.predictive.error_width": 4})
+    setups = variant_setups(config_from(run, tmp_path, {"train.steps": 1}), ["predictive", "lora"])
+    model = pcformer.lightning_parts(setups["lora"].config)[0].model
+    assert all(map(is_adapter, trained(model)))
+    assert model.state_dict().keys() == base.state_dict().keys()
