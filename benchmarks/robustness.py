@@ -7,15 +7,16 @@ An arm is a name in ARMS, and then any further settings: "robust model.defence.w
 trained without 600 sentences of SST-2 train and are attacked on those, which is how settings are chosen. Otherwise they
 are attacked on dev. The same command again resumes, and a larger --limit attacks only the further sentences.
 
-PCFORMER_DATA names the data, and NLTK_DATA the folder with WordNet. The attack `rewrites` needs rapidfuzz.
+PCFORMER_DATA names the data, and NLTK_DATA the folder with WordNet.
 """
 
 import argparse
+import gc
 import os
 import random
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
@@ -26,6 +27,7 @@ import pcformer
 from pcformer.data.readers.lines import read_lines
 from pcformer.report.table import Table
 from pcformer.robustness import Options, compare_damage
+from pcformer.robustness.attacks import Attack
 from pcformer.robustness.options import ENTAILMENT
 from pcformer.robustness.registry import ATTACKS
 from pcformer.robustness.resources import Validity, WordNet
@@ -37,7 +39,6 @@ DATA = Path(os.environ["PCFORMER_DATA"])
 NEIGHBOURS = DATA / "robustness/counterfitted_neighbors.json"
 HELD_OUT, DEV_SENTENCES, SENTENCES_PER_SAVE = 600, 872, 50
 WORD_BUDGETS = 0.1, 0.3
-REWRITES_PER_WORD = 12
 
 QUIET = {"log.report": False, "log.progress": False, "log.every": 100}
 QUIET |= {"train.eval_every": 10**6, "train.checkpoint_every": 200, "data.hub": None}
@@ -93,8 +94,8 @@ def train(arm: str, seed: int, splits: tuple[Path, Path], folder: Path) -> None:
     write_json(folder / "training.json", {"accuracy": accuracy, "cpu_seconds": time.process_time() - start})
 
 
-def character_attack(name: str, label: str, options: Options, victim: RunClassifier, cases: list[Case]) -> Fooled:
-    found = zip(options.edits, ATTACKS[name](options).run(victim, cases, options.edits), strict=True)
+def character_attack(attack: Attack, label: str, victim: RunClassifier, cases: list[Case]) -> Fooled:
+    found = zip(attack.budgets, attack.run(victim, cases, attack.budgets), strict=True)
     return {f"{label} {edits}": [not one.quality for one in outcomes] for edits, outcomes in found}
 
 
@@ -113,45 +114,20 @@ def word_attack(name: str, victim: RunClassifier, cases: list[Case]) -> Fooled:
     return fooled
 
 
-def rewrites(victim: RunClassifier, cases: list[Case]) -> Fooled:
-    """Two edits close together, which a greedy search misses because `known_words` undoes the first.
-
-    They destroy a word or two neighbours, or turn a word into one of the most harmful known words within reach.
-    The reach is three edits, since the defence itself may make the third.
-    """
-    from rapidfuzz.distance import Levenshtein
-    from rapidfuzz.process import cdist
-
-    known = list(victim.speller.ranks)
-    harm = {label: np.negative(victim.scores([Case(word, label) for word in known])) for label in victim.labels}
-
-    def texts(case: Case) -> Iterator[str]:
-        for match in re.finditer(r"\S+", case.text):
-            word, before, after = match[0], case.text[: match.start()], case.text[match.end() :]
-            yield from (f"{before}#{word}#{after}", f"{before}{word}##{after[1:]}")
-            distances = cdist([word], known, scorer=Levenshtein.distance, score_cutoff=3)[0]
-            for reach in 2, 3:
-                near = np.flatnonzero(distances == reach)
-                for other in (known[at] for at in near[np.argsort(-harm[case.answer][near])[:REWRITES_PER_WORD]]):
-                    edits = Levenshtein.editops(word, other)
-                    for two in [edits] if reach == 2 else [edits[:2], edits[1:], edits[::2]]:
-                        yield f"{before}{two.apply(word, other)}{after}"
-
-    return {
-        "rewrites 2": [min(victim.scores([Case(text, case.answer) for text in texts(case)])) <= 0 for case in cases]
-    }
+def as_in_the_paper(victim: RunClassifier, cases: list[Case]) -> Fooled:
+    """Charmer without what it adds behind a defence."""
+    victim.defended = False
+    return character_attack(ATTACKS["charmer"](Options(edits=[1, 2])), "paper", victim, cases)
 
 
 MEASURES: dict[str, Callable[[RunClassifier, list[Case]], Fooled]] = {
-    "charmer": partial(character_attack, "charmer", "charmer", Options(edits=[1, 2])),
-    "one-edit": partial(character_attack, "charmer", "charmer", Options(edits=[1])),
-    "exhaustive": partial(character_attack, "charmer", "exhaustive", Options(places=10**6)),
-    "misspell": partial(character_attack, "misspell", "misspell", Options(edits=[1, 2])),
-    "rewrites": rewrites,
+    "charmer": partial(character_attack, ATTACKS["charmer"](Options(edits=[1, 2])), "charmer"),
+    "one-edit": partial(character_attack, ATTACKS["charmer"](Options(edits=[1])), "charmer"),
+    "paper": as_in_the_paper,
+    "misspell": partial(character_attack, ATTACKS["misspell"](Options(edits=[1, 2])), "misspell"),
     "textfooler": partial(word_attack, "textfooler"),
     "bertattack": partial(word_attack, "bertattack"),
 }
-AT_TWO_EDITS = "charmer 2", "misspell 2", "rewrites 2"
 
 
 def attack(name: str, cases: list[Case], folder: Path) -> None:
@@ -159,6 +135,8 @@ def attack(name: str, cases: list[Case], folder: Path) -> None:
     path = folder / f"{name}.json"
     stored = read_json(path) if path.exists() else {"sentences": 0, "cpu_seconds": 0, "fates": {}}
     victim = RunClassifier(pcformer.load(folder / "run", "cpu"))
+    gc.collect()
+    gc.disable()  # An attack makes millions of small tuples, and no cycles worth looking for.
     while some := cases[stored["sentences"] :][:SENTENCES_PER_SAVE]:
         start, right = time.process_time(), np.array(victim.scores(some)) > 0
         for column, fooled in MEASURES[name](victim, [some[at] for at in np.flatnonzero(right)]).items():
@@ -168,6 +146,7 @@ def attack(name: str, cases: list[Case], folder: Path) -> None:
         stored["sentences"] += len(some)
         stored["cpu_seconds"] += time.process_time() - start
         write_json(path, stored)
+    gc.enable()
 
 
 def measure(args: argparse.Namespace) -> None:
@@ -187,8 +166,9 @@ def fates_of(folder: Path, limit: int) -> dict[str, np.ndarray]:
     """The columns that have been measured on the first `limit` sentences."""
     stored = (read_json(path)["fates"] for name in MEASURES if (path := folder / f"{name}.json").exists())
     fates = {key: np.array([*map(int, own[:limit])]) for one in stored for key, own in one.items() if len(own) >= limit}
-    if set(AT_TWO_EDITS) <= set(fates):
-        fates["worst 2"] = np.max([fates[key] for key in (*AT_TWO_EDITS, "exhaustive 1") if key in fates], 0)
+    for edits in 1, 2:
+        if f"charmer {edits}" in fates:
+            fates[f"worst {edits}"] = np.max([own for key, own in fates.items() if key.endswith(f" {edits}")], 0)
     return fates
 
 

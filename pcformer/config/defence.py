@@ -12,11 +12,12 @@ class DefenceConfig:
     """Ways to train a classifier so that it resists attacks. All are off by default."""
 
     attack: str | None = None
-    """Adversarial training: run this attack of `pcformer attack`, such as misspell or hotflip, on each training text."""
+    """Adversarial training: run this attack, such as misspell or hotflip, on each training text."""
     budget: float | None = None
     """That attack's budget: a number of edits (by default 1), a share of the words (0.3), or a radius (0.1)."""
-    queries: int = 2
-    """How many texts it may score for each training text; for pgd, its steps. charmer has no such limit."""
+    queries: int | None = None
+    """How many texts it may score for each training text; for pgd, its steps. By default 2 for misspell and pgd, and
+    otherwise 40. charmer has no such limit."""
     target: Literal["label", "answer", "states"] = "answer"
     """What the model learns to predict from the attacked text: the label, its own answer to the clean text (TRADES),
     or that answer and its last layer's states."""

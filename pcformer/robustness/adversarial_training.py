@@ -31,6 +31,7 @@ from pcformer.robustness.attacks import Attack, TextAttack
 from pcformer.robustness.gradients import PGD
 from pcformer.robustness.options import Options
 from pcformer.robustness.registry import ATTACKS
+from pcformer.robustness.search import Search
 from pcformer.robustness.victims.base import Case
 from pcformer.robustness.victims.classification import RunClassifier
 from pcformer.tasks.classification import ClassificationTask, Classifier
@@ -38,6 +39,9 @@ from pcformer.tasks.model import Losses, Objective, TaskModel
 
 DEFAULT_BUDGETS = {"edits": 1, "words": 0.3, "radius": 0.1}
 """By the attack's unit."""
+DEFAULT_QUERIES, FEW_QUERIES = 40, {"misspell": 2, "pgd": 2}
+LEAST_SEARCH_QUERIES = 8
+"""A search over words spends its first queries on the clean text and on ranking the words."""
 
 
 class AdversarialTraining(LearningRule):
@@ -106,7 +110,7 @@ class AdversarialTraining(LearningRule):
 
     def flops_factor(self, model: TaskModel) -> float:
         """An estimate: two rows for each text, and `queries` forward passes, each a third of a step."""
-        return 2 * self.rule.flops_factor(model) + self.settings.queries / 3
+        return 2 * self.rule.flops_factor(model) + (self.attack.options.queries or 0) / 3
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps, "rule": self.rule.state_dict()}
@@ -133,7 +137,13 @@ def _training_attack(task: ClassificationTask) -> tuple[Attack, float]:
         require(budget == int(budget), f"For {name}, model.defence.budget is a whole number of edits, not {budget}.")
     if unit == "words":
         require(budget <= 1, f"For {name}, model.defence.budget is a share of the words, up to 1, not {budget:g}.")
-    return ATTACKS[name](Options(queries=settings.queries, steps=settings.queries, restarts=1)), budget
+    queries = settings.queries or FEW_QUERIES.get(name, DEFAULT_QUERIES)
+    require(
+        queries >= LEAST_SEARCH_QUERIES or not issubclass(ATTACKS[name], Search),
+        f"With {queries} queries, {name} would hardly change a text; "
+        f"set model.defence.queries to at least {LEAST_SEARCH_QUERIES}.",
+    )
+    return ATTACKS[name](Options(queries=queries, steps=queries, restarts=1)), budget
 
 
 @contextmanager

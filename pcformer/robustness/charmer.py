@@ -10,10 +10,11 @@ from string import ascii_lowercase, ascii_uppercase, digits, punctuation
 from typing import Any
 
 from pcformer.robustness.attacks import TextAttack, assess_texts
+from pcformer.robustness.rewrites import Rewrites
 from pcformer.robustness.victims.base import Case, Outcome, VictimModel
 
 ALPHABET = f"{ascii_lowercase}{digits}{punctuation} "
-PLACES = 20
+MOST_PLACES_AT_ONCE = 20
 CHARACTERS_PER_CALL = 2**22
 """Bounds the memory of one call of the victim, since a text of n characters has 2n + 1 probes."""
 
@@ -127,30 +128,48 @@ class Charmer(EditSearch):
     """Rocamora et al. 2024: probe every place with a space, then try every character at the places that hurt most.
 
     A case stops as soon as it has reached the victim's floor. That changes its text and queries, but not its success.
+
+    The paper's search is easy to mislead, so behind a defence it does more. If the defence undoes a probe, every place
+    is tried. From the second edit on, so are `Rewrites`.
     """
 
     name = "charmer"
+    _rewrites: Rewrites | None = None
 
     @property
     def identity(self) -> Any:
-        return {"places": self.options.places}
+        return {"places": self.options.places, "behind a defence": "every place and rewrites"}
 
     def try_edits(self, victim: VictimModel, states: Sequence[EditState]) -> None:
-        # A round that found nothing worse would find the same again.
-        states = [state for state in states if len(state.rounds) < 2 or state.rounds[-2][0] != state.text]
+        if later := [state for state in states if len(state.rounds) > 1]:
+            if victim.defended:
+                self._try_rewrites(victim, later)
+            # A round that found no harmful edit would find none again.
+            states = [state for state in later if state.score > victim.floor and state.rounds[-2][0] != state.text]
         places = {state: self.places(victim, state.text) for state in states}
         query(victim, ((state, map(partial(_probe, state.text), places[state])) for state in states))
-        ranked = {state: self._worst_places(state, places[state]) for state in states}
+        ranked = {state: self._worst_places(victim, state, places[state]) for state in states}
         # The best places go first, and in ever larger groups, since most cases that fall do so at the first few.
         start, size = 0, 1
         while states := [state for state in states if state.score > victim.floor and start < len(ranked[state])]:
             query(victim, ((state, _every_edit(state.text, ranked[state][start : start + size])) for state in states))
-            start, size = start + size, min(2 * size, PLACES)
+            start, size = start + size, min(2 * size, MOST_PLACES_AT_ONCE)
 
-    def _worst_places(self, state: EditState, places: list[int]) -> list[int]:
-        """Ties are broken at random. Behind a spelling defence most probes tie, and the text's start is no better."""
+    def _try_rewrites(self, victim: VictimModel, states: list[EditState]) -> None:
+        """In place of this round's edit and the last one's."""
+        if self._rewrites is None or self._rewrites.victim is not victim:
+            self._rewrites = Rewrites(victim)
+        cases = [Case(state.rounds[-2][0], state.answer) for state in states]
+        texts = map(self._rewrites, cases, (self.places(victim, case.text) for case in cases))
+        query(victim, zip(states, texts, strict=True))
+
+    def _worst_places(self, victim: VictimModel, state: EditState, places: list[int]) -> list[int]:
+        """Those to try, the most harmful first. Ties are broken at random."""
         Random(repr((state.text, self.options.seed))).shuffle(places)
-        return sorted(places, key=lambda place: state.seen[hash(_probe(state.text, place))])[: self.options.places]
+        scores = {place: state.seen[hash(_probe(state.text, place))] for place in places}
+        ranked, words, clean = sorted(places, key=scores.__getitem__), state.text.split(), state.seen[hash(state.text)]
+        undone = (scores[place] == clean and _probe(state.text, place).split() != words for place in places)
+        return ranked if victim.defended and any(undone) else ranked[: self.options.places]
 
 
 def _probe(text: str, place: int) -> str:

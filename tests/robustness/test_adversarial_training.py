@@ -79,7 +79,7 @@ def test_states_are_aligned_around_the_change(changed, expected):
 
 @pytest.mark.parametrize("attack", ["charmer", "hotflip", "deepwordbug", "pgd"])
 def test_any_attack_raises_the_loss_and_leaves_the_model_as_it_was(attack):
-    task = random_classifier(defence(attack=attack, target="label", queries=12) | {"model.dropout": 1e-9})
+    task = random_classifier(defence(attack=attack, target="label") | {"model.dropout": 1e-9})
     rule, _, _ = step(task, batch := task.batch(TEXTS, LABELS))
     assert all(module.training for module in task.model.modules())
     assert all(weight.grad is None for weight in task.model.parameters())
@@ -137,7 +137,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
 
 def test_accumulation_changes_nothing_and_the_stored_run_reads_through_typos(tmp_path):
     whole, parts = (
-        fit(tmp_path / str(n), defence(attack="hotflip", queries=6) | {"train.accumulation": n}) for n in (1, 3)
+        fit(tmp_path / str(n), defence(attack="hotflip", queries=8) | {"train.accumulation": n}) for n in (1, 3)
     )
     assert last_row(whole)["train/adversarial_free_energy"] > 0
     assert last_row(parts) == pytest.approx(last_row(whole), rel=1e-3, abs=1e-5)
@@ -151,6 +151,7 @@ def test_accumulation_changes_nothing_and_the_stored_run_reads_through_typos(tmp
         (defence(attack="mispell"), "Did you mean misspell"),
         (defence(budget=0.3), "whole number of edits"),
         (defence(attack="hotflip", budget=2), "share of the words"),
+        (defence(attack="deepwordbug", queries=2), "at least 8"),
         (defence(freelb=0.1), "leave one out"),
         (defence(known_words=True, spelling=True), "leave out model.defence.spelling"),
         (defence() | {"train.strategy": "fsdp", "train.devices": 2}, "train.strategy ddp"),

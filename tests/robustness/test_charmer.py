@@ -11,6 +11,7 @@ from pcformer.robustness import FunctionVictim, Options
 from pcformer.robustness.charmer import Charmer
 from pcformer.robustness.defences import NearestWord, SpellChecked
 from pcformer.robustness.misspell import Misspell
+from pcformer.robustness.rewrites import Rewrites
 from pcformer.robustness.victims.base import Case
 from pcformer.robustness.victims.classification import RunClassifier
 from tests.robustness.reviews import WORDS, linear_victim, random_classifier, reviews
@@ -153,3 +154,37 @@ def test_misspell_leaves_a_text_that_has_no_word_to_read():
     (victim := RunClassifier(task)).floor = -np.inf
     for text in "", "qqqqqqqqq":
         assert Misspell(Options()).texts(victim, [Case(text, "0")], [1]) == [[text]]
+
+
+def behind_known_words(is_wrong):
+    speller = KnownWords(
+        [*(f"word{number}" for number in range(500)), "quite", "a", "terrific", "sorry", "story", "bad"]
+    )
+    victim = FunctionVictim(
+        lambda texts: [[0.1, 0.9] if is_wrong(speller.correct(text.split())) else [0.9, 0.1] for text in texts], "ab"
+    )
+    victim.defended, victim.known_words = True, speller.ranks
+    return victim
+
+
+@pytest.mark.parametrize(
+    ("is_wrong", "edits"),
+    [
+        (lambda words: "story" not in words, 1),  # "sory" is read as the commoner "sorry".
+        (lambda words: "terrific" not in words, 2),
+        (lambda words: "bad" in words, 2),
+    ],
+)
+def test_it_adapts_to_a_defence_that_undoes_its_probes_and_first_edits(is_wrong, edits):
+    case = Case("quite a terrific story", "a")
+    found = [row[0] for row in Charmer(Options(places=1)).run(behind_known_words(is_wrong), [case], [1, 2])]
+    assert next((count for count, one in enumerate(found, 1) if not one.quality), None) == edits
+    assert all(distance(case.text, one.text) <= count for count, one in enumerate(found, 1))
+
+
+def test_rewrites_reach_known_words_with_two_edits():
+    victim, case = behind_known_words(lambda words: "bad" in words), Case("quite x\tstory", "a")
+    texts = list(Rewrites(victim)(case, range(len("quite x") * 2 + 1)))
+    assert {distance(case.text, text) for text in texts} == {2}
+    assert all(text.endswith("\tstory") for text in texts)
+    assert min(victim.scores([Case(text, "a") for text in texts])) < 0  # "x" is three edits from "bad".

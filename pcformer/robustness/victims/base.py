@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from operator import itemgetter
 from statistics import fmean
@@ -108,6 +108,8 @@ class VictimModel(ABC):
     """Whether it reads pairs of texts."""
     defended = False
     """Whether a defence stands between the text and the model."""
+    known_words: Collection[str] = ()
+    """The words to which its defence corrects others. An adaptive attack knows them."""
 
     @abstractmethod
     def scores(self, cases: Sequence[Case]) -> list[float]: ...
@@ -264,8 +266,7 @@ class RunVictim(WhiteBoxVictim):
         whole = self.collate([rows[number] for number in order])
         lengths = whole.row_lengths().numpy()
         for size, chosen in shared_prefix_batches(whole.inputs.numpy(), lengths, self.device, self.parameters):
-            batch, longest = whole.map(itemgetter(torch.from_numpy(chosen))), lengths[chosen].max()
-            batch = batch.map(lambda part, end=longest: part[:, :end] if part.ndim > 1 else part).to(self.device)
+            batch = _trimmed(whole.map(itemgetter(torch.from_numpy(chosen))), lengths[chosen].max()).to(self.device)
             output = DecoderOutput(self._hidden_states(batch, size), [])
             results.update(zip((order[at] for at in chosen.tolist()), head(output, batch).tolist(), strict=True))
         return [results[number] for number in range(len(rows))]
@@ -286,3 +287,7 @@ class RunVictim(WhiteBoxVictim):
     def signals(self, output: DecoderOutput, batch: Batch) -> dict[str, Tensor]:
         """(B, T) each: the detection signals at each token that the decoder reads."""
         return {"prediction error": layer_errors(output).nanmean(0)} if output.traces else {}
+
+
+def _trimmed(batch: Batch, size: int) -> Batch:
+    return batch.map(lambda part: part[:, :size] if part.ndim > 1 else part)

@@ -98,6 +98,7 @@ class RunClassifier(WhiteBoxClassifier, RunVictim):
         super().__init__(task)
         self.labels, self.speller, self.paired = task.codec.labels, task.codec.speller, task.codec.paired
         self.parameters, self.defended = count_parameters(self.model.decoder), self.speller is not None
+        self.known_words = self.speller.ranks if self.speller else ()
 
     @property
     def identity(self) -> list[Any]:
