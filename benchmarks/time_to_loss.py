@@ -20,6 +20,7 @@ from pcformer.report.table import Table
 from pcformer.runs.files import read_json, write_json
 
 WIDTHS, ROUNDS, TIMED_STEPS = (64, 128), 3, 24
+KINDS = "predictive", "strong"
 
 # It uses only the public API, so that it can run on another checkout.
 FIT = """
@@ -46,11 +47,13 @@ def fit(checkout: Path, recipe: str, corpus: Path, width: int, settings: dict[st
     return json.loads(printed.stdout.splitlines()[-1])
 
 
-def step_seconds(checkout: Path, recipe: str, corpus: Path, width: int) -> float:
+def step_seconds(checkout: Path, recipe: str, corpus: Path, width: int, **model: Any) -> float:
     with TemporaryDirectory() as scratch:
         (valid := Path(scratch, "valid.txt")).write_text("Only the training is timed.")
         short = {"train.steps": TIMED_STEPS, "data.valid": str(valid), "data.test": None, "log.progress": False}
-        return median(fit(checkout, recipe, corpus, width, short | {"out": f"{scratch}/run"})["step_seconds"])
+        return median(
+            fit(checkout, recipe, corpus, width, short | {"out": f"{scratch}/run", "model": model})["step_seconds"]
+        )
 
 
 def main(out: Path, corpora: list[Path], baseline: Path | None) -> None:
@@ -72,6 +75,10 @@ def main(out: Path, corpora: list[Path], baseline: Path | None) -> None:
                 figures = summary["parameters"]["total"], summary["valid"]["loss"], summary["step"] * step
                 rows.append([corpus.name, width, name, *figures])
     print(Table(["corpus", "width", "recipe", "parameters", "validation loss", "CPU seconds"], rows).markdown())
+    times = [
+        [step_seconds(here, "recommended", corpora[0], WIDTHS[0], kind=kind) for kind in KINDS] for _ in range(ROUNDS)
+    ]
+    print("A predictive step, as a multiple of a strong one:", *(f"{layer / twin:.2f}" for layer, twin in times))
 
 
 if __name__ == "__main__":

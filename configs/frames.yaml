@@ -3,7 +3,7 @@
 #   pcformer fit --config frames --data.train episodes.npz --data.frames.observed action --out runs/world
 #   pcformer fit --config frames --data.train recordings/ --data.frames.loss gaussian --out runs/speech
 #
-# docs/how-to/streams.md describes the file formats and gives results.
+# docs/how-to/streams.md is its guide.
 task: frames
 out: runs/frames
 model:

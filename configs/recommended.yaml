@@ -12,6 +12,7 @@ model:
   layers: 3
   context: 256
   activation: swiglu
+  norm: layer # faster than rms on a CPU
   rotary_share: 0.5
   tie_embeddings: false
   bigrams: 16384

@@ -75,7 +75,7 @@ def choices(config: Config) -> Choices:
     values, read = flatten(config), vars(config)["chosen"]
     if read is None:
         return Choices(frozenset(values))
-    unchanged = (flatten(Config()) | {"train.lr": config.default_lr()} | read.inherited).items()
+    unchanged = (flatten(Config()) | {"train.lr": read.default_lr} | read.inherited).items()
     by_user = frozenset(key for key, value in values.items() if key in read.by_user or (key, value) not in unchanged)
     return replace(read, by_user=by_user)
 
@@ -167,7 +167,7 @@ def _build(by_user: dict[str, Any], inherited: dict[str, Any], recipe: str | Non
         config.train.lr = config.default_lr()
     # Inherited values are kept as typed, so that `choices` finds them equal to the settings.
     typed = {key: value for key, value in flatten(config).items() if key in inherited and key not in by_user}
-    return replace(config, chosen=Choices(frozenset(by_user), inherited | typed, recipe))
+    return replace(config, chosen=Choices(frozenset(by_user), inherited | typed, recipe, config.default_lr()))
 
 
 def _validated(settings: dict[str, Any]) -> Config:

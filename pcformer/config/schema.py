@@ -21,6 +21,8 @@ class Choices:
     inherited: dict[str, Any] = field(default_factory=dict)
     """The values that hold where the user has set none: those of the recipe, or of the run's first start."""
     recipe: str | None = None
+    default_lr: float | None = None
+    """The default for the width and the optimiser that were read."""
 
 
 @dataclass(kw_only=True)

@@ -166,7 +166,8 @@ class PcformerForCausalLM(Wrapper, GenerationMixin):
         require(position_ids is not None or not packed, "Packed sequences need position_ids.")
         x, decoder, states = self.embed(input_ids, inputs_embeds), self.model.decoder, None
         needs_ids = decoder.config.needs_ids
-        require(input_ids is not None or not needs_ids, "This model looks up its tokens in tables; give input_ids.")
+        if (inputs := input_ids if needs_ids else x) is None:
+            raise UserError("This model looks up its tokens in tables; give input_ids.")
         use_cache, cache = use_cache or cache is not None, _own_cache(cache)
         keep_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         if cache is not None:
@@ -174,7 +175,7 @@ class PcformerForCausalLM(Wrapper, GenerationMixin):
             unpadded = attention_mask is None or attention_mask[:, -x.shape[1] :].all()
             require(unpadded, "The tokens that continue a cache must have no padding.")
             steps = []
-            for column in torch.unbind(input_ids if needs_ids else x, 1):
+            for column in inputs.unbind(1):
                 cache.state.step(column)
                 steps.append(cache.state.hidden)
             hidden = torch.stack(steps, 1)

@@ -18,6 +18,7 @@ from pcformer.config.reading import typed_layer_settings
 from pcformer.console import warn
 from pcformer.errors import UserError, in_one_line, require
 from pcformer.model.decoder import Decoder, LayerClass, PredictiveDecoderLayer, count_parameters
+from pcformer.model.error_path import ErrorPath
 from pcformer.model.state import Source, real_positions
 from pcformer.model.vocabulary import Vocabulary
 
@@ -83,6 +84,8 @@ def check_layer(
 
 def check_before_training(layer: LayerClass, config: ModelConfig, cross_attention: bool, device: torch.device) -> None:
     """Refuse a layer whose results would be wrong. One that only fails cached decoding is slow to generate."""
+    if not config.has_error_path and layer.error_path_class is not ErrorPath:
+        warn(f"model.kind is {config.kind}, so {layer.__name__}'s error path is not used; add --model.kind predictive.")
     if layer is not PredictiveDecoderLayer:
         fatal, cached = _Trial(layer, config, cross_attention, device).faults()
         require(not fatal, str(fatal))

@@ -146,7 +146,7 @@ class Stack(nn.Module):
         ctx = replace(ctx, embedding=embedding, source_states=source, first_values=first_values, outputs=LayerOutputs())
         ctx = replace(ctx, token_values=self.lookups.token_values(index, ctx))
         if x is None:
-            x = self.lookups.add_bigrams(embedding, ctx, state and state.output)
+            x = self.lookups.add_bigrams(embedding, ctx, None if state is None else state.output)
             x = self.dropout(self.positions(x, ctx.positions))
         if self.recompute_layers and state is None and torch.is_grad_enabled():
             x, trace = checkpoint(self.layers[index], x, ctx, use_reentrant=False)

@@ -50,7 +50,6 @@ IMAGE_SUFFIXES = ".png", ".pdf", ".svg"
 MOST_RANKED_LABELS = 6
 MOST_MARKERS, FEW_POINTS = 25, 8
 MOST_VECTOR_POINTS = 2000
-_WEIGHTED = "linewidth", "markersize"
 
 
 class Chart(Figure):
@@ -354,7 +353,8 @@ def _draw_line(axes: Axes, series: Series, look: dict[str, Any], log_x: bool, ma
         axes.plot(x[kept], y[kept], color=look["color"], alpha=0.2, linewidth=0.6)
     if series.dashed:
         look = look | {"linestyle": "--", "linewidth": 0.8, "markerfacecolor": "white", "markeredgewidth": 0.6}
-    look = look | {name: series.weight * look.get(name, rcParams[f"lines.{name}"]) for name in _WEIGHTED}
+    usual: dict[str, Any] = {"linewidth": rcParams["lines.linewidth"], "markersize": rcParams["lines.markersize"]}
+    look = look | {name: series.weight * (usual | look)[name] for name in usual}
     known = np.count_nonzero(~np.isnan(y))
     # Without a marker, a lone point is invisible.
     if known > (MOST_MARKERS if series.markers else FEW_POINTS if marker_offset else 1):

@@ -12,6 +12,8 @@ from torch import nn
 from pcformer.console import warn
 from pcformer.data.batches import Batch
 from pcformer.errors import in_one_line
+from pcformer.model import PredictiveDecoderLayer
+from pcformer.tasks.model import TaskModel
 
 EAGER_STEPS = 2
 """Steps of a shape that run as usual first, so that compilation and lazy allocations stay out of its graph."""
@@ -28,7 +30,9 @@ def allows_graphs(model: nn.Module) -> bool:
     """A model with classes of the user's has to opt in, since a replay would silently skip their Python code."""
     classes = {type(module) for module in model.modules()}
     own = [one for one in classes if one.__module__.partition(".")[0] not in ("torch", "pcformer")]
-    return not own or any(vars(one).get("capturable") for one in own)
+    # A layer or a task's model speaks for the modules that it is made of.
+    speakers = [one for one in own if issubclass(one, TaskModel | PredictiveDecoderLayer)] or own
+    return all(vars(one).get("capturable") for one in speakers)
 
 
 class GraphedUpdate:

@@ -9,7 +9,7 @@ from pcformer import Config, UserError, load_config
 from pcformer.config import Stage, dump_config, flatten, override
 from pcformer.config.help import describe_settings
 from pcformer.config.paths import with_absolute_paths
-from pcformer.config.reading import chosen_settings, read_as_version, recipe_names
+from pcformer.config.reading import choices, chosen_settings, read_as_version, recipe_names
 
 CLEAN = "train:\n  lr: 1e-3\n  max_time: 12:30\ndata:\n  target: no\n  train: my tëxt.TXT\n"
 
@@ -170,6 +170,11 @@ def test_a_single_layer_of_format_1_keeps_ignoring_its_horizon(tmp_path):
 def test_the_default_learning_rate_follows_the_width_however_that_is_set(settings, lr):
     assert load_config(overrides=settings).train.lr == lr
     assert override(load_config(overrides={"model.width": 768}), {"model.width": 96} | settings).train.lr == lr
+
+
+def test_the_default_learning_rate_is_no_choice_of_the_users_after_they_replace_the_width():
+    config = load_config()
+    assert choices(replace(config, model=replace(config.model, width=384))).by_user == {"model.width"}
 
 
 def test_an_older_format_keeps_its_default_learning_rate_and_the_users_own():

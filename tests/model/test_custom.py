@@ -207,3 +207,11 @@ def test_no_delay_is_the_identity():
     _, trace = Mine(config)(torch.randn(2, 9, 16))
     assert trace.correction.equal(trace.error)
     check_layer(Mine, config)
+
+
+def test_an_error_path_that_the_kind_of_model_leaves_unused_is_named(capsys):
+    class Unused(PredictiveDecoderLayer):
+        error_path_class = type("Own", (ErrorPath,), {})
+
+    check_before_training(Unused, replace(SMALL, kind="strong"), False, torch.device("cpu"))
+    assert "Unused's error path is not used" in capsys.readouterr().err

@@ -8,10 +8,15 @@ import pytest
 
 import pcformer
 from pcformer.cli.main import main
+from pcformer.config import dump_config, load_config
+from pcformer.config.reading import read_as_version
+from pcformer.runs.folder import RunFolder
+from pcformer.runs.resuming import essential_settings, resumed_config
 from tests.release import cases
 from tests.release.cases import FOLDERS, flat, read
 
 FINISHED = sorted(path.parents[1] for path in FOLDERS.parent.glob("format-*/*/run/summary.json"))
+RECIPES = read(cases.HERE / "recipes.json")
 every_finished_run = pytest.mark.parametrize("folder", FINISHED, ids=lambda path: f"{path.parent.name}-{path.name}")
 
 
@@ -64,6 +69,14 @@ def test_an_old_run_resumes_as_it_did_when_it_was_written(folder, enter_copy, ca
 def test_an_interrupted_run_ends_as_it_would_have(enter_copy, capsys):
     enter_copy(FOLDERS / "interrupted")
     assert_resumes(capsys, 3)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_run_of_a_released_recipe_resumes_by_its_name_with_its_old_settings(name, tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.weights.touch()
+    folder.config.write_text(dump_config(read_as_version(load_config(overrides=RECIPES[name]), 2), 2))
+    assert essential_settings(resumed_config(folder, load_config(name))) == essential_settings(folder.read_config())
 
 
 def test_an_export_gives_the_figures_of_its_run():
