@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pcformer.training.fit import fit, lightning_parts, prepare
     from pcformer.training.module import TrainingModule
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Config",
