@@ -63,7 +63,7 @@ class AttackCommand(TakesLayer, OnDevice, Measures):
 
         from pcformer.robustness import attack
 
-        loading = {"device": self.device, "overrides": self.overrides, "layer": layers}
+        loading: dict[str, Any] = {"device": self.device, "overrides": self.overrides, "layer": layers}
         results = attack(self.runs, options, self.out, **loading, on_verdict=None if self.json else print_verdict)
         self.show(results.summary, [], details_of_attacks(results), results.summary["warnings"])
 

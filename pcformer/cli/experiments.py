@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pcformer.cli.analysis import details_of_attacks, print_verdict
 from pcformer.cli.command import Measures, ReadsConfig, TakesLayer, Trains, flag
@@ -143,7 +143,7 @@ class CompareCommand(_RunsExperiment):
             print(printable("\n".join(verdicts(results))), end="\n\n", flush=True)
 
         self._require_no_input_is_replaced(comparison)
-        printing = {} if self.json else {"on_trained": print_comparison, "on_verdict": print_verdict}
+        printing: dict[str, Any] = {} if self.json else {"on_trained": print_comparison, "on_verdict": print_verdict}
         trained, attacked = compare_under_attack(comparison, options, self.workers, **printing)
         notes = [*details_of_attacks(attacked), f"Report on training: {comparison.folder / REPORT}"]
         warnings = [*trained["warnings"], *attacked.summary["warnings"]]

@@ -50,6 +50,7 @@ class Comparison(Experiment):
         self.extend = extend if extend is not None else EXTEND if self.version > 1 else 0
         check_size(len(variants) * (len(rates) + seeds * (1 + equal_time)))
         setups = variant_setups(config, variants, layer, baseline in (None, "plain"), self.version)
+        self._require_measurable(setups.values())
         self.variants = with_started_settings(setups, self.folder)
         self.rates, self.equal_time, names = sorted(set(rates)), equal_time, list(self.variants)
         self.baseline = baseline or next((name for name in (*ORDINARY, "backprop") if name in names), names[-1])

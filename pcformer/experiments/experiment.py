@@ -1,7 +1,7 @@
 """What a comparison and a sweep share: stages of jobs, run all at once or one by one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
@@ -67,6 +67,12 @@ class Experiment(ABC):
         """What went wrong, by the name of the run."""
         self._inputs = InputCheck()
         self._checked_layers: set[type] = set()
+
+    def _require_measurable(self, setups: Iterable[Setup]) -> None:
+        require(
+            self.metric != "bits_per_byte" or not any(setup.validates_on_conversations() for setup in setups),
+            "Conversations have no bits_per_byte. Give --metric loss, which compares only models with one tokenizer.",
+        )
 
     @abstractmethod
     def stages(self) -> list[JobStage]: ...

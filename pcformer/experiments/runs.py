@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean, median
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import numpy as np
 
@@ -54,6 +54,13 @@ class Setup:
 
         config, name = self.config, self.config.model.pretrained
         return data_for(open_source(name), config, self.task) if name else self.task.data_class(config)
+
+    def validates_on_conversations(self) -> bool:
+        from pcformer.data.language import LanguageData
+
+        if not issubclass(self.task.data_class, LanguageData):
+            return False
+        return cast(LanguageData, self.data()).holds_conversations("valid")
 
     def steps_per_epoch(self) -> float:
         return self.data().steps_per_epoch()

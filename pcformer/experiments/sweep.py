@@ -109,6 +109,7 @@ class Sweep(Experiment):
         points = (dict(zip(grid, values, strict=True)) for values in product(*grid.values()))
         cells = [_cell(config, settings, layer, self.version) for settings in points]
         require(len({cell.label for cell in cells}) == len(cells), "An axis of the grid has the same value twice.")
+        self._require_measurable(cell.setup for cell in cells)
         setups = with_started_settings({cell.label: cell.setup for cell in cells}, self.folder)
         self.cells = [replace(cell, setup=setups[cell.label]) for cell in cells]
         self.grid = {key: _distinct([cell.settings[key] for cell in self.cells]) for key in grid}

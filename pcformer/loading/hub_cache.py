@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
 from pcformer.config import expand_home
-from pcformer.console import mention
+from pcformer.console import console, mention
 from pcformer.errors import UserError, in_one_line
 from pcformer.runs.folder import is_run
 
@@ -72,7 +72,7 @@ def download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     from huggingface_hub.utils import disable_progress_bars
 
     try:
-        with disable_progress_bars():
+        with nullcontext() if console.is_terminal else disable_progress_bars():
             return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
     except errors.HFValidationError:
         raise UserError(f"{name} is neither a folder nor a hub model; check the name.") from None

@@ -28,6 +28,10 @@ def compare_under_attack(
     options, config, setups = options or Options(), comparison.config, comparison.variants.values()
     attackable = all(victim_class(setup.task) for setup in setups)
     require(attackable, f"A {config.task} model reads no text, so it cannot be attacked; leave out --attack.")
+    require(
+        options.data or not any(setup.validates_on_conversations() for setup in setups),
+        "Attacks need running text, not conversations. Leave out --attack, and run `pcformer attack OUT --data FILE`.",
+    )
     for name in options.chosen(several_models=len(setups) > 1):
         if name in options.attacks and name in ATTACKS:
             ATTACKS[name](options)  # Refuses a missing resource now, and not after hours of training.

@@ -118,5 +118,5 @@ def _edited(victim: RunVictim, tokens: Tokens, original: Outcome, changed: Outco
     # Where a word was dropped, the one after the gap stands for it.
     spans = [new or [new.start] for tag, _, new in differences(original.text, changed.text) if tag != "equal"]
     positions = {position for span in spans for position in span}
-    locations = locate(victim.pieces(tokens.ids, changed.text), changed.text, victim.keeps_end)
+    locations = locate(victim.pieces(tokens.ids, changed.text), changed.text, victim.keeps_end, victim.defended)
     return np.array([location is not None and location.position in positions for location in locations], bool)

@@ -75,7 +75,7 @@ def _flips(model: WhiteBoxVictim, state: SearchState, offers: list[TokenFlips]) 
     spellings, text = _vocabulary(model.tokenizer)[0], state.case().text
     free = set(state.words.editable) - {edit.position for edit in state.edits}
     pieces = model.pieces([offer.token for offer in offers], text)
-    for offer, location in zip(offers, locate(pieces, text, model.keeps_end), strict=True):
+    for offer, location in zip(offers, locate(pieces, text, model.keeps_end, model.defended), strict=True):
         if location is None or location.position not in free:
             continue
         word = state.words.words[location.position]

@@ -162,10 +162,14 @@ class HubModel:
     @classmethod
     def named(cls, name: str, option: str) -> Self:
         """One instance for all the attacks that use this model, so that they share its cached outputs."""
-        if name in DEFAULT_MODELS:
-            require_extra("transformers", name, MissingResource)
-            downloads.require_hub_model(name)
-        return cls._cached(name, option, TransformersCheckpoint(name).digest)
+        if name not in DEFAULT_MODELS:
+            return cls._cached(name, option, TransformersCheckpoint(name).digest)
+        require_extra("transformers", name, MissingResource)
+        downloads.require_hub_model(name)
+        try:
+            return cls._cached(name, option, TransformersCheckpoint(name).digest)
+        except UserError as error:  # Such as a download that broke off.
+            raise MissingResource(str(error), f"{name} could not be loaded") from None
 
     @classmethod
     @lru_cache(maxsize=3)

@@ -131,8 +131,8 @@ class Search(TextAttack):
         waiting = []
         for state, tried in zip(states, scored, strict=True):
             state.tried.update(edit for _, edit in tried)
-            harmful = (pair for pair in tried if pair[0] < state.score or not self.only_harmful)
-            waiting.append((state, sorted(harmful, reverse=True)))
+            eligible = (pair for pair in tried if pair[0] < state.score or not self.only_harmful)
+            waiting.append((state, sorted(eligible, reverse=True)))
         while waiting := [(state, harmful) for state, harmful in waiting if harmful]:
             texts = [state.case(harmful[-1][1]).text for state, harmful in waiting]
             verdicts = self.admits([state.words.text for state, _ in waiting], texts)

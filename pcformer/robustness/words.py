@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from difflib import SequenceMatcher
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from random import Random
 from typing import NamedTuple
 
@@ -119,17 +119,25 @@ class Location(NamedTuple):
     end: int
 
 
-def locate(pieces: Sequence[str], text: str, from_end: bool = False) -> list[Location | None]:
-    """Where each token starts in the text, or None for whitespace. The tokens may cover only its start, or its end."""
-    starts, count = [word.start() for word in WORD.finditer("".join(pieces))], len(WordSpans(text))
+def locate(pieces: Sequence[str], text: str, from_end: bool = False, corrected: bool = False) -> list[Location | None]:
+    """Where each token starts in the text, or None for whitespace. The tokens may cover only its start, or its end.
+
+    If they spell the text as a speller has `corrected` it, a word that was joined or split has no location either.
+    """
+    read = "".join(pieces)
+    starts, count = [word.start() for word in WORD.finditer(read)], len(WordSpans(text))
     skipped = count - len(starts) if from_end else 0
+    positions = {index: index + skipped for index in range(len(starts)) if 0 <= index + skipped < count}
+    if corrected:
+        spans = (zip(new, old, strict=True) for _, old, new in differences(text, read) if len(old) == len(new))
+        positions = dict(chain(*spans))
 
     def location(piece: str, end: int) -> Location | None:
         start = end - len(piece.lstrip())
         index = bisect_right(starts, start) - 1
-        if len(piece.split()) != 1 or not 0 <= index + skipped < count:
+        if len(piece.split()) != 1 or index not in positions:
             return None
-        return Location(index + skipped, start - starts[index], start - starts[index] + len(piece.strip()))
+        return Location(positions[index], start - starts[index], start - starts[index] + len(piece.strip()))
 
     return list(map(location, pieces, accumulate(map(len, pieces))))
 

@@ -7,10 +7,12 @@ import pcformer
 from pcformer.cli.main import main
 from pcformer.errors import UserError
 from pcformer.experiments.compare import Comparison
+from pcformer.experiments.sweep import Sweep
 from pcformer.robustness import Options, attack, compare_under_attack
 from pcformer.robustness.attacks import worst_case
 from pcformer.robustness.tables import paper_table, verdicts
 from pcformer.robustness.victims.classification import Accuracy
+from pcformer.robustness.words import locate
 from tests.robustness.reviews import review_settings, reviews, write_table
 from tests.robustness.test_checks import trial
 
@@ -141,3 +143,39 @@ def test_a_generator_has_its_own_headings(task, headings, runs, tmp_path):
     results = attack([runs[task]], Options(attacks=["deepwordbug"], limit=3, skip_checks=True), tmp_path)
     assert paper_table(results).columns[1:4] == headings
     assert results.measure.description in verdicts(results)[0]
+
+
+def test_what_conversations_cannot_give_is_refused_before_training(tmp_path):
+    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good day"}]
+    (chats := tmp_path / "chats.jsonl").write_text(f"{json.dumps({'messages': turns})}\n" * 30)
+    config = pcformer.load_config(overrides={"data.train": chats, "out": tmp_path / "out"})
+    with pytest.raises(UserError, match="not conversations"):
+        compare_under_attack(Comparison(config))
+    with pytest.raises(UserError, match="no bits_per_byte"):
+        Comparison(config, metric="bits_per_byte")
+    with pytest.raises(UserError, match="no bits_per_byte"):
+        Sweep(config, {"data.vocab_size": [300, 400]})
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_default_model_whose_download_breaks_off_is_left_out(data, tmp_path, monkeypatch):
+    def broken(name):
+        raise UserError(f"The cache holds only part of {name}.")
+
+    monkeypatch.setattr("pcformer.robustness.downloads.require_hub_model", lambda name: None)
+    monkeypatch.setattr("pcformer.robustness.resources.TransformersCheckpoint", broken)
+    results = attack([knows_its_words], Options(data=data, limit=2, skip_checks=True), tmp_path / "out")
+    assert results.not_run[-1] == ("bertattack", None, "distilbert/distilbert-base-uncased could not be loaded")
+
+
+@pytest.mark.parametrize(("places", "warned"), [(6, True), (7, False)])
+def test_charmer_counts_as_adaptive_only_if_it_tries_every_place(places, warned, tmp_path):
+    data = write_table(tmp_path / "a.tsv", [("bad", "Bad"), ("fun", "Good")])
+    options = Options(data=data, lexicon=data, attacks=["charmer"], defences=["spelling"], places=places)
+    warnings = attack([counts_clauses], options, tmp_path / "out").summary["warnings"]
+    assert any("No adaptive attack" in warning for warning in warnings) == warned
+
+
+def test_tokens_are_located_in_the_text_before_its_correction():
+    pieces, text = ["the", " film", " is", " fi", "ne", " indeed"], "xqz the flim is fine in deed"
+    assert [one and one.position for one in locate(pieces, text, corrected=True)] == [1, 2, 3, 4, 4, None]
