@@ -28,6 +28,7 @@ class NearestWord:
 
     def __init__(self, texts: Iterable[str]) -> None:
         speller = Speller.of(texts)
+        self.words = list(speller.ranks)
         self.digest, self._correct = digest_of(speller.ranks), BatchCache[str, str](lambda words: map(speller, words))
 
     def __call__(self, texts: Sequence[str]) -> list[str]:
@@ -47,6 +48,7 @@ class Defended(VictimModel):
         self.model, self.digest = model, digest_of([model.digest, identity])
         self.measure, self.device, self.context = model.measure, model.device, model.context
         self.floor, self.unknown, self.paired = model.floor, model.unknown, model.paired
+        self.known_words = model.known_words
 
     @property
     def white_box(self) -> WhiteBoxVictim | None:
@@ -62,6 +64,7 @@ class SpellChecked(Defended):
     def __init__(self, model: VictimModel, speller: SpellingDefence) -> None:
         super().__init__(model, [type(speller).__name__, speller.digest])
         self.speller, self._correct = speller, BatchCache[str, str](speller, batch=TEXTS_PER_BATCH)
+        self.known_words = speller.words if isinstance(speller, NearestWord) else speller.lexicon.words
 
     def scores(self, cases: Sequence[Case]) -> list[float]:
         return self.model.scores(self._corrected(cases))

@@ -198,9 +198,7 @@ class _AttackRun:
             yield f"Nothing that was run reads {', '.join(unused)}; see --attacks and --defences."
         if not any(isinstance(attack, TextAttack) for attack in self.attacks):
             return
-        # A speller undoes Charmer's probes, so Charmer adapts to one only if it tries every place.
-        everywhere = "charmer" in self.names and all(options.places > 2 * len(case.text) for case in self.cases)
-        if self.defended and "adaptive" not in self.names and not everywhere:
+        if self.defended and {"adaptive", "charmer"}.isdisjoint(self.names):
             yield "No adaptive attack was run, so a defence may look stronger than it is; add adaptive to --attacks."
         share, round_up = options.headline, bool(options.protocol)
         spared = sum(not WordSpans(case.text).max_edits(share, round_up) for case in self.cases)

@@ -168,10 +168,10 @@ def test_a_default_model_whose_download_breaks_off_is_left_out(data, tmp_path, m
     assert results.not_run[-1] == ("bertattack", None, "distilbert/distilbert-base-uncased could not be loaded")
 
 
-@pytest.mark.parametrize(("places", "warned"), [(6, True), (7, False)])
-def test_charmer_counts_as_adaptive_only_if_it_tries_every_place(places, warned, tmp_path):
+@pytest.mark.parametrize(("name", "warned"), [("deepwordbug", True), ("charmer", False)])
+def test_a_defence_that_met_no_adaptive_attack_gets_a_warning(name, warned, tmp_path):
     data = write_table(tmp_path / "a.tsv", [("bad", "Bad"), ("fun", "Good")])
-    options = Options(data=data, lexicon=data, attacks=["charmer"], defences=["spelling"], places=places)
+    options = Options(data=data, lexicon=data, attacks=[name], defences=["spelling", "unigram"], edits=[2])
     warnings = attack([counts_clauses], options, tmp_path / "out").summary["warnings"]
     assert any("No adaptive attack" in warning for warning in warnings) == warned
 
