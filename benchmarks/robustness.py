@@ -2,6 +2,7 @@
 
     python -m benchmarks.robustness measure WORK ARM ... --seeds 0 1 2 --attacks charmer --limit 872
     python -m benchmarks.robustness table   WORK BASELINE ARM ... --limit 872
+    python -m benchmarks.robustness cache   WORK ARM ... --limit 24
 
 An arm is a name in ARMS, and then any further settings: "robust model.defence.weight=1". With --held_out, runs are
 trained without 600 sentences of SST-2 train and are attacked on those, which is how settings are chosen. Otherwise they
@@ -18,8 +19,10 @@ import re
 import time
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from statistics import fmean
+from unittest.mock import patch
 
 import numpy as np
 
@@ -28,6 +31,7 @@ from pcformer.data.readers.lines import read_lines
 from pcformer.report.table import Table
 from pcformer.robustness import Options, compare_damage
 from pcformer.robustness.attacks import Attack
+from pcformer.robustness.batching import LEAST_SHARING_ROWS
 from pcformer.robustness.options import ENTAILMENT
 from pcformer.robustness.registry import ATTACKS
 from pcformer.robustness.resources import Validity, WordNet
@@ -37,7 +41,7 @@ from pcformer.runs.files import read_json, write_json, write_text
 
 DATA = Path(os.environ["PCFORMER_DATA"])
 NEIGHBOURS = DATA / "robustness/counterfitted_neighbors.json"
-HELD_OUT, DEV_SENTENCES, SENTENCES_PER_SAVE = 600, 872, 50
+HELD_OUT, DEV_SENTENCES, SENTENCES_PER_SAVE, SENTENCES_PER_TURN = 600, 872, 50, 12
 WORD_BUDGETS = 0.1, 0.3
 
 QUIET = {"log.report": False, "log.progress": False, "log.every": 100}
@@ -197,13 +201,29 @@ def show_tables(args: argparse.Namespace) -> None:
     Table(["arm", "attack", "success", "by seed", "change"], attacked, f"On {args.limit} sentences").show()
 
 
+def time_cache(args: argparse.Namespace) -> None:
+    """Charmer's CPU time with and without the KV cache of shared prefixes. The two take turns."""
+    cases, table = [Case(*row) for row in rows(DATA / "sst2/dev.tsv")[: args.limit]], []
+    for arm in args.arms:
+        task, seconds = pcformer.load(args.work / arm / "0/run", "cpu"), {True: 0.0, False: 0.0}
+        for first, cached in product(range(0, len(cases), SENTENCES_PER_TURN), seconds):
+            with patch("pcformer.robustness.batching.LEAST_SHARING_ROWS", LEAST_SHARING_ROWS if cached else 10**9):
+                start = time.process_time()
+                ATTACKS["charmer"](Options()).texts(RunClassifier(task), cases[first:][:SENTENCES_PER_TURN], [1])
+                seconds[cached] += time.process_time() - start
+        table.append([arm, seconds[False], seconds[True], seconds[False] / seconds[True]])
+    Table(["arm", "without", "with", "speed-up"], table, f"CPU seconds for {len(cases)} sentences").show()
+
+
 def listed(values: list[float]) -> str:
     return ", ".join(f"{value:.1f}" for value in values)
 
 
+STAGES = {"measure": measure, "table": show_tables, "cache": time_cache}
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("stage", choices=["measure", "table"])
+    parser.add_argument("stage", choices=STAGES)
     parser.add_argument("work", type=Path)
     parser.add_argument("arms", nargs="+")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
@@ -211,4 +231,4 @@ if __name__ == "__main__":
     parser.add_argument("--limit", type=int, default=DEV_SENTENCES, help="attack the first so many, in a fixed shuffle")
     parser.add_argument("--held_out", action="store_true")
     arguments = parser.parse_args()
-    (measure if arguments.stage == "measure" else show_tables)(arguments)
+    STAGES[arguments.stage](arguments)
