@@ -115,6 +115,7 @@ nav:
           - The Lightning module: reference/lightning.md
   - Results:
       - Language modelling: reference/results/language.md
+      - Fine-tuning: reference/results/fine-tuning.md
       - Robustness: reference/results/robustness.md
       - The attacks themselves: reference/results/attacks.md
       - Learning: reference/results/learning.md

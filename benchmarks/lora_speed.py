@@ -6,6 +6,7 @@
 Every contender trains the same adapters on the same batches, in a process of its own and on one thread. They take
 turns, one step each. A batch holds examples of equal length, so TRL has next to no padding either. Times are CPU
 seconds, and memory is the peak of the whole process, with its imports and its loading of the model.
+The three default contenders need 11 GB together, so name others with --only, a few at a time.
 """
 
 import argparse
@@ -27,7 +28,7 @@ PEERS = {
     "TRL, float32 adapters": {"bf16": True},
     "TRL, float32 adapters, SDPA": {"bf16": True, "attention": "sdpa"},
 }
-"""Changes to TRL's fastest settings on a CPU: weights and adapters in bf16, no autocast, and eager attention."""
+"""Changes to settings that suit a CPU: weights and adapters in bf16, no autocast, and eager attention."""
 OURS = {"pcformer": {}, "pcformer, recomputing": {"train.activation_checkpointing": True}}
 
 
@@ -119,7 +120,9 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--batch_tokens", type=int, default=1536)
     parser.add_argument("--rounds", type=int, default=3, help="timed steps, after one that warms up")
-    parser.add_argument("--only", nargs="+", choices=[*OURS, *PEERS], default=[*OURS, *PEERS], metavar="NAME")
+    parser.add_argument(
+        "--only", nargs="+", choices=[*OURS, *PEERS], default=["pcformer", "TRL", "Trainer"], metavar="NAME"
+    )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as out:
         settings = {
