@@ -330,11 +330,12 @@ def _comparison_in_words(row: Row, results: Results) -> list[str]:
     scope = f"examples and {seeds} seeds" if seeds > 1 else "examples; another training seed may differ"
     relative = "" if row["relative"] is None else f" That is a relative change of {row['relative']:+.0%}."
     is_clear = row["verdict"] != VERDICTS[0]
+    too_few = not is_clear and (row["low"] > 0 or row["high"] < 0)
     return [
         f"Verdict: {variant} is {row['verdict']} than {baseline}."
         if is_clear
         else f"Verdict: no clear difference in robustness between {variant} and {baseline}.",
         f"In the worst case, the {results.measure.description} differs by {damage.number(row['mean'], '+')}"
         f"{' points' if damage.is_share else ''} (95% interval {damage.interval(row['low'], row['high'], '+')}, "
-        f"over {scope}).{relative}",
+        f"over {scope}).{relative}{' But it rests on too few examples.' if too_few else ''}",
     ]

@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -77,6 +78,9 @@ def test_the_verdict_names_the_more_robust_model(data, tmp_path):
     results = attack([knows_its_words, counts_clauses], Options(data=data, attacks=["typos"], headline=0.25), tmp_path)
     assert verdicts(results)[0] == "Verdict: counts_clauses is more robust than knows_its_words."
     assert "differs by -100.0 points" in verdicts(results)[1]
+    few = attack([knows_its_words, counts_clauses], replace(results.options, limit=4), tmp_path)
+    assert verdicts(few)[0].startswith("Verdict: no clear difference")
+    assert verdicts(few)[1].endswith("too few examples.")
 
 
 def test_character_edits_are_no_share_of_the_words():
