@@ -186,5 +186,7 @@ def names_of_tasks(tree):
 def test_no_code_outside_tasks_knows_a_task_by_name():
     faulty = 'a == "frames"\na in ("x", "language")\n{"language": 1, "frames": 2}[a]\n'
     assert set(names_of_tasks(ast.parse(faulty + '{"frames": 3}'))) == {1, 2, 3}
-    files = [path for path in ROOT.rglob("*.py") if path.parent != ROOT / "tasks"]
+    # The registry has to name them, and so has the check that trains each one in turn.
+    exempt = ROOT / "tasks", ROOT / "gpu_check", ROOT / "config/classes.py"
+    files = [path for path in ROOT.rglob("*.py") if not any(map(path.is_relative_to, exempt))]
     assert [f"{path}:{line}" for path in files for line in names_of_tasks(ast.parse(path.read_bytes()))] == []
