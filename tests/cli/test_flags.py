@@ -18,6 +18,7 @@ SHARED = {
     "decoding": "--max_tokens --temperature --top_k --top_p --beam --length_penalty --whole_lines",
     "the memory": "--memory --memory_file --memory_size",
     "experiments": "--variants --rates --seeds --metric --workers --job --list_jobs",
+    "attacks": "--attacks --edits --protocol --skip_checks",
     "bounds": "--delta --draws --heuristics",
     "counts of the command's own work": "--steps --batch_size --examples",
 }

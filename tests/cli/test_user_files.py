@@ -83,7 +83,10 @@ def test_utf8_under_a_legacy_encoding_is_pointed_out(command, tmp_path, saved, w
         (f"bound @language --data new.tsv {BOUND} --data.text_column de --unit document --out b", "5 rows are left"),
         (f"bound @classification --data new.tsv {BOUND} --out b", "the columns question, de are not used"),
         (f"bound @classification --data new.tsv {BOUND} --data.test x --out b", "data.test has no"),
-        (f"bound --data.train new.tsv --data.valid x --prior_share 0 {BOUND} {' '.join(flags(SMALL))}", "valid has no"),
+        (
+            f"bound --data.train new.tsv --data.valid new.txt --prior_share 0 {BOUND} {' '.join(flags(SMALL))}",
+            "valid has no",
+        ),
         (f"bound @classification --data new.tsv {BOUND} --block_size 9 --out b", "--block_size has no effect"),
         (f"bound @language --data new.txt {BOUND} --block_size 9 --out b", "2 of 182 characters are left out"),
     ],

@@ -56,6 +56,7 @@ VALUES = SAMPLING | {
     "data.valid": "other{}",
     "data.test": "other{}",
     "model.defence.attack": "pgd",
+    "model.defence.queries": 3,
     "data.hub": "hub",
     "data.holdout": 0.3,
     "data.frames.observed": "action",
