@@ -2,7 +2,7 @@
 
     python -m benchmarks.robustness measure WORK ARM ... --seeds 0 1 2 --attacks charmer --limit 872
     python -m benchmarks.robustness table   WORK BASELINE ARM ... --limit 872
-    python -m benchmarks.robustness cache   WORK ARM ... --limit 24
+    python -m benchmarks.robustness cache   WORK ARM ... --limit 50
 
 An arm is a name in ARMS, and then any further settings: "robust model.defence.weight=1". With --held_out, runs are
 trained without 600 sentences of SST-2 train and are attacked on those, which is how settings are chosen. Otherwise they
@@ -41,7 +41,7 @@ from pcformer.runs.files import read_json, write_json, write_text
 
 DATA = Path(os.environ["PCFORMER_DATA"])
 NEIGHBOURS = DATA / "robustness/counterfitted_neighbors.json"
-HELD_OUT, DEV_SENTENCES, SENTENCES_PER_SAVE, SENTENCES_PER_TURN = 600, 872, 50, 12
+HELD_OUT, DEV_SENTENCES, SENTENCES_AT_ONCE = 600, 872, 50
 WORD_BUDGETS = 0.1, 0.3
 
 QUIET = {"log.report": False, "log.progress": False, "log.every": 100}
@@ -141,7 +141,7 @@ def attack(name: str, cases: list[Case], folder: Path) -> None:
     victim = RunClassifier(pcformer.load(folder / "run", "cpu"))
     gc.collect()
     gc.disable()  # An attack makes millions of small tuples, and no cycles worth looking for.
-    while some := cases[stored["sentences"] :][:SENTENCES_PER_SAVE]:
+    while some := cases[stored["sentences"] :][:SENTENCES_AT_ONCE]:
         start, right = time.process_time(), np.array(victim.scores(some)) > 0
         for column, fooled in MEASURES[name](victim, [some[at] for at in np.flatnonzero(right)]).items():
             fates = right.astype(int)
@@ -206,10 +206,10 @@ def time_cache(args: argparse.Namespace) -> None:
     cases, table = [Case(*row) for row in rows(DATA / "sst2/dev.tsv")[: args.limit]], []
     for arm in args.arms:
         task, seconds = pcformer.load(args.work / arm / "0/run", "cpu"), {True: 0.0, False: 0.0}
-        for first, cached in product(range(0, len(cases), SENTENCES_PER_TURN), seconds):
+        for first, cached in product(range(0, len(cases), SENTENCES_AT_ONCE), seconds):
             with patch("pcformer.robustness.batching.LEAST_SHARING_ROWS", LEAST_SHARING_ROWS if cached else 10**9):
                 start = time.process_time()
-                ATTACKS["charmer"](Options()).texts(RunClassifier(task), cases[first:][:SENTENCES_PER_TURN], [1])
+                ATTACKS["charmer"](Options()).texts(RunClassifier(task), cases[first:][:SENTENCES_AT_ONCE], [1])
                 seconds[cached] += time.process_time() - start
         table.append([arm, seconds[False], seconds[True], seconds[False] / seconds[True]])
     Table(["arm", "without", "with", "speed-up"], table, f"CPU seconds for {len(cases)} sentences").show()
