@@ -1,6 +1,6 @@
 # A small model that remembers the errors of its own next-token predictions, and recalls them in similar places.
 # It has no free-energy loss, no EMA and no curriculum. Its control without prediction is `observe`.
-# `recommended` reaches its loss in less than half the time; docs/reference/results/language.md compares them.
+# `recommended` reaches about its loss in half the time; docs/reference/results/language.md compares them.
 out: runs/output-errors
 data:
   vocab_size: 1024

@@ -1,7 +1,7 @@
 # What reaches a given loss soonest: under two minutes on one core. docs/reference/results/language.md measures it.
 # It has NO prediction. It is the strong twin, with an untied head, and with tables of token pairs and of values.
 # Those tables hold most of its parameters, and cost no matmuls.
-# --model.kind predictive adds the best layer found so far. That wins at equal tokens, and its steps take longer.
+# --model.kind predictive adds the best layer found so far. That wins at equal tokens, but its steps take longer.
 out: runs/recommended
 data:
   vocab_size: 1024

@@ -1,4 +1,4 @@
-# WikiText-103 on one GPU, with the layer of `recommended` in GPT-2-small's shape, for about 12 epochs. Unlike
+# WikiText-103 on one GPU, with the layer of `output-errors` in GPT-2-small's shape, for about 12 epochs. Unlike
 # `wikitext103`, it predicts only at the output, and has no free-energy loss, no EMA and no curriculum.
 # That layer has been measured only in far smaller models, and the learning rate is untuned at this size, so run the
 # baseline too: add --model.kind strong --out runs/wikitext103-strong, or let `compare` tune both:

@@ -1,4 +1,4 @@
-# WMT14 English-German with the layer of `recommended`, in the shape and schedule of Transformer base. Unlike
+# WMT14 English-German with the layer of `output-errors`, in the shape and schedule of Transformer base. Unlike
 # `wmt14`, it predicts only at the output, and has no free-energy loss, no EMA and no curriculum.
 # That layer was chosen on language modelling, and a single sentence gives it little to recall, so run the baseline
 # too: add --model.kind strong --out runs/wmt14-strong. The learning rate is untuned.

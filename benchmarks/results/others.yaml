@@ -1,4 +1,4 @@
-# With protocol.yaml: what else the recommended layer has to beat. Each has about as many parameters.
+# With protocol.yaml: what else the layer of `output-errors` has to beat. Each has about as many parameters.
 predictive:
 strong:
 plain:

@@ -1,5 +1,5 @@
 # The fair protocol: text read once, at 20 tokens for each parameter outside the embedding.
-# The layer is that of the recipe `recommended`. The size is the middle one of sizes.yaml.
+# The layer is that of the recipe `output-errors`. The size is the middle one of sizes.yaml.
 data:
   vocab_size: 1024
 model:
