@@ -1,6 +1,7 @@
 """Two edits close together. A greedy search misses them behind a spelling defence, which undoes the first."""
 
 from collections.abc import Container, Iterator
+from typing import Any
 
 import numpy as np
 import regex
@@ -43,5 +44,5 @@ class Rewrites:
             near = np.flatnonzero(distances == distance)
             for at in near[self._scores[answer][near].argsort(kind="stable")[:REWRITES_PER_DISTANCE]]:
                 edits = Levenshtein.editops(word, other := self.known[at])
-                pairs = [edits] if distance == 2 else [edits[:2], edits[1:], edits[::2]]
+                pairs: list[Any] = [edits] if distance == 2 else [edits[:2], edits[1:], edits[::2]]
                 yield from (pair.apply(word, other) for pair in pairs)
