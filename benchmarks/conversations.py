@@ -1,7 +1,7 @@
 """Tokens, loss masks and the first loss of conversations, against TRL's SFTTrainer as the oracle.
 
-    pip install --no-deps --target /tmp/peers trl
-    PYTHONPATH=/tmp/peers python benchmarks/conversations.py $PCFORMER_DATA/gsm8k/*.jsonl
+    pip install --no-deps --target .venv/trl trl
+    PYTHONPATH=.venv/trl python benchmarks/conversations.py $PCFORMER_DATA/gsm8k/*.jsonl
 
 Each of TRL's three ways to choose the targets is compared with the matching `data.loss_on`, on every example. TRL
 counts the line break after a reply's end token, which our default does not. So the default is compared with TRL's mask
