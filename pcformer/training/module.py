@@ -20,7 +20,6 @@ from pcformer.data.batches import Batch, StepBatch
 from pcformer.errors import require
 from pcformer.tasks.model import Counts, objective
 from pcformer.training import distributed
-from pcformer.training.base import ConfiguredModule
 from pcformer.training.compilation import (
     calls_whole_model,
     compile_or_fall_back,
@@ -32,12 +31,13 @@ from pcformer.training.curriculum import scheduled_sampling
 from pcformer.training.evaluation import Evaluation
 from pcformer.training.inputs import as_batch, restore_padding
 from pcformer.training.optimizer import MuonAdamW, Schedule
+from pcformer.training.saving import SavableModule
 from pcformer.training.step_metrics import StepMetrics
 
 _IN_PROGRESS_BAR = ("train/loss", "train/free_energy", "valid/loss")
 
 
-class TrainingModule(ConfiguredModule):
+class TrainingModule(SavableModule):
     """Minimises task loss + beta * free energy, with the schedules of learning rate, beta and teacher forcing."""
 
     optimizer: MuonAdamW | None = None
