@@ -143,8 +143,14 @@ class Stack(nn.Module):
         first_values: Tensor | None = None,
         source: Tensor | None = None,
     ) -> tuple[States, list[ErrorTrace]]:
-        ctx = replace(ctx, embedding=embedding, source_states=source, first_values=first_values, outputs=LayerOutputs())
-        ctx = replace(ctx, token_values=self.lookups.token_values(index, ctx))
+        ctx = replace(
+            ctx,
+            embedding=embedding,
+            source_states=source,
+            first_values=first_values,
+            token_values=self.lookups.token_values(index, ctx),
+            outputs=LayerOutputs(),
+        )
         if x is None:
             x = self.lookups.add_bigrams(embedding, ctx, None if state is None else state.output)
             x = self.dropout(self.positions(x, ctx.positions))
